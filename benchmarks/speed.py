@@ -1,5 +1,6 @@
 """How long Bittrue itself takes."""
 
+import importlib
 import sys
 import time
 from collections.abc import Iterator
@@ -18,8 +19,7 @@ from benchmarks.tuning import float_pass_seconds
 
 
 def fast_effort(name: str, folder: Path, repeats: int) -> Iterator[Row]:
-    from bittrue._api import quantizing
-
+    quantizing = importlib.import_module("bittrue._api.quantize")
     subject, conclude, ends = prepare(name), quantizing.conclude, []
 
     def note_and_conclude(*arguments: object) -> object:

@@ -84,3 +84,7 @@ def call(command, given=None):
 
 def differing(first, second):
     return sum(int(np.count_nonzero(a.ravel() != b.ravel())) for a, b in zip(first, second, strict=True))
+
+
+def program_of(result):
+    return result._backend.program(result._state)

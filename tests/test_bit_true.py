@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from devices import as_c, differing, needs_compiler, on_litert, on_micro
+from devices import as_c, differing, needs_compiler, on_litert, on_micro, program_of
 from support import build, normal, outputs, sqnr, weights
 
 import bittrue
@@ -146,8 +146,11 @@ def test_the_executor_equals_tflite_micro(name, scheme, tmp_path):
     for seed in range(3):
         result, _, rng = quantize(name, scheme, seed)
         result.export(tmp_path / "model.tflite")
-        content, codes = (tmp_path / "model.tflite").read_bytes(), trying_codes(result._program.inputs[0].tensor, rng)
-        ours = executed(result._program, codes)
+        content, codes = (
+            (tmp_path / "model.tflite").read_bytes(),
+            trying_codes(program_of(result).inputs[0].tensor, rng),
+        )
+        ours = executed(program_of(result), codes)
         assert differing(ours, on_micro(content, [codes], len(ours))) == 0
     for exact, near in zip(ours, on_litert(content, [codes]), strict=True):
         assert np.abs(exact.astype(int) - near).mean() < np.iinfo(exact.dtype).max / 128
@@ -158,7 +161,7 @@ def test_the_executor_equals_tflite_micro(name, scheme, tmp_path):
 @pytest.mark.parametrize("name", BODIES)
 def test_the_c_equals_the_executor_and_both_follow_float(name, scheme, tmp_path):
     result, data, rng = quantize(name, scheme)
-    program = result._program
+    program = program_of(result)
     result.export(tmp_path / "model.c")
     codes = trying_codes(program.inputs[0].tensor, rng)
     assert differing(executed(program, codes), as_c(tmp_path / "model.c", [codes])) == 0

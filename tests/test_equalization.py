@@ -8,7 +8,7 @@ from support import build, exported, kernels, normal, outputs, sqnr, weights, wo
 import bittrue
 from bittrue._graph.canonical import canonicalize
 from bittrue._graph.editing import Editor
-from bittrue._graph.junctions import find_junctions
+from bittrue._graph.equalization_groups import find_equalization_groups
 from bittrue._graph.rescaling import rescale
 from bittrue._numerics.ssd import candidate_factors
 from bittrue._readers.models import read_model
@@ -62,10 +62,10 @@ def model_of(body):
 def test_any_factors_leave_the_float_outputs_alone(body, rng):
     model, data = model_of(body), normal(6, 4, 6, 6) * 3
     graph = canonicalize(read_model(model).model)
-    editor, junctions = Editor(graph), find_junctions(graph)
-    assert any(junction.sources and junction.sinks for junction in junctions) or body == OTHERS["swish"]
-    for junction in junctions:
-        rescale(editor, junction, np.exp(rng.normal(size=junction.channels)))
+    editor, groups = Editor(graph), find_equalization_groups(graph)
+    assert any(group.sources and group.sinks for group in groups) or body == OTHERS["swish"]
+    for group in groups:
+        rescale(editor, group, np.exp(rng.normal(size=group.channels)))
     assert min(map(sqnr, outputs(model, data, False), outputs(ir.to_proto(graph), data, False))) > 100
 
 

@@ -27,7 +27,7 @@ def watch(frame, event, _):
     if event == "call" and frame.f_code.co_name == where:
         sys.setprofile(None)
         os.kill(os.getpid(), number)
-import bittrue._api, bittrue._runtimes.session as session
+import bittrue._api, bittrue._execution.session as session
 session._IN_MEMORY_BYTES = 0
 sys.setprofile(watch)
 from bittrue._cli.main import main

@@ -12,8 +12,8 @@ from bittrue._graph.canonical import canonicalize
 from bittrue._graph.watching import smooth_outputs
 from bittrue._readers.models import read_model
 from bittrue._steps import efforts
+from bittrue._steps.edits import with_qparams
 from bittrue._steps.fitting import fit_plan
-from bittrue._steps.regrid import with_grid
 
 DATA = normal(64, 3, 8, 8)
 
@@ -171,8 +171,8 @@ def test_equalization_that_only_burdens_the_weights_gets_a_second_chance(finer, 
     data = normal(200, 64)
 
     def with_coarse_input(state, factor):
-        grid = state.plan.specs["x"].fitted
-        return with_grid(state, "x", replace(grid, scale=grid.scale * np.float32(factor)))
+        qparams = state.plan.specs["x"].fitted
+        return with_qparams(state, "x", replace(qparams, scale=qparams.scale * np.float32(factor)))
 
     def equalize(state, context):
         """Adds noise that rounding afresh removes, and changes the input's."""

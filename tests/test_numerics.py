@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from support import build, session
 
-from bittrue._numerics.formats import Format, Grid, fit_grid
+from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.metrics import Energy, top_classes
 from bittrue._numerics.pairs import bound_pairs, worst_pair
-from bittrue._numerics.ranges import RangeMethod, choose_grid
+from bittrue._numerics.ranges import RangeMethod, choose_qparams
 from bittrue._numerics.rounding import Rounding, round_values
 from bittrue._numerics.statistics import ExactMean, Sketch, TensorStatistics
 
@@ -51,9 +51,9 @@ def test_rounding_modes(mode, expected, dtype):
     ],
 )
 def test_grids_match_worked_values(form, low, high, scale, zero_point):
-    grid = fit_grid(form, low, high)
-    assert grid.scale == pytest.approx(scale)
-    assert grid.zero_point == zero_point
+    qparams = fit_qparams(form, low, high)
+    assert qparams.scale == pytest.approx(scale)
+    assert qparams.zero_point == zero_point
 
 
 @given(
@@ -67,16 +67,16 @@ def test_grids_match_worked_values(form, low, high, scale, zero_point):
     ),
 )
 def test_a_fitted_grid_holds_its_values_within_half_a_step(values, form):
-    grid = fit_grid(form, form.reduce(np.minimum, values), form.reduce(np.maximum, values))
-    codes = grid.quantize(values)
-    assert (grid.scale > 0).all()
+    qparams = fit_qparams(form, form.reduce(np.minimum, values), form.reduce(np.maximum, values))
+    codes = qparams.quantize(values)
+    assert (qparams.scale > 0).all()
     assert form.lowest <= codes.min() <= codes.max() <= form.highest
-    step = form.spread(grid.scale, values.shape)
+    step = form.spread(qparams.scale, values.shape)
     float_error = 4e-7 * form.spread(form.reduce(np.maximum, np.abs(values)), values.shape)
-    assert (np.abs(grid.dequantize(codes) - values) <= 0.5 * step + float_error).all()
-    assert not grid.dequantize(grid.quantize(np.zeros_like(values))).any()
+    assert (np.abs(qparams.dequantize(codes) - values) <= 0.5 * step + float_error).all()
+    assert not qparams.dequantize(qparams.quantize(np.zeros_like(values))).any()
     if form.power_of_two:
-        assert (np.frexp(grid.scale)[0] == 0.5).all()
+        assert (np.frexp(qparams.scale)[0] == 0.5).all()
 
 
 @pytest.mark.parametrize(
@@ -90,15 +90,15 @@ def test_a_fitted_grid_holds_its_values_within_half_a_step(values, form):
 )
 def test_codes_equal_the_runtimes(form, attributes, rng):
     values = (rng.integers(-600, 600, (4, 40)) / 16).astype(np.float32)  # many exact ties
-    grid = fit_grid(form, form.reduce(np.minimum, values) / 2, form.reduce(np.maximum, values) / 2)
+    qparams = fit_qparams(form, form.reduce(np.minimum, values) / 2, form.reduce(np.maximum, values) / 2)
     text = f"(float[4,40] x) => ({form.name}[4,40] y) {{ y = QuantizeLinear{attributes}(x, s, z) }}"
-    model = build(text, 21, 10, s=grid.scale, z=grid.zero_point)
-    assert np.array_equal(grid.quantize(values), session(model).run(None, {"x": values})[0])
+    model = build(text, 21, 10, s=qparams.scale, z=qparams.zero_point)
+    assert np.array_equal(qparams.quantize(values), session(model).run(None, {"x": values})[0])
 
 
 def test_32_bit_codes_saturate_instead_of_wrapping():
-    grid = Grid(Format(32), np.asarray(1, np.float32), np.asarray(0, np.int32))
-    assert grid.quantize(np.array([3e9, -3e9, 16777217.0])).tolist() == [2**31 - 1, -(2**31), 16777217]
+    qparams = QParams(Format(32), np.asarray(1, np.float32), np.asarray(0, np.int32))
+    assert qparams.quantize(np.array([3e9, -3e9, 16777217.0])).tolist() == [2**31 - 1, -(2**31), 16777217]
 
 
 @pytest.mark.parametrize("bits", [1, 33])
@@ -156,8 +156,8 @@ def streamed(values):
 
 def test_percentile_range_matches_numpy(rng):
     values = rng.standard_t(4, 400_000)
-    grid = choose_grid(streamed(values), UINT8, RangeMethod("percentile", 99.9))
-    assert grid.bounds() == pytest.approx(np.percentile(values, [0.1, 99.9]), rel=0.02)
+    qparams = choose_qparams(streamed(values), UINT8, RangeMethod("percentile", 99.9))
+    assert qparams.bounds() == pytest.approx(np.percentile(values, [0.1, 99.9]), rel=0.02)
 
 
 @pytest.mark.parametrize("form", [UINT8, Format(4), Format(6, symmetric=False), Format(8, power_of_two=True)])
@@ -165,12 +165,12 @@ def test_percentile_range_matches_numpy(rng):
 def test_least_squared_error_matches_a_search_on_the_values(form, rectified, rng):
     values = rng.laplace(0.5, 1, 100_000).astype(np.float32).clip(0 if rectified else None)
 
-    def error(grid):
-        return np.mean(np.square(grid.dequantize(grid.quantize(values)) - values))
+    def error(qparams):
+        return np.mean(np.square(qparams.dequantize(qparams.quantize(values)) - values))
 
     shares = np.linspace(0.2, 1, 17)
-    best = min(error(fit_grid(form, values.min() * a, values.max() * b)) for a in shares for b in shares)
-    assert error(choose_grid(streamed(values), form, RangeMethod("mse"))) < 1.1 * best  # headroom costs a little
+    best = min(error(fit_qparams(form, values.min() * a, values.max() * b)) for a in shares for b in shares)
+    assert error(choose_qparams(streamed(values), form, RangeMethod("mse"))) < 1.1 * best  # headroom costs a little
 
 
 @pytest.mark.parametrize(("bits", "count"), [(8, 1000), (16, 100_000)])
@@ -179,29 +179,29 @@ def test_headroom_pays_on_fresh_data_and_stops_at_a_clamp(bits, count, rng):
     draws = [streamed(rng.normal(size=count)) for _ in range(8)]
 
     def error(method):
-        grids = [choose_grid(seen, form, RangeMethod(method)) for seen in draws]
-        return np.mean([np.square(grid.dequantize(grid.quantize(fresh)) - fresh) for grid in grids])
+        grids = [choose_qparams(seen, form, RangeMethod(method)) for seen in draws]
+        return np.mean([np.square(qparams.dequantize(qparams.quantize(fresh)) - fresh) for qparams in grids])
 
     assert error("mse") < 0.7 * error("minmax")
     cap = draws[0].extremes[1] * 1.01
-    grid = choose_grid(draws[0], form, RangeMethod("mse"), (-np.inf, cap))
-    assert grid.bounds()[1] <= cap + grid.scale
+    qparams = choose_qparams(draws[0], form, RangeMethod("mse"), (-np.inf, cap))
+    assert qparams.bounds()[1] <= cap + qparams.scale
 
 
 def test_kl_cuts_a_lone_spike_but_not_a_flat_distribution(rng):
     spiked = np.append(rng.normal(size=400_000), 40)
-    assert 3 < choose_grid(streamed(spiked), UINT8, RangeMethod("kl")).bounds()[1] < 8
+    assert 3 < choose_qparams(streamed(spiked), UINT8, RangeMethod("kl")).bounds()[1] < 8
     flat = rng.uniform(0, 6, 400_000)
-    assert choose_grid(streamed(flat), UINT8, RangeMethod("kl")).bounds()[1] == pytest.approx(6, rel=0.01)
+    assert choose_qparams(streamed(flat), UINT8, RangeMethod("kl")).bounds()[1] == pytest.approx(6, rel=0.01)
 
 
 @pytest.mark.parametrize("method", ["minmax", "percentile", "kl", "mse"])
 @pytest.mark.parametrize("value", [0, 3, -1e-30, 1e30])
 def test_a_constant_tensor_gets_a_usable_scale(method, value):
     values = np.full(400, value, np.float32)
-    grid = choose_grid(streamed(values), UINT8, RangeMethod(method))
-    assert 0 < grid.scale < np.inf
-    assert grid.dequantize(grid.quantize(values)) == pytest.approx(values, rel=0.01, abs=1e-20)
+    qparams = choose_qparams(streamed(values), UINT8, RangeMethod(method))
+    assert 0 < qparams.scale < np.inf
+    assert qparams.dequantize(qparams.quantize(values)) == pytest.approx(values, rel=0.01, abs=1e-20)
 
 
 def test_sqnr_of_worked_values():

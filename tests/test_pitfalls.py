@@ -377,7 +377,7 @@ def test_a_model_of_nearly_all_weights_shrinks_to_a_quarter(effort):
 def test_weights_in_a_side_file_never_pass_through_one_message(tmp_path, monkeypatch, effort):
     onnx.save(small_cnn(), tmp_path / "in.onnx", save_as_external_data=True, location="in.bin", size_threshold=0)
     monkeypatch.setattr("bittrue._graph.serial._SINGLE_FILE_BYTES", 0)
-    monkeypatch.setattr("bittrue._runtimes.session._IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("bittrue._execution.session._IN_MEMORY_BYTES", 0)
     monkeypatch.setattr("bittrue._graph.serial.SMALL_CONSTANT_BYTES", 200)
     result = bittrue.quantize(tmp_path / "in.onnx", normal(60, 3, 8, 8), effort=effort)
     result.export(tmp_path / "out.onnx")

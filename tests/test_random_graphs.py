@@ -5,7 +5,7 @@ import os
 import numpy as np
 import onnx
 import pytest
-from devices import as_c, differing, needs_compiler, on_litert, on_micro
+from devices import as_c, differing, needs_compiler, on_litert, on_micro, program_of
 from support import build, exported, normal, outputs, sqnr
 
 import bittrue
@@ -105,13 +105,13 @@ def test_tflite_and_c(seed, tmp_path):
                 raise
             continue
         assert not unsupported
-        (port,) = result._program.inputs
-        codes = np.concatenate([port.to_device(port.tensor.grid.quantize(sample[None])) for sample in data])
+        (port,) = program_of(result).inputs
+        codes = np.concatenate([port.to_device(port.tensor.qparams.quantize(sample[None])) for sample in data])
         result.export(tmp_path / "model.c")
         found = as_c(tmp_path / "model.c", [codes])
-        for port, wanted, integers in zip(result._program.outputs, outputs(model, data), found, strict=True):
+        for port, wanted, integers in zip(program_of(result).outputs, outputs(model, data), found, strict=True):
             wanted = wanted.reshape(-1, *port.shape).transpose(0, *np.add(port.order, 1))
-            assert follows(wanted, port.tensor.grid.dequantize(integers).reshape(wanted.shape)), target
+            assert follows(wanted, port.tensor.qparams.dequantize(integers).reshape(wanted.shape)), target
         assert differing(found, bittrue.run(result, data).values()) == 0
         if target == "tflite-micro":
             result.export(tmp_path / "model.tflite")

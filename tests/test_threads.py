@@ -18,7 +18,9 @@ import sys, time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 import numpy as np
-from bittrue._runtimes import litert, openvino, session
+from bittrue._backends.litert import interpreter as litert
+from bittrue._backends.openvino import runtime as openvino
+from bittrue._execution import session
 
 target, path = sys.argv[1], Path(sys.argv[2])
 if target == "onnxruntime":

@@ -7,7 +7,7 @@ import pytest
 from support import build, exported, kernels, normal, outputs, small_cnn, sqnr, weights
 
 import bittrue
-from bittrue._plan import targets
+from bittrue._backends.onnxruntime.backend import OnnxRuntime
 
 DATA, UNSEEN = normal(50, 3, 8, 8), normal(200, 3, 8, 8, seed=1)
 
@@ -65,7 +65,7 @@ def test_an_inaccurate_result():
 
 @pytest.mark.parametrize(("seconds", "slower"), [([0.001, 0.002], True), ([0.002, 0.001], False)])
 def test_a_result_slower_than_float(seconds, slower, monkeypatch):
-    monkeypatch.setattr("bittrue._analysis.verification.median_seconds", lambda *_: seconds)
+    monkeypatch.setattr("bittrue._evaluation.verification.median_seconds", lambda *_: seconds)
     result = bittrue.quantize(small_cnn(), DATA)
     assert result.summary.speed.speedup == seconds[0] / seconds[1]
     assert bool(warned(result, "slower than float")) == slower
@@ -81,7 +81,7 @@ def test_saturation_shows_as_a_difference_from_the_unfused_graph(monkeypatch, rn
     model = build("(float[N,32] x) => (float[N,4] y) { y = Gemm(x, w) }", w=np.ones((32, 4)))
     data = rng.uniform(0.8, 1, (20, 32)).astype(np.float32)
     assert not warned(bittrue.quantize(model, data, effort="fast"), "unfused")
-    monkeypatch.setitem(targets.TARGETS, "onnxruntime", replace(targets.ONNXRUNTIME, pair_limit=None))
+    monkeypatch.setattr(OnnxRuntime, "target", replace(OnnxRuntime.target, pair_limit=None))
     result = bittrue.quantize(model, data, effort="fast")
     if sqnr(outputs(exported(result), data, optimize=False)[0], outputs(exported(result), data)[0]) > 40:
         pytest.skip("this CPU does not saturate")

@@ -1,7 +1,12 @@
 """The public functions."""
 
-from bittrue._api.inspecting import compare, record, run, stats, targets
-from bittrue._api.quantizing import quantize, tune
+from bittrue._api.compare import compare
+from bittrue._api.quantize import quantize
+from bittrue._api.record import record
+from bittrue._api.run import run
+from bittrue._api.stats import stats
+from bittrue._api.targets import targets
+from bittrue._api.tune import tune
 from bittrue._reports.report import Report
 from bittrue._result import Result, load
 from bittrue._steps.draft import Draft

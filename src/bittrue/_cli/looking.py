@@ -70,8 +70,7 @@ def _present(printer: Printer, found: Report, *paths: Path | None) -> None:
 @taking()
 def show(printer: Printer, run_file: RunFile) -> None:
     """Print the format chosen for every tensor, and the run's summary."""
-    from bittrue._reports.formats import formats_table
-    from bittrue._reports.layers import layers_table
+    from bittrue._reports.formats import formats_table, layers_table
 
     result = bittrue.load(run_file)
     rows, layers = result.formats(), result._layers()

@@ -135,33 +135,28 @@ def _make(
     save: Path | None,
     **options: Any,
 ) -> "Result":
-    from bittrue._plan.targets import find_target, target_for
+    from bittrue._backends.registry import backend_for, find_backend
     from bittrue._readers.models import read_model
     from bittrue._result import RUN_SUFFIX, check_export
 
-    chosen = target_for(output.suffix) if target is None else find_target(target)
+    chosen = backend_for(output.suffix) if target is None else find_backend(target)
     # Only the model itself can tell whether that side file is its own.
     risky = model.suffix.lower() == ".onnx" and os.path.exists(f"{output}.data")  # noqa: PTH110 (never raises)
     check_export(output, chosen, read_model(model).files if risky else [model])
     if save is not None:
         check_output(save, (RUN_SUFFIX,))
-    result = make(model, target=chosen.name, progress=not printer.quiet, **options)
+    result = make(model, target=chosen.target.name, progress=not printer.quiet, **options)
     _deliver(printer, result, output, save, options["report"])
     return result
 
 
 def _deliver(printer: Printer, result: "Result", output: Path | None, save: Path | None, report: Path | None) -> None:
-    from bittrue._writers.c.files import c_side_files
-
     with together():
         if output is not None:
             result.export(output)
         if save is not None:
             result.save(save)
-    summary, sides = (
-        result.summary,
-        c_side_files(output) if output is not None and output.suffix.lower() == ".c" else (),
-    )
+    summary, sides = result.summary, () if output is None else result._backend.side_files(output)
     lines = summary.text(with_warnings=False)
     if written := [str(path) for path in (output, *sides, save, report) if path is not None]:
         lines += f"\n\nWrote {', '.join(written)}"

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import name_of
-from bittrue._numerics.formats import Grid
+from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError
 
@@ -21,7 +21,7 @@ class ModelInput:
     name: str
     dtype: np.dtype[np.generic]
     shape: tuple[int | str | None, ...] | None  # None if even the rank is unknown
-    grid: Grid | None = None  # of an integer input that stands for real values
+    qparams: QParams | None = None  # of an integer input that stands for real values
 
     def __str__(self) -> str:
         shape = "any shape" if self.shape is None else shape_text(self.shape)
@@ -39,7 +39,7 @@ class ModelInput:
     @property
     def real_dtype(self) -> np.dtype[np.generic]:
         """Of the values that samples give."""
-        return self.dtype if self.grid is None else np.dtype(np.float32)
+        return self.dtype if self.qparams is None else np.dtype(np.float32)
 
     @property
     def sizes(self) -> tuple[int | None, ...]:
@@ -102,12 +102,12 @@ class ModelInput:
         return arranged
 
     def convert(self, values: Array, sample_name: str) -> Array:
-        if self.grid is not None and values.dtype != self.dtype:
+        if self.qparams is not None and values.dtype != self.dtype:
             if not np.isfinite(values).all():
                 raise InputError(
                     f"{sample_name} holds NaN or infinity, which the model's {self} cannot take. Remove it."
                 )
-            return self.grid.quantize(values)
+            return self.qparams.quantize(values)
         with np.errstate(over="ignore", invalid="ignore"):
             converted = values.astype(self.dtype, order="C", copy=False)
         if self.dtype.kind in "iub" and not np.array_equal(converted, values) and np.isfinite(values).all():

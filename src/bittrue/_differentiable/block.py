@@ -13,7 +13,7 @@ from bittrue._graph.access import constant, name_of
 from bittrue._graph.blocks import Block
 from bittrue._graph.layers import Layer
 from bittrue._graph.traits import Kind, kind_of
-from bittrue._numerics.formats import Grid
+from bittrue._numerics.formats import QParams
 from bittrue._numerics.pairs import bound_pairs
 from bittrue._plan.plan import Origin, Plan, Role, Spec
 from bittrue._support.arrays import Array
@@ -36,13 +36,13 @@ class SoftLayer(nn.Module):
         super().__init__()
         spec = plan.specs[name_of(layer.weight)]
         assert spec.codes is not None
-        self.layer, self._grid, form = layer, spec.fitted, spec.format
-        zero_point = form.spread(self._grid.zero_point, spec.codes.shape).astype(np.float32)
-        exact = layer.weights / form.spread(self._grid.scale, spec.codes.shape) + zero_point
+        self.layer, self._qparams, form = layer, spec.fitted, spec.format
+        zero_point = form.spread(self._qparams.zero_point, spec.codes.shape).astype(np.float32)
+        exact = layer.weights / form.spread(self._qparams.scale, spec.codes.shape) + zero_point
         lower = (spec.codes.astype(np.float32) - (exact < spec.codes)).clip(form.lowest, form.highest - 1)
         start = (1 - _TRUST) * (exact - lower).clip(0, 1) + _TRUST * (spec.codes - lower)
         self.register_buffer("lower", torch.tensor(lower - zero_point))
-        self.register_buffer("scale", spread(torch.tensor(self._grid.scale), form, lower.ndim))
+        self.register_buffer("scale", spread(torch.tensor(self._qparams.scale), form, lower.ndim))
         self.logits = nn.Parameter(torch.logit(torch.tensor((start + _MARGIN) / _STRETCH, dtype=torch.float32)))
         self.stretch = nn.Parameter(torch.zeros_like(self.scale), requires_grad=not form.power_of_two)
         bias = np.zeros(layer.output_channels, np.float32) if (given := constant(layer.bias)) is None else given
@@ -71,17 +71,17 @@ class SoftLayer(nn.Module):
         return self.bias + self.shift * self._unit.to(self.bias)
 
     @torch.no_grad()
-    def hardened(self) -> tuple[Grid, Array, Array]:
+    def hardened(self) -> tuple[QParams, Array, Array]:
         """The grid, the integers and the bias."""
-        grid, form = self._grid, self._grid.format
+        qparams, form = self._qparams, self._qparams.format
         steps = (self.lower + (self.logits >= 0)).cpu().numpy()
-        codes = (steps + form.spread(grid.zero_point, steps.shape)).astype(form.dtype)
+        codes = (steps + form.spread(qparams.zero_point, steps.shape)).astype(form.dtype)
         if form.pair_limit is not None:
             codes = self.layer.from_matrix(
                 bound_pairs(self.layer.in_pairs(codes, by_position=form.pairs_by_position), form.pair_limit)
             )
-        scale = (self.scale * self.stretch.exp()).cpu().numpy().reshape(grid.scale.shape)
-        return Grid(form, scale, grid.zero_point), codes, self._bias().cpu().numpy()
+        scale = (self.scale * self.stretch.exp()).cpu().numpy().reshape(qparams.scale.shape)
+        return QParams(form, scale, qparams.zero_point), codes, self._bias().cpu().numpy()
 
 
 class SoftStep(nn.Module):
@@ -89,18 +89,18 @@ class SoftStep(nn.Module):
 
     def __init__(self, spec: Spec, *, learns: bool) -> None:
         super().__init__()
-        self._grid = spec.fitted
+        self._qparams = spec.fitted
         self.stretch = nn.Parameter(torch.zeros(()), requires_grad=learns and not spec.format.power_of_two)
 
     def forward(self, x: Tensor) -> Tensor:
-        zero_point = torch.tensor(float(self._grid.zero_point), device=x.device)
-        return fake_quantize(x, float(self._grid.scale) * self.stretch.exp(), zero_point, self._grid.format)
+        zero_point = torch.tensor(float(self._qparams.zero_point), device=x.device)
+        return fake_quantize(x, float(self._qparams.scale) * self.stretch.exp(), zero_point, self._qparams.format)
 
-    def hardened(self) -> Grid:
-        return Grid(
-            self._grid.format,
-            np.asarray(self._grid.scale * np.exp(self.stretch.item()), np.float32),
-            self._grid.zero_point,
+    def hardened(self) -> QParams:
+        return QParams(
+            self._qparams.format,
+            np.asarray(self._qparams.scale * np.exp(self.stretch.item()), np.float32),
+            self._qparams.zero_point,
         )
 
 

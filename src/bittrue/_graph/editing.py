@@ -23,11 +23,11 @@ class Names:
         self._taken = set(taken)
         self._next_suffix: dict[str, int] = {}
 
-    def fresh(self, wish: str) -> str:
-        name = wish
+    def fresh(self, preferred: str) -> str:
+        name = preferred
         while name in self._taken:
-            self._next_suffix[wish] = self._next_suffix.get(wish, 0) + 1
-            name = f"{wish}_{self._next_suffix[wish]}"
+            self._next_suffix[preferred] = self._next_suffix.get(preferred, 0) + 1
+            name = f"{preferred}_{self._next_suffix[preferred]}"
         self._taken.add(name)
         return name
 

@@ -19,17 +19,17 @@ def name_everything(model: ir.Model) -> None:
 
     nodes = all_nodes(model.graph)
     numbers: Counter[str] = Counter()
-    wishes = []
+    preferred_names = []
     for node in nodes:
-        wishes.append(node.name or f"{node.op_type}_{numbers[node.op_type]}")
+        preferred_names.append(node.name or f"{node.op_type}_{numbers[node.op_type]}")
         numbers[node.op_type] += 1
-    _make_unique(nodes, wishes)
+    _make_unique(nodes, preferred_names)
 
 
-def _make_unique(items: Sequence[ir.Value | ir.Node], wishes: list[str]) -> None:
+def _make_unique(items: Sequence[ir.Value | ir.Node], preferred_names: list[str]) -> None:
     names = Names(name_of(item) for item in items)
     seen = {""}
-    for item, wish in zip(items, wishes, strict=True):
+    for item, preferred in zip(items, preferred_names, strict=True):
         if name_of(item) in seen:
-            item.name = names.fresh(wish)
+            item.name = names.fresh(preferred)
         seen.add(name_of(item))

@@ -71,11 +71,11 @@ _TRAITS = {
     **_all("Bernoulli Multinomial Dropout", Traits(Kind.OTHER, foldable=False)),
 }
 _UNLISTED = Traits(Kind.OTHER)
-_FOREIGN = Traits(Kind.OTHER, foldable=False)
+_OTHER_DOMAIN = Traits(Kind.OTHER, foldable=False)
 
 
 def traits_of(node: ir.Node) -> Traits:
-    return _TRAITS.get(node.op_type, _UNLISTED) if node.domain == "" else _FOREIGN
+    return _TRAITS.get(node.op_type, _UNLISTED) if node.domain == "" else _OTHER_DOMAIN
 
 
 def kind_of(node: ir.Node) -> Kind:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bittrue._integer import curves
+from bittrue._integer import activation_functions
 from bittrue._integer.program import Computation, Lookup, Softmax, Tensor, WideSigmoid
 from bittrue._numerics.fixed_point import Scaling, once_rounding, short_scaling, shorten, split_factor, twice_rounding
 from bittrue._support.arrays import Array
@@ -49,7 +49,7 @@ class Arithmetic(ABC):
     def softmax(self, head: Head) -> Softmax: ...
 
     def layer(self, source: Tensor, weights: Tensor, result: Tensor, *, dense: bool) -> Scaling:
-        return self.scaling(source.scale * weights.grid.scale.astype(np.float64) / result.scale)
+        return self.scaling(source.scale * weights.qparams.scale.astype(np.float64) / result.scale)
 
 
 class Tflite(Arithmetic):
@@ -59,9 +59,9 @@ class Tflite(Arithmetic):
         return twice_rounding(*split_factor(factor))
 
     def layer(self, source: Tensor, weights: Tensor, result: Tensor, *, dense: bool) -> Scaling:
-        scales = weights.grid.scale
+        scales = weights.qparams.scale
         # A dense layer with one scale multiplies the two in single precision.
-        product = (source.grid.scale * scales) if dense and scales.size == 1 else source.scale * scales.astype(float)
+        product = (source.qparams.scale * scales) if dense and scales.size == 1 else source.scale * scales.astype(float)
         multiplier, exponent = split_factor(np.asarray(product, np.float64) / result.scale)
         if source.dtype.itemsize == 1:
             return twice_rounding(multiplier, exponent)
@@ -80,8 +80,12 @@ class Tflite(Arithmetic):
     def curve(self, function: str, head: Head) -> Computation:
         (source,), result = head.inputs, head.output
         if source.dtype.itemsize == 1:
-            make = {"Sigmoid": curves.sigmoid_table, "Tanh": curves.tanh_table, "HardSwish": curves.hard_swish_table}
-            return Lookup(*head, function, make[function](source.grid, result.grid).astype(np.int8), 0)
+            make = {
+                "Sigmoid": activation_functions.sigmoid_table,
+                "Tanh": activation_functions.tanh_table,
+                "HardSwish": activation_functions.hard_swish_table,
+            }
+            return Lookup(*head, function, make[function](source.qparams, result.qparams).astype(np.int8), 0)
         # A scale close to one of these is taken to be just that.
         powers = (-12, -11) if function == "Tanh" else (-12,)
         scale = next((2.0**power for power in powers if abs(math.log2(source.scale) - power) < 1e-3), source.scale)
@@ -89,18 +93,24 @@ class Tflite(Arithmetic):
         while factor <= 32767 / 2 and shift <= 30:
             factor, shift = 2 * factor, shift + 1
         return WideSigmoid(
-            *head, function, curves.wide_sigmoid_table(), once_rounding(np.asarray(int(factor)), np.asarray(shift))
+            *head,
+            function,
+            activation_functions.wide_sigmoid_table(),
+            once_rounding(np.asarray(int(factor)), np.asarray(shift)),
         )
 
     def softmax(self, head: Head) -> Softmax:
         (source,) = head.inputs
         if source.dtype.itemsize > 1:
-            tables = curves.wide_table(math.exp, -10, 0), curves.wide_table(lambda x: 1 / (1 + x), 0, 1)
+            tables = (
+                activation_functions.wide_table(math.exp, -10, 0),
+                activation_functions.wide_table(lambda x: 1 / (1 + x), 0, 1),
+            )
             scaling = self.scaling(source.scale / (10 / 65535))
             return Softmax(*head, "tables", scaling, tuple(table.astype(np.int16) for table in tables))
         scaling = self.scaling(min(source.scale * 2.0**26, 2.0**30 - 1))
         farthest = min(31 * 2**26 >> int(scaling.left), 255)
-        table = curves.exponential(scaling.apply(-np.arange(farthest + 1)), 5)
+        table = activation_functions.exponential(scaling.apply(-np.arange(farthest + 1)), 5)
         return Softmax(*head, "newton", scaling, (np.pad(table, (0, 255 - farthest)).astype(np.int32),))
 
 
@@ -120,7 +130,7 @@ class FixedPoint(Arithmetic):
 
     def mean(self, source: Tensor, result: Tensor) -> Scaling:
         count = source.size // result.size
-        room = 62 - source.grid.format.bits - count.bit_length()
+        room = 62 - source.qparams.format.bits - count.bit_length()
         return short_scaling(source.scale / result.scale / count, min(self._bits, room))
 
     def curve(self, function: str, head: Head) -> Computation:
@@ -128,12 +138,9 @@ class FixedPoint(Arithmetic):
         bits = 8 * source.dtype.itemsize
         shift = max(bits - _CURVE_STEP_BITS, 0)
         codes = (np.arange((1 << (bits - shift)) + bool(shift)) << shift) - (1 << (bits - 1))
-        return Lookup(*head, function, result.grid.quantize(_CURVES[function](codes * source.scale)), shift)
+        return Lookup(*head, function, result.qparams.quantize(_CURVES[function](codes * source.scale)), shift)
 
     def softmax(self, head: Head) -> Softmax:
         distances = np.arange(0, FARTHEST_DISTANCE + (2 << DISTANCE_SHIFT), 1 << DISTANCE_SHIFT) / 2**DISTANCE_BITS
         table = np.rint(np.exp(-distances) * 2**15).astype(np.uint16)
         return Softmax(*head, "division", self.scaling(head.inputs[0].scale * 2**DISTANCE_BITS), (table,))
-
-
-ARITHMETICS: dict[str, Arithmetic] = {"tflite": Tflite(), "pow2": FixedPoint(15), "sq8": FixedPoint(8)}

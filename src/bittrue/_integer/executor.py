@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bittrue._graph.windows import Window
-from bittrue._integer import curves, program
+from bittrue._integer import activation_functions, program
 from bittrue._integer.arithmetic import DISTANCE_SHIFT, FARTHEST_DISTANCE
 from bittrue._integer.program import Computation, Op, Program, Tensor
 from bittrue._numerics.fixed_point import divide_half_away, high_product, shift_half_away, shift_half_up
@@ -117,7 +117,7 @@ def _mean(op: program.Mean, codes: Array) -> Array:
 
 @_run.register
 def _lookup(op: program.Lookup, codes: Array) -> Array:
-    return curves.interpolate(op.table, codes.astype(np.int64) - np.iinfo(codes.dtype).min, op.shift)
+    return activation_functions.interpolate(op.table, codes.astype(np.int64) - np.iinfo(codes.dtype).min, op.shift)
 
 
 @_run.register
@@ -136,7 +136,7 @@ def _wide_sigmoid(op: program.WideSigmoid, codes: Array) -> Array:
 def _softmax(op: program.Softmax, codes: Array) -> Array:
     distances = codes.max(axis=-1, keepdims=True) - codes.astype(np.int64)
     if op.method == "division":
-        powers = curves.interpolate(
+        powers = activation_functions.interpolate(
             op.tables[0], op.scaling.apply(distances).clip(0, FARTHEST_DISTANCE), DISTANCE_SHIFT
         )
         return divide_half_away(powers << 15, powers.sum(axis=-1, keepdims=True))
@@ -144,12 +144,12 @@ def _softmax(op: program.Softmax, codes: Array) -> Array:
         powers = op.tables[0][distances].astype(np.int64)
         total = shift_half_away(powers, 12).sum(axis=-1, keepdims=True)
         length = np.frexp(total)[1].astype(np.int64)
-        share = high_product(curves.reciprocal((total << (32 - length)) - (1 << 31)), powers)
+        share = high_product(activation_functions.reciprocal((total << (32 - length)) - (1 << 31)), powers)
         return shift_half_away(share, length + 3) + op.output.zero_point
-    powers = curves.interpolate(op.tables[0], (op.scaling.apply(-distances) + 0xFFFF).clip(0, 0xFFFF), 7)
+    powers = activation_functions.interpolate(op.tables[0], (op.scaling.apply(-distances) + 0xFFFF).clip(0, 0xFFFF), 7)
     total = powers.sum(axis=-1, keepdims=True)
     length = np.frexp(total)[1].astype(np.int64)
-    inverse = curves.interpolate(
+    inverse = activation_functions.interpolate(
         op.tables[1], (shift_half_up(total << (31 - length), 14) - (1 << 16)).clip(0, 0xFFFF), 7
     )
     return shift_half_up(powers * inverse, length - 1)

@@ -13,7 +13,7 @@ from bittrue._graph.access import constant, rank_of
 from bittrue._graph.editing import Names
 from bittrue._graph.traits import RESHAPES, is_op
 from bittrue._integer.program import Op, Reshape, Shape, Tensor, Transpose
-from bittrue._numerics.formats import Grid
+from bittrue._numerics.formats import QParams
 
 _NEED_CHANNELS = (
     "Conv",
@@ -82,8 +82,8 @@ class Memory:
         self._names = Names(reserved)
         self._arranged: dict[tuple[View, Shape], Tensor] = {}
 
-    def tensor(self, name: str, shape: Sequence[int], grid: Grid) -> Tensor:
-        return Tensor(self._names.fresh(name), tuple(map(int, shape)), grid)
+    def tensor(self, name: str, shape: Sequence[int], qparams: QParams) -> Tensor:
+        return Tensor(self._names.fresh(name), tuple(map(int, shape)), qparams)
 
     def emit(self, op: Op) -> Tensor:
         self.ops.append(op)
@@ -94,7 +94,7 @@ class Memory:
             return replace(tensor, shape=shape, codes=tensor.codes.reshape(shape))
         if tensor.shape == shape:
             return tensor
-        return self.emit(Reshape(tensor.name, (tensor,), self.tensor(f"{tensor.name}_reshaped", shape, tensor.grid)))
+        return self.emit(Reshape(tensor.name, (tensor,), self.tensor(f"{tensor.name}_reshaped", shape, tensor.qparams)))
 
     def arranged(self, view: View, order: Shape) -> Tensor:
         """A tensor that has the view's axes in this order."""
@@ -130,7 +130,7 @@ class Memory:
         before = sorted(runs, key=lambda run: stored.index(run[0]))
         source = self.shaped(view.tensor, tuple(math.prod(permuted(view.shape, run)) for run in before))
         axes = tuple(map(before.index, runs))
-        result = self.tensor(f"{source.name}_transposed", permuted(source.shape, axes), source.grid)
+        result = self.tensor(f"{source.name}_transposed", permuted(source.shape, axes), source.qparams)
         if source.codes is not None:
             return replace(result, codes=np.ascontiguousarray(source.codes.transpose(axes)))
         return self.emit(Transpose(source.name, (source,), result, axes))

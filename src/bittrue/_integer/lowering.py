@@ -1,4 +1,4 @@
-"""From a state to the integer program. `_plan/whole.py` has refused whatever is not covered here."""
+"""From a state to the integer program. `support.py` has refused whatever is not covered here."""
 
 import math
 from collections.abc import Callable
@@ -13,27 +13,25 @@ from bittrue._graph.layers import as_layer
 from bittrue._graph.traits import RESHAPES, data_inputs, is_op
 from bittrue._graph.windows import Window, sampling_of, window_of
 from bittrue._integer import program
-from bittrue._integer.arithmetic import ARITHMETICS, Head
+from bittrue._integer.arithmetic import Arithmetic, Head
 from bittrue._integer.layout import Memory, View, channels_last, images, permuted, plain
 from bittrue._integer.program import Op, Port, Program, Shape, Tensor
 from bittrue._integer.resampling import taps
 from bittrue._integer.tidying import tidy
-from bittrue._numerics.formats import Grid
+from bittrue._numerics.formats import QParams
+from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import State
-from bittrue._plan.targets import Target
-from bittrue._plan.whole import behind_cast
 from bittrue._support.arrays import Array
 
 
-def lower_program(state: State, target: Target) -> Program:
-    return _Lowering(state, target).run()
+def lower_program(state: State, arithmetic: Arithmetic) -> Program:
+    return _Lowering(state, arithmetic).run()
 
 
 class _Lowering:
-    def __init__(self, state: State, target: Target) -> None:
-        assert target.arithmetic is not None
-        self._graph, self._plan, self._arithmetic = state.model.graph, state.plan, ARITHMETICS[target.arithmetic]
+    def __init__(self, state: State, arithmetic: Arithmetic) -> None:
+        self._graph, self._plan, self._arithmetic = state.model.graph, state.plan, arithmetic
         self._memory = Memory([name_of(value) for value in (*self._graph.inputs, *self._graph.outputs)])
         self._views: dict[ir.Value, View] = {}
         self._computing: dict[str, Callable[[ir.Node], View]] = {
@@ -64,7 +62,7 @@ class _Lowering:
         inputs = []
         for value in self._graph.inputs:
             inner, shape = behind_cast(value), static_shape(value)
-            tensor = Tensor(name_of(value), permuted(shape, order(inner)), self._grid(inner))
+            tensor = Tensor(name_of(value), permuted(shape, order(inner)), self._qparams(inner))
             self._views[inner] = View(tensor, shape, order(inner))
             inputs.append(Port(name_of(value), tensor, order(inner)))
         for node in self._graph:
@@ -81,37 +79,41 @@ class _Lowering:
     def _lower(self, node: ir.Node) -> None:
         results = [value for value in node.outputs if value.name]
         for result, written in zip(results, self._written(node), strict=True):
-            grid = self._grid(written)
-            low, high = self._limits(node, grid)
+            qparams = self._qparams(written)
+            low, high = self._limits(node, qparams)
             if node.op_type in self._computing:
                 view = self._computing[node.op_type](node)
             else:
-                view = self._on_grid(self._moving[node.op_type](node, result), grid, node, (int(low), int(high.max())))
+                view = self._requantized(
+                    self._moving[node.op_type](node, result), qparams, node, (int(low), int(high.max()))
+                )
             if high.min() < high.max():
-                caps = self._aligned(View(Tensor("caps", high.shape, grid, high), high.shape, plain(high.ndim)), view)
+                caps = self._aligned(
+                    View(Tensor("caps", high.shape, qparams, high), high.shape, plain(high.ndim)), view
+                )
                 inputs = self._memory.arranged(view, view.order), caps
-                capped = self._memory.tensor(f"{written.name}_capped", inputs[0].shape, grid)
+                capped = self._memory.tensor(f"{written.name}_capped", inputs[0].shape, qparams)
                 view = replace(view, tensor=self._memory.emit(program.Minimum(name_of(node), inputs, capped)))
             self._views[written] = view
 
     def _written(self, node: ir.Node) -> list[ir.Value]:
         return written_values(node, self._plan.nodes[name_of(node)])
 
-    def _grid(self, value: ir.Value) -> Grid:
+    def _qparams(self, value: ir.Value) -> QParams:
         return self._plan.specs[name_of(value)].fitted
 
-    def _limits(self, node: ir.Node, grid: Grid) -> tuple[Array, Array]:
+    def _limits(self, node: ir.Node, qparams: QParams) -> tuple[Array, Array]:
         """In codes. The upper one may differ by channel."""
         low, high = np.asarray(-np.inf), np.asarray(np.inf)
         for clamp in (node, *clamps_after(node.outputs[0])[: len(self._plan.nodes[name_of(node)].fused)]):
             if (limits := clamp_limits(clamp)) is not None:
                 low, high = np.clip(low, *limits), np.clip(high, *limits)
-        return grid.quantize(np.asarray(low.min())), grid.quantize(np.asarray(high))
+        return qparams.quantize(np.asarray(low.min())), qparams.quantize(np.asarray(high))
 
     def _head(self, node: ir.Node, inputs: tuple[Tensor, ...], shape: Shape) -> Head:
         (written,) = self._written(node)
-        low, high = self._limits(node, self._grid(written))
-        output = self._memory.tensor(name_of(written), shape, self._grid(written))
+        low, high = self._limits(node, self._qparams(written))
+        output = self._memory.tensor(name_of(written), shape, self._qparams(written))
         return Head(name_of(node), inputs, output, (int(low), int(high.max())))
 
     def _constant(self, value: ir.Value | None) -> Tensor:
@@ -128,17 +130,20 @@ class _Lowering:
         if value not in self._views:
             tensor = self._constant(value)
             return View(tensor, tensor.shape, plain(len(tensor.shape)))
-        return self._on_grid(self._views[value], self._plan.reading(name_of(value), name_of(node)).fitted, node)
+        return self._requantized(self._views[value], self._plan.reading(name_of(value), name_of(node)).fitted, node)
 
-    def _on_grid(self, view: View, grid: Grid, node: ir.Node, limits: tuple[int, int] | None = None) -> View:
-        source, whole = view.tensor, (grid.format.lowest, grid.format.highest)
-        if source.grid.same_as(grid) and limits in (None, whole):
+    def _requantized(self, view: View, qparams: QParams, node: ir.Node, limits: tuple[int, int] | None = None) -> View:
+        source, whole = view.tensor, (qparams.format.lowest, qparams.format.highest)
+        if source.qparams.same_as(qparams) and limits in (None, whole):
             return view
         if source.codes is not None:
             return replace(
-                view, tensor=replace(source, grid=grid, codes=grid.quantize(source.grid.dequantize(source.codes)))
+                view,
+                tensor=replace(
+                    source, qparams=qparams, codes=qparams.quantize(source.qparams.dequantize(source.codes))
+                ),
             )
-        result = self._memory.tensor(f"{source.name}_requantized", source.shape, grid)
+        result = self._memory.tensor(f"{source.name}_requantized", source.shape, qparams)
         scaling = self._arithmetic.scaling(source.scale / result.scale)
         op = program.Requantize(name_of(node), (source,), result, limits or whole, scaling)
         return replace(view, tensor=self._memory.emit(op))
@@ -175,7 +180,7 @@ class _Lowering:
         while value is not None and (before := value.producer()) is not None and is_op(before, *RESHAPES):
             value = before.inputs[0]
             earlier = self._views.get(value) if value is not None else None
-            if earlier is None or not earlier.tensor.grid.same_as(source.grid):
+            if earlier is None or not earlier.tensor.qparams.same_as(source.qparams):
                 break
             places = np.arange(source.size).reshape(earlier.shape).transpose(earlier.order).reshape(source.shape)
             if (places == places[:1] + len(columns) * np.arange(len(places))[:, None]).all():
@@ -190,7 +195,7 @@ class _Lowering:
         (source,), weights, bias = head.inputs, self._constant(layer.weight), self._constant(layer.bias)
         codes = layer.to_matrix(weights.values)[..., columns].reshape(layer.output_channels, *window.kernel, -1)
         weights = replace(weights, shape=codes.shape, codes=codes)
-        shift = round(math.log2(bias.grid.scale.flat[0] / (source.scale * weights.grid.scale.flat[0].item())))
+        shift = round(math.log2(bias.qparams.scale.flat[0] / (source.scale * weights.qparams.scale.flat[0].item())))
         limits = np.iinfo(source.dtype)
         swing = max(limits.max - source.zero_point, source.zero_point - limits.min)
         sums = np.abs(codes.reshape(len(codes), -1).astype(np.int64)).sum(axis=1).tolist()
@@ -272,7 +277,7 @@ class _Lowering:
         return View(self._memory.arranged(blocks, order), static_shape(result), channels_last(4))
 
     def _moved(self, source: Tensor, result: ir.Value, shape: Shape) -> Tensor:
-        return self._memory.tensor(name_of(result), shape, source.grid)
+        return self._memory.tensor(name_of(result), shape, source.qparams)
 
     def _pool(self, node: ir.Node, result: ir.Value) -> View:
         source = self._image(node)
@@ -318,8 +323,8 @@ class _Lowering:
         return View(self._memory.emit(op), shape, view.order)
 
     def _concat(self, node: ir.Node, result: ir.Value) -> View:
-        (views, lead), grid = self._operands(node), self._grid(self._written(node)[0])
-        parts = tuple(self._aligned(self._on_grid(view, grid, node), lead) for view in views)
+        (views, lead), qparams = self._operands(node), self._qparams(self._written(node)[0])
+        parts = tuple(self._aligned(self._requantized(view, qparams, node), lead) for view in views)
         joined = self._moved(parts[0], result, permuted(lead.shape, lead.order))
         axis = lead.order.index(attribute(node, "axis") % len(lead.shape))
         return replace(lead, tensor=self._memory.emit(program.Concat(name_of(node), parts, joined, axis)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from bittrue._graph.windows import Sampling, Window
 from bittrue._numerics.fixed_point import Scaling
-from bittrue._numerics.formats import Grid
+from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array
 
 Shape = tuple[int, ...]
@@ -21,12 +21,12 @@ Shape = tuple[int, ...]
 class Tensor:
     name: str
     shape: Shape
-    grid: Grid
+    qparams: QParams
     codes: Array | None = None  # of a constant
 
     @property
     def dtype(self) -> np.dtype[np.integer]:
-        return self.grid.format.dtype
+        return self.qparams.format.dtype
 
     @property
     def size(self) -> int:
@@ -38,11 +38,11 @@ class Tensor:
 
     @property
     def scale(self) -> float:
-        return float(self.grid.scale)
+        return float(self.qparams.scale)
 
     @property
     def zero_point(self) -> int:
-        return int(self.grid.zero_point)
+        return int(self.qparams.zero_point)
 
     @property
     def values(self) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._numerics.formats import Format, Grid
+from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.ranges import WIDTHS
 from bittrue._numerics.rounding import Rounding
 from bittrue._support.arrays import Array
@@ -22,8 +22,8 @@ def best_format(values: Array, width: int, whole_bits: int, *, may_clip: bool) -
     """The name of a Q format, and its QSNR."""
 
     def qsnr(bits: int) -> float:
-        grid = Grid(Format(width, rounding=Rounding.HALF_UP), np.asarray(2.0 ** (bits - width)), np.asarray(0))
-        return grid.qsnr(values)
+        qparams = QParams(Format(width, rounding=Rounding.HALF_UP), np.asarray(2.0 ** (bits - width)), np.asarray(0))
+        return qparams.qsnr(values)
 
     best = qsnr(whole_bits)
     while may_clip and (finer := qsnr(whole_bits - 1)) > best:

@@ -80,7 +80,7 @@ class Format:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class QParams:
     """real = (code - zero_point) * scale."""
 
     format: Format
@@ -107,7 +107,7 @@ class Grid:
     def qsnr(self, values: Array) -> float:
         return Energy.between(values, self.dequantize(self.quantize(values))).sqnr_db
 
-    def same_as(self, other: "Grid") -> bool:
+    def same_as(self, other: "QParams") -> bool:
         ours, theirs = ((one.format.lowest, one.format.highest, one.format.dtype) for one in (self, other))
         return (
             ours == theirs
@@ -121,7 +121,7 @@ class Grid:
         return (self.format.lowest - zero) * self.scale, (self.format.highest - zero) * self.scale
 
 
-def fit_grid(form: Format, low: ArrayLike, high: ArrayLike, at_least: ArrayLike = 0.0) -> Grid:
+def fit_qparams(form: Format, low: ArrayLike, high: ArrayLike, at_least: ArrayLike = 0.0) -> QParams:
     """The finest grid that covers [low, high] and zero, with a scale of `at_least` or more."""
     below = -np.minimum(np.asarray(low, np.float64), 0)
     above = np.maximum(np.asarray(high, np.float64), 0)
@@ -136,4 +136,4 @@ def fit_grid(form: Format, low: ArrayLike, high: ArrayLike, at_least: ArrayLike 
         zero_point = np.full(scale.shape, form.middle)
     else:
         zero_point = np.clip(form.lowest + np.rint(below / scale), form.lowest, form.highest)
-    return Grid(form, scale, np.asarray(zero_point).astype(form.dtype))
+    return QParams(form, scale, np.asarray(zero_point).astype(form.dtype))

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from bittrue._numerics.formats import Format, Grid, fit_grid
+from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.metrics import Energy
 from bittrue._numerics.statistics import Histogram, TensorStatistics
 from bittrue._support.arrays import Array
@@ -26,26 +26,26 @@ class RangeMethod:
     min_qsnr: float | None = None  # if given, the narrowest of `WIDTHS` that beats it takes the format's place
 
 
-def choose_grid(
+def choose_qparams(
     seen: TensorStatistics, form: Format, method: RangeMethod, limits: tuple[float, float] = (-np.inf, np.inf)
-) -> Grid:
+) -> QParams:
     """`limits` are what clamps allow: no headroom for unseen values goes beyond them."""
     low, high = seen.extremes
     low, high = min(low, 0.0), max(high, 0.0)
     if method.name == "minmax" or not seen.histogram.counts.any():
-        return fit_grid(form, low, high)
+        return fit_qparams(form, low, high)
     if method.name == "percentile":
-        return fit_grid(form, *_percentiles(seen.histogram, low, high, method.percentile))
+        return fit_qparams(form, *_percentiles(seen.histogram, low, high, method.percentile))
     if method.name == "kl":
         return _least_divergence(seen.histogram, form, low, high)
     return _least_squared_error(seen.histogram, form, low, high, limits)
 
 
-def expected_qsnr(histogram: Histogram, grid: Grid) -> float:
+def expected_qsnr(histogram: Histogram, qparams: QParams) -> float:
     """In decibels, with rounding noise taken to be uniform."""
-    centres, (bottom, top) = histogram.centres, grid.bounds()
+    centres, (bottom, top) = histogram.centres, qparams.bounds()
     clipped = np.maximum(np.abs(centres - centres.clip(bottom, top)) - histogram.width / 2, 0)
-    noise = np.maximum(clipped**2, np.minimum(float(grid.scale) ** 2 / 12, centres**2))
+    noise = np.maximum(clipped**2, np.minimum(float(qparams.scale) ** 2 / 12, centres**2))
     return Energy(float(histogram.counts @ centres**2), float(histogram.counts @ noise)).sqnr_db
 
 
@@ -61,7 +61,7 @@ def _percentiles(histogram: Histogram, low: float, high: float, percentile: floa
 
 def _least_squared_error(
     histogram: Histogram, form: Format, low: float, high: float, limits: tuple[float, float]
-) -> Grid:
+) -> QParams:
     """Values inside a grid cost scale**2 / 12 each, and values outside their squared distance to it.
 
     Fresh data of the same amount should pass each extreme about once, so that value is counted too. It earns
@@ -72,23 +72,23 @@ def _least_squared_error(
         np.unique((low * shares).clip(min(limits[0], low))),
         np.unique((high * shares).clip(None, max(limits[1], high)))[::-1],
     )
-    grids = fit_grid(form, lows.ravel(), highs.ravel())
-    bottom, top = grids.bounds()
+    candidates = fit_qparams(form, lows.ravel(), highs.ravel())
+    bottom, top = candidates.bounds()
     # A value within half a step of an end is rounded, not clipped.
-    slack = np.maximum(grids.scale, histogram.width) / 2
+    slack = np.maximum(candidates.scale, histogram.width) / 2
     centres = histogram.centres
     moments = np.zeros((3, len(centres) + 1))
     np.cumsum([histogram.counts * centres**power for power in range(3)], axis=1, out=moments[:, 1:])
     under = moments[:, np.searchsorted(centres, bottom - slack)]
     over = moments[:, -1:] - moments[:, np.searchsorted(centres, top + slack, side="right")]
     inside = moments[0, -1] - under[0] - over[0]
-    error = _distance(under, bottom) + _distance(over, top) + inside * grids.scale.astype(float) ** 2 / 12
+    error = _distance(under, bottom) + _distance(over, top) + inside * candidates.scale.astype(float) ** 2 / 12
     if high > 0 and limits[1] > high:
         error += _unseen_error(_tail_length(histogram.counts[::-1], histogram.width), top - high)
     if low < 0 and limits[0] < low:
         error += _unseen_error(_tail_length(histogram.counts, histogram.width), low - bottom)
     best = int(np.argmin(error))
-    return Grid(form, np.asarray(grids.scale[best]), np.asarray(grids.zero_point[best]))
+    return QParams(form, np.asarray(candidates.scale[best]), np.asarray(candidates.zero_point[best]))
 
 
 def _tail_length(counts: Array, width: float) -> float:
@@ -108,27 +108,27 @@ def _distance(moments: Array, edge: Array) -> Array:
     return np.asarray(moments[2] - 2 * edge * moments[1] + edge**2 * moments[0])
 
 
-def _least_divergence(histogram: Histogram, form: Format, low: float, high: float) -> Grid:
+def _least_divergence(histogram: Histogram, form: Format, low: float, high: float) -> QParams:
     """The cut whose quantized distribution is nearest, by Kullback-Leibler, to the clipped one."""
     occupied = histogram.counts > 0
     centres, counts = histogram.centres[occupied], histogram.counts[occupied].astype(np.float64)
-    best, least = fit_grid(form, low, high), np.inf
+    best, least = fit_qparams(form, low, high), np.inf
     for cut in max(-low, high) * _SHARES:
-        grid = fit_grid(form, max(low, -cut), min(high, cut))
-        if grid.scale < histogram.width:  # every bin has its own code, so the measure sees no rounding
+        qparams = fit_qparams(form, max(low, -cut), min(high, cut))
+        if qparams.scale < histogram.width:  # every bin has its own code, so the measure sees no rounding
             break
-        bottom, top = grid.bounds()
-        inside = (centres >= bottom - grid.scale / 2) & (centres <= top + grid.scale / 2)
+        bottom, top = qparams.bounds()
+        inside = (centres >= bottom - qparams.scale / 2) & (centres <= top + qparams.scale / 2)
         kept = counts[inside]
         if kept.sum() < counts.sum() / 2:
             break
         clipped = kept.copy()
         clipped[0] += counts[centres < centres[inside][0]].sum()
         clipped[-1] += counts[centres > centres[inside][-1]].sum()
-        code = np.unique(grid.quantize(centres[inside]), return_inverse=True)[1]
+        code = np.unique(qparams.quantize(centres[inside]), return_inverse=True)[1]
         spread = (np.bincount(code, kept) / np.bincount(code))[code]
         reference = clipped / clipped.sum()
         divergence = float(np.sum(reference * np.log(reference * spread.sum() / spread)))
         if divergence < least:
-            best, least = grid, divergence
+            best, least = qparams, divergence
     return best

@@ -13,25 +13,23 @@ import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, reads
 from bittrue._graph.clamps import clamps_after
-from bittrue._graph.layers import Layer, as_layer, is_embedding, weight_values
-from bittrue._graph.traits import Channelwise, Kind, data_inputs, is_op, kind_of, traits_of
-from bittrue._numerics.formats import Format, Grid
-from bittrue._plan.plan import Mode, Placement
-from bittrue._plan.rules import Wishes
-from bittrue._plan.targets import Target
+from bittrue._graph.layers import as_layer, is_embedding, weight_values
+from bittrue._graph.traits import Kind, data_inputs, is_op, kind_of, traits_of
+from bittrue._numerics.formats import Format, QParams
+from bittrue._plan.plan import Fallback, Mode, Placement
+from bittrue._plan.rules import NodeSettings
+from bittrue._plan.target import Target
 from bittrue._support.errors import InputError
 from bittrue._support.mapping import release
 
 WEIGHTS_ONLY = "activations are float, as asked"
 SKIPPED = "skipped, as asked"
-RESTLESS = "no one range suits all of its inputs"
-_SMALLEST_PADDED_SIDE = 32
 
 
 def place_nodes(
-    model: ir.Model, wishes: Mapping[str, Wishes], target: Target, unfit: Mapping[str, str]
+    model: ir.Model, by_node: Mapping[str, NodeSettings], target: Target, fallbacks: Mapping[str, Fallback]
 ) -> dict[str, Placement]:
-    return _Placer(all_nodes(model.graph), wishes, target, unfit).place()
+    return _Placer(all_nodes(model.graph), by_node, target, fallbacks).place()
 
 
 def written_values(node: ir.Node, placement: Placement) -> list[ir.Value]:
@@ -43,8 +41,8 @@ def written_values(node: ir.Node, placement: Placement) -> list[ir.Value]:
     return [value for value in node.outputs if value.name]
 
 
-def preset_grid(value: ir.Value) -> Grid | None:
-    """The grid of the per-tensor quantizer that the model already has on an activation."""
+def preset_qparams(value: ir.Value) -> QParams | None:
+    """The parameters of the per-tensor quantizer that the model already has on an activation."""
     node, readers = value.producer(), value.consumers()
     if not is_op(node, "DequantizeLinear"):
         all_quantize = all(is_op(reader, "QuantizeLinear") for reader in readers)
@@ -58,14 +56,18 @@ def preset_grid(value: ir.Value) -> Grid | None:
     if scale is None or scale.size != 1 or zero_point is None or zero_point.dtype.kind not in "iu":
         return None
     form = Format(8 * zero_point.itemsize, signed=zero_point.dtype.kind == "i", symmetric=False)
-    return Grid(form, scale.astype(np.float32).reshape(()), zero_point.reshape(()))
+    return QParams(form, scale.astype(np.float32).reshape(()), zero_point.reshape(()))
 
 
 class _Placer:
     def __init__(
-        self, nodes: list[ir.Node], wishes: Mapping[str, Wishes], target: Target, unfit: Mapping[str, str]
+        self,
+        nodes: list[ir.Node],
+        by_node: Mapping[str, NodeSettings],
+        target: Target,
+        fallbacks: Mapping[str, Fallback],
     ) -> None:
-        self._nodes, self._wishes, self._target, self._unfit = nodes, wishes, target, unfit
+        self._nodes, self._settings, self._target, self._fallbacks = nodes, by_node, target, fallbacks
         self._sizes = _size_arithmetic(nodes)
         self._placed: dict[ir.Node, Placement] = {}
         self._anchors: set[ir.Node] = set()
@@ -85,33 +87,30 @@ class _Placer:
         for node in reversed(self._nodes):
             if self._is_integer(node):
                 self._settle(node)
-        for node in self._nodes if self._target.quantizes_inputs_only else ():
-            if (
-                is_op(node, "Add")
-                and not self._wishes[name_of(node)].skip
-                and self._in_integer.intersection(node.inputs)
-            ):
-                self._placed[node] = Placement(Mode.RESIDUAL)
+        for node in self._nodes:
+            leftover = node not in self._placed and not self._settings[name_of(node)].skip
+            if leftover and (placement := self._target.place_leftover(node, self._in_integer)):
+                self._placed[node] = placement
         return {name_of(node): self._placed[node] for node in self._nodes if node in self._placed}
 
     def _place_weighted(self, node: ir.Node) -> Placement | None:
         if kind_of(node) not in (Kind.LINEAR, Kind.RECURRENT) and not is_embedding(node):
             return None
-        wish, layer = self._wishes[name_of(node)], as_layer(node)
+        settings, layer = self._settings[name_of(node)], as_layer(node)
         if not weight_values(node):
             return _place_weightless(node)
-        if wish.skip or wish.weights.bits is None:
+        if settings.skip or settings.weights.bits is None:
             return Placement(Mode.FLOAT, SKIPPED)
         if self._sizes.issuperset(node.outputs) and not is_embedding(node):
             return Placement(Mode.FLOAT, "it computes from sizes, not from data")
         for weight in weight_values(node):
             if not _is_finite(weight):
                 return Placement(Mode.FLOAT, "its weights hold NaN or infinity")
-            if name_of(weight) in self._unfit:
-                return Placement(Mode.FLOAT, self._unfit[name_of(weight)])
+            if name_of(weight) in self._fallbacks:
+                return Placement(Mode.FLOAT, self._fallbacks[name_of(weight)].reason)
         if is_embedding(node):
             return Placement(Mode.WEIGHTS)
-        if wish.activations.format == "float":
+        if settings.activations.format == "float":
             return Placement(Mode.WEIGHTS, WEIGHTS_ONLY)
         if node.op_type not in self._target.integer_ops:
             return Placement(Mode.WEIGHTS, f"{self._target.name} has no integer {node.op_type}")
@@ -119,37 +118,37 @@ class _Placer:
             return Placement(Mode.WEIGHTS, "no integer kernel takes its weights or bias in this form")
         if layer.is_transposed and layer.groups > 1 and not layer.is_depthwise:
             return Placement(Mode.WEIGHTS, "in groups, its weights have no axis of output channels to scale")
-        if wish.activations.format == "dynamic" and not self._target.has_dynamic:
-            raise InputError(f"{self._target.name} has no dynamic activations (at {node.name}). Choose int8 or float.")
-        restless = (
-            self._target.has_dynamic and not layer.is_convolution and self._unfit.get(name_of(layer.input)) == RESTLESS
-        )
-        if wish.activations.format == "dynamic" or restless:
-            if wish.weights.bits > self._target.kernel_bits or not wish.weights.symmetric:
+        fallback = self._fallbacks.get(name_of(layer.input))
+        if settings.activations.format == "dynamic" or (fallback and fallback.dynamic and not layer.is_convolution):
+            if Mode.DYNAMIC not in self._target.modes:
+                raise InputError(
+                    f"{self._target.name} has no dynamic activations (at {node.name}). Choose int8 or float."
+                )
+            if settings.weights.bits > self._target.kernel_bits or not settings.weights.symmetric:
                 return Placement(Mode.WEIGHTS, "dynamic kernels take symmetric weights of up to 8 bits")
-            return Placement(Mode.DYNAMIC, by_row=not layer.is_convolution and wish.activations.granularity == "row")
+            return Placement(
+                Mode.DYNAMIC, by_row=not layer.is_convolution and settings.activations.granularity == "row"
+            )
         placement = self._integer(node)
         if node.op_type in self._target.float_output_ops:
             placement = Placement(Mode.INTEGER, float_output=True)
         for value in (layer.input, *written_values(node, placement)):
-            if name_of(value) in self._unfit:
-                return Placement(Mode.WEIGHTS, self._unfit[name_of(value)])
-        narrow = max(wish.weights.bits, wish.activations.bits or 0) <= self._target.kernel_bits
-        pads = self._target.fuses_like_onnxruntime and narrow and wish.weights.symmetric
-        return replace(placement, padding=_channel_padding(layer)) if pads else placement
+            if name_of(value) in self._fallbacks:
+                return Placement(Mode.WEIGHTS, self._fallbacks[name_of(value)].reason)
+        return replace(placement, padding=self._target.channel_padding(layer, settings.weights, settings.activations))
 
     def _place_follower(self, node: ir.Node) -> Placement | None:
-        wish = self._wishes[name_of(node)]
+        settings = self._settings[name_of(node)]
         if node.domain or node.op_type not in self._target.integer_ops or kind_of(node) is Kind.LINEAR:
             return None
-        if wish.skip or wish.activations.bits is None or not _has_integer_form(node):
+        if settings.skip or settings.activations.bits is None or not _has_integer_form(node):
             return None
         inputs, placement = data_inputs(node), self._integer(node)
         ready = [value for value in inputs if value in self._in_integer or _came_integer(value)]
         others = [value for value in inputs if value not in ready]
         if not ready or not all(_is_float_constant(value) or _is_gate(value, ready) for value in others):
             return None
-        if any(name_of(value) in self._unfit for value in (*inputs, *written_values(node, placement))):
+        if any(name_of(value) in self._fallbacks for value in (*inputs, *written_values(node, placement))):
             return None
         return placement
 
@@ -160,9 +159,8 @@ class _Placer:
             integer = self._integer(node)
             result = written_values(node, integer)[0]
             readers = [self._reads_as_integer(*use) for use in result.uses()]
-            wanted = readers and all(readers) and not result.is_graph_output()
-            needed = self._target.moves_scales and _reaches_window(result)
-            if (wanted and not self._target.quantizes_inputs_only) or needed or preset_grid(result):
+            wanted = bool(readers) and all(readers) and not result.is_graph_output()
+            if self._target.quantizes_result(result, read_as_integer=wanted) or preset_qparams(result):
                 self._placed[node] = integer
         elif node not in self._anchors:
             uses = [use for value in written_values(node, placement) for use in value.uses()]
@@ -172,7 +170,7 @@ class _Placer:
     def _integer(self, node: ir.Node) -> Placement:
         fused = []
         for clamp in clamps_after(node.outputs[0]) if len(node.outputs) == 1 else []:
-            if self._wishes[name_of(clamp)].skip:
+            if self._settings[name_of(clamp)].skip:
                 break
             fused.append(name_of(clamp))
         return Placement(Mode.INTEGER, fused=tuple(fused))
@@ -185,30 +183,8 @@ class _Placer:
         return self._is_integer(node) and (count is None or index < count)
 
 
-def _channel_padding(layer: Layer) -> int:
-    """The runtime's direct kernel takes inputs in fours and outputs in eights. The other copies every patch first."""
-    shape, area = layer.weights.shape, (layer.input.shape or ())[2:]
-    small = all(isinstance(size, int) and size < _SMALLEST_PADDED_SIDE for size in area)
-    if not is_op(layer.node, "Conv") or len(shape) != 4 or layer.groups > 1 or small:
-        return 0
-    pays = shape[0] % 8 == 0 and shape[0] >= 16 and shape[1] >= 3 and shape[2] * shape[3] > 1
-    return int(-shape[1] % 4) if pays else 0
-
-
-def _reaches_window(value: ir.Value) -> bool:
-    """Whether a pooling or a resizing reads it, with only moves and clamps in between."""
-    pending, seen = list(value.consumers()), set[ir.Node]()
-    while pending:
-        seen.add(node := pending.pop())
-        if traits_of(node).channelwise is Channelwise.SECOND_AXIS:
-            return True
-        if kind_of(node) in (Kind.MOVE, Kind.JOIN, Kind.CLAMP):
-            pending += [reader for output in node.outputs for reader in output.consumers() if reader not in seen]
-    return False
-
-
 def _came_integer(value: ir.Value) -> bool:
-    return is_op(value.producer(), "DequantizeLinear") and preset_grid(value) is not None
+    return is_op(value.producer(), "DequantizeLinear") and preset_qparams(value) is not None
 
 
 def _place_weightless(node: ir.Node) -> Placement | None:
@@ -217,7 +193,7 @@ def _place_weightless(node: ir.Node) -> Placement | None:
         while source is not None and kind_of(source) is Kind.MOVE and source.inputs[0] is not None:
             source = source.inputs[0].producer()
         if source and is_op(source, "DequantizeLinear") and constant(source.inputs[0]) is not None:
-            return Placement(Mode.KEPT, "it came quantized and is kept as it is")
+            return Placement(Mode.PREQUANTIZED, "it came quantized and is kept as it is")
     if is_op(node, "MatMul") and all(constant(value) is None for value in node.inputs):
         return None  # a product of two activations, as in attention, is not a layer
     return Placement(Mode.FLOAT, "its weights are not a constant float32 matrix")

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from bittrue._graph.access import name_of
 from bittrue._graph.layers import Layer, all_layers
-from bittrue._numerics.formats import Format, Grid
+from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._numerics.statistics import Statistics
 from bittrue._support.arrays import Array
@@ -23,10 +23,10 @@ class Role(StrEnum):
 
 
 class Origin(StrEnum):
-    """Where a spec's grid comes from."""
+    """Where a spec's quantization parameters come from."""
 
     OBSERVED = "observed"  # from the values of `sources`
-    SHARED = "shared"  # the grid of the one tensor in `sources`
+    SHARED = "shared"  # those of the one tensor in `sources`
     DERIVED = "derived"  # the product of the scales of `sources`
     FIXED = "fixed"  # the model came with this quantizer, which stays in the graph
     GIVEN = "given"  # by the target's kernel, or by a quantizer that was taken out of the graph
@@ -39,13 +39,13 @@ class Spec:
     origin: Origin
     sources: tuple[str, ...] = ()
     method: RangeMethod = field(default_factory=RangeMethod)
-    grid: Grid | None = None  # None until the step that fits it has run
+    qparams: QParams | None = None  # None until the step that fits it has run
     codes: Array | None = None  # a weight's integers
 
     @property
-    def fitted(self) -> Grid:
-        assert self.grid is not None, "this spec is used before its grid is fitted"
-        return self.grid
+    def fitted(self) -> QParams:
+        assert self.qparams is not None, "this spec is used before it is fitted"
+        return self.qparams
 
 
 class Mode(StrEnum):
@@ -54,7 +54,7 @@ class Mode(StrEnum):
     WEIGHTS = "weights"  # stores integer weights, computes in float
     FLOAT = "float"
     RESIDUAL = "residual"  # a sum that reads the integers of an operand where a layer does, so that it can be fused
-    KEPT = "kept"  # came quantized
+    PREQUANTIZED = "kept"
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,14 @@ class Placement:
     padding: int = 0  # channels of zeros that its input and weights get, for the sake of a faster kernel
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """Why a tensor gets no static range. A layer is kept in float by a fallback on its weight."""
+
+    reason: str  # for the summary
+    dynamic: bool = False  # matrix products that read it take its range at run time; all else stays float
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Keys are canonical names, so they cover subgraphs. A node without a placement stays as it is."""
@@ -75,7 +83,7 @@ class Plan:
     specs: Mapping[str, Spec] = field(default_factory=dict)
     overrides: Mapping[tuple[str, str], Spec] = field(default_factory=dict)  # by tensor and reader
     corrections: Mapping[str, Array] = field(default_factory=dict)  # added to a bias when it is written
-    unfit: Mapping[str, str] = field(default_factory=dict)  # tensors that must stay float, and why
+    fallbacks: Mapping[str, Fallback] = field(default_factory=dict)  # by tensor
 
     def mode(self, node: str) -> Mode:
         return self.nodes[node].mode if node in self.nodes else Mode.FLOAT
@@ -86,6 +94,11 @@ class Plan:
     def chooses_weights(self, layer: Layer) -> bool:
         spec = self.specs.get(name_of(layer.weight))
         return spec is not None and spec.origin is Origin.OBSERVED
+
+    def owner(self, tensor: str) -> str:
+        """The tensor whose spec sets this one's quantization parameters."""
+        spec = self.specs[tensor]
+        return spec.sources[0] if spec.origin is Origin.SHARED else tensor
 
     def reading(self, tensor: str, reader: str) -> Spec:
         return self.overrides.get((tensor, reader)) or self.specs[tensor]

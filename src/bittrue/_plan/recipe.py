@@ -142,7 +142,7 @@ class Smoothing(Step):
     )
 
 
-class Care(Step):
+class MixedPrecision(Step):
     sqnr: Annotated[float, Field(gt=0, le=100)] = 25.0
 
 
@@ -174,7 +174,7 @@ class Steps(_Table):
     ssd: Ssd = Ssd.model_construct()
     dynamic: Dynamic = Dynamic.model_construct()
     smoothing: Smoothing = Smoothing.model_construct()
-    care: Care = Care.model_construct()
+    care: MixedPrecision = MixedPrecision.model_construct()
     clipping: Clipping = Clipping.model_construct()
     rounding: CompensatedRounding = CompensatedRounding.model_construct()
     bias_correction: BiasCorrection = BiasCorrection.model_construct()
@@ -197,8 +197,8 @@ class Recipe(_Table):
     @property
     def widest_activations(self) -> int:
         """In bits; zero if all are float."""
-        wishes = [self.activations, *(self.activations.overlaid(rule.activations) for rule in self.rule)]
-        return max(wish.bits or 0 for wish in wishes)
+        stated = [self.activations, *(self.activations.overlaid(rule.activations) for rule in self.rule)]
+        return max(one.bits or 0 for one in stated)
 
     def to_dict(self) -> dict[str, Any]:
         return {**self.model_dump(mode="json", exclude_unset=True), "version": RECIPE_VERSION}

@@ -14,7 +14,7 @@ from bittrue._support.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
-class Wishes:
+class NodeSettings:
     """What the recipe asks of one node. Later rules win over earlier ones."""
 
     weights: Weights
@@ -23,19 +23,19 @@ class Wishes:
     precedence: int = 0  # of the last rule that set its activations; 0 if none did
 
 
-def resolve_rules(model: ir.Model, recipe: Recipe) -> dict[str, Wishes]:
+def resolve_rules(model: ir.Model, recipe: Recipe) -> dict[str, NodeSettings]:
     nodes = all_nodes(model.graph)
-    wishes = dict.fromkeys(map(name_of, nodes), Wishes(recipe.weights, recipe.activations))
+    by_node = dict.fromkeys(map(name_of, nodes), NodeSettings(recipe.weights, recipe.activations))
     for number, rule in enumerate(recipe.rule, start=1):
         for node in _selected(rule, nodes):
-            old = wishes[name_of(node)]
-            wishes[name_of(node)] = Wishes(
+            old = by_node[name_of(node)]
+            by_node[name_of(node)] = NodeSettings(
                 old.weights.overlaid(rule.weights),
                 old.activations.overlaid(rule.activations),
                 old.skip if rule.skip is None else rule.skip,
                 number if rule.activations.model_fields_set else old.precedence,
             )
-    return wishes
+    return by_node
 
 
 def named_nodes(model: ir.Model, patterns: str | Sequence[str]) -> list[ir.Node]:

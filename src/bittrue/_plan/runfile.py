@@ -14,11 +14,11 @@ import onnx
 import onnx_ir as ir
 
 from bittrue._graph.serial import flesh_out, skeleton
-from bittrue._numerics.formats import Format, Grid
+from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._numerics.rounding import Rounding
 from bittrue._numerics.statistics import ExactMean, Histogram, Statistics, TensorStatistics
-from bittrue._plan.plan import Mode, Origin, Placement, Plan, Role, Spec, State
+from bittrue._plan.plan import Fallback, Mode, Origin, Placement, Plan, Role, Spec, State
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.files import replacing
@@ -27,7 +27,8 @@ from bittrue._support.reading import check_unpacked_size, member_offset, require
 from bittrue._support.version import __version__
 
 _FORMAT = "bittrue-run"
-_VERSION = 1
+_VERSION = 2
+_DYNAMIC_IN_VERSION_1 = "no one range suits all of its inputs"
 
 
 def write_run(path: Path, state: State, details: Mapping[str, Any], examples: Sequence[Tensors]) -> None:
@@ -64,6 +65,8 @@ def read_run(path: Path) -> tuple[State, dict[str, Any]]:
                 )
             if (damaged := archive.testzip()) is not None:
                 raise ValueError(f"{damaged} fails its checksum")
+            if index["version"] == 1:
+                _migrate_version_1(index["plan"])
             reader = _Reader(archive, stream)
             weights = {name: ir.tensor(reader.array(entry)) for name, entry in index["weights"].items()}
             model = flesh_out(onnx.load_model_from_string(archive.read("graph.onnx")), weights)
@@ -74,6 +77,14 @@ def read_run(path: Path) -> tuple[State, dict[str, Any]]:
         raise
     except Exception as error:  # zipfile, zlib, json and protobuf each have their own
         raise damaged_run(path, error) from error
+
+
+def _migrate_version_1(plan: dict[str, Any]) -> None:
+    """It had only each fallback's reason, and told a dynamic one by its wording."""
+    plan["fallbacks"] = {
+        name: {"reason": reason, "dynamic": reason == _DYNAMIC_IN_VERSION_1}
+        for name, reason in plan.pop("unfit").items()
+    }
 
 
 def damaged_run(path: Path, cause: Exception) -> InputError:
@@ -98,7 +109,7 @@ class _Writer:
         entry = {"dtype": ir.DataType.from_numpy(array.dtype).name, "shape": list(array.shape)}
         if array.size == 1 and array.dtype.kind in "iuf":
             return {**entry, "value": array.item()}
-        # Tied weights and shared grids are stored once.
+        # Tied weights and shared scales are stored once.
         storage = (array.ctypes.data, array.shape, array.strides, array.dtype)
         if storage not in self._written:
             self._written[storage] = array, f"arrays/{len(self._written)}"
@@ -124,7 +135,7 @@ class _Writer:
             "specs": {name: self.spec(spec) for name, spec in plan.specs.items()},
             "overrides": [[*key, self.spec(spec)] for key, spec in plan.overrides.items()],
             "corrections": {name: self.array(shift) for name, shift in plan.corrections.items()},
-            "unfit": dict(plan.unfit),
+            "fallbacks": {name: dataclasses.asdict(fallback) for name, fallback in plan.fallbacks.items()},
         }
 
     def statistics(self, statistics: Statistics) -> dict[str, Any]:
@@ -178,7 +189,7 @@ class _Reader:
             Origin(entry["origin"]),
             tuple(entry["sources"]),
             RangeMethod(**entry["method"]),
-            Grid(form, self.array(entry["scale"]), self.array(entry["zero_point"])),
+            QParams(form, self.array(entry["scale"]), self.array(entry["zero_point"])),
             None if entry["codes"] is None else self.array(entry["codes"]),
         )
 
@@ -191,7 +202,7 @@ class _Reader:
             {name: self.spec(spec) for name, spec in entry["specs"].items()},
             {(tensor, reader): self.spec(spec) for tensor, reader, spec in entry["overrides"]},
             {name: self.array(shift) for name, shift in entry["corrections"].items()},
-            entry["unfit"],
+            {name: Fallback(**fallback) for name, fallback in entry["fallbacks"].items()},
         )
 
     def statistics(self, entry: Mapping[str, Any]) -> Statistics:

@@ -1,4 +1,4 @@
-"""Tensors that are copies of one another share a grid, so that moving them needs no arithmetic."""
+"""Tensors that are copies of one another share quantization parameters, so moving them needs no arithmetic."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -16,12 +16,12 @@ def sharing_groups(
     settled: Collection[ir.Value],
     ties: Sequence[tuple[ir.Value, ir.Value]],
     *,
-    whole: bool,
+    integer_only: bool,
 ) -> list[tuple[list[ir.Value], list[ir.Value]]]:
     """Each group comes with its sinks: the members that something computes with.
 
     Only those set the range, so values that a MaxPool or a Slice drops do not widen it. No group has two members
-    whose grids are `settled`. On a `whole` target, averaging kernels keep their input's grid too.
+    whose parameters are `settled`. On an integer-only target, averaging kernels keep their input's too.
     """
     groups = {value: [value] for value in values}
     passed_on: set[ir.Value] = set()
@@ -38,13 +38,13 @@ def sharing_groups(
     for node, placement in integer.items():
         blends = is_op(node, "AveragePool") or (is_op(node, "Resize") and attribute(node, "mode") == "linear")
         copies = kind_of(node) in (Kind.MOVE, Kind.JOIN) or is_op(node, "Pad", "GlobalMaxPool")
-        if not copies and not (blends and whole):
+        if not copies and not (blends and integer_only):
             continue
         for source in data_inputs(node):
             only_copied = set(source.consumers()) == {node} and not source.is_graph_output() and not blends
-            # Sharing a grid with the input would bend its other readers to this node's range, or that to a fixed one.
+            # Sharing with the input would bend its other readers to this node's range, or that to a fixed one.
             alters_range = kind_of(node) is Kind.JOIN or bool(placement.fused)
-            is_bound = whole and any(value in settled for value in groups[source])
+            is_bound = integer_only and any(value in settled for value in groups[source])
             if constant(source) is not None or (alters_range and (is_bound or not only_copied)):
                 continue
             for result in written_values(node, placement):

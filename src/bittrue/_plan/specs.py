@@ -3,25 +3,26 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, attribute, constant, name_of
+from bittrue._graph.access import all_nodes, constant, name_of
 from bittrue._graph.layers import as_layer, vocabularies, weight_inputs
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.serial import is_huge
 from bittrue._graph.traits import data_inputs
-from bittrue._numerics.formats import Format, Grid
+from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.ranges import RangeMethod
-from bittrue._plan.placement import place_nodes, preset_grid, written_values
-from bittrue._plan.plan import Mode, Origin, Placement, Plan, Role, Spec
+from bittrue._plan.integer_only import place_all
+from bittrue._plan.placement import place_nodes, preset_qparams, written_values
+from bittrue._plan.plan import Fallback, Mode, Origin, Placement, Plan, Role, Spec
 from bittrue._plan.recipe import Recipe
-from bittrue._plan.rules import Wishes, resolve_rules
+from bittrue._plan.rules import NodeSettings, resolve_rules
 from bittrue._plan.sharing import sharing_groups
-from bittrue._plan.targets import Target
-from bittrue._plan.weight_formats import Survey, weight_format
-from bittrue._plan.whole import place_all
+from bittrue._plan.target import Target
+from bittrue._plan.weight_formats import ModelFacts, weight_format
 from bittrue._support.errors import InputError
 
 # Below this width, clipping a few weights gains more than the search costs.
@@ -38,53 +39,48 @@ class Terms:
     links: Mapping[str, str] = field(default_factory=dict)  # the input that each state output feeds
 
 
-def make_plan(model: ir.Model, terms: Terms, unfit: Mapping[str, str]) -> Plan:
-    """A plan with formats, but only with the grids that are given."""
-    wishes, target = resolve_rules(model, terms.recipe), terms.target
-    if target.whole:
-        placements = place_all(model, wishes, target, unfit, terms.quantizers)
+def make_plan(model: ir.Model, terms: Terms, fallbacks: Mapping[str, Fallback]) -> Plan:
+    """A plan with formats, but only with the quantization parameters that are given."""
+    by_node, target = resolve_rules(model, terms.recipe), terms.target
+    if target.integer_only:
+        placements = place_all(model, by_node, target, fallbacks, terms.quantizers)
     else:
-        placements = place_nodes(model, wishes, target, unfit)
+        placements = place_nodes(model, by_node, target, fallbacks)
     placed = [(node, placements[name_of(node)]) for node in all_nodes(model.graph) if node.name in placements]
     integer = {node: placement for node, placement in placed if placement.mode is Mode.INTEGER}
-    specs, overrides = _ActivationPlanner(integer, wishes, terms).plan(model.graph)
-    survey = Survey(vocabularies(model), is_huge(model), terms.recipe.weights)
+    specs, overrides = _ActivationPlanner(integer, by_node, terms).plan(model.graph)
+    facts = ModelFacts(vocabularies(model), is_huge(model), terms.recipe.weights)
     for node, placement in placed:
         if placement.mode in (Mode.INTEGER, Mode.DYNAMIC, Mode.WEIGHTS):
-            specs.update(_parameter_specs(node, placement, wishes[name_of(node)], terms, survey))
-    return Plan(placements, specs, overrides, unfit=unfit)
+            specs.update(_parameter_specs(node, placement, by_node[name_of(node)], terms, facts))
+    return Plan(placements, specs, overrides, fallbacks=fallbacks)
 
 
 def _parameter_specs(
-    node: ir.Node, placement: Placement, wish: Wishes, terms: Terms, survey: Survey
+    node: ir.Node, placement: Placement, settings: NodeSettings, terms: Terms, facts: ModelFacts
 ) -> dict[str, Spec]:
     specs = {}
     layer = as_layer(node) if placement.mode is Mode.INTEGER else None
     for index, axis in weight_inputs(node).items():
         weight = node.inputs[index]
         assert weight is not None
-        name, form = name_of(weight), weight_format(node, axis, placement, wish.weights, terms.target, survey)
+        name, form = name_of(weight), weight_format(node, axis, placement, settings.weights, terms.target, facts)
         coarse = form.bits <= _SEARCHED_WEIGHT_BITS or form.power_of_two
-        searched = {"auto": coarse, "mse": True}.get(wish.weights.range)
-        method = RangeMethod("mse" if searched else "minmax", min_qsnr=wish.weights.wanted_qsnr)
+        searched = {"auto": coarse, "mse": True}.get(settings.weights.range)
+        method = RangeMethod("mse" if searched else "minmax", min_qsnr=settings.weights.wanted_qsnr)
         specs[name] = Spec(Role.WEIGHT, form, Origin.OBSERVED, (name,), method)
-        if (grid := _held(terms.quantizers.get(name), form)) is not None:
-            specs[name] = Spec(Role.WEIGHT, grid.format, Origin.GIVEN, grid=grid)
-    if (
-        layer is not None
-        and layer.bias is not None
-        and layer.bias in node.inputs
-        and not terms.target.quantizes_inputs_only
-    ):
+        if (qparams := _held(terms.quantizers.get(name), form)) is not None:
+            specs[name] = Spec(Role.WEIGHT, qparams.format, Origin.GIVEN, qparams=qparams)
+    if layer is not None and layer.bias is not None and layer.bias in node.inputs:
         per_channel = specs[name_of(layer.weight)].format.axis is not None
-        sources = (name_of(layer.input), name_of(layer.weight))
-        form = Format(32, axis=0 if per_channel else None, power_of_two=terms.target.arithmetic == "pow2")
-        specs[name_of(layer.bias)] = Spec(Role.BIAS, form, Origin.DERIVED, sources)
+        if (bias := terms.target.bias_format(per_channel=per_channel)) is not None:
+            sources = (name_of(layer.input), name_of(layer.weight))
+            specs[name_of(layer.bias)] = Spec(Role.BIAS, bias, Origin.DERIVED, sources)
     return specs
 
 
-def _held(quantizer: Quantizer | None, form: Format) -> Grid | None:
-    """A quantizer that the model came with, as a grid of this format, if the format can hold it."""
+def _held(quantizer: Quantizer | None, form: Format) -> QParams | None:
+    """A quantizer that the model came with, as parameters of this format, if the format can hold it."""
     if quantizer is None or 8 * quantizer.zero_point.itemsize != form.bits or quantizer.axis not in (None, form.axis):
         return None
     zero_point = (
@@ -92,12 +88,14 @@ def _held(quantizer: Quantizer | None, form: Format) -> Grid | None:
     )
     if (form.symmetric and zero_point.any()) or (form.power_of_two and (np.frexp(quantizer.scale)[0] != 0.5).any()):
         return None
-    return Grid(replace(form, axis=quantizer.axis, narrow=False), quantizer.scale, np.asarray(zero_point, form.dtype))
+    return QParams(
+        replace(form, axis=quantizer.axis, narrow=False), quantizer.scale, np.asarray(zero_point, form.dtype)
+    )
 
 
 class _ActivationPlanner:
-    def __init__(self, integer: Mapping[ir.Node, Placement], wishes: Mapping[str, Wishes], terms: Terms) -> None:
-        self._integer, self._wishes, self._terms, self._target = integer, wishes, terms, terms.target
+    def __init__(self, integer: Mapping[ir.Node, Placement], by_node: Mapping[str, NodeSettings], terms: Terms) -> None:
+        self._integer, self._settings, self._terms, self._target = integer, by_node, terms, terms.target
         self._users: dict[ir.Value, list[str]] = defaultdict(list)
         self._writers: dict[ir.Value, ir.Node] = {}
         for node, placement in integer.items():
@@ -113,43 +111,41 @@ class _ActivationPlanner:
         settled = {value: spec for value in self._users if (spec := self._settled(value)) is not None}
         # State can then be fed back as it is.
         ports = {value.name: value for value in (*graph.inputs, *graph.outputs) if value in self._users}
-        links = [pair for pair in self._terms.links.items() if self._target.whole and ports.keys() >= set(pair)]
+        links = [pair for pair in self._terms.links.items() if self._target.integer_only and ports.keys() >= set(pair)]
         ties = [(ports[output], ports[name]) for output, name in links]
-        for group, sinks in sharing_groups(self._integer, list(self._users), settled, ties, whole=self._target.whole):
+        for group, sinks in sharing_groups(
+            self._integer, list(self._users), settled, ties, integer_only=self._target.integer_only
+        ):
             owner = next((value for value in group if value in settled), group[0])
             spec = settled.get(owner) or self._observed(self._decider(group), sinks)
             readers = [reader for value in group for reader in value.consumers()]
-            if spec.origin is Origin.OBSERVED and any(
-                one.op_type in self._target.power_of_two_inputs for one in readers
-            ):
-                spec = replace(spec, format=replace(spec.format, power_of_two=True))
+            if spec.origin is Origin.OBSERVED:
+                spec = replace(spec, format=reduce(self._target.input_format, readers, spec.format))
             for value in group:
                 shared = Spec(spec.role, spec.format, Origin.SHARED, (name_of(owner),))
                 specs[name_of(value)] = spec if value is owner else shared
                 # A tensor widened for one reader must not push the other layers off their kernels.
                 for reader in filter(as_layer, value.consumers()):
-                    wanted = self._wishes[name_of(reader)].activations.bits or 0
+                    wanted = self._settings[name_of(reader)].activations.bits or 0
                     if (
                         reader in self._integer
                         and wanted <= self._target.kernel_bits < spec.format.bits
-                        and not self._target.whole
+                        and not self._target.integer_only
                     ):
                         overrides[name_of(value), name_of(reader)] = self._observed(name_of(reader), sinks)
-        if self._target.arithmetic == "tflite":
-            self._match_widths(specs, overrides)
+        self._match_widths(specs, overrides)
         return specs, overrides
 
     def _match_widths(self, specs: dict[str, Spec], overrides: dict[tuple[str, str], Spec]) -> None:
-        """A TFLite kernel reads the type that it writes."""
         for result, node in self._writers.items():
             form = specs[name_of(result)].format
-            kind = f"{attribute(node, 'mode')} Resize" if node.op_type == "Resize" else node.op_type
-            if form.bits > 8 and kind in self._target.byte_only_ops:
+            if form.bits > 8 and self._target.is_byte_only(node):
                 raise InputError(
-                    f"{self._target.name} has no 16-bit kernel for {kind} (at {node.name}). "
+                    f"{self._target.name} has no 16-bit kernel for {node.op_type} (at {node.name}). "
                     "Give that operator int8 activations with a rule in a recipe."
                 )
-            for value in (value for value in data_inputs(node) if specs[name_of(value)].format.dtype != form.dtype):
+            inputs = data_inputs(node) if self._target.reads_type_of_output(node) else []
+            for value in (value for value in inputs if specs[name_of(value)].format.dtype != form.dtype):
                 spec = replace(self._observed(name_of(node), [value]), format=replace(form, symmetric=form.bits > 8))
                 if spec.role is Role.CONSTANT:
                     specs[name_of(value)] = spec
@@ -157,27 +153,25 @@ class _ActivationPlanner:
                     overrides[name_of(value), name_of(node)] = spec
 
     def _decider(self, values: list[ir.Value]) -> str:
-        users = [user for value in values for user in self._users[value] if self._wishes[user].activations.bits]
-        return max(users, key=lambda user: self._wishes[user].precedence)
+        users = [user for value in values for user in self._users[value] if self._settings[user].activations.bits]
+        return max(users, key=lambda user: self._settings[user].precedence)
 
     def _observed(self, node: str, sinks: list[ir.Value]) -> Spec:
-        wish = self._wishes[node].activations
+        settings = self._settings[node].activations
         form, method = (
-            self._target.activation_format(wish, node),
-            RangeMethod(wish.range, wish.percentile, wish.wanted_qsnr),
+            self._target.activation_format(settings, node),
+            RangeMethod(settings.range, settings.percentile, settings.wanted_qsnr),
         )
         return Spec(_role(sinks[0]), form, Origin.OBSERVED, tuple(map(name_of, sinks)), method)
 
     def _settled(self, value: ir.Value) -> Spec | None:
-        if not self._target.whole:
-            grid = preset_grid(value)
-            return None if grid is None else Spec(_role(value), grid.format, Origin.FIXED, grid=grid)
+        if not self._target.integer_only:
+            qparams = preset_qparams(value)
+            return None if qparams is None else Spec(_role(value), qparams.format, Origin.FIXED, qparams=qparams)
         form, writer = self._observed(self._decider([value]), [value]).format, self._writers.get(value)
-        if writer is not None and self._target.dictates_output(writer.op_type):
-            grid = self._target.output_grid(writer.op_type, form)
-        else:
-            grid = _held(self._terms.quantizers.get(name_of(value)), form)
-        return None if grid is None else Spec(_role(value), grid.format, Origin.GIVEN, grid=grid)
+        dictated = writer and self._target.output_qparams(writer, form)
+        qparams = dictated or _held(self._terms.quantizers.get(name_of(value)), form)
+        return None if qparams is None else Spec(_role(value), qparams.format, Origin.GIVEN, qparams=qparams)
 
 
 def _role(value: ir.Value) -> Role:

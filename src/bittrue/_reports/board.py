@@ -6,16 +6,15 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._analysis.pairing import result_of
+from bittrue._backends.backend import Backend
 from bittrue._data.samples import Samples
+from bittrue._execution.taps import Taps
 from bittrue._graph.access import constant, name_of
 from bittrue._graph.layers import all_layers
+from bittrue._inspection.pairing import result_of
 from bittrue._plan.plan import State
-from bittrue._runtimes.session import Optimization
-from bittrue._runtimes.taps import Taps
 from bittrue._support.arrays import Array
 from bittrue._support.extras import require
-from bittrue._writers.qdq import lower
 
 _SAMPLES = 4
 _BINS = 64
@@ -25,12 +24,12 @@ class Board:
     def __init__(self, folder: Path) -> None:
         self._folder, self._library = folder, require("tensorboardX", "tune", "Writing for TensorBoard")
 
-    def add_run(self, number: int, score: float, state: State, samples: Samples, optimization: Optimization) -> None:
+    def add_run(self, number: int, score: float, state: State, samples: Samples, backend: Backend) -> None:
         """Number zero is the float model, which also gets the graph."""
         name = f"{f'trial_{number}' if number else 'baseline'}_acc{score:.4f}"
         with self._library.SummaryWriter(str(self._folder / name)) as writer:
             writer.add_scalar("score", score, number)
-            for tag, values in _distributions(state, samples, optimization):
+            for tag, values in _distributions(state, samples, backend):
                 finite = values[np.isfinite(values)].astype(np.float64)
                 if finite.size:
                     counts, edges = np.histogram(finite, _BINS)
@@ -59,11 +58,11 @@ class Board:
         )
 
 
-def _distributions(state: State, samples: Samples, optimization: Optimization) -> Iterator[tuple[str, Array]]:
+def _distributions(state: State, samples: Samples, backend: Backend) -> Iterator[tuple[str, Array]]:
     """Real values. A layer's output is taken after all that is fused into it."""
     plan, layers = state.plan, all_layers(state.model)
     results = [name_of(result_of(layer)) for layer in layers]
-    taps = Taps(lower(state, results), results, optimization)
+    taps = Taps(backend.lower(state, results), results, backend.optimization)
     seen = [taps.run(batch.feeds) for batch in samples.few(_SAMPLES).batches()]
 
     def tag(layer: str, what: str, tensor: str) -> str:

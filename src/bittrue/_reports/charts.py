@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bittrue._analysis.layer_errors import LayerError
+from bittrue._inspection.layer_errors import LayerError
 
 _BINS = 60
 _TICKS = 5
@@ -43,12 +43,12 @@ class Histograms:
 
     @classmethod
     def of(cls, error: LayerError) -> "Histograms":
-        grid = error.pair.grid
-        bounds = [] if grid is None else [float(end) for end in grid.bounds()]
+        qparams = error.pair.qparams
+        bounds = [] if qparams is None else [float(end) for end in qparams.bounds()]
         axis = Axis.over([float(error.values.min()), float(error.values.max()), *bounds])
         width = (axis.high - axis.low) / _BINS
         # Bins of whole steps, or the quantized counts would ripple.
-        step = width if grid is None else float(grid.scale)
+        step = width if qparams is None else float(qparams.scale)
         width = max(round(width / step), 1) * step
         edges = (np.arange(math.floor(axis.low / width), axis.high / width + 2) * width) - step / 2
         heights = np.log1p([np.histogram(values, edges)[0] for values in error.values])

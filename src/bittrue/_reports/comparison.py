@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bittrue._analysis.layer_errors import LayerError
-from bittrue._analysis.verification import Verification
+from bittrue._evaluation.verification import Verification
+from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
 from bittrue._reports import figures, warnings
 from bittrue._reports.page import Page
@@ -36,7 +36,7 @@ def comparison_report(
     size: Size,
     summary: Summary | None,
     *,
-    whole: bool,
+    integer_only: bool,
     own_verdict: bool = False,
 ) -> Report:
     """`summary` adds the stages and trials of a run to the page."""
@@ -57,7 +57,7 @@ def comparison_report(
         ),
         Table("samples", "Samples that suffer most", [Column("sample", "Sample"), sqnr], samples),
     ]
-    findings = list(_findings(rows, errors, verification, whole=whole))
+    findings = list(_findings(rows, errors, verification, integer_only=integer_only))
     accuracy, speed = figures.accuracy_of(comparison), figures.speed_of(verification)
     parts = {"accuracy": accuracy, "size": size, "speed": speed, "kernels": verification.kernels}
     fields = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
@@ -88,12 +88,12 @@ def _rows(errors: Sequence[LayerError]) -> Iterator[dict[str, Any]]:
 
 
 def _findings(
-    rows: list[dict[str, Any]], errors: Sequence[LayerError], verification: Verification, *, whole: bool
+    rows: list[dict[str, Any]], errors: Sequence[LayerError], verification: Verification, *, integer_only: bool
 ) -> Iterator[str]:
     if not rows:
         yield "No layer of the quantized model pairs up with the float one. Layers are found in QDQ and TFLite files."
     elif (share := rows[0]["own_share"] or 0) > max(_DOMINANT_SHARE, 2 / len(rows)):
-        remedy = "Give it int16 activations in a recipe" if whole else "Keep it float with --skip"
+        remedy = "Give it int16 activations in a recipe" if integer_only else "Keep it float with --skip"
         yield f"{rows[0]['layer']} alone causes {share:.0%} of the layers' noise. {remedy}, or let bittrue tune decide."
     elif share:
         yield "The noise is spread over many layers, so raising one gains little. Try --effort max or bittrue tune."

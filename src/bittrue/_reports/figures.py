@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from bittrue._analysis.verification import Comparison, Verification
+from bittrue._evaluation.verification import Comparison, Verification
+from bittrue._execution.session import unknown_nodes
 from bittrue._graph.access import all_nodes, constant, name_of
 from bittrue._graph.layers import weight_values
 from bittrue._plan.plan import Mode, State
 from bittrue._reports.summary import Accuracy, OutputQuality, Speed
-from bittrue._runtimes.session import unknown_nodes
 
 
 def output_qualities(comparison: Comparison) -> dict[str, OutputQuality]:

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from bittrue._backends.layer_formats import COLUMNS
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.layers import weight_values
 from bittrue._plan.plan import Role, Spec, State
 from bittrue._reports.text import table
+from bittrue._support.arrays import span_text
 
 
 def tensor_formats(state: State) -> list[dict[str, Any]]:
@@ -65,9 +67,5 @@ def _cells(row: Mapping[str, Any]) -> Iterator[str]:
     yield ", ".join(note for note in notes if note)
 
 
-def span_text(values: Any) -> str:
-    if values is None:
-        return ""
-    low, high = np.min(values), np.max(values)
-    text = str if isinstance(low, np.integer) else "{:.3g}".format
-    return text(low) if low == high else f"{text(low)} to {text(high)}"
+def layers_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    return table([column.capitalize() for column in COLUMNS], ([row[key] or "" for key in COLUMNS] for row in rows))

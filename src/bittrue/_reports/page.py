@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-from bittrue._analysis.layer_errors import LayerError
+from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.charts import Axis, Histograms
 from bittrue._reports.summary import Accuracy, OutputQuality, Size, Speed, Summary

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from bittrue._analysis.noise import Stage
+from bittrue._backends.deployment import Kernels
+from bittrue._evaluation.noise import Stage
 from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
-from bittrue._runtimes.audit import Kernels
 from bittrue._support.errors import counted, listing
 from bittrue._writers.c.files import Footprint
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from bittrue._analysis.verification import Comparison, Verification
 from bittrue._data.samples import Samples
 from bittrue._data.splits import Splits
+from bittrue._evaluation.verification import Comparison, Verification
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.layers import weight_inputs
 from bittrue._plan.plan import Mode, State
@@ -64,11 +64,11 @@ def _typical_magnitudes(samples: Samples) -> dict[str, float]:
 
 
 def verification_warnings(
-    state: State, verification: Verification, carried: Collection[str], *, whole: bool
+    state: State, verification: Verification, carried: Collection[str], *, integer_only: bool
 ) -> Iterator[str]:
     """The error of `carried` state outputs matters only where it shows in the others."""
     if verification.comparison is not None:
-        yield from _accuracy_warnings(verification.comparison, carried, whole=whole)
+        yield from _accuracy_warnings(verification.comparison, carried, integer_only=integer_only)
     yield from kernel_loss_warnings(verification)
     planned = sum(
         state.plan.mode(name_of(node)) in (Mode.INTEGER, Mode.DYNAMIC) and bool(weight_inputs(node))
@@ -108,8 +108,8 @@ def benefit_warnings(size: Size, speed: Speed | None, *, computes_in_integer: bo
         )
 
 
-def _accuracy_warnings(comparison: Comparison, carried: Collection[str], *, whole: bool) -> Iterator[str]:
-    wider = "use --activations int16" if whole else "keep sensitive layers float with --skip"
+def _accuracy_warnings(comparison: Comparison, carried: Collection[str], *, integer_only: bool) -> Iterator[str]:
+    wider = "use --activations int16" if integer_only else "keep sensitive layers float with --skip"
     remedy = f"Check the preprocessing, give more typical samples, or {wider}."
     faults = []
     for name, quality in output_qualities(comparison).items():

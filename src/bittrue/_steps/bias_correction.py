@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from bittrue._calibration.walk import Walk
 from bittrue._graph.access import name_of
 from bittrue._graph.effects import effects
 from bittrue._graph.layers import Layer
 from bittrue._numerics.statistics import Statistics
 from bittrue._plan.plan import Plan, State
 from bittrue._steps.context import Context
-from bittrue._steps.layerwise import Walk
 from bittrue._steps.weights import ACCUMULATOR_LIMIT
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
@@ -49,7 +49,8 @@ def measure_biases(state: State, context: Context) -> State:
     layers = [layer for layer in state.quantized_layers() if layer.bias is not None and layer.name in results]
     if not layers:
         return state
-    walk = Walk(state, context, [results[layer.name].tensor for layer in layers])
+    assert context.calibration is not None
+    walk = Walk(state, context.backend, context.calibration, [results[layer.name].tensor for layer in layers])
 
     def fit(layer: Layer, plan: Plan) -> Plan:
         assert layer.bias is not None

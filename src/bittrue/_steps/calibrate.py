@@ -7,37 +7,36 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._analysis.calibration import collect_statistics
-from bittrue._analysis.shards import collect_in_shards
+from bittrue._calibration.collector import collect_statistics
+from bittrue._calibration.shards import collect_in_shards
 from bittrue._graph.access import all_nodes, constant, name_of, subgraphs, values_by_name
 from bittrue._graph.clamps import clamp_limits
 from bittrue._graph.effects import effects
 from bittrue._graph.layers import weight_values
 from bittrue._graph.traits import data_inputs, is_op
-from bittrue._numerics.formats import EMPTY_RANGE_SCALE, fit_grid
-from bittrue._numerics.ranges import choose_grid, expected_qsnr
+from bittrue._numerics.formats import EMPTY_RANGE_SCALE, fit_qparams
+from bittrue._numerics.ranges import choose_qparams, expected_qsnr
 from bittrue._numerics.statistics import TensorStatistics
 from bittrue._plan.placement import written_values
-from bittrue._plan.plan import Mode, Origin, Plan, Role, Spec, State
+from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, Spec, State
 from bittrue._plan.specs import make_plan
 from bittrue._steps.context import Context
-from bittrue._steps.floors import with_scale_floors
 from bittrue._steps.widths import narrowest
 
 # No real activation is this large; masks that stand in for minus infinity are.
 _MASK_MAGNITUDE = 1e30
 # A sum whose step is this much finer than an operand's has lost what 8 bits can give.
 _COARSEST_OPERAND = 64
-_NEVER_SEEN = "no calibration sample reached it"
-_MASKED = "it handles infinite or masked values"
+_NEVER_SEEN = Fallback("no calibration sample reached it")
+_MASKED = Fallback("it handles infinite or masked values")
 
 
 def calibrate(state: State, context: Context) -> State:
     """Statistics that the state already has are reused, so a second call costs a pass only for new tensors."""
-    model, statistics, unfit = state.model, state.statistics, dict(state.plan.unfit)
+    model, statistics, fallbacks = state.model, state.statistics, dict(state.plan.fallbacks)
     asked = set(statistics.tensors)
     while True:
-        plan = make_plan(model, context.terms, unfit)
+        plan = make_plan(model, context.terms, fallbacks)
         layers = State(model, plan).quantized_layers()
         # A layer in a branch may read an outer tensor, so only its output shows whether it ever ran.
         nested = _branch_nodes(model, plan) if context.calibration is not None else {}
@@ -55,12 +54,11 @@ def calibrate(state: State, context: Context) -> State:
         asked.update(tensors)
         state = State(model, plan, statistics)
         if not (discovered := _unmeasurable(state, nested)):
-            state = replace(state, plan=_with_grids(state))
-            if context.terms.target.arithmetic == "tflite":
-                state = replace(state, plan=with_scale_floors(state))
-            if context.terms.target.whole or not (discovered := _drowning_operands(state)):
+            state = replace(state, plan=_with_qparams(state))
+            state = replace(state, plan=context.terms.target.legalize_scales(state))
+            if context.terms.target.integer_only or not (discovered := _drowning_operands(state)):
                 return state
-        unfit.update(discovered)
+        fallbacks.update(discovered)
 
 
 def _observed(plan: Plan) -> list[Spec]:
@@ -81,39 +79,39 @@ def _branch_nodes(model: ir.Model, plan: Plan) -> dict[ir.Node, str]:
     }
 
 
-def _unmeasurable(state: State, nested: dict[ir.Node, str]) -> dict[str, str]:
+def _unmeasurable(state: State, nested: dict[ir.Node, str]) -> dict[str, Fallback]:
     tensors = state.statistics.tensors
     idle = [node for node, output in nested.items() if output not in tensors]
-    unfit = {name_of(weight): _NEVER_SEEN for node in idle for weight in weight_values(node)}
+    fallbacks = {name_of(weight): _NEVER_SEEN for node in idle for weight in weight_values(node)}
     for spec in _observed(state.plan):
         seen = {name: tensors[name] for name in spec.sources if name in tensors}
         if not seen:
-            unfit.update(dict.fromkeys(spec.sources, _NEVER_SEEN))
+            fallbacks.update(dict.fromkeys(spec.sources, _NEVER_SEEN))
         for name, values in seen.items():
             if not values.finite or max(map(abs, values.extremes)) > _MASK_MAGNITUDE:
-                unfit[name] = _MASKED
-    return unfit
+                fallbacks[name] = _MASKED
+    return fallbacks
 
 
-def _drowning_operands(state: State) -> dict[str, str]:
+def _drowning_operands(state: State) -> dict[str, Fallback]:
     """Sums with an operand, such as a mask, whose range dwarfs the part of the result that is used."""
-    plan, unfit = state.plan, {}
+    plan, fallbacks = state.plan, {}
     for node in all_nodes(state.model.graph):
         if is_op(node, "Add") and plan.mode(name_of(node)) is Mode.INTEGER:
             (result,) = map(name_of, written_values(node, plan.nodes[name_of(node)]))
             coarsest = max(float(plan.specs[name_of(value)].fitted.scale) for value in data_inputs(node))
-            grid = plan.specs[result].fitted
+            qparams = plan.specs[result].fitted
             if (
-                grid.format.bits <= 8
-                and grid.scale != EMPTY_RANGE_SCALE
-                and coarsest > _COARSEST_OPERAND * float(grid.scale)
+                qparams.format.bits <= 8
+                and qparams.scale != EMPTY_RANGE_SCALE
+                and coarsest > _COARSEST_OPERAND * float(qparams.scale)
             ):
                 operand = max(map(name_of, data_inputs(node)), key=lambda name: float(plan.specs[name].fitted.scale))
-                unfit[operand if plan.specs[operand].role is Role.CONSTANT else result] = _MASKED
-    return unfit
+                fallbacks[operand if plan.specs[operand].role is Role.CONSTANT else result] = _MASKED
+    return fallbacks
 
 
-def _with_grids(state: State) -> Plan:
+def _with_qparams(state: State) -> Plan:
     plan, values, tensors = state.plan, values_by_name(state.model), state.statistics.tensors
     limits: dict[str, tuple[float, float]] = defaultdict(lambda: (-np.inf, np.inf))
     for name, spec in plan.specs.items():
@@ -128,17 +126,20 @@ def _with_grids(state: State) -> Plan:
         if spec.origin is not Origin.OBSERVED or spec.role is Role.WEIGHT:
             return spec
         if (array := constant(values[name])) is not None:
-            grid = narrowest(
-                name, spec, lambda form: fit_grid(form, array.min(), array.max()), lambda grid: grid.qsnr(array)
+            qparams = narrowest(
+                name,
+                spec,
+                lambda form: fit_qparams(form, array.min(), array.max()),
+                lambda qparams: qparams.qsnr(array),
             )
         else:
             seen = reduce(TensorStatistics.merge, [tensors[source] for source in spec.sources if source in tensors])
-            fit = partial(choose_grid, seen, method=spec.method, limits=limits[name])
-            grid = narrowest(name, spec, fit, partial(expected_qsnr, seen.histogram))
-        return replace(spec, format=grid.format, grid=grid)
+            fit = partial(choose_qparams, seen, method=spec.method, limits=limits[name])
+            qparams = narrowest(name, spec, fit, partial(expected_qsnr, seen.histogram))
+        return replace(spec, format=qparams.format, qparams=qparams)
 
     specs = {name: fitted(name, spec) for name, spec in plan.specs.items()}
     for name, spec in specs.items():
         if spec.origin is Origin.SHARED:
-            specs[name] = replace(spec, format=specs[spec.sources[0]].format, grid=specs[spec.sources[0]].grid)
+            specs[name] = replace(spec, format=specs[spec.sources[0]].format, qparams=specs[spec.sources[0]].qparams)
     return replace(plan, specs=specs, overrides={key: fitted(key[0], spec) for key, spec in plan.overrides.items()})

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._analysis.noise import NoiseMeter
-from bittrue._numerics.formats import fit_grid
-from bittrue._plan.plan import Role, State
+from bittrue._evaluation.noise import NoiseMeter
+from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Search, Suspect, decibels, suspects_of
+from bittrue._numerics.formats import fit_qparams
+from bittrue._plan.plan import Mode, Role, State
 from bittrue._steps.context import Context
-from bittrue._steps.regrid import with_grid
-from bittrue._steps.suspects import WEIGHT_RELIEF_DB, Search, Suspect, decibels, suspects_of
+from bittrue._steps.edits import with_qparams
 from bittrue._support.arrays import Array
 from bittrue._writers.probe import probe
 
@@ -31,7 +31,7 @@ def clip_by_output_error(state: State, context: Context) -> State:
     tokens = {
         layer.input.name
         for layer in state.quantized_layers()
-        if layer.works_on_rows and context.terms.target.has_dynamic
+        if layer.works_on_rows and Mode.DYNAMIC in context.terms.target.modes
     }
     activations = tuple(
         one
@@ -49,9 +49,9 @@ def clip_by_output_error(state: State, context: Context) -> State:
         return state
     meter = NoiseMeter(state.model, context.watched, context.calibration.few(_MOST_SAMPLES), context.seed)
     for suspect in search.fragile:
-        grid = state.plan.specs[suspect[0]].fitted
-        if (ends := _best_range(state, meter, suspect)) != tuple(map(float, grid.bounds())):
-            state = with_grid(state, suspect[0], fit_grid(grid.format, *ends))
+        qparams = state.plan.specs[suspect[0]].fitted
+        if (ends := _best_range(state, meter, suspect)) != tuple(map(float, qparams.bounds())):
+            state = with_qparams(state, suspect[0], fit_qparams(qparams.format, *ends))
     return state
 
 
@@ -60,7 +60,7 @@ def _best_range(state: State, meter: NoiseMeter, suspect: Suspect) -> tuple[floa
     form, (low, high) = specs[suspect[0]].format, map(float, specs[suspect[0]].fitted.bounds())
 
     def errors(ends: tuple[float, float]) -> Array:
-        plan = state.plan.with_specs({name: replace(specs[name], grid=fit_grid(form, *ends)) for name in suspect})
+        plan = state.plan.with_specs({name: replace(specs[name], qparams=fit_qparams(form, *ends)) for name in suspect})
         return meter.measure(probe(replace(state, plan=plan), suspect), "float")
 
     best, least = (low, high), errors((low, high))

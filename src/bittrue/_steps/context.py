@@ -3,11 +3,11 @@
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from bittrue._backends.backend import Backend
+from bittrue._backends.registry import find_backend
 from bittrue._data.samples import Samples
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.specs import Terms
-from bittrue._plan.targets import Target
-from bittrue._runtimes.session import Optimization
 from bittrue._support.progress import Progress
 
 
@@ -31,9 +31,5 @@ class Context:
         return self.recipe.steps.bias_correction.enabled is not False
 
     @property
-    def optimization(self) -> Optimization:
-        return optimization_for(self.terms.target)
-
-
-def optimization_for(target: Target) -> Optimization:
-    return "all" if target.fuses_like_onnxruntime else "float"
+    def backend(self) -> Backend:
+        return find_backend(self.terms.target.name)

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from bittrue._graph.access import constant, name_of
 from bittrue._graph.layers import Layer
-from bittrue._numerics.formats import fit_grid
+from bittrue._numerics.formats import fit_qparams
 from bittrue._plan.plan import Origin, Role, State
 from bittrue._steps.bias_correction import with_correction
-from bittrue._steps.regrid import with_grid, with_weights
+from bittrue._steps.edits import with_qparams, with_weights
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError, suggest
 
@@ -74,7 +74,7 @@ class Draft:
         plan, name = self._state.plan, self._tensor(tensor)
         if not np.isfinite([low, high]).all() or low >= high:
             raise InputError(f"The range of {tensor} cannot be {low} to {high}. Give finite ends, the lower first.")
-        self._state = with_grid(self._state, name, fit_grid(plan.specs[name].format, low, high))
+        self._state = with_qparams(self._state, name, fit_qparams(plan.specs[name].format, low, high))
 
     def error(self) -> float:
         """The draft's noise-signal ratio on some calibration samples. The guard judges on others."""

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from bittrue._calibration.rows import draw_rows
 from bittrue._graph.access import name_of
-from bittrue._numerics.formats import Grid
-from bittrue._plan.placement import RESTLESS
-from bittrue._plan.plan import Mode, Origin, Plan, State
+from bittrue._numerics.formats import QParams
+from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
-from bittrue._steps.tokens import draw_rows
 from bittrue._support.arrays import Array
 
 _LEAST_GAIN = 2
+_VARYING = Fallback("no one range suits all of its inputs", dynamic=True)
 
 
 def loosen_ranges(state: State, context: Context) -> State:
@@ -23,13 +23,15 @@ def loosen_ranges(state: State, context: Context) -> State:
     specs = {name_of(layer.input): plan.specs[name_of(layer.input)] for layer in layers}
     names = [name for name, spec in specs.items() if spec.origin is not Origin.FIXED and spec.format.bits == 8]
     drawn = draw_rows(state.model, names, context.calibration, only_tokens=True)
-    unfit = {name: RESTLESS for name, rows in drawn.items() if _is_restless(rows, specs[name].fitted, tolerable)}
-    return fit_plan(replace(state, plan=Plan(unfit={**plan.unfit, **unfit})), context) if unfit else state
+    fallbacks = {name: _VARYING for name, rows in drawn.items() if _is_restless(rows, specs[name].fitted, tolerable)}
+    return (
+        fit_plan(replace(state, plan=Plan(fallbacks={**plan.fallbacks, **fallbacks})), context) if fallbacks else state
+    )
 
 
-def _is_restless(rows: Array, grid: Grid, tolerable: float) -> bool:
+def _is_restless(rows: Array, qparams: QParams, tolerable: float) -> bool:
     """Each row's own noise-signal ratio counts, since a few loud tokens would hide the loss on all others."""
     power = np.square(rows).mean(axis=1) + 1e-30
-    static = np.square(grid.dequantize(grid.quantize(rows)) - rows).mean(axis=1)
+    static = np.square(qparams.dequantize(qparams.quantize(rows)) - rows).mean(axis=1)
     dynamic = np.square(np.abs(rows).max(axis=1) / 127) / 12
     return bool(np.mean(static / power) > max(tolerable, _LEAST_GAIN * np.mean(dynamic / power)))

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._analysis.noise import NoiseMeter, Stage
 from bittrue._data.splits import Splits, draw_guard_samples
+from bittrue._evaluation.noise import NoiseMeter, Stage
+from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB
 from bittrue._graph.layers import all_layers
 from bittrue._graph.watching import before_softmax, smooth_outputs
-from bittrue._plan.plan import Role, State
+from bittrue._plan.plan import Mode, Role, State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.rules import named_tensors
 from bittrue._steps.bias_correction import measure_biases
-from bittrue._steps.care import spare_fragile_tensors
 from bittrue._steps.clipping import clip_by_output_error
 from bittrue._steps.context import Context
 from bittrue._steps.draft import UserStep, apply_user_step
@@ -22,11 +22,11 @@ from bittrue._steps.dynamic import loosen_ranges
 from bittrue._steps.equalization import equalize
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.guard import Guard, error_of
+from bittrue._steps.mixed_precision import spare_fragile_tensors
 from bittrue._steps.outliers import OUTLIER, find_outliers
 from bittrue._steps.rounding import compensate_rounding
 from bittrue._steps.smoothing import smooth_inputs
 from bittrue._steps.ssd import equalize_pairs
-from bittrue._steps.suspects import WEIGHT_RELIEF_DB
 from bittrue._support.extras import require_torch
 from bittrue._writers.probe import probe
 
@@ -64,9 +64,9 @@ def run_effort(
     chosen, recipe = _chosen_steps(context.recipe, effort), context.recipe
     if not any(layer.works_on_rows for layer in all_layers(state.model)) and recipe.widest_activations:
         chosen -= {"dynamic", "smoothing"}
-    if not context.terms.target.has_dynamic or not recipe.widest_activations:
+    if Mode.DYNAMIC not in context.terms.target.modes or not recipe.widest_activations:
         chosen.discard("dynamic")
-    if context.terms.target.whole:
+    if context.terms.target.integer_only:
         chosen.discard("care")  # nothing can stay float
     if "reconstruction" in chosen:
         require_torch("Block reconstruction, as in the effort max,")
@@ -92,9 +92,7 @@ def run_effort(
     context = replace(
         context, calibration=guarded.calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True
     )
-    guard = Guard(
-        fit_plan(state, context), functools.partial(error_of, meter, context.optimization), recipe.guard.tolerance
-    )
+    guard = Guard(fit_plan(state, context), functools.partial(error_of, meter, context.backend), recipe.guard.tolerance)
     if "outliers" in chosen:
         cleaner = replace(context, calibration=ordinary)
         if guard.attempt("outliers", lambda current: fit_plan(state, cleaner) if outliers else current):
@@ -103,7 +101,7 @@ def run_effort(
     _run_stages(guard, meter, chosen, context)
     if own_steps:
         measure = functools.partial(
-            error_of, NoiseMeter(state.model, watched, ordinary.few(_DRAFT_SAMPLES), context.seed), context.optimization
+            error_of, NoiseMeter(state.model, watched, ordinary.few(_DRAFT_SAMPLES), context.seed), context.backend
         )
         for own in own_steps:
             name = getattr(own, "__name__", type(own).__name__)
@@ -136,7 +134,7 @@ def _gains_after_rounding(guard: Guard, candidate: State, error: float, meter: N
 def _enough_decibels(context: Context, meter: NoiseMeter) -> dict[str, float]:
     """Some steps take passes that a model this accurate need not pay for."""
     steps = context.recipe.steps
-    enough = {"clipping": steps.clipping.sqnr or (np.inf if context.terms.target.whole else _ACCURATE_DB)}
+    enough = {"clipping": steps.clipping.sqnr or (np.inf if context.terms.target.integer_only else _ACCURATE_DB)}
     if context.watched == context.outputs:  # care judges by the worst output, and the guard by their mean
         enough["care"] = steps.care.sqnr + _CARE_MARGIN_DB + 10 * np.log10(meter.parts)
     return enough
@@ -151,8 +149,8 @@ def _run_step(step: Callable[[State, Context], State], context: Context, state: 
 
 
 def _chosen_steps(recipe: Recipe, effort: str) -> set[str]:
-    wishes = {name: step.enabled for name, step in recipe.steps}
+    stated = {name: step.enabled for name, step in recipe.steps}
     # Every effort estimates biases, which needs no guard. Only measuring them is a stage.
-    if wishes["bias_correction"] is not False:
-        wishes["bias_correction"] = recipe.steps.bias_correction.measured
-    return {name for name, wish in wishes.items() if (name in EFFORTS[effort] if wish is None else wish)}
+    if stated["bias_correction"] is not False:
+        stated["bias_correction"] = recipe.steps.bias_correction.measured
+    return {name for name, search in stated.items() if (name in EFFORTS[effort] if search is None else search)}

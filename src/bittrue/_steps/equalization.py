@@ -9,12 +9,12 @@ import onnx_ir as ir
 from bittrue._graph.access import name_of
 from bittrue._graph.clamps import clamp_limits
 from bittrue._graph.editing import Editor
-from bittrue._graph.junctions import Junction, find_junctions
+from bittrue._graph.equalization_groups import EqualizationGroup, find_equalization_groups
 from bittrue._graph.layers import Layer
 from bittrue._graph.rescaling import rescale
 from bittrue._numerics.balance import NoiseSource, balance, total_noise
-from bittrue._plan.placement import preset_grid
-from bittrue._plan.plan import Mode, Origin, Plan, State
+from bittrue._plan.placement import preset_qparams
+from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.importance import Importance
@@ -28,50 +28,50 @@ _LEAST_OPEN_GAIN = 4.0  # an open end costs a float Mul on every run
 _WEIGHT_NOISE_SHARE = 0.3
 _PEAK_MARGIN = 20.0
 _SPEAKING_VALUES = 4.0
-_EQUALIZER = "it equalizes channels"
+_EQUALIZER = Fallback("it equalizes channels")
 
 
 def equalize(state: State, context: Context) -> State:
     model, plan = state.model.clone(), state.plan
-    junctions = adjustable_junctions(model, plan)
-    usable = [one for one in junctions if is_usable(one, plan, context) and not _is_for_smoothing(one, plan)]
+    groups = adjustable_groups(model, plan)
+    usable = [one for one in groups if is_usable(one, plan, context) and not _is_for_smoothing(one, plan)]
     if not usable:
         return state
-    importance = Importance(model, junctions, state.statistics)
+    importance = Importance(model, groups, state.statistics)
     observed = {source for spec in plan.specs.values() if spec.origin is Origin.OBSERVED for source in spec.sources}
-    models = [_NoiseModel(junction, state, importance, observed) for junction in usable]
-    factors = {noise.junction: np.ones(noise.junction.channels) for noise in models}
+    models = [_NoiseModel(group, state, importance, observed) for group in usable]
+    factors = {noise.group: np.ones(noise.group.channels) for noise in models}
     # With one scale for a whole weight, neighbouring junctions pull at each other, and settle in a few sweeps.
     coupled = any(spec.format.axis is None for spec in plan.specs.values() if spec.codes is not None)
     scales = _Scales({}, {})
     for _ in range(context.recipe.steps.equalization.iterations if coupled else 1):
         for noise in models:
-            junction = noise.junction
+            group = noise.group
             sources = noise.sources(scales)
-            release(*(layer.weights for layer in (*junction.sinks, *junction.sources)))
+            release(*(layer.weights for layer in (*group.sinks, *group.sources)))
             if not sources:
                 continue
-            best = balance(sources, junction.channels, *factor_limits(junction, state))
-            least = _LEAST_OPEN_GAIN if junction.open_sinks or junction.open_sources else _LEAST_GAIN
-            if total_noise(sources, np.ones(junction.channels)) > least * total_noise(sources, best):
-                factors[junction] = best
-                scales.outputs.update(dict.fromkeys((layer.name for layer in junction.sources), best))
-                scales.inputs.update(dict.fromkeys((layer.name for layer in junction.sinks), best))
+            best = balance(sources, group.channels, *factor_limits(group, state))
+            least = _LEAST_OPEN_GAIN if group.open_sinks or group.open_sources else _LEAST_GAIN
+            if total_noise(sources, np.ones(group.channels)) > least * total_noise(sources, best):
+                factors[group] = best
+                scales.outputs.update(dict.fromkeys((layer.name for layer in group.sources), best))
+                scales.inputs.update(dict.fromkeys((layer.name for layer in group.sinks), best))
 
-    changed = {junction: found for junction, found in factors.items() if (found != 1).any()}
+    changed = {group: found for group, found in factors.items() if (found != 1).any()}
     return rescaled(model, changed, plan, context) if changed else state
 
 
-def rescaled(model: ir.Model, factors: Mapping[Junction, Array], plan: Plan, context: Context) -> State:
+def rescaled(model: ir.Model, factors: Mapping[EqualizationGroup, Array], plan: Plan, context: Context) -> State:
     """`model` is a copy, and is changed."""
     editor = Editor(model)
-    added = [name for junction, found in factors.items() for name in rescale(editor, junction, found)]
-    return fit_plan(State(model, Plan(unfit={**plan.unfit, **dict.fromkeys(added, _EQUALIZER)})), context)
+    added = [name for group, found in factors.items() for name in rescale(editor, group, found)]
+    return fit_plan(State(model, Plan(fallbacks={**plan.fallbacks, **dict.fromkeys(added, _EQUALIZER)})), context)
 
 
-def _is_for_smoothing(junction: Junction, plan: Plan) -> bool:
+def _is_for_smoothing(group: EqualizationGroup, plan: Plan) -> bool:
     """The noise model knows neither dynamic ranges nor blocks."""
-    ends = [*junction.sources, *junction.sinks]
+    ends = [*group.sources, *group.sinks]
     return not any(
         layer.is_convolution
         or plan.mode(layer.name) is Mode.INTEGER
@@ -80,68 +80,68 @@ def _is_for_smoothing(junction: Junction, plan: Plan) -> bool:
     )
 
 
-def adjustable_junctions(model: ir.Model, plan: Plan) -> list[Junction]:
-    return find_junctions(model, plan.chooses_weights)
+def adjustable_groups(model: ir.Model, plan: Plan) -> list[EqualizationGroup]:
+    return find_equalization_groups(model, plan.chooses_weights)
 
 
-def is_usable(junction: Junction, plan: Plan, context: Context) -> bool:
+def is_usable(group: EqualizationGroup, plan: Plan, context: Context) -> bool:
     """Not where the factors would break an integer path, disturb a trained quantizer or move a watched tensor."""
-    inside = [value for value in junction.axes if not value.is_graph_output()]
-    trained = [value for value in junction.axes if preset_grid(value) or value.name in context.terms.quantizers]
-    if junction.channels < 2 or any(value.name in context.watched + context.outputs for value in inside) or trained:
+    inside = [value for value in group.axes if not value.is_graph_output()]
+    trained = [value for value in group.axes if preset_qparams(value) or value.name in context.terms.quantizers]
+    if group.channels < 2 or any(value.name in context.watched + context.outputs for value in inside) or trained:
         return False
-    if context.terms.target.whole and (junction.open_sinks or junction.open_sources):
+    if context.terms.target.integer_only and (group.open_sinks or group.open_sources):
         return False
-    if not junction.flattened.isdisjoint(junction.open_sinks):
+    if not group.flattened.isdisjoint(group.open_sinks):
         return False
-    touched = [node for value in junction.open_sinks for node, _ in junction.outer_uses(value)]
-    touched += [node for node, _ in junction.scaled_up]
-    touched += [node for value in junction.open_sources if (node := value.producer()) is not None]
+    touched = [node for value in group.open_sinks for node, _ in group.outer_uses(value)]
+    touched += [node for node, _ in group.scaled_up]
+    touched += [node for value in group.open_sources if (node := value.producer()) is not None]
     return not any(plan.mode(name_of(node)) is Mode.INTEGER for node in touched)
 
 
-def factor_limits(junction: Junction, state: State) -> tuple[Array | float, Array | float]:
+def factor_limits(group: EqualizationGroup, state: State) -> tuple[Array | float, Array | float]:
     """Under a cap, channels only grow, and only up to the cap. The quantizer then implies every cap for free.
 
     Weights with a single scale need more freedom than that, and pay for it with a Min on the integers.
     """
-    ends = [*junction.sources, *junction.sinks]
-    if not junction.caps or any(state.plan.specs[name_of(layer.weight)].format.axis is None for layer in ends):
+    ends = [*group.sources, *group.sinks]
+    if not group.caps or any(state.plan.specs[name_of(layer.weight)].format.axis is None for layer in ends):
         return 0.0, np.inf
-    room = np.full(junction.channels, np.inf)
-    for cap in junction.caps:
-        limits, seen = clamp_limits(cap), _peaks_after(cap.outputs[0], junction, state)
+    room = np.full(group.channels, np.inf)
+    for cap in group.caps:
+        limits, seen = clamp_limits(cap), _peaks_after(cap.outputs[0], group, state)
         assert limits is not None
         room = np.minimum(room, 1 if seen is None else limits[1].min() / np.maximum(seen, 1e-30))
     return 1.0, np.maximum(room, 1)
 
 
-def _peaks_after(value: ir.Value, junction: Junction, state: State) -> Array | None:
+def _peaks_after(value: ir.Value, group: EqualizationGroup, state: State) -> Array | None:
     """A tensor that is only passed on has no statistics of its own, but the next one has."""
-    if channel_peaks(value, junction, state) is not None:
-        return expected_peaks(value, junction, state)
-    readers = [reader for reader in value.consumers() if reader.outputs[0] in junction.axes]
-    return _peaks_after(readers[0].outputs[0], junction, state) if len(readers) == 1 else None
+    if channel_peaks(value, group, state) is not None:
+        return expected_peaks(value, group, state)
+    readers = [reader for reader in value.consumers() if reader.outputs[0] in group.axes]
+    return _peaks_after(readers[0].outputs[0], group, state) if len(readers) == 1 else None
 
 
-def channel_peaks(value: ir.Value, junction: Junction, state: State) -> Array | None:
+def channel_peaks(value: ir.Value, group: EqualizationGroup, state: State) -> Array | None:
     seen = state.statistics.tensors.get(name_of(value))
-    if seen is None or len(seen.high) % junction.channels or not seen.finite:
+    if seen is None or len(seen.high) % group.channels or not seen.finite:
         return None
-    return np.asarray(np.maximum(seen.high, -seen.low).reshape(junction.channels, -1).max(axis=1), np.float64)
+    return np.asarray(np.maximum(seen.high, -seen.low).reshape(group.channels, -1).max(axis=1), np.float64)
 
 
-def expected_peaks(value: ir.Value, junction: Junction, state: State) -> Array:
+def expected_peaks(value: ir.Value, group: EqualizationGroup, state: State) -> Array:
     """How far each channel may reach on fresh data.
 
     One channel's peak rests on far fewer values than the tensor's. The fewer values carry a channel's energy, the
     more margin it gets, and a channel that hardly spoke is taken to be as loud as a typical one.
     """
-    peaks, moments = channel_peaks(value, junction, state), state.statistics.moments.get(name_of(value))
+    peaks, moments = channel_peaks(value, group, state), state.statistics.moments.get(name_of(value))
     assert peaks is not None
     if moments is None or not peaks.any():
-        return np.full(junction.channels, peaks.max())
-    energy = moments.count * moments.value[1].reshape(junction.channels, -1).sum(axis=1)
+        return np.full(group.channels, peaks.max())
+    energy = moments.count * moments.value[1].reshape(group.channels, -1).sum(axis=1)
     support = np.maximum(energy / np.maximum(peaks, 1e-30) ** 2, 1)
     guess = peaks * (1 + _PEAK_MARGIN / np.sqrt(support)) + np.median(peaks[peaks > 0]) * np.exp(
         (1 - support) / _SPEAKING_VALUES
@@ -158,28 +158,28 @@ class _Scales:
 
 
 class _NoiseModel:
-    def __init__(self, junction: Junction, state: State, importance: Importance, observed: set[str]) -> None:
-        self.junction, self._state, self._importance, self._observed = junction, state, importance, observed
+    def __init__(self, group: EqualizationGroup, state: State, importance: Importance, observed: set[str]) -> None:
+        self.group, self._state, self._importance, self._observed = group, state, importance, observed
 
     def sources(self, scales: _Scales) -> list[NoiseSource]:
         found = [
             *self._activations(),
-            *(self._reading(layer, scales) for layer in self.junction.sinks),
-            *(self._writing(layer, scales) for layer in self.junction.sources),
+            *(self._reading(layer, scales) for layer in self.group.sinks),
+            *(self._writing(layer, scales) for layer in self.group.sources),
         ]
         return [source for source in found if source is not None]
 
     def _activations(self) -> list[NoiseSource | None]:
         specs, found = self._state.plan.specs, []
-        for value in self.junction.axes:
-            peaks = channel_peaks(value, self.junction, self._state)
+        for value in self.group.axes:
+            peaks = channel_peaks(value, self.group, self._state)
             if value.name in self._observed and peaks is not None and peaks.any():
                 spec, (low, high) = specs[name_of(value)], self._state.statistics.tensors[name_of(value)].extremes
                 span = 2 if spec.format.symmetric else (max(high, 0) - min(low, 0)) / peaks.max()
                 weight = np.full((1, 1), (span / 2**spec.format.bits) ** 2)
                 loads = self._importance.of(value, len(peaks))
                 found.append(
-                    NoiseSource(1, expected_peaks(value, self.junction, self._state)[None, None], weight, loads[None])
+                    NoiseSource(1, expected_peaks(value, self.group, self._state)[None, None], weight, loads[None])
                 )
         return list(found)
 
@@ -190,7 +190,7 @@ class _NoiseModel:
         variances = input_variances(layer, self._state.statistics)
         if variances is None:
             return None
-        channels, weights = self.junction.channels, layer.by_channel(np.abs(layer.weights))
+        channels, weights = self.group.channels, layer.by_channel(np.abs(layer.weights))
         peaks = weights.max(axis=2).reshape(*weights.shape[:2], channels // layer.groups, -1).max(axis=3)
         loads = weights.shape[2] * variances.reshape(channels, -1).sum(axis=1).reshape(layer.groups, -1)
         rows = self._step_weight(layer) * self._importance.of(layer.output, layer.output_channels).reshape(

@@ -3,14 +3,17 @@
 import time
 from collections.abc import Callable
 
-from bittrue._analysis.noise import NoiseMeter, Stage
+from bittrue._backends.backend import Backend
+from bittrue._evaluation.noise import NoiseMeter, Stage
 from bittrue._plan.plan import State
-from bittrue._runtimes.session import Optimization
-from bittrue._writers.qdq import lower
 
 
-def error_of(meter: NoiseMeter, optimization: Optimization, state: State) -> float:
-    return float(meter.measure(lower(state, meter.watched), optimization).mean()) if meter.has_signal else 0.0
+def error_of(meter: NoiseMeter, backend: Backend, state: State) -> float:
+    return (
+        float(meter.measure(backend.lower(state, meter.watched), backend.optimization).mean())
+        if meter.has_signal
+        else 0.0
+    )
 
 
 class Guard:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.clamps import is_rectifier
-from bittrue._graph.junctions import Junction
+from bittrue._graph.equalization_groups import EqualizationGroup
 from bittrue._graph.layers import Layer
 from bittrue._numerics.statistics import Statistics
 from bittrue._support.arrays import Array
@@ -18,21 +18,21 @@ class Importance:
     Beyond an open end nothing is known, and every channel counts alike.
     """
 
-    def __init__(self, model: ir.Model, junctions: list[Junction], statistics: Statistics) -> None:
+    def __init__(self, model: ir.Model, groups: list[EqualizationGroup], statistics: Statistics) -> None:
         self._of: dict[ir.Value, Array] = {}
-        homes = {value: junction for junction in junctions for value in junction.axes}
-        sinks = {layer.node: layer for junction in junctions for layer in junction.sinks}
-        leaving = {value for junction in junctions for value in junction.open_sinks}
+        homes = {value: group for group in groups for value in group.axes}
+        sinks = {layer.node: layer for group in groups for layer in group.sinks}
+        leaving = {value for group in groups for value in group.open_sinks}
         inputs = [value for graph in model.graphs() for value in graph.inputs]
         for value in reversed([*inputs, *(value for node in all_nodes(model.graph) for value in node.outputs)]):
-            if (junction := homes.get(value)) is None:
+            if (group := homes.get(value)) is None:
                 continue
-            total = np.zeros(junction.channels)
+            total = np.zeros(group.channels)
             for reader, index in value.uses():
-                if (reader, index) not in junction.inner_uses:
+                if (reader, index) not in group.inner_uses:
                     continue
                 if reader in sinks:
-                    total += self.through(sinks[reader]).reshape(junction.channels, -1).sum(axis=1)
+                    total += self.through(sinks[reader]).reshape(group.channels, -1).sum(axis=1)
                 elif (result := reader.outputs[0]) in self._of:
                     total += self._of[result] * (_activity(result, statistics) if is_rectifier(reader) else 1)
             if value in leaving:

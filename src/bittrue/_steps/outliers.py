@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from bittrue._analysis.outliers import ordinary_limits, outlier_rows, sample_peaks
+from bittrue._calibration.outliers import ordinary_limits, outlier_rows, sample_peaks
 from bittrue._data.splits import Splits
 from bittrue._graph.access import name_of, reads
 from bittrue._graph.layers import as_layer

@@ -12,20 +12,19 @@ from bittrue._differentiable.block import SoftBlock
 from bittrue._differentiable.ops import is_supported
 from bittrue._differentiable.training import Examples, find_device, train
 from bittrue._differentiable.variations import vary_pictures
+from bittrue._execution.session import Optimization, RuntimeRefusalError, Session
 from bittrue._graph.access import constant, name_of
 from bittrue._graph.blocks import Block, cut_blocks
 from bittrue._graph.extract import extract
 from bittrue._graph.layers import Layer
 from bittrue._numerics.metrics import Energy
 from bittrue._plan.plan import State
-from bittrue._runtimes.session import Optimization, RuntimeRefusalError, Session
 from bittrue._steps.bias_correction import with_correction
 from bittrue._steps.context import Context
-from bittrue._steps.regrid import with_grid
+from bittrue._steps.edits import with_qparams
 from bittrue._steps.weights import layer_specs
 from bittrue._support.progress import Progress
 from bittrue._support.threads import parallel_map
-from bittrue._writers.qdq import lower
 
 _MOST_SAMPLES = 1024
 _ENOUGH_PICTURES = 640
@@ -131,8 +130,8 @@ class _Reconstruction:
         corrections = {
             name: shift for name, shift in state.plan.corrections.items() if name in piece.graph.initializers
         }
-        lowered = lower(State(piece, replace(state.plan, corrections=corrections)))
-        return self._run(lowered, self._context.optimization, self._quantized, rows)
+        lowered = self._context.backend.lower(State(piece, replace(state.plan, corrections=corrections)))
+        return self._run(lowered, self._context.backend.optimization, self._quantized, rows)
 
     def _run(
         self, piece: ir.Model, optimization: Optimization, given: Mapping[str, Spool], rows: Sequence[int]
@@ -150,11 +149,11 @@ class _Reconstruction:
 def _hardened(state: State, soft: SoftBlock) -> State:
     for name, step in soft.steps.items():
         if step.stretch.requires_grad:
-            state = with_grid(state, name, step.hardened())
+            state = with_qparams(state, name, step.hardened())
     plan = state.plan
     for trained in soft.layers:
-        layer, (grid, codes, bias) = trained.layer, trained.hardened()
-        plan = plan.with_specs(layer_specs(layer, plan, grid, codes))
+        layer, (qparams, codes, bias) = trained.layer, trained.hardened()
+        plan = plan.with_specs(layer_specs(layer, plan, qparams, codes))
         plan = plan if layer.bias is None else with_correction(plan, layer, bias - constant(layer.bias))
     return replace(state, plan=plan)
 

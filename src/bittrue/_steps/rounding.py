@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bittrue._calibration.walk import Walk
 from bittrue._graph.access import name_of
 from bittrue._graph.layers import Layer
 from bittrue._graph.patches import Patches
@@ -13,7 +14,6 @@ from bittrue._numerics.compensation import round_at_best_scale, round_compensate
 from bittrue._plan.plan import Plan, State
 from bittrue._steps.bias_correction import with_estimated_bias
 from bittrue._steps.context import Context
-from bittrue._steps.layerwise import Walk
 from bittrue._steps.weights import layer_specs
 from bittrue._support.arrays import Array
 from bittrue._support.threads import parallel_map
@@ -32,11 +32,12 @@ def compensate_rounding(state: State, context: Context) -> State:
     settings, layers = context.recipe.steps.rounding, state.quantized_layers()
     if not layers:
         return state
-    walk = Walk(state, context)
+    assert context.calibration is not None
+    walk = Walk(state, context.backend, context.calibration)
 
     def fit(layer: Layer, plan: Plan) -> Plan:
         spec = plan.specs[name_of(layer.weight)]
-        grid, form, shape = spec.fitted, spec.format, layer.weights.shape
+        qparams, form, shape = spec.fitted, spec.format, layer.weights.shape
         taps = math.prod(shape[2:])
         blocks, centred = (
             _blocks(layer, taps, by_position=form.pairs_by_position),
@@ -47,13 +48,15 @@ def compensate_rounding(state: State, context: Context) -> State:
         )
         if count < 2:
             return plan
-        steps = layer.to_matrix(layer.weights / form.spread(grid.scale, shape))
-        zero = layer.to_matrix(np.broadcast_to(form.spread(grid.zero_point, shape), shape))[..., 0].astype(np.float32)
-        units = layer.to_matrix(form.spread(grid.scale, shape)) if form.block else None
+        steps = layer.to_matrix(layer.weights / form.spread(qparams.scale, shape))
+        zero = layer.to_matrix(np.broadcast_to(form.spread(qparams.zero_point, shape), shape))[..., 0].astype(
+            np.float32
+        )
+        units = layer.to_matrix(form.spread(qparams.scale, shape)) if form.block else None
         codes = np.empty(steps.shape, form.dtype)
         corrects_gain = (
             spec.method.name == "mse"
-            and grid.scale.size == layer.output_channels > 1
+            and qparams.scale.size == layer.output_channels > 1
             and not form.power_of_two
             and not form.block
         )
@@ -85,8 +88,8 @@ def compensate_rounding(state: State, context: Context) -> State:
             own, shared = np.sum(sums, axis=0).reshape(2, -1)
             gains = np.divide(own, shared, out=np.ones(len(own)), where=shared > 0)
             gains = gains.clip(1 / _MOST_GAIN, _MOST_GAIN**2 if searches else _MOST_GAIN)
-            grid = replace(grid, scale=(grid.scale * gains).astype(np.float32))
-        plan = plan.with_specs(layer_specs(layer, plan, grid, layer.from_matrix(codes)))
+            qparams = replace(qparams, scale=(qparams.scale * gains).astype(np.float32))
+        plan = plan.with_specs(layer_specs(layer, plan, qparams, layer.from_matrix(codes)))
         return with_estimated_bias(plan, layer, state.statistics) if context.corrects_biases else plan
 
     return walk.refit(layers, fit, context.progress, "Rounding")

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from bittrue._calibration.rows import draw_rows
 from bittrue._graph.access import name_of
-from bittrue._graph.junctions import Junction
+from bittrue._graph.equalization_groups import EqualizationGroup
 from bittrue._graph.layers import Layer
-from bittrue._numerics.formats import Format, fit_grid
+from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Plan, State
 from bittrue._steps.context import Context
-from bittrue._steps.equalization import adjustable_junctions, channel_peaks, is_usable, rescaled
-from bittrue._steps.tokens import draw_rows
+from bittrue._steps.equalization import adjustable_groups, channel_peaks, is_usable, rescaled
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
 from bittrue._support.threads import parallel_map
@@ -30,37 +30,33 @@ _QUIETEST_SHARE = 0.1  # of a typical channel, so that dead ones get no wild fac
 def smooth_inputs(state: State, context: Context) -> State:
     assert context.calibration is not None
     model, plan = state.model.clone(), state.plan
-    junctions = [
-        one for one in adjustable_junctions(model, plan) if _is_smoothable(one) and is_usable(one, plan, context)
-    ]
-    drawn = draw_rows(state.model, [name_of(junction.sinks[0].input) for junction in junctions], context.calibration)
-    junctions = [junction for junction in junctions if junction.sinks[0].input.name in drawn]
+    groups = [one for one in adjustable_groups(model, plan) if _is_smoothable(one) and is_usable(one, plan, context)]
+    drawn = draw_rows(state.model, [name_of(group.sinks[0].input) for group in groups], context.calibration)
+    groups = [group for group in groups if group.sinks[0].input.name in drawn]
 
-    def search(junction: Junction) -> Array | None:
-        rows = drawn[name_of(junction.sinks[0].input)]
-        return _best_factors(junction, rows, state, context.recipe.steps.smoothing.strengths)
+    def search(group: EqualizationGroup) -> Array | None:
+        rows = drawn[name_of(group.sinks[0].input)]
+        return _best_factors(group, rows, state, context.recipe.steps.smoothing.strengths)
 
-    found = zip(
-        junctions, context.progress.track(parallel_map(search, junctions), "Smoothing", len(junctions)), strict=True
-    )
-    factors = {junction: best for junction, best in found if best is not None}
+    found = zip(groups, context.progress.track(parallel_map(search, groups), "Smoothing", len(groups)), strict=True)
+    factors = {group: best for group, best in found if best is not None}
     return rescaled(model, factors, plan, context) if factors else state
 
 
-def _is_smoothable(junction: Junction) -> bool:
+def _is_smoothable(group: EqualizationGroup) -> bool:
     """Matrix products that all read one tensor, or views of it."""
-    products = junction.sinks and not any(layer.is_convolution for layer in junction.sinks)
-    return bool(products) and not junction.flattened and not junction.caps and len(junction.sources) < 2
+    products = group.sinks and not any(layer.is_convolution for layer in group.sinks)
+    return bool(products) and not group.flattened and not group.caps and len(group.sources) < 2
 
 
-def _best_factors(junction: Junction, rows: Array, state: State, strengths: Sequence[float]) -> Array | None:
+def _best_factors(group: EqualizationGroup, rows: Array, state: State, strengths: Sequence[float]) -> Array | None:
     plan = state.plan
-    matrices = [layer.to_matrix(layer.weights)[0] for layer in junction.sinks]
+    matrices = [layer.to_matrix(layer.weights)[0] for layer in group.sinks]
     matrices = [np.ascontiguousarray(matrix[:: -(-len(matrix) // _OUTPUTS)]) for matrix in matrices]
-    release(*(layer.weights for layer in junction.sinks))
-    peaks = channel_peaks(junction.sinks[0].input, junction, state)
+    release(*(layer.weights for layer in group.sinks))
+    peaks = channel_peaks(group.sinks[0].input, group, state)
     peaks = np.abs(rows).max(axis=0) if peaks is None else peaks
-    static = any(plan.mode(layer.name) is Mode.INTEGER for layer in junction.sinks)
+    static = any(plan.mode(layer.name) is Mode.INTEGER for layer in group.sinks)
     inputs = _floored(peaks if static else np.sqrt(np.square(rows).mean(axis=0)))
     weights = _floored(np.max([np.abs(matrix).max(axis=0) for matrix in matrices], axis=0))
     # Rows count by their own size, or a few loud tokens would decide for all.
@@ -69,7 +65,7 @@ def _best_factors(junction: Junction, rows: Array, state: State, strengths: Sequ
 
     def error(factors: Array) -> float:
         total, reach = 0.0, float((peaks * factors).max() / (peaks.max() or 1))
-        for layer, matrix, result in zip(junction.sinks, matrices, wanted, strict=True):
+        for layer, matrix, result in zip(group.sinks, matrices, wanted, strict=True):
             found = (
                 _rounded_rows(rows * factors, layer, plan, reach) @ _rounded_weights(matrix / factors, layer, plan).T
             )
@@ -78,7 +74,7 @@ def _best_factors(junction: Junction, rows: Array, state: State, strengths: Sequ
 
     candidates = [(weights ** (1 - strength) / inputs**strength).astype(np.float32) for strength in strengths]
     errors = list(map(error, candidates))
-    least = _LEAST_OPEN_GAIN if junction.open_sinks or junction.open_sources else _LEAST_GAIN
+    least = _LEAST_OPEN_GAIN if group.open_sinks or group.open_sources else _LEAST_GAIN
     return candidates[np.argmin(errors)] if least * min(errors) < error(np.ones(len(peaks), np.float32)) else None
 
 
@@ -90,9 +86,9 @@ def _rounded_rows(rows: Array, layer: Layer, plan: Plan, reach: float) -> Array:
     """`reach` is the factor by which a static range changes."""
     placement, weights = plan.nodes[layer.name], plan.specs[name_of(layer.weight)].format
     if placement.mode is Mode.INTEGER:
-        grid = plan.reading(name_of(layer.input), layer.name).fitted
-        grid = replace(grid, scale=grid.scale * np.float32(reach))
-        return grid.dequantize(grid.quantize(rows))
+        qparams = plan.reading(name_of(layer.input), layer.name).fitted
+        qparams = replace(qparams, scale=qparams.scale * np.float32(reach))
+        return qparams.dequantize(qparams.quantize(rows))
     if weights.block and (placement.mode is Mode.DYNAMIC or weights.bits == 8):
         return _rounded(rows, Format(axis=1, block=weights.block))
     return _rounded(rows, Format(axis=0 if placement.by_row else None)) if placement.mode is Mode.DYNAMIC else rows
@@ -104,5 +100,5 @@ def _rounded_weights(matrix: Array, layer: Layer, plan: Plan) -> Array:
 
 
 def _rounded(values: Array, form: Format) -> Array:
-    grid = fit_grid(form, form.reduce(np.minimum, values), form.reduce(np.maximum, values))
-    return grid.dequantize(grid.quantize(values))
+    qparams = fit_qparams(form, form.reduce(np.minimum, values), form.reduce(np.maximum, values))
+    return qparams.dequantize(qparams.quantize(values))

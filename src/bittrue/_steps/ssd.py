@@ -5,22 +5,22 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._analysis.running import run_batch
 from bittrue._data.samples import Samples
+from bittrue._execution.running import run_batch
+from bittrue._execution.session import Session
+from bittrue._execution.taps import Taps
 from bittrue._graph.access import name_of
 from bittrue._graph.editing import Editor
+from bittrue._graph.equalization_groups import EqualizationGroup, find_equalization_groups
 from bittrue._graph.extract import ancestors, extract, places
-from bittrue._graph.junctions import Junction, find_junctions
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._graph.rescaling import rescale
-from bittrue._numerics.ranges import choose_grid
+from bittrue._numerics.ranges import choose_qparams
 from bittrue._numerics.ssd import candidate_factors
 from bittrue._numerics.statistics import Sketch, TensorStatistics
 from bittrue._plan.plan import Origin, Plan, State
-from bittrue._runtimes.session import Session
-from bittrue._runtimes.taps import Taps
 from bittrue._steps.context import Context
-from bittrue._steps.equalization import adjustable_junctions, factor_limits, is_usable
+from bittrue._steps.equalization import adjustable_groups, factor_limits, is_usable
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.weights import fit_weights
 from bittrue._support.arrays import Array
@@ -33,7 +33,7 @@ def equalize_pairs(state: State, context: Context) -> State:
     assert context.calibration is not None
     settings, model = context.recipe.steps.ssd, state.model.clone()
     samples, editor = context.calibration.few(settings.samples), Editor(model)
-    pairs = [pair for pair in adjustable_junctions(model, state.plan) if _is_pair(pair, model)]
+    pairs = [pair for pair in adjustable_groups(model, state.plan) if _is_pair(pair, model)]
     limits = {pair: factor_limits(pair, state) for pair in pairs if is_usable(pair, state.plan, context)}
     applied = {pair: np.ones(pair.channels) for pair in limits}
     changed = False
@@ -50,24 +50,26 @@ def equalize_pairs(state: State, context: Context) -> State:
                 changed, settled = True, False
         if settled:
             break
-    return fit_plan(State(model, Plan(unfit=state.plan.unfit)), context) if changed else state
+    return fit_plan(State(model, Plan(fallbacks=state.plan.fallbacks)), context) if changed else state
 
 
-def _is_pair(junction: Junction, model: ir.Model) -> bool:
+def _is_pair(group: EqualizationGroup, model: ir.Model) -> bool:
     """One layer writes, and nothing but layers reads."""
-    if len(junction.sources) != 1 or not junction.sinks or junction.open_sinks or junction.open_sources:
+    if len(group.sources) != 1 or not group.sinks or group.open_sinks or group.open_sources:
         return False
-    source = junction.sources[0]
-    if any(layer.node.graph is not model.graph for layer in (source, *junction.sinks)):
+    source = group.sources[0]
+    if any(layer.node.graph is not model.graph for layer in (source, *group.sinks)):
         return False
-    between = ancestors(places(model.graph), [sink.input for sink in junction.sinks], [source.output])
-    return all(node.outputs[0] in junction.axes for node in between)
+    between = ancestors(places(model.graph), [sink.input for sink in group.sinks], [source.output])
+    return all(node.outputs[0] in group.axes for node in between)
 
 
 class _Trial:
     """A pair cut out of the model, with the inputs that it gets there. Each loss is measured on a copy."""
 
-    def __init__(self, model: ir.Model, pair: Junction, samples: Samples, plan: Plan, context: Context) -> None:
+    def __init__(
+        self, model: ir.Model, pair: EqualizationGroup, samples: Samples, plan: Plan, context: Context
+    ) -> None:
         self._pair, self._plan, self._context = pair, plan, context
         source, outputs = pair.sources[0], [sink.output for sink in pair.sinks]
         self._piece = extract(model, ancestors(places(model.graph), outputs, [source.input]), outputs)
@@ -94,15 +96,19 @@ class _Trial:
     def loss(self, factors: Array) -> float:
         """The mean squared error of the pair's outputs, with its ranges and weights fitted afresh."""
         piece, plan = self._piece.clone(), self._plan
-        rescale(Editor(piece), next(found for found in find_junctions(piece) if found.sources and found.sinks), factors)
+        rescale(
+            Editor(piece),
+            next(found for found in find_equalization_groups(piece) if found.sources and found.sinks),
+            factors,
+        )
         layers = all_layers(piece)
         inputs = [name for name in dict.fromkeys(name_of(layer.input) for layer in layers) if name in plan.specs]
         inputs = [name for name in inputs if plan.specs[name].origin not in (Origin.FIXED, Origin.GIVEN)]
         seen = self._observe(piece, dict.fromkeys(inputs))
         for name in inputs:
             spec = plan.specs[name]
-            grid = choose_grid(TensorStatistics.of([found[name] for found in seen]), spec.format, spec.method)
-            plan = plan.with_specs({name: replace(spec, grid=grid)})
+            qparams = choose_qparams(TensorStatistics.of([found[name] for found in seen]), spec.format, spec.method)
+            plan = plan.with_specs({name: replace(spec, qparams=qparams)})
         fitted = fit_weights(State(piece, replace(plan, corrections={})), self._context)
         session = Session(probe(fitted, [*inputs, *(name_of(layer.weight) for layer in layers)]), "float")
         pairs = zip(parallel_map(session.run, self._feeds), self._wanted, strict=True)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, constant, name_of
 from bittrue._graph.layers import Layer, as_layer, weight_values
-from bittrue._numerics.formats import Grid, fit_grid
+from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._numerics.pairs import bound_pairs, worst_pair
 from bittrue._numerics.statistics import Statistics
 from bittrue._plan.plan import Mode, Origin, Plan, Spec, State
@@ -42,8 +42,8 @@ def _fit_node(node: ir.Node, state: State) -> dict[str, Spec]:
         array = constant(weight)
         assert array is not None
         spec = state.plan.specs[name_of(weight)]
-        grid, codes = _fit(array, spec, None, np.zeros(()), None)
-        specs[name_of(weight)] = replace(spec, grid=grid, codes=codes)
+        qparams, codes = _fit(array, spec, None, np.zeros(()), None)
+        specs[name_of(weight)] = replace(spec, qparams=qparams, codes=codes)
     return specs
 
 
@@ -71,21 +71,23 @@ def input_variances(layer: Layer, statistics: Statistics) -> Array | None:
     return np.asarray(np.maximum(square - mean**2, 1e-3 * square) if layer.bias is not None else square)
 
 
-def layer_specs(layer: Layer, plan: Plan, grid: Grid, codes: Array) -> dict[str, Spec]:
+def layer_specs(layer: Layer, plan: Plan, qparams: QParams, codes: Array) -> dict[str, Spec]:
     """The specs of a layer's weight and bias, given the weight's grid and integers."""
     specs = {
-        name_of(layer.weight): replace(plan.specs[name_of(layer.weight)], format=grid.format, grid=grid, codes=codes)
+        name_of(layer.weight): replace(
+            plan.specs[name_of(layer.weight)], format=qparams.format, qparams=qparams, codes=codes
+        )
     }
     if layer.bias is not None and (bias := plan.specs.get(name_of(layer.bias))) is not None:
-        scale = np.asarray(plan.reading(name_of(layer.input), layer.name).fitted.scale * grid.scale)
+        scale = np.asarray(plan.reading(name_of(layer.input), layer.name).fitted.scale * qparams.scale)
         if bias.format.power_of_two and (values := constant(layer.bias)) is not None:
             # Wide products outgrow 32 bits, so this bias has a Q format of its own, with room for corrections.
             reach = 4 * max(
                 np.abs(values).max(),
                 np.abs(layer.weights).max() * plan.reading(name_of(layer.input), layer.name).fitted.bounds()[1] / 64,
             )
-            scale = fit_grid(bias.format, 0, reach, scale).scale
-        specs[name_of(layer.bias)] = replace(bias, grid=Grid(bias.format, scale, np.zeros(scale.shape, np.int32)))
+            scale = fit_qparams(bias.format, 0, reach, scale).scale
+        specs[name_of(layer.bias)] = replace(bias, qparams=QParams(bias.format, scale, np.zeros(scale.shape, np.int32)))
     return specs
 
 
@@ -103,7 +105,9 @@ def accumulator_floor(layer: Layer, plan: Plan, weights: Array) -> Array:
     return needed / (_WIDE_ACCUMULATOR_LIMIT if is_wide else ACCUMULATOR_LIMIT)
 
 
-def _fit(weights: Array, spec: Spec, layer: Layer | None, floor: Array, variances: Array | None) -> tuple[Grid, Array]:
+def _fit(
+    weights: Array, spec: Spec, layer: Layer | None, floor: Array, variances: Array | None
+) -> tuple[QParams, Array]:
     form = spec.format
     low, high = form.reduce(np.minimum, weights), form.reduce(np.maximum, weights)
     paired = np.zeros(())
@@ -115,14 +119,14 @@ def _fit(weights: Array, spec: Spec, layer: Layer | None, floor: Array, variance
     if form.axis is None:
         paired, floor = paired.max(), floor.max()
 
-    def encode(share: Array | float) -> tuple[Grid, Array]:
-        grid = fit_grid(form, low * share, high * share, np.maximum(paired * share, floor))
-        codes = grid.quantize(weights)
+    def encode(share: Array | float) -> tuple[QParams, Array]:
+        qparams = fit_qparams(form, low * share, high * share, np.maximum(paired * share, floor))
+        codes = qparams.quantize(weights)
         if layer is not None and form.pair_limit is not None:
             matrix = layer.in_pairs(codes, by_position=form.pairs_by_position)
             if (bounded := bound_pairs(matrix, form.pair_limit)) is not matrix:
                 codes = layer.from_matrix(bounded)
-        return grid, codes
+        return qparams, codes
 
     if spec.method.name != "mse":
         return encode(1.0)
@@ -133,5 +137,5 @@ def _fit(weights: Array, spec: Spec, layer: Layer | None, floor: Array, variance
         else layer.along_inputs(variances / (variances.max() or 1) + 1e-6)
     )
     shares = _BLOCK_SHARES if form.block else _CLIPPING_SHARES
-    errors = [form.reduce(np.add, loads * np.square(Grid.dequantize(*encode(share)) - weights)) for share in shares]
+    errors = [form.reduce(np.add, loads * np.square(QParams.dequantize(*encode(share)) - weights)) for share in shares]
     return encode(shares[np.argmin(errors, axis=0)])

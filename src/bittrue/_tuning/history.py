@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from bittrue._analysis.noise import Stage
 from bittrue._data.samples import Samples
+from bittrue._evaluation.noise import Stage
 from bittrue._graph.serial import skeleton
 from bittrue._readers.source import SourceModel
 from bittrue._reports.summary import Trial

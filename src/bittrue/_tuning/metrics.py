@@ -9,14 +9,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bittrue._analysis.outputs import collect_outputs
-from bittrue._analysis.running import run_batch
-from bittrue._analysis.streams import Stream
-from bittrue._analysis.verification import comparable
 from bittrue._data.samples import Batch, Samples, open_samples
 from bittrue._data.sources import SourceReader
+from bittrue._execution.outputs import collect_outputs, comparable
+from bittrue._execution.running import run_batch
+from bittrue._execution.session import Runner
+from bittrue._execution.streams import Stream
 from bittrue._numerics.metrics import Energy, top_classes
-from bittrue._runtimes.session import Runner
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.progress import Progress

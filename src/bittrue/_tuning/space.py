@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from bittrue._analysis.noise import NoiseMeter
+from bittrue._evaluation.noise import NoiseMeter
+from bittrue._evaluation.sensitivity import suspects_of
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.traits import data_inputs
 from bittrue._graph.watching import before_softmax, smooth_outputs
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Mode, Plan, Role, State
 from bittrue._plan.recipe import Recipe, read_recipe
-from bittrue._plan.targets import Target
+from bittrue._plan.target import Target
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.guard import error_of
-from bittrue._steps.suspects import suspects_of
 from bittrue._writers.probe import probe
 
 _SAMPLES = 24
@@ -75,7 +75,7 @@ def extended(recipe: Recipe, tables: dict[str, Any]) -> Recipe:
     return read_recipe(own | merged)
 
 
-def survey_space(state: State, context: Context, *, may_lower: bool) -> Space:
+def measure_space(state: State, context: Context, *, may_lower: bool) -> Space:
     """Each tensor's noise is measured alone, on a few samples, without the user's metric."""
     assert context.calibration is not None
     watched = before_softmax(state.model, smooth_outputs(state.model, context.calibration.links))
@@ -83,15 +83,13 @@ def survey_space(state: State, context: Context, *, may_lower: bool) -> Space:
 
     def refitted(tables: dict[str, Any]) -> State:
         terms = replace(context.terms, recipe=extended(context.recipe, tables))
-        return fit_plan(replace(state, plan=Plan(unfit=state.plan.unfit)), replace(context, terms=terms))
+        return fit_plan(replace(state, plan=Plan(fallbacks=state.plan.fallbacks)), replace(context, terms=terms))
 
     # The empty name stands for the recipe's own method.
     others = [] if "range" in context.recipe.activations.model_fields_set else _RANGE_METHODS[1:]
-    errors = {"": error_of(meter, context.optimization, refitted({})) / _CLEAR_GAIN}
-    errors |= {
-        name: error_of(meter, context.optimization, refitted({"activations": {"range": name}})) for name in others
-    }
-    packs = may_lower and not context.terms.target.whole
+    errors = {"": error_of(meter, context.backend, refitted({})) / _CLEAR_GAIN}
+    errors |= {name: error_of(meter, context.backend, refitted({"activations": {"range": name}})) for name in others}
+    packs = may_lower and not context.terms.target.integer_only
     lowered = refitted({"rule": [{"name": "*", "weights": {"format": f"int{_LOWERED_BITS}"}}]}) if packs else None
     candidates = list(_candidates(state, lowered, context.terms.target))
     upgrades = [
@@ -110,7 +108,7 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
         name: layer.weights.size * (patches[name].count if name in patches else 1) for name, layer in layers.items()
     }
     work = {name: count / sum(macs.values()) for name, count in macs.items()}
-    wide = {"format": "int16" if target.whole else "float"}
+    wide = {"format": "int16" if target.integer_only else "float"}
     for name, layer in layers.items():
         weight, size = name_of(layer.weight), layer.weights.size
         bits = plan.specs[weight].format.bits
@@ -127,7 +125,7 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
                 [weight],
             )
         elif bits < min(target.widest_weight_bits, 16):
-            settings = {"weights": {"format": "int16"}} | ({} if target.whole else {"activations": wide})
+            settings = {"weights": {"format": "int16"}} | ({} if target.integer_only else {"activations": wide})
             yield Upgrade("weights", [name], [name], settings, 0, work[name], size), state, [weight]
     touched = {
         name_of(node): {
@@ -136,9 +134,7 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
         for node in all_nodes(state.model.graph)
         if plan.mode(name_of(node)) is Mode.INTEGER
     }
-    narrow_only = {
-        name_of(node) for node in state.model.graph if any(node.op_type in kind for kind in target.byte_only_ops)
-    }
+    narrow_only = {name_of(node) for node in state.model.graph if target.is_byte_only(node)}
     for group in suspects_of(plan, narrowest_bits=2)[0]:
         spec, users = plan.specs[group[0]], [name for name, tensors in touched.items() if not tensors.isdisjoint(group)]
         if (

@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bittrue._analysis.deployment import write_and_load
-from bittrue._analysis.noise import Stage
-from bittrue._analysis.running import open_user_model
+from bittrue._backends.registry import find_backend
 from bittrue._data.packing import PackedSamples
 from bittrue._data.splits import Splits
+from bittrue._evaluation.noise import Stage
+from bittrue._execution.running import open_user_model
 from bittrue._graph.quantizers import Quantizer
 from bittrue._plan.plan import Plan, State
 from bittrue._plan.recipe import read_recipe
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._plan.specs import Terms
-from bittrue._plan.targets import find_target
 from bittrue._steps.context import Context
 from bittrue._steps.efforts import run_effort
 from bittrue._support.arrays import Array
@@ -36,7 +35,7 @@ class Built:
 
 def build(start: State, splits: Splits, context: Context, effort: str, tables: dict[str, Any]) -> Built:
     terms = replace(context.terms, recipe=extended(extended(context.recipe, tables), _DONE))
-    bare = replace(start, plan=Plan(unfit=start.plan.unfit))
+    bare = replace(start, plan=Plan(fallbacks=start.plan.fallbacks))
     state, _, stages = run_effort(bare, splits, replace(context, terms=terms, progress=Progress()), effort, ())
     return Built(state, stages)
 
@@ -60,11 +59,11 @@ class Order:
 
 def fill(order: Order) -> tuple[bytes, list[Stage], Array | None]:
     start, calibration, scores = unpacked(order.start), order.calibration.unpack(), None
-    terms = Terms(read_recipe(order.recipe), find_target(order.target), order.quantizers, calibration.links)
+    terms = Terms(read_recipe(order.recipe), find_backend(order.target).target, order.quantizers, calibration.links)
     splits = Splits(calibration, calibration, False, guard=order.guard.unpack())
     built = build(start, splits, Context(terms, calibration, Progress(), order.seed), order.effort, order.tables)
     if order.metric is not None and order.evaluation is not None:
-        with write_and_load(built.state, terms.target) as written:
+        with find_backend(order.target).build(built.state) as written:
             scores = order.metric.scores(
                 written.deploy().runner, open_user_model(start.model, "the model"), order.evaluation.unpack()
             )

@@ -12,26 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._analysis.deployment import write_and_load
-from bittrue._analysis.running import open_user_model
 from bittrue._data.packing import PackedSamples
 from bittrue._data.splits import Splits
+from bittrue._execution.running import open_user_model
+from bittrue._execution.timing import median_seconds
 from bittrue._graph.access import name_of
-from bittrue._pipeline import Job, conclude, open_reference, run_steps, split_job, starting_point
+from bittrue._pipeline import Job, conclude, run_steps, split_job, starting_point
 from bittrue._plan.plan import Mode, State
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._reports.board import Board
+from bittrue._reports.outcome import Outcome
 from bittrue._reports.summary import Trial, Tuning
-from bittrue._reports.verdict import Outcome
 from bittrue._result import Result
-from bittrue._runtimes.timing import median_seconds
 from bittrue._steps.context import Context
 from bittrue._support.errors import InputError
 from bittrue._support.workers import remote_map
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.history import Start, model_digest, open_history, samples_digest
 from bittrue._tuning.metrics import Metric
-from bittrue._tuning.space import Space, extended, survey_space
+from bittrue._tuning.space import Space, extended, measure_space
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
 from bittrue._tuning.trials import Built, Order, build, fill, packed, unpacked
 
@@ -40,7 +39,7 @@ _NORMAL_95 = 1.96
 
 
 @dataclass(frozen=True)
-class Wish:
+class SearchOptions:
     goal: Goal
     metric: Metric
     strategy: str
@@ -56,50 +55,50 @@ class _BudgetSpentError(Exception):
 
 
 class Tuner:
-    def __init__(self, job: Job, wish: Wish) -> None:
+    def __init__(self, job: Job, options: SearchOptions) -> None:
         # Which layers to raise is for the metric to say.
         recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, {"steps": {"care": False}})
-        self._job, self._wish, self._calls = replace(job, recipe=recipe), wish, 0
-        self._reference = open_reference(job.source, job.target) or open_user_model(
+        self._job, self._options, self._calls = replace(job, recipe=recipe), options, 0
+        self._reference = job.backend.open_reference(job.source) or open_user_model(
             job.source.loadable, job.source.name
         )
         settings = {
             "model": model_digest(job.source),
             "data": samples_digest(job.data),
             "eval data": samples_digest(job.evaluation),
-            "metric": wish.metric.identity,
+            "metric": options.metric.identity,
             "recipe": json.dumps(recipe.to_dict(), sort_keys=True),
-            "target": job.target.name,
+            "target": job.backend.target.name,
             "effort": job.effort,
             "seed": str(job.seed),
         }
-        self._history, self._notice = open_history(wish.folder, settings)
+        self._history, self._notice = open_history(options.folder, settings)
         self._outcome = self._start()
         assert self._outcome.splits is not None
         self._splits: Splits = self._outcome.splits
         self._samples = self._splits.verification
         self._context = Context(self._outcome.terms, self._splits.calibration, job.progress, job.seed, thorough=True)
         self._baseline = self._float_scores()
-        self._allowed = wish.goal.allowed_drop(float(self._baseline.mean()))
+        self._allowed = options.goal.allowed_drop(float(self._baseline.mean()))
 
     def run(self) -> Result:
-        goal, (first,) = self._wish.goal, self._trials([{}])
+        goal, (first,) = self._options.goal, self._trials([{}])
         sized = goal.objective == "size" or (goal.max_bytes or math.inf) < first.bytes
         # Every change makes the model slower, so a first trial that meets the goal is the fastest.
-        if (sized and not self._job.target.whole) or not self._judged(first).meets_goal:
+        if (sized and not self._job.backend.target.integer_only) or not self._judged(first).meets_goal:
             with suppress(_BudgetSpentError):
                 space = self._space(may_lower=sized)
 
                 def run(candidates: Sequence[Candidate]) -> list[Trial]:
                     return self._trials([space.tables(*candidate) for candidate in candidates])
 
-                STRATEGIES[self._wish.strategy](
-                    Search(space, goal, self._allowed, first, run, self._wish.width, self._job.seed)
+                STRATEGIES[self._options.strategy](
+                    Search(space, goal, self._allowed, first, run, self._options.width, self._job.seed)
                 )
         return self._result(self._best())
 
     def _start(self) -> Outcome:
-        job, path, known = self._job, self._wish.folder / "start.bittrue", self._history.start
+        job, path, known = self._job, self._options.folder / "start.bittrue", self._history.start
         if known is None or not path.exists():
             outcome = run_steps(job)[0]
             splits = outcome.splits
@@ -108,12 +107,12 @@ class Tuner:
             write_run(path, outcome.state, {}, ())
             rows = [list(map(int, part.rows if part else ())) for part in (splits.calibration, splits.guard)]
             self._history.start = Start(rows[0], rows[1], splits.guard_held_out, splits.left_out, outcome.stages)
-            self._history.save(self._wish.folder)
+            self._history.save(self._options.folder)
             return outcome
         splits = split_job(job, lambda: self._reference)
         assert splits is not None
         assert splits.calibration is not None
-        terms = starting_point(job.source, job.recipe, job.target, splits.calibration)[1]
+        terms = starting_point(job.source, job.recipe, job.backend, splits.calibration)[1]
         calibration, guard = map(splits.calibration.select, (known.calibration, known.guard))
         splits = replace(
             splits,
@@ -127,29 +126,29 @@ class Tuner:
     def _float_scores(self) -> np.ndarray:
         if self._history.baseline is None:
             self._calls += 1
-            scores = self._wish.metric.scores(self._reference, self._reference, self._samples)
+            scores = self._options.metric.scores(self._reference, self._reference, self._samples)
             if not np.isfinite(scores).all():
                 raise InputError(
-                    f"The metric {self._wish.metric.name} gives NaN or infinity for the float model. Check it."
+                    f"The metric {self._options.metric.name} gives NaN or infinity for the float model. Check it."
                 )
             self._history.baseline = scores.ravel().tolist()
-            self._history.save(self._wish.folder)
-            if self._wish.board is not None:
-                self._wish.board.add_run(
-                    0, float(scores.mean()), State(self._outcome.state.model), self._samples, "float"
+            self._history.save(self._options.folder)
+            if self._options.board is not None:
+                self._options.board.add_run(
+                    0, float(scores.mean()), State(self._outcome.state.model), self._samples, self._job.backend
                 )
         return np.array(self._history.baseline)
 
     def _space(self, *, may_lower: bool) -> Space:
         if (key := "lowering" if may_lower else "raising") not in self._history.spaces:
             self._check_budget()
-            self._history.spaces[key] = survey_space(self._outcome.state, self._context, may_lower=may_lower)
-            self._history.save(self._wish.folder)
+            self._history.spaces[key] = measure_space(self._outcome.state, self._context, may_lower=may_lower)
+            self._history.save(self._options.folder)
         return self._history.spaces[key]
 
     def _check_budget(self) -> None:
-        late = time.perf_counter() - self._job.started > (self._wish.time_budget or math.inf)
-        if self._history.trials and (late or len(self._history.trials) >= self._wish.max_trials):
+        late = time.perf_counter() - self._job.started > (self._options.time_budget or math.inf)
+        if self._history.trials and (late or len(self._history.trials) >= self._options.max_trials):
             raise _BudgetSpentError
 
     def _trials(self, recipes: Sequence[dict[str, Any]]) -> list[Trial]:
@@ -159,7 +158,7 @@ class Tuner:
         fresh = [tables for at, tables in enumerate(recipes) if known(tables) is None and tables not in recipes[:at]]
         if fresh:
             self._check_budget()
-            fresh = fresh[: self._wish.max_trials - len(self._history.trials)]
+            fresh = fresh[: self._options.max_trials - len(self._history.trials)]
             title = f"Trial {len(self._history.trials) + 1}"
             for built, tables in zip(
                 self._job.progress.track(self._build(fresh), title, len(fresh)), fresh, strict=True
@@ -184,7 +183,7 @@ class Tuner:
 
     @cached_property
     def _order(self) -> Order:
-        job, splits, metric = self._job, self._splits, self._wish.metric
+        job, splits, metric = self._job, self._splits, self._options.metric
         assert splits.calibration is not None
         samples = PackedSamples.of(splits.calibration), PackedSamples.of(splits.guard or splits.calibration)
         evaluation = PackedSamples.of(self._samples) if metric.function is None else None
@@ -195,7 +194,7 @@ class Tuner:
             evaluation,
             metric if evaluation else None,
             job.recipe.to_dict(),
-            job.target.name,
+            job.backend.target.name,
             quantizers,
             job.effort,
             job.seed,
@@ -204,9 +203,9 @@ class Tuner:
 
     def _record(self, tables: dict[str, Any], built: Built) -> None:
         """Latency is always taken here, so that trials compare."""
-        metric, history, feeds = self._wish.metric, self._history, next(self._samples.batches()).feeds
+        metric, history, feeds = self._options.metric, self._history, next(self._samples.batches()).feeds
         self._calls += 1
-        with write_and_load(built.state, self._job.target) as written:
+        with self._job.backend.build(built.state) as written:
             deployed = written.deploy()
             scores = (
                 metric.scores(deployed.runner, self._reference, self._samples) if built.scores is None else built.scores
@@ -224,22 +223,22 @@ class Tuner:
         history.stages[trial.number] = built.stages
         if (is_best := self._best().number == trial.number) and tables:
             write_run(self._file_of(trial), built.state, {}, ())
-        history.save(self._wish.folder)
-        for file in self._wish.folder.glob("trial-*.bittrue") if is_best else ():
+        history.save(self._options.folder)
+        for file in self._options.folder.glob("trial-*.bittrue") if is_best else ():
             if file != self._file_of(trial):
                 file.unlink()
-        if self._wish.board is not None:
-            self._wish.board.add_run(trial.number, score, built.state, self._samples, self._context.optimization)
+        if self._options.board is not None:
+            self._options.board.add_run(trial.number, score, built.state, self._samples, self._job.backend)
 
     def _file_of(self, trial: Trial) -> Path:
-        return self._wish.folder / f"trial-{trial.number}.bittrue"
+        return self._options.folder / f"trial-{trial.number}.bittrue"
 
     def _judged(self, trial: Trial) -> Trial:
         accurate = self._allowed is None or trial.drop <= self._allowed
-        return replace(trial, meets_goal=accurate and trial.bytes <= (self._wish.goal.max_bytes or math.inf))
+        return replace(trial, meets_goal=accurate and trial.bytes <= (self._options.goal.max_bytes or math.inf))
 
     def _best(self) -> Trial:
-        goal = self._wish.goal
+        goal = self._options.goal
 
         def rank(trial: Trial) -> tuple[float, ...]:
             if not trial.meets_goal or self._allowed is None:
@@ -250,7 +249,7 @@ class Tuner:
         return min(map(self._judged, self._history.trials), key=rank)
 
     def _result(self, best: Trial) -> Result:
-        job, wish, start = self._job, self._wish, self._outcome
+        job, options, start = self._job, self._options, self._outcome
         state = (
             read_run(self._file_of(best))[0] if self._file_of(best).exists() else next(self._build([best.recipe])).state
         )
@@ -261,16 +260,16 @@ class Tuner:
         summary, examples = conclude(outcome, self._reference, job.progress, job.started)
         baseline = float(self._baseline.mean())
         target = (
-            None if self._allowed is None else baseline - self._allowed * (1 if wish.metric.higher_is_better else -1)
+            None if self._allowed is None else baseline - self._allowed * (1 if options.metric.higher_is_better else -1)
         )
         trials = list(map(self._judged, self._history.trials))
         tuning = Tuning(
-            wish.metric.name,
-            wish.goal.objective,
-            wish.strategy,
+            options.metric.name,
+            options.goal.objective,
+            options.strategy,
             baseline,
             target,
-            wish.goal.max_bytes,
+            options.goal.max_bytes,
             best.meets_goal,
             best.number,
             self._calls,
@@ -278,7 +277,7 @@ class Tuner:
             trials,
         )
         warnings = [text for text in (self._notice, None if best.meets_goal else _MISSED) if text] + summary.warnings
-        samples = replace(summary.samples, held_out=summary.samples.held_out and wish.metric.function is not None)
+        samples = replace(summary.samples, held_out=summary.samples.held_out and options.metric.function is not None)
         return Result(
             state,
             terms.recipe,

@@ -36,8 +36,8 @@ class FlatModel:
 
     def index(self, tensor: Tensor, axis: int = 0, dtype: np.dtype[np.integer] | None = None) -> int:
         if tensor not in self._indices:
-            scale = np.ravel(tensor.grid.scale).astype(np.float32)
-            zero_point = np.broadcast_to(tensor.grid.zero_point, scale.shape).astype(np.int64)
+            scale = np.ravel(tensor.qparams.scale).astype(np.float32)
+            zero_point = np.broadcast_to(tensor.qparams.zero_point, scale.shape).astype(np.int64)
             parameters = self.schema.QuantizationParametersT(scale=scale, zeroPoint=zero_point, quantizedDimension=axis)
             self._indices[tensor] = self._add(
                 tensor.name, tensor.shape, dtype or tensor.dtype, tensor.codes, parameters

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from bittrue._graph.access import constant, name_of, values_by_name
 from bittrue._graph.editing import Editor, set_constant
 from bittrue._graph.layers import all_layers
-from bittrue._numerics.formats import Grid
+from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Role, State
 from bittrue._support.arrays import Array
 from bittrue._writers.qdq import WIDEST_QUANTIZER
@@ -23,25 +23,25 @@ def probe(state: State, tensors: Collection[str]) -> ir.Model:
             set_constant(layer.bias, (constant(layer.bias) + shift).astype(np.float32))
     for name in tensors:
         value, spec = values[name], plan.specs[name]
-        grid = spec.fitted
+        qparams = spec.fitted
         if (array := constant(value)) is not None:
-            set_constant(value, grid.dequantize(grid.quantize(array) if spec.codes is None else spec.codes))
-        elif spec.role is Role.ACTIVATION and grid.format.bits <= WIDEST_QUANTIZER:
-            add_quantizer(editor, value, grid)
+            set_constant(value, qparams.dequantize(qparams.quantize(array) if spec.codes is None else spec.codes))
+        elif spec.role is Role.ACTIVATION and qparams.format.bits <= WIDEST_QUANTIZER:
+            add_quantizer(editor, value, qparams)
     return model
 
 
-def add_quantizer(editor: Editor, value: ir.Value, grid: Grid, gain: Array | None = None) -> None:
+def add_quantizer(editor: Editor, value: ir.Value, qparams: QParams, gain: Array | None = None) -> None:
     """The grid is for the value times `gain`."""
     name = name_of(value)
-    parameters = [editor.constant(f"{name}_scale", grid.scale), editor.constant(f"{name}_zero", grid.zero_point)]
+    parameters = [editor.constant(f"{name}_scale", qparams.scale), editor.constant(f"{name}_zero", qparams.zero_point)]
     restored = editor.append_to(value, "DequantizeLinear", *parameters)
     if gain is not None:
         factors = editor.constant(f"{name}_gain", gain.astype(np.float32))
         value = editor.before(restored, "Mul", [value, factors], f"{name}_scaled")
         editor.append_to(restored.outputs[0], "Div", factors)
     restored.replace_input_with(0, editor.before(restored, "QuantizeLinear", [value, *parameters], f"{name}_q"))
-    container = np.iinfo(grid.format.dtype)
-    if (grid.format.lowest, grid.format.highest) != (container.min, container.max):
-        ends = [editor.constant(f"{name}_limit", np.asarray(end, np.float32)) for end in grid.bounds()]
+    container = np.iinfo(qparams.format.dtype)
+    if (qparams.format.lowest, qparams.format.highest) != (container.min, container.max):
+        ends = [editor.constant(f"{name}_limit", np.asarray(end, np.float32)) for end in qparams.bounds()]
         editor.append_to(restored.outputs[0], "Clip", *ends)

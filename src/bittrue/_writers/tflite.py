@@ -42,7 +42,7 @@ class _Writer:
             self._write(op)
             return
         result, container = op.output, np.iinfo(op.output.dtype)
-        whole = replace(result.grid, format=replace(result.grid.format, bits=container.bits, narrow=False))
+        whole = replace(result.qparams, format=replace(result.qparams.format, bits=container.bits, narrow=False))
         fuses = isinstance(op, program.Layer | program.Add | program.Mul)
         for name, ends in _FUSED_CLAMPS.items():
             if (fuses or name == "NONE") and tuple(whole.quantize(np.array(ends)).tolist()) == op.limits:
@@ -54,7 +54,7 @@ class _Writer:
             for kind, end in zip(("MAXIMUM", "MINIMUM"), op.limits, strict=True)
             if container.min < end < container.max or op.limits[0] == op.limits[1]
         ]
-        if isinstance(op, program.Requantize) and op.inputs[0].grid.same_as(result.grid):
+        if isinstance(op, program.Requantize) and op.inputs[0].qparams.same_as(result.qparams):
             current = op.inputs[0]
         else:
             self._write(replace(op, output=(current := _variant(result, "unclamped"))))
@@ -74,7 +74,7 @@ class _Writer:
         bias = flat.index(op.bias, dtype=np.dtype(np.int64 if wide else np.int32))
         if op.kind == "Dense":
             matrix = replace(weights, shape=(weights.shape[0], weights.shape[3]))
-            version = _PER_CHANNEL_DENSE_VERSION * (weights.grid.scale.size > 1)
+            version = _PER_CHANNEL_DENSE_VERSION * (weights.qparams.scale.size > 1)
             flat.add(
                 "FULLY_CONNECTED",
                 [source, matrix, bias],
@@ -238,4 +238,4 @@ class _Writer:
 
 
 def _variant(tensor: Tensor, what: str, shape: Shape | None = None) -> Tensor:
-    return Tensor(f"{tensor.name}_{what}", tensor.shape if shape is None else shape, tensor.grid)
+    return Tensor(f"{tensor.name}_{what}", tensor.shape if shape is None else shape, tensor.qparams)

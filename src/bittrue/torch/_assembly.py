@@ -14,7 +14,7 @@ from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.editing import aliases
 from bittrue._graph.layers import Layer, as_layer
 from bittrue._graph.traits import Kind, kind_of
-from bittrue._numerics.formats import Format, fit_grid
+from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Origin, Placement, Role, Spec
 from bittrue.torch._hooks import HookFactory, Site
 from bittrue.torch._operations import LayerOperation, Operation
@@ -42,7 +42,7 @@ class Assembly:
             dict(module.named_parameters(remove_duplicate=False)),
         )
         self._groups: dict[str, Quantizer] = {}  # by the owner of the grid
-        self._on_grid: dict[ir.Value, Quantizer] = {}
+        self._requantized: dict[ir.Value, Quantizer] = {}
         self._tied: dict[nn.Parameter, nn.Parameter] = {}
 
     def run(self) -> None:
@@ -64,7 +64,7 @@ class Assembly:
             operation.dropout = next(
                 (part.p for name in names if type(part := self._parts.get(name)) is nn.Dropout), 0.0
             )
-            if node.op_type == "Reshape" and self._prepared._origin.terms.target.whole:
+            if node.op_type == "Reshape" and self._prepared._origin.terms.target.integer_only:
                 operation.any_batch = (-1, *static_shape(node.outputs[0])[1:])
             inputs = node.inputs if layer is None else [layer.input]
             call = Call(
@@ -86,10 +86,10 @@ class Assembly:
             if (spec := self._plan.overrides.get((name, call.name))) is not None:
                 call.input_quantizers[index] = self._activation_quantizer(f"{name}:{call.name}", spec)
         if placement.mode is Mode.DYNAMIC:
-            start = fit_grid(_DYNAMIC, 0, 1)
+            start = fit_qparams(_DYNAMIC, 0, 1)
             call.input_quantizers[0] = self._attached(
                 f"{call.inputs[0]}:{call.name}",
-                Spec(Role.ACTIVATION, _DYNAMIC, Origin.OBSERVED, grid=start),
+                Spec(Role.ACTIVATION, _DYNAMIC, Origin.OBSERVED, qparams=start),
                 self._activations,
             )
         call.source_quantizer = call.input_quantizers.get(0, self._group_of(call.inputs[0]) if call.inputs else None)
@@ -97,15 +97,15 @@ class Assembly:
         copies = kind_of(node) is Kind.MOVE and attribute(node, "mode") != "linear" and not placement.fused
         for value in results:
             name, quantizer = name_of(value), self._group_of(name_of(value))
-            if quantizer is not None and copies and self._on_grid.get(node.inputs[0] or value) is quantizer:
-                self._on_grid[value] = quantizer
+            if quantizer is not None and copies and self._requantized.get(node.inputs[0] or value) is quantizer:
+                self._requantized[value] = quantizer
             elif quantizer is not None and self._is_sink(name):
-                self._on_grid[value] = self._prepared._quantizers[name] = quantizer
+                self._requantized[value] = self._prepared._quantizers[name] = quantizer
             call.operation.result_quantizers.append(self._prepared._quantizers.get(name))
 
     def _enter(self, value: ir.Value) -> None:
         if (quantizer := self._group_of(name_of(value))) is not None and self._is_sink(name_of(value)):
-            self._on_grid[value] = self._prepared._quantizers[name_of(value)] = quantizer
+            self._requantized[value] = self._prepared._quantizers[name_of(value)] = quantizer
             self._prepared._entering.append(name_of(value))
 
     def _owner(self, name: str) -> str:

@@ -14,17 +14,17 @@ from bittrue._data.labels import LabelsOption
 from bittrue._data.samples import open_samples
 from bittrue._data.sources import SourceReader
 from bittrue._data.splits import Splits
+from bittrue._execution.session import Session
 from bittrue._graph.access import name_of, values_by_name
 from bittrue._graph.editing import Editor, set_constant
 from bittrue._graph.layers import Layer, all_layers
-from bittrue._numerics.formats import Grid
+from bittrue._numerics.formats import QParams
 from bittrue._pipeline import conclude
 from bittrue._plan.plan import Origin, Plan, Role, Spec, State
 from bittrue._plan.specs import make_plan
 from bittrue._readers.torch_module import evaluating
-from bittrue._reports.verdict import Outcome
+from bittrue._reports.outcome import Outcome
 from bittrue._result import Result
-from bittrue._runtimes.session import Session
 from bittrue._steps.weights import layer_specs
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
@@ -88,50 +88,51 @@ def _trained_state(prepared: Prepared) -> State:
         for value, tensor in zip((layer.weight, layer.bias), operations[layer.name].latest or (), strict=True):
             if value is not None and tensor is not None:
                 set_constant(value, tensor.cpu().numpy().copy())
-    grids = _activation_grids(prepared, model, old)
-    plan = make_plan(model, origin.terms, old.unfit)
+    by_tensor = _activation_qparams(prepared, model, old)
+    plan = make_plan(model, origin.terms, old.fallbacks)
 
     def trained(key: str | tuple[str, str], spec: Spec) -> Spec:
         if spec.role in (Role.WEIGHT, Role.BIAS) or spec.origin is Origin.GIVEN:
             return spec
-        return replace(spec, grid=grids[key])
+        return replace(spec, qparams=by_tensor[key])
 
     specs = {name: trained(name, spec) for name, spec in plan.specs.items()}
     plan = replace(plan, specs=specs, overrides={key: trained(key, spec) for key, spec in plan.overrides.items()})
     for layer in all_layers(model):
         if (quantizer := operations[layer.name].weight_quantizer) is not None:
-            grid = _weight_grid(quantizer, layer)
-            plan = plan.with_specs(layer_specs(layer, plan, grid, grid.quantize(layer.weights)))
-    plan = plan.with_specs({name: old.specs[name] for name, spec in plan.specs.items() if spec.grid is None})
+            qparams = _weight_qparams(quantizer, layer)
+            plan = plan.with_specs(layer_specs(layer, plan, qparams, qparams.quantize(layer.weights)))
+    plan = plan.with_specs({name: old.specs[name] for name, spec in plan.specs.items() if spec.qparams is None})
     return State(model, plan, origin.state.statistics)
 
 
-def _weight_grid(quantizer: Quantizer, layer: Layer) -> Grid:
+def _weight_qparams(quantizer: Quantizer, layer: Layer) -> QParams:
     if quantizer.replacement is not None:
         return lattice_of(quantizer, layer, layer.weights)
-    return unsigned_if_saturating(quantizer.grid(), layer, layer.weights)
+    return unsigned_if_saturating(quantizer.qparams(), layer, layer.weights)
 
 
-def _activation_grids(prepared: Prepared, model: ir.Model, plan: Plan) -> dict[str | tuple[str, str], Grid]:
+def _activation_qparams(prepared: Prepared, model: ir.Model, plan: Plan) -> dict[str | tuple[str, str], QParams]:
     """By tensor, or by tensor and reader. A hook's clip that the grid does not imply joins the graph."""
     editor, values = Editor(model), values_by_name(model)
     owners = {name: spec.sources[0] if spec.origin is Origin.SHARED else name for name, spec in plan.specs.items()}
-    found: dict[str | tuple[str, str], Grid] = {}
-    by_owner: dict[str, Grid] = {}
+    found: dict[str | tuple[str, str], QParams] = {}
+    by_owner: dict[str, QParams] = {}
 
-    def clip(value: ir.Value, grid: Grid, limits: Array) -> ir.Node | None:
-        if grid.quantize(limits).tolist() == [grid.format.lowest, grid.format.highest]:
+    def clip(value: ir.Value, qparams: QParams, limits: Array) -> ir.Node | None:
+        if qparams.quantize(limits).tolist() == [qparams.format.lowest, qparams.format.highest]:
             return None
         ends = [
-            editor.constant(f"{value.name}_limit", np.asarray(end, np.float32)) for end in limits.clip(*grid.bounds())
+            editor.constant(f"{value.name}_limit", np.asarray(end, np.float32))
+            for end in limits.clip(*qparams.bounds())
         ]
         return editor.append_to(value, "Clip", *ends)
 
     for name, quantizer in prepared._quantizers.items():
-        grid, limits = _exported(quantizer)
-        grid = by_owner.setdefault(owners[name], grid)
-        if (node := clip(values[name], grid, limits)) is not None:
-            found |= dict.fromkeys((name_of(node.outputs[0]), name_of(values[name])), grid)
+        qparams, limits = _exported(quantizer)
+        qparams = by_owner.setdefault(owners[name], qparams)
+        if (node := clip(values[name], qparams, limits)) is not None:
+            found |= dict.fromkeys((name_of(node.outputs[0]), name_of(values[name])), qparams)
     for call in prepared._calls:
         for index, quantizer in call.input_quantizers.items():
             if quantizer.preprocess is not None or quantizer.replacement is not None:
@@ -140,13 +141,13 @@ def _activation_grids(prepared: Prepared, model: ir.Model, plan: Plan) -> dict[s
                     f"The hook {hook} on {quantizer.site.name} cannot be exported, since that range is dynamic or "
                     "one reader's own. Return None there."
                 )
-            found[call.inputs[index], call.name] = quantizer.grid()
+            found[call.inputs[index], call.name] = quantizer.qparams()
     return found | {name: by_owner[owner] for name, owner in owners.items() if owner in by_owner}
 
 
-def _exported(quantizer: Quantizer) -> tuple[Grid, Array]:
+def _exported(quantizer: Quantizer) -> tuple[QParams, Array]:
     limits = np.array(clip_of(quantizer))
     if quantizer.replacement is None:
-        return quantizer.grid(), limits
-    grid, low, high = staircase_of(quantizer)
-    return grid, limits.clip(low, high)
+        return quantizer.qparams(), limits
+    qparams, low, high = staircase_of(quantizer)
+    return qparams, limits.clip(low, high)

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import numpy as np
 from torch import nn
 
+from bittrue._backends.registry import find_backend
 from bittrue._data.first_sample import example_feeds
 from bittrue._data.inputs import model_inputs
 from bittrue._data.samples import open_samples
@@ -17,7 +18,6 @@ from bittrue._numerics.metrics import Energy
 from bittrue._pipeline import starting_point
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, RecipeSource, read_recipe
-from bittrue._plan.targets import find_target
 from bittrue._readers.source import SourceModel
 from bittrue._readers.torch_module import device_of, evaluating, parameter_names, read_module
 from bittrue._steps.calibrate import calibrate
@@ -75,15 +75,15 @@ def prepare_qat(
                 "abs_max activations export as dynamic, which has 8 bits. Choose another activation_range."
             )
         activations = "dynamic"
-    chosen, wishes = (find_target(target), read_recipe(recipe).with_options(weights, activations, skip, None))
-    if wishes.activations.format == "dynamic":
+    chosen, stated = (find_backend(target), read_recipe(recipe).with_options(weights, activations, skip, None))
+    if stated.activations.format == "dynamic":
         activation_range = "abs_max"
     feeds = example_feeds(example, *parameter_names(module))
     source, structure = read_module(module, [feeds])
     inputs = model_inputs(source.model)
     feeds = {one.name: feeds[one.name].astype(one.dtype) for one in inputs}
     samples = open_samples(feeds, SourceReader(inputs), "the example")
-    model, terms = starting_point(source, _completed(wishes, weight_range, operators, source), chosen, samples)
+    model, terms = starting_point(source, _completed(stated, weight_range, operators, source), chosen, samples)
     if unsupported := [f"{op_types(node)[1]} (at {node.name})" for node in model.graph if not is_supported(node)]:
         raise InputError(
             f"Bittrue cannot train through {listing(unsupported, 5)}. Replace that, or use bittrue.quantize."
@@ -109,7 +109,7 @@ def _check_batches(prepared: Prepared) -> None:
         name: np.concatenate([array[:1], array[-1:]]) if array.ndim else array
         for name, array in prepared._origin.example.items()
     }
-    if not prepared._origin.terms.target.whole:
+    if not prepared._origin.terms.target.integer_only:
         return
     try:
         with evaluating(prepared):

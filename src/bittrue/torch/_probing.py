@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from bittrue._graph.layers import Layer
-from bittrue._numerics.formats import EMPTY_RANGE_SCALE, Format, Grid
+from bittrue._numerics.formats import EMPTY_RANGE_SCALE, Format, QParams
 from bittrue._numerics.pairs import worst_pair
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
@@ -47,7 +47,7 @@ def clip_of(quantizer: Quantizer) -> tuple[float, float]:
     return -np.inf if low <= ramp[0] + slack else low, np.inf if high >= ramp[-1] - slack else high
 
 
-def staircase_of(quantizer: Quantizer) -> tuple[Grid, float, float]:
+def staircase_of(quantizer: Quantizer) -> tuple[QParams, float, float]:
     """The grid and the limits of the hook that replaces an activation's quantizer."""
     assert quantizer.replacement is not None
     (ramp, found), form = _response(quantizer.replacement, quantizer), quantizer.format
@@ -60,12 +60,12 @@ def staircase_of(quantizer: Quantizer) -> tuple[Grid, float, float]:
         and form.lowest <= zero_point <= form.highest
         and (not form.power_of_two or np.frexp(np.float32(scale))[0] == 0.5)
     ):
-        grid = Grid(form, np.asarray(scale, np.float32), np.asarray(zero_point, form.dtype))
+        qparams = QParams(form, np.asarray(scale, np.float32), np.asarray(zero_point, form.dtype))
         if (
-            np.mean(np.abs(grid.dequantize(grid.quantize(ramp.clip(low, high))) - found) > _TOLERANCE * scale)
+            np.mean(np.abs(qparams.dequantize(qparams.quantize(ramp.clip(low, high))) - found) > _TOLERANCE * scale)
             < _MOST_STRAY
         ):
-            return grid, low, high
+            return qparams, low, high
     raise _refusal(
         quantizer.replacement,
         quantizer,
@@ -73,14 +73,14 @@ def staircase_of(quantizer: Quantizer) -> tuple[Grid, float, float]:
     )
 
 
-def lattice_of(quantizer: Quantizer, layer: Layer, weights: Array) -> Grid:
+def lattice_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QParams:
     """The grid that a hook's weights lie on."""
     assert quantizer.replacement is not None
     form = quantizer.format
     peaks = form.reduce(np.maximum, np.abs(weights))
     scale = np.where(peaks > 0, 0, EMPTY_RANGE_SCALE).astype(np.float32)
     for largest in range(form.highest + 1, 0, -1):  # the finest first, since it leaves the bias most room
-        trial = Grid(
+        trial = QParams(
             form, np.asarray(np.maximum(peaks / largest, 1e-30), np.float32), np.zeros(peaks.shape, form.dtype)
         )
         errors = form.reduce(np.maximum, np.abs(trial.dequantize(trial.quantize(weights)) - weights))
@@ -90,17 +90,19 @@ def lattice_of(quantizer: Quantizer, layer: Layer, weights: Array) -> Grid:
         raise _refusal(
             quantizer.replacement, quantizer, f"its weights must be whole multiples of a scale, within {form.name}"
         )
-    grid = Grid(form, scale, np.zeros(scale.shape, form.dtype))
-    return unsigned_if_saturating(grid, layer, weights)
+    qparams = QParams(form, scale, np.zeros(scale.shape, form.dtype))
+    return unsigned_if_saturating(qparams, layer, weights)
 
 
-def unsigned_if_saturating(grid: Grid, layer: Layer, weights: Array) -> Grid:
+def unsigned_if_saturating(qparams: QParams, layer: Layer, weights: Array) -> QParams:
     """Trained integers must not change. The same values, shifted, get a kernel that needs no pair bound."""
-    form: Format = grid.format
+    form: Format = qparams.format
     if (
         form.pair_limit is None
-        or worst_pair(layer.in_pairs(grid.quantize(weights), by_position=form.pairs_by_position)).max()
+        or worst_pair(layer.in_pairs(qparams.quantize(weights), by_position=form.pairs_by_position)).max()
         <= form.pair_limit
     ):
-        return grid
-    return Grid(replace(form, signed=False, pair_limit=None), grid.scale, np.full(grid.scale.shape, 128, np.uint8))
+        return qparams
+    return QParams(
+        replace(form, signed=False, pair_limit=None), qparams.scale, np.full(qparams.scale.shape, 128, np.uint8)
+    )

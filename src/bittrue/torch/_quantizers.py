@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from bittrue._differentiable.fake import fake_quantize, spread, straight_through
-from bittrue._numerics.formats import EMPTY_RANGE_SCALE, Grid
+from bittrue._numerics.formats import EMPTY_RANGE_SCALE, QParams
 from bittrue.torch._hooks import Site
 
 RangeType = Literal["abs_max", "channel_wise_abs_max", "range_abs_max", "moving_average_abs_max", "lsq"]
@@ -32,7 +32,12 @@ class Quantizer(nn.Module):
     frozen: Tensor
 
     def __init__(
-        self, site: Site, start: Grid, tracking: Tracking, preprocess: nn.Module | None, replacement: nn.Module | None
+        self,
+        site: Site,
+        start: QParams,
+        tracking: Tracking,
+        preprocess: nn.Module | None,
+        replacement: nn.Module | None,
     ) -> None:
         super().__init__()
         self.site, self.format, self.tracking = site, start.format, tracking
@@ -62,10 +67,10 @@ class Quantizer(nn.Module):
             x, spread(scale, self.format, x.ndim), spread(zero_point, self.format, x.ndim), self.format
         )
 
-    def grid(self) -> Grid:
+    def qparams(self) -> QParams:
         """That of the latest call."""
         assert self.scale is not None
-        return Grid(self.format, self.scale.cpu().numpy(), self._zero_point.cpu().numpy().astype(self.format.dtype))
+        return QParams(self.format, self.scale.cpu().numpy(), self._zero_point.cpu().numpy().astype(self.format.dtype))
 
     def _follow(self, x: Tensor) -> Tensor:
         kind = self.tracking.kind

@@ -68,7 +68,7 @@ class _Files:
         self._signature = f"void {self._name}_run({', '.join(parameters)}, void *arena)"
 
     def header(self) -> list[str]:
-        prefix, rounding = self._prefix, self._program.inputs[0].tensor.grid.format.rounding
+        prefix, rounding = self._prefix, self._program.inputs[0].tensor.qparams.format.rounding
         parts = [
             f"#ifndef {prefix}_H\n#define {prefix}_H",
             "#include <stdint.h>",
@@ -164,7 +164,7 @@ def _labelled(side: str, ports: Sequence[Port]) -> dict[str, Port]:
 
 
 def _noise(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
-    form = tensor.grid.format
+    form = tensor.qparams.format
     return rng.integers(form.lowest, form.highest, tensor.shape, endpoint=True).astype(tensor.dtype)
 
 

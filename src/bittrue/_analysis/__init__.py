@@ -1,1 +1,0 @@
-"""Measurements: calibration statistics and verification."""

@@ -1,0 +1,103 @@
+"""Compare a float model with a quantized one, from a result or from any tool's file."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any, Unpack
+
+from bittrue._api.inputs import DataOptions, finite_samples, loaded_result, open_inputs
+from bittrue._backends.backend import Backend
+from bittrue._backends.deployment import Kernels
+from bittrue._backends.registry import native_backend
+from bittrue._data.inputs import model_inputs
+from bittrue._data.samples import Samples
+from bittrue._evaluation.verification import verify
+from bittrue._execution.running import open_user_model
+from bittrue._execution.session import Runner
+from bittrue._execution.streams import with_float_state
+from bittrue._graph.canonical import canonicalize
+from bittrue._inspection.interfaces import Adapter
+from bittrue._inspection.layer_errors import layer_errors
+from bittrue._inspection.pairing import pair_state
+from bittrue._inspection.third_party import pair_graphs
+from bittrue._readers.models import ModelSource, read_model
+from bittrue._readers.source import SourceModel
+from bittrue._reports.comparison import comparison_report
+from bittrue._reports.report import Report
+from bittrue._reports.summary import Size
+from bittrue._result import Result
+from bittrue._support.errors import InputError
+from bittrue._support.progress import Progress
+
+if TYPE_CHECKING:
+    import torch
+
+
+def compare(
+    model: "ModelSource | torch.nn.Module",
+    quantized: ModelSource | Result,
+    data: Any,
+    *,
+    progress: bool = False,
+    **options: Unpack[DataOptions],
+) -> Report:
+    """The error of a quantized model layer by layer, worst first.
+
+    Args:
+        model: The float model.
+        quantized: A result, a run file, or a QDQ or TFLite file that any tool wrote.
+    """
+    opened, other = open_inputs(model, data, None, options), loaded_result(quantized)
+    if opened.data is None:
+        raise InputError("A comparison needs samples. Give some with --data.")
+    samples = finite_samples(opened.data)
+    if isinstance(other, Result):
+        return compare_result(opened.source, other, samples, Progress(progress))
+    return _compare_file(opened.source, read_model(other), samples, Progress(progress))
+
+
+def compare_result(
+    source: SourceModel, result: Result, samples: Samples, progress: Progress, *, own_verdict: bool = False
+) -> Report:
+    """With `own_verdict`, the page opens with the figures of the result's summary, not those of these samples."""
+    backend, summary = result._backend, result.summary
+    if [one.name for one in model_inputs(result._state.model)] != [one.name for one in samples.inputs]:
+        raise InputError(
+            f"The run is of {summary.model}, whose inputs are not those of {source.name}. Give that model."
+        )
+    reference = _reference(source, backend)
+    samples = with_float_state(samples, reference, progress)
+    errors = layer_errors(pair_state(result._state, backend), samples, dict, progress)
+    with backend.build(result._state) as written:
+        verification = verify(written.deploy(), reference, reference, samples, progress)
+    title = f"{summary.model} for {summary.target}"
+    return comparison_report(
+        title,
+        errors,
+        verification,
+        summary.size,
+        summary,
+        integer_only=backend.target.integer_only,
+        own_verdict=own_verdict,
+    )
+
+
+def _compare_file(source: SourceModel, quantized: SourceModel, samples: Samples, progress: Progress) -> Report:
+    backend = native_backend(quantized)
+    reference = _reference(source, backend)
+    samples = with_float_state(samples, reference, progress)
+    if not quantized.converted:
+        open_user_model(quantized.loadable, quantized.name)  # if it is invalid, the runtime says best why
+    pairing = pair_graphs(canonicalize(source.model), canonicalize(quantized.model), backend.optimization)
+    floats = Counter(pair.layer.node.op_type for pair in pairing.pairs if "float" in pair.format)
+    planned = Kernels(len(pairing.pairs), len(pairing.pairs) - floats.total(), {}, dict(floats), 0)
+    deployed = backend.deploy_file(quantized, planned)
+    adapter = Adapter(source, quantized, reference.run(next(samples.batches()).feeds))
+    errors = layer_errors(pairing, samples, adapter.feeds, progress)
+    stored = sum(pair.layer.weights.size for pair in pairing.pairs if not pair.format.startswith("float"))
+    size = Size(source.size, quantized.size, stored / max(sum(pair.layer.weights.size for pair in pairing.pairs), 1))
+    verification = verify(adapter.adapted(deployed), reference, reference, samples, progress)
+    title = f"{quantized.name} against {source.name}"
+    return comparison_report(title, errors, verification, size, None, integer_only=backend.target.integer_only)
+
+
+def _reference(source: SourceModel, backend: Backend) -> Runner:
+    return backend.open_reference(source) or open_user_model(source.loadable, source.name)

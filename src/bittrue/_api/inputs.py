@@ -1,0 +1,144 @@
+"""Open the user's model and samples, with the options that all functions share."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict, cast
+
+import onnx_ir as ir
+
+from bittrue._data.first_sample import example_feeds, first_sample
+from bittrue._data.inputs import ModelInput, model_inputs
+from bittrue._data.labels import ClassesOption, LabelsOption, read_classes
+from bittrue._data.preprocessing import NumbersOption, Preprocessing, SizeOption
+from bittrue._data.samples import Samples, open_samples
+from bittrue._data.sources import SourceReader
+from bittrue._data.state import StateOption, read_links
+from bittrue._data.tokenizer import open_tokenizer
+from bittrue._execution.running import open_user_model
+from bittrue._execution.streams import with_float_state
+from bittrue._graph.access import name_of
+from bittrue._readers.models import ModelSource, read_model
+from bittrue._readers.source import SourceModel
+from bittrue._result import RUN_SUFFIX, load
+from bittrue._support.errors import InputError, suggest
+from bittrue._support.files import StrPath
+from bittrue._support.progress import Progress
+
+_PREPROCESSING = ("size", "crop", "channels", "divisor", "offset", "mean", "std")
+
+
+class DataOptions(TypedDict, total=False):
+    state: StateOption
+    labels: LabelsOption
+    classes: ClassesOption
+    collate: Callable[[Any], Any] | None
+    example: Any
+    tokenizer: StrPath | None
+    size: SizeOption
+    crop: SizeOption
+    channels: str | None
+    divisor: float | None
+    offset: float | None
+    mean: NumbersOption
+    std: NumbersOption
+
+
+@dataclass(frozen=True)
+class Opened:
+    source: SourceModel
+    data: Samples | None
+    evaluation: Samples | None
+    device: str | None  # of a module, unless it is the CPU
+
+
+def preprocessing_of(options: Mapping[str, Any]) -> Preprocessing:
+    for key in options.keys() - DataOptions.__annotations__.keys():
+        raise TypeError(f"There is no option {key!r}. {suggest(key, DataOptions.__annotations__)}")
+    return Preprocessing.parse(*map(options.get, _PREPROCESSING))
+
+
+def sample_reader(inputs: Sequence[ModelInput], outputs: Sequence[str], options: DataOptions) -> SourceReader:
+    links = read_links(options.get("state"), [one.name for one in inputs], outputs)
+    return SourceReader(
+        inputs,
+        preprocessing_of(options),
+        read_classes(options.get("classes")),
+        options.get("collate"),
+        links,
+        open_tokenizer(name) if (name := options.get("tokenizer")) else None,
+    )
+
+
+def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions) -> Opened:
+    preprocessing, device = preprocessing_of(options), None
+    if _is_module(model):
+        source, data, device = _read_module(model, data, options.get("example"), preprocessing, options.get("collate"))
+    else:
+        source = read_model(cast(ModelSource, model))
+    if data is None and evaluation is None:
+        return Opened(source, None, None, device)
+    reader = sample_reader(model_inputs(source.model), [*map(name_of, source.model.graph.outputs)], options)
+    _check_classes(list(reader.classes or ()), source)
+    return Opened(source, *_open_sources(reader, data, evaluation, options.get("labels")), device)
+
+
+def _check_classes(names: list[str], source: SourceModel) -> None:
+    """A title in the list would shift every class by one."""
+    shape, *others = (list(value.shape or ()) for value in source.model.graph.outputs)
+    if not others and len(shape) == 2 and isinstance(count := shape[-1], int) and 1 < count < len(names):
+        raise InputError(
+            f"There are {len(names)} class names, starting with {names[0]!r}, but the model has {count} classes. "
+            "Give one name a line, with no title."
+        )
+
+
+def _is_module(model: object) -> bool:
+    return (loaded := sys.modules.get("torch")) is not None and isinstance(model, loaded.nn.Module)
+
+
+def _read_module(
+    module: Any, data: Any, example: Any, preprocessing: Preprocessing, collate: Callable[[Any], Any] | None
+) -> tuple[SourceModel, Any, str | None]:
+    """Also gives the data back, since a generator loses its first item here, and the module's device."""
+    from bittrue._readers.torch_module import device_of, parameter_names, read_module
+
+    if example is not None:
+        candidates = [example_feeds(example, *parameter_names(module))]
+    elif data is not None:
+        candidates, data = first_sample(data, *parameter_names(module), preprocessing, collate)
+    else:
+        raise InputError("A module is traced on an input. Give data, or the arguments of one call as example.")
+    return read_module(module, candidates)[0], data, None if device_of(module).type == "cpu" else str(device_of(module))
+
+
+def _open_sources(
+    reader: SourceReader, data: Any, evaluation: Any, labels: LabelsOption
+) -> tuple[Samples | None, Samples | None]:
+    if evaluation is None:
+        return open_samples(data, reader, "the data", labels), None
+    calibration = None if data is None else open_samples(data, reader, "the data")
+    # A scalar such as a sample rate is given once, and serves both.
+    columns = calibration.columns if calibration else {}
+    constants = {name: column for name, column in columns.items() if column.length is None}
+    return calibration, open_samples(evaluation, reader, "the eval data", labels, constants)
+
+
+def loaded_result(model: Any) -> Any:
+    return load(model) if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == RUN_SUFFIX else model
+
+
+def finite_samples(samples: Samples) -> Samples:
+    if not (finite := samples.without(samples.non_finite_rows())):
+        raise InputError(
+            "Expected finite numbers, but every sample holds NaN or infinity. Check how they were computed."
+        )
+    return finite
+
+
+def usable_samples(samples: Samples, model: ir.Model, name: str, progress: Progress) -> Samples:
+    return with_float_state(
+        finite_samples(samples), open_user_model(model, name, "float") if samples.links else None, progress
+    )

@@ -1,0 +1,60 @@
+"""What `quantize` and `tune` do before and after their work."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from bittrue._api.compare import compare_result
+from bittrue._api.inputs import DataOptions, open_inputs
+from bittrue._backends.registry import find_backend
+from bittrue._graph.traits import is_op
+from bittrue._pipeline import Job
+from bittrue._plan.recipe import Recipe, with_training_options
+from bittrue._result import Result
+from bittrue._steps.efforts import EFFORTS
+from bittrue._support.errors import InputError, suggest
+from bittrue._support.files import StrPath, check_output
+from bittrue._support.progress import Progress
+
+_REPORT_SAMPLES = 128
+
+
+def open_job(
+    model: object,
+    data: Any,
+    evaluation: Any,
+    options: DataOptions,
+    target: str,
+    effort: str,
+    recipe: Recipe,
+    report: StrPath | None,
+    seed: int,
+    progress: bool,
+) -> Job:
+    started, backend = time.perf_counter(), find_backend(target)
+    if effort not in EFFORTS:
+        raise InputError(f"There is no effort {effort!r}. {suggest(effort, EFFORTS)}")
+    if seed < 0:
+        raise InputError(f"The seed cannot be {seed}. Give a whole number from 0 up.")
+    if report is not None:
+        check_output(Path(report), (".html",))
+    backend.require()
+    opened = open_inputs(model, data, evaluation, options)
+    came_quantized = any(is_op(node, "QuantizeLinear") for node in opened.source.model.graph)
+    if data is None and recipe.widest_activations and not (backend.target.integer_only and came_quantized):
+        raise InputError(
+            "Quantizing activations needs samples. Give about 100 typical inputs with --data"
+            f"{'' if backend.target.integer_only else ', or do without them: --activations dynamic or float'}."
+        )
+    recipe = with_training_options(recipe, None, recipe.steps.reconstruction.device or opened.device)
+    return Job(
+        opened.source, opened.data, opened.evaluation, recipe, backend, effort, (), seed, Progress(progress), started
+    )
+
+
+def with_report(result: Result, job: Job, path: StrPath | None) -> Result:
+    if path is not None and (samples := job.evaluation or job.data) is not None:
+        samples = samples.without(row for row in samples.rows if samples.name(row) in result.summary.samples.left_out)
+        some = samples.select(samples.rows[:: 1 if samples.links else -(-len(samples) // _REPORT_SAMPLES)])
+        compare_result(job.source, result, some, job.progress, own_verdict=True).save(path)
+    return result

@@ -1,0 +1,94 @@
+"""Quantize a model."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Unpack
+
+from bittrue._api.inputs import DataOptions
+from bittrue._api.jobs import open_job, with_report
+from bittrue._pipeline import conclude, run_steps
+from bittrue._plan.recipe import RecipeSource, read_recipe, with_training_options
+from bittrue._readers.models import ModelSource
+from bittrue._result import Result
+from bittrue._steps.draft import UserStep
+from bittrue._support.errors import InputError
+from bittrue._support.files import StrPath
+
+if TYPE_CHECKING:
+    import torch
+
+
+def quantize(
+    model: "ModelSource | torch.nn.Module",
+    data: Any = None,
+    *,
+    target: str = "onnxruntime",
+    effort: str = "standard",
+    weights: str | None = None,
+    activations: str | None = None,
+    min_qsnr: float | None = None,
+    skip: str | Sequence[str] = (),
+    recipe: RecipeSource | None = None,
+    steps: Sequence[UserStep] = (),
+    time_budget: float | None = None,
+    device: str | None = None,
+    eval: Any = None,
+    report: StrPath | None = None,
+    executor: Executor | None = None,
+    seed: int = 0,
+    progress: bool = False,
+    **options: Unpack[DataOptions],
+) -> Result:
+    """Quantize a model, and verify the written file on the target's real runtime.
+
+    Args:
+        model: The path of an .onnx, .tflite or .pt2 file; or an ONNX model or a PyTorch module, which is not changed.
+            Loading a .pt2 file can run code.
+        data: Typical inputs, about 100: a file, folder or glob; an array; a dict by input name; or any
+            iterable of samples or batches. Not needed with `activations="float"`.
+        target: The runtime to write for; see `targets()`.
+        effort: `"standard"`; `"fast"` for ranges and bias correction in one pass; or `"max"`, which trains each block.
+        weights: `"int8"` (the default) or another `"intN"`.
+        activations: `"int8"` (the default), another `"intN"`, `"dynamic"`, or `"float"` to quantize only weights.
+        min_qsnr: For `pow2`: give each tensor the narrowest of 8, 16 and 32 bits that beats this many decibels,
+            unless its format is stated.
+        skip: Name patterns of operators to leave in float.
+        recipe: A TOML file, or the same tables as a dict.
+        steps: Your own steps, which run last and under the guard. Each is a function that changes a `Draft`.
+        time_budget: Seconds that the effort `"max"` may train for.
+        device: Where it trains: by default where the module is, or on the CPU.
+        example: For a module, the arguments of one call, if the first sample does not show them.
+        eval: Samples to verify on. Without them, an eighth of `data` is held out.
+        state: For a streaming model, `{output: input}` or `"OUTPUT=INPUT"`. Samples are then frames in order.
+        labels: Class numbers or a label file, for `eval` if that is given and else for `data`.
+        classes: Class names in the order of the model's outputs, or a file with one on each line.
+        collate: Turns each item of an iterable into an array, a tuple or a dict of arrays.
+        report: Also write an HTML report to this file.
+        executor: A `concurrent.futures.Executor` to calibrate on. The result is the same.
+        tokenizer: For text files: a folder with tokenizer.json, or a name to fetch from Hugging Face.
+        size, crop, channels: How image files are resized, centre-cropped and coloured.
+        divisor, offset, mean, std: Samples become `(x / divisor + offset - mean) / std`.
+        seed: Decides which samples are held out.
+        progress: Show progress bars on standard error.
+
+    Raises:
+        InputError: The model, a sample or an option is at fault.
+    """
+    if callable(steps) or not all(map(callable, steps)):
+        raise InputError("Expected a list of functions as steps. Bittrue's own steps are set in the recipe.")
+    if data is None and steps:
+        raise InputError("The guard needs samples to judge your steps on. Give about 100 typical inputs as data.")
+    if data is None and eval is None and report is not None:
+        raise InputError("A report needs samples to measure on. Give some with --eval.")
+    stated = with_training_options(
+        read_recipe(recipe).with_options(weights, activations, skip, min_qsnr), time_budget, device
+    )
+    job = replace(
+        open_job(model, data, eval, options, target, effort, stated, report, seed, progress),
+        own_steps=steps,
+        executor=executor,
+    )
+    outcome, reference = run_steps(job)
+    summary, examples = conclude(outcome, reference, job.progress, job.started)
+    return with_report(Result(outcome.state, job.recipe, summary, examples, job.source.files), job, report)

@@ -1,0 +1,47 @@
+"""Run a model on its real runtime."""
+
+import os
+from pathlib import Path
+from typing import Any, Unpack
+
+from bittrue._api.inputs import DataOptions, loaded_result, sample_reader
+from bittrue._backends.deployment import Runnable
+from bittrue._backends.onnx_backend import as_runnable
+from bittrue._backends.registry import backend_for
+from bittrue._data.samples import open_samples
+from bittrue._execution.outputs import collect_outputs
+from bittrue._execution.running import open_user_model
+from bittrue._execution.session import RuntimeRefusalError
+from bittrue._readers.models import ModelSource, read_model
+from bittrue._result import Result
+from bittrue._support.arrays import Tensors
+from bittrue._support.errors import InputError
+from bittrue._support.progress import Progress
+
+
+def run(model: ModelSource | Result, data: Any, *, progress: bool = False, **options: Unpack[DataOptions]) -> Tensors:
+    """Run an ONNX or TFLite model, a result or a run file on its real runtime.
+
+    The arguments are those of `quantize`. Only the preprocessing given here is applied; to repeat that
+    of a result, pass `**result.summary.preprocessing`. For a quantized input, samples are real values and get
+    quantized, unless they have that input's integer type already.
+
+    Returns:
+        Outputs by name, in the model's own types, with samples along axis 0. An output whose shape
+        differs between samples comes as `name/0`, `name/1` and so on.
+    """
+    loaded = _open(loaded_result(model))
+    samples = open_samples(data, sample_reader(loaded.inputs, loaded.outputs, options), "the data")
+    return collect_outputs(loaded.run, samples, Progress(progress), loaded.present)
+
+
+def _open(model: ModelSource | Result) -> Runnable:
+    if isinstance(model, str | os.PathLike):
+        return backend_for(Path(model).suffix).open_file(Path(model))
+    if not isinstance(model, Result):
+        source = read_model(model)
+        return as_runnable(source.model, open_user_model(source.loadable, source.name))
+    try:
+        return model._backend.runnable(model._state)
+    except RuntimeRefusalError as error:
+        raise InputError(f"The runtime cannot load {model.summary.model}: {error}. Run it on your own.") from error

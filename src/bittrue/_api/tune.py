@@ -1,0 +1,105 @@
+"""Search for a quantized model that meets a goal."""
+
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from bittrue._api.inputs import DataOptions
+from bittrue._api.jobs import open_job, with_report
+from bittrue._plan.recipe import RecipeSource, read_recipe
+from bittrue._readers.models import ModelSource
+from bittrue._reports.board import Board
+from bittrue._result import Result
+from bittrue._support.errors import InputError, suggest
+from bittrue._support.extras import require
+from bittrue._support.files import StrPath
+from bittrue._support.threads import worker_count
+from bittrue._support.workers import open_executor
+from bittrue._tuning.goal import Goal
+from bittrue._tuning.metrics import Metric, MetricFunction
+from bittrue._tuning.strategies import NEEDS, STRATEGIES
+from bittrue._tuning.tuner import SearchOptions, Tuner
+
+if TYPE_CHECKING:
+    import torch
+
+
+def tune(
+    model: "ModelSource | torch.nn.Module",
+    data: Any,
+    eval: Any = None,
+    *,
+    max_drop: str | float | None = None,
+    max_size: str | int | None = None,
+    metric: str | MetricFunction | None = None,
+    higher_is_better: bool = True,
+    objective: str = "latency",
+    strategy: str = "sensitivity",
+    max_trials: int = 30,
+    time_budget: float | None = None,
+    workdir: StrPath | None = None,
+    tensorboard: StrPath | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    target: str = "onnxruntime",
+    effort: str = "standard",
+    weights: str | None = None,
+    activations: str | None = None,
+    skip: str | Sequence[str] = (),
+    recipe: RecipeSource | None = None,
+    report: StrPath | None = None,
+    seed: int = 0,
+    progress: bool = False,
+    **options: Unpack[DataOptions],
+) -> Result:
+    """Search for the fastest or smallest quantized model that meets a goal. Other arguments are as for `quantize`.
+
+    Args:
+        eval: Samples that a built-in metric judges on.
+        max_drop: Relative, as `"1%"` (the default), or absolute, as `0.01`. For `"sqnr"` also a level: `"30dB"`.
+        max_size: A budget in bytes, or as `"500kB"`.
+        metric: `"top1"` (the default where there are labels), another `"topK"`, `"agreement"` or `"sqnr"`; or
+            a function. That gets a callable which runs the candidate on samples, and returns a number or their scores.
+        higher_is_better: Of your own metric.
+        objective: `"latency"` or `"size"`.
+        strategy: `"sensitivity"`, `"milp"`, `"tpe"`, `"gp"`, `"random"` or `"exhaustive"`.
+        max_trials, time_budget: The search ends after so many trials or seconds.
+        workdir: A folder for the history. The same call resumes from it.
+        tensorboard: A folder for TensorBoard runs.
+        workers, scheduler, executor: Run shards and trials in so many processes, on a Dask cluster that you trust, or
+            on any `concurrent.futures.Executor`. With the last two, `workers` is the number of trials at once.
+
+    Returns:
+        The best model, whether or not it meets the goal: see `result.summary.tuning.met`.
+    """
+    goal = Goal.parse(max_drop, max_size, objective)
+    if strategy not in STRATEGIES:
+        raise InputError(f"There is no strategy {strategy!r}. {suggest(strategy, STRATEGIES)}")
+    if max_trials < 1 or (time_budget is not None and time_budget <= 0):
+        raise InputError("The search needs at least one trial, and a time budget above zero.")
+    if data is None:
+        raise InputError("Tuning needs samples to calibrate on. Give about 100 typical inputs with --data.")
+    for module, extra in NEEDS.get(strategy, ()):
+        require(module, extra, f"The strategy {strategy}")
+    board = None if tensorboard is None else Board(Path(tensorboard))
+    stated = read_recipe(recipe).with_options(weights, activations, skip, None)
+    job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress)
+    judge = Metric.parse(metric, job.evaluation, higher_is_better=higher_is_better)
+    if str(max_drop).lower().strip().endswith("db") and (judge.name != "sqnr" or judge.function):
+        raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")
+    with ExitStack() as stack:
+        pool, width = (
+            (executor, workers or worker_count())
+            if executor
+            else stack.enter_context(open_executor(workers, scheduler))
+        )
+        folder = workdir or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True)
+        )
+        search = SearchOptions(goal, judge, strategy, max_trials, time_budget, Path(folder), board, width)
+        return with_report(Tuner(replace(job, executor=pool), search).run(), job, report)

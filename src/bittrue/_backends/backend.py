@@ -1,0 +1,89 @@
+"""What the rest of Bittrue may ask of a runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable
+from bittrue._data.samples import Samples
+from bittrue._execution.running import open_user_model
+from bittrue._execution.session import Optimization, Runner, unknown_nodes
+from bittrue._graph.quantizers import Quantizer
+from bittrue._plan.plan import State
+from bittrue._plan.recipe import Recipe
+from bittrue._plan.target import Target
+from bittrue._readers.source import SourceModel
+from bittrue._support.arrays import Tensors
+from bittrue._writers.qdq import Lowering
+
+
+class Backend(ABC):
+    target: Target
+    # The steps measure a plan as QDQ on ONNX Runtime. Its integer kernels would saturate where other runtimes' do not.
+    dialect: type[Lowering] = Lowering
+    optimization: Optimization = "float"
+    warnings: tuple[str, ...] = ()  # for every summary
+
+    def require(self) -> None:  # noqa: B027 (most need nothing)
+        """Fail, before any work is done, if a library is missing."""
+
+    def prepare(
+        self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
+    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+        """The graph to plan, from the canonical one and a sample's shapes; and the quantizers taken out of it."""
+        return model, {}
+
+    def lower(self, state: State, watched: Sequence[str] = ()) -> ir.Model:
+        return self.dialect(state, watched).model
+
+    def open_reference(self, source: SourceModel) -> Runner | None:
+        """The user's model, against which errors are taken. None if the runtime lacks one of its operators."""
+        if unknown_nodes(source.model):
+            return None
+        return open_user_model(source.loadable, source.name, "float" if source.rounds else "all")
+
+    def open_baseline(self, source: SourceModel) -> Runner | None:
+        """The user's model for timing, where that is not the reference."""
+        return None
+
+    @abstractmethod
+    def build(self, state: State) -> AbstractContextManager[Artifact]:
+        """Write the model to a place of its own, which lasts for the block."""
+
+    @abstractmethod
+    def check_export(self, path: Path, protected: Sequence[Path]) -> None:
+        """Refuse a path whose side files cannot be written. Its suffix is one of the target's."""
+
+    @abstractmethod
+    def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None: ...
+
+    def side_files(self, path: Path) -> Sequence[Path]:
+        """Those that every export to this path writes."""
+        return ()
+
+    @abstractmethod
+    def runnable(self, state: State) -> Runnable: ...
+
+    def examples(self, state: State, samples: Samples) -> list[Tensors]:
+        """Inputs to keep with a result, for the self-test of its file."""
+        return []
+
+    def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:
+        """Raise anything if a run file's state cannot be exported."""
+        self.lower(state)
+
+    def layer_formats(self, state: State) -> list[dict[str, Any]]:
+        """The formats inside each operation, where Bittrue chooses them."""
+        return []
+
+    def open_file(self, path: Path) -> Runnable:
+        """Any tool's file. Only a suffix's default backend is asked, here and in `deploy_file`."""
+        raise NotImplementedError
+
+    def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:
+        """`planned` is what the file's formats suggest, for a runtime that does not tell its kernels."""
+        raise NotImplementedError

@@ -1,0 +1,51 @@
+"""What a backend gives back: a model that is written, and loaded on its runtime."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bittrue._data.inputs import ModelInput
+from bittrue._execution.session import Runner
+from bittrue._support.arrays import Array, Tensors
+from bittrue._writers.c.files import Footprint
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Counts by the runtime's own kernel names. Operators that only move data or handle sizes are left out."""
+
+    layers: int  # convolutions, matrix products and recurrent layers
+    integer_layers: int
+    integer: dict[str, int]
+    float: dict[str, int]
+    conversions: int
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The written model, loaded on its runtime."""
+
+    runner: Runner
+    runtime: str
+    kernels: Kernels
+    timed: Callable[[Tensors], Callable[[], object]] | None  # makes the call to time; None for a simulated device
+    unfused: Runner | None = None
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """The written model."""
+
+    bytes: int
+    deploy: Callable[[], Deployment]
+    footprint: Callable[[], Footprint | None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """A model for `run`, with its own types at the edges."""
+
+    inputs: list[ModelInput]
+    outputs: list[str]
+    run: Callable[[Mapping[str, Array]], dict[str, Any]]
+    present: Callable[[Tensors], Tensors] = dict  # gives outputs the axes of the written model

@@ -1,0 +1,39 @@
+"""Run an integer program, on the executor or from its file, through the interface of the user's model."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from bittrue._backends.deployment import Kernels
+from bittrue._execution.session import RuntimeRefusalError
+from bittrue._integer.executor import execute
+from bittrue._integer.program import Computation, Pool, Program, kind_name
+from bittrue._support.arrays import Array, Tensors, shape_text
+
+
+class Device:
+    def __init__(self, program: Program, run: Callable[[Mapping[str, Array]], Tensors] | None = None) -> None:
+        self.program, self.run_integers = program, run or partial(execute, program)
+
+    def quantize(self, feeds: Mapping[str, Array]) -> Tensors:
+        return {port.name: port.tensor.qparams.quantize(feeds[port.name]) for port in self.program.inputs}
+
+    def arrange(self, codes: Mapping[str, Array]) -> Tensors:
+        for port in self.program.inputs:
+            if codes[port.name].shape != port.shape:
+                raise RuntimeRefusalError(f"the input {port.name!r} is fixed at {shape_text(port.shape)}")
+        return {port.name: port.to_device(codes[port.name]) for port in self.program.inputs}
+
+    def run_codes(self, codes: Mapping[str, Array]) -> Tensors:
+        """Integers in and out, with the axes of the user's model."""
+        outputs = self.run_integers(self.arrange(codes))
+        return {port.name: port.from_device(outputs[port.name]) for port in self.program.outputs}
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        codes = self.run_codes(self.quantize(feeds))
+        return {port.name: port.tensor.qparams.dequantize(codes[port.name]) for port in self.program.outputs}
+
+    def kernels(self) -> Kernels:
+        counts = Counter(kind_name(op) for op in self.program.ops if isinstance(op, Computation | Pool))
+        layers = len(self.program.layers)
+        return Kernels(layers, layers, dict(counts.most_common()), {}, 0)

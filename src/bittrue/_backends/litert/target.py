@@ -1,0 +1,51 @@
+"""The rules of TFLite's integer kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._backends.litert.minimum_scales import with_minimum_scales
+from bittrue._graph.traits import is_op
+from bittrue._integer.support import PROGRAM_OPS
+from bittrue._numerics.formats import Format, QParams
+from bittrue._numerics.rounding import Rounding
+from bittrue._plan.plan import Mode, Plan, State
+from bittrue._plan.target import Target
+
+
+class TfliteTarget(Target):
+    def __init__(self, name: str, description: str, suffixes: tuple[str, ...]) -> None:
+        super().__init__(
+            name,
+            description,
+            suffixes,
+            integer_ops=PROGRAM_OPS,
+            modes=frozenset({Mode.INTEGER}),
+            widest_bits=16,
+            widest_weight_bits=8,
+            kernel_bits=16,
+            demands={
+                "activations.rounding": Rounding.HALF_AWAY_FROM_ZERO,
+                "weights.symmetric": True,
+                "weights.narrow": True,
+            },
+        )
+
+    def output_qparams(self, node: ir.Node, form: Format) -> QParams | None:
+        if not is_op(node, "Softmax", "Sigmoid", "Tanh"):
+            return None
+        bits = 8 if form.bits <= 8 else 16
+        unsigned = bits == 8 and not is_op(node, "Tanh")
+        form = replace(form, bits=bits, narrow=False, symmetric=not unsigned, power_of_two=False)
+        scale = np.asarray(2.0 ** (1 - bits - unsigned), np.float32)
+        return QParams(form, scale, np.asarray(-128 * unsigned, form.dtype))
+
+    def is_byte_only(self, node: ir.Node) -> bool:
+        return is_op(node, "PRelu", "HardSwish")
+
+    def reads_type_of_output(self, node: ir.Node) -> bool:
+        return True
+
+    def legalize_scales(self, state: State) -> Plan:
+        return with_minimum_scales(state)

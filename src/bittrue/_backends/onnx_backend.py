@@ -1,0 +1,58 @@
+"""What the backends that write ONNX share."""
+
+import tempfile
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+
+from bittrue._backends.backend import Backend
+from bittrue._backends.deployment import Artifact, Deployment, Runnable
+from bittrue._data.inputs import model_inputs
+from bittrue._execution.pieces import Pieces
+from bittrue._execution.session import Runner, Session
+from bittrue._graph.access import name_of
+from bittrue._graph.serial import is_huge
+from bittrue._plan.plan import State
+from bittrue._readers.onnx_file import read_onnx
+from bittrue._support.arrays import Tensors
+from bittrue._support.files import check_output
+from bittrue._writers.qdq import write_onnx
+
+
+class OnnxBackend(Backend):
+    @abstractmethod
+    def deploy(self, state: State, path: Path) -> Deployment:
+        """Load the file that was written for this state."""
+
+    @contextmanager
+    def build(self, state: State) -> Iterator[Artifact]:
+        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
+            self.export(state, (), path := Path(folder, "model.onnx"))
+            yield Artifact(sum(file.stat().st_size for file in path.parent.iterdir()), lambda: self.deploy(state, path))
+
+    def check_export(self, path: Path, protected: Sequence[Path]) -> None:
+        check_output(_weights_file(path), (), protected)
+
+    def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
+        write_onnx(self.lower(state), path, side_file=is_huge(state.model))
+
+    def runnable(self, state: State) -> Runnable:
+        with self.build(state) as written:
+            return as_runnable(state.model, written.deploy().runner)
+
+
+def as_runnable(model: ir.Model, runner: Runner) -> Runnable:
+    return Runnable(model_inputs(model), [*map(name_of, model.graph.outputs)], runner.run)
+
+
+def open_unfused(written: Path | ir.Model) -> Runner:
+    """Without fusion, the runtime may turn all weights into floats at once."""
+    has_side_file = isinstance(written, Path) and _weights_file(written).exists()
+    return Pieces(read_onnx(written).model, "none") if has_side_file else Session(written, "none")
+
+
+def _weights_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")

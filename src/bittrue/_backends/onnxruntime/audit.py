@@ -1,0 +1,60 @@
+"""Which kernels really run. Q and DQ nodes in a file prove nothing; the runtime's optimized graph does."""
+
+from collections import Counter
+from pathlib import Path
+
+import onnx_ir as ir
+
+from bittrue._backends.deployment import Kernels
+from bittrue._graph.access import all_nodes, attribute
+from bittrue._graph.traits import Kind, kind_of
+
+_INTEGER_LAYERS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
+_INTEGER_LAYERS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"}
+_FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
+_FLOAT_LAYERS |= {"LSTM", "GRU", "RNN", "MatMulNBits"}
+_CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+_LAYOUT = {"ReorderInput", "ReorderOutput", "Cast"}
+_GIVES_WHOLE_NUMBERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
+_GIVES_WHOLE_NUMBERS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+
+
+def audit(optimized_copy: Path) -> Kernels:
+    model = ir.load(optimized_copy)
+    model.graph.sort()
+    integer: Counter[str] = Counter()
+    floating: Counter[str] = Counter()
+    conversions = weightless = 0
+    fixed: set[ir.Value] = set()  # computed from constants alone
+    whole: set[ir.Value] = set()
+
+    def is_whole(value: ir.Value | None) -> bool:
+        return value is None or value in whole or bool(value.dtype and not value.dtype.is_floating_point())
+
+    for node in all_nodes(model.graph):
+        name = node.op_type
+        constants = [value.is_initializer() or value in fixed for value in node.inputs if value is not None]
+        fixed.update(node.outputs if all(constants) else ())
+        weightless += name in ("MatMul", "FusedMatMul") and not any(constants)  # as in attention
+        unpacks = name == "MatMulNBits" and attribute(node, "accuracy_level") != 4
+        quantized = (name.startswith("QLinear") or name in _INTEGER_LAYERS) and not unpacks
+        on_whole = all(map(is_whole, node.inputs[: 1 if kind_of(node) is Kind.MOVE else None]))
+        if name == "Cast":
+            gives_whole = not ir.DataType(attribute(node, "to")).is_floating_point()
+        elif name == "QGemm":
+            gives_whole = len(node.inputs) > 7 and node.inputs[7] is not None
+        else:
+            gives_whole = name.startswith("QLinear") or name in _GIVES_WHOLE_NUMBERS or on_whole
+        if gives_whole:
+            whole.update(node.outputs)
+
+        idle = kind_of(node) in (Kind.MOVE, Kind.JOIN, Kind.SHAPE, Kind.CONTROL) and "Pool" not in name
+        if name in _CONVERSIONS:
+            conversions += 1
+        elif quantized or (on_whole and "Pool" in name):
+            integer[name] += 1
+        elif not (idle or on_whole or name in _LAYOUT):
+            floating[name] += 1
+    integer_layers = sum(integer[name] for name in _INTEGER_LAYERS)
+    layers = integer_layers + sum(floating[name] for name in _FLOAT_LAYERS) - weightless
+    return Kernels(layers, integer_layers, dict(integer.most_common()), dict(floating.most_common()), conversions)

@@ -1,0 +1,48 @@
+"""Load, time and audit a file on ONNX Runtime."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import onnx_ir as ir
+
+from bittrue._backends.deployment import Deployment, Kernels, Runnable
+from bittrue._backends.onnx_backend import OnnxBackend, as_runnable, open_unfused
+from bittrue._backends.onnxruntime.audit import audit
+from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
+from bittrue._backends.onnxruntime.target import TARGET
+from bittrue._execution.running import open_user_model
+from bittrue._execution.session import Session, runtime_name
+from bittrue._plan.plan import State
+from bittrue._readers.models import read_model
+from bittrue._readers.source import SourceModel
+from bittrue._support.threads import meanwhile
+
+
+class OnnxRuntime(OnnxBackend):
+    target = TARGET
+    dialect = OnnxRuntimeLowering
+    optimization = "all"
+
+    def deploy(self, state: State, path: Path) -> Deployment:
+        return _deployed(path)
+
+    def open_file(self, path: Path) -> Runnable:
+        source = read_model(path)
+        return as_runnable(source.model, open_user_model(source.loadable, source.name))
+
+    def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:
+        return _deployed(source.loadable)
+
+
+def _deployed(written: Path | ir.Model) -> Deployment:
+    with (
+        meanwhile(lambda: open_unfused(written)) as loading,
+        tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder,
+    ):
+        session = Session(written, optimized_copy=Path(folder, "optimized.onnx"))
+        kernels = audit(Path(folder, "optimized.onnx"))
+    return Deployment(session, runtime_name(), kernels, lambda feeds: partial(session.run, feeds), loading.result())
+
+
+BACKEND = OnnxRuntime()

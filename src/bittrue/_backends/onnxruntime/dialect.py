@@ -1,0 +1,103 @@
+"""QDQ in the patterns that ONNX Runtime fuses, and its own operators where QDQ has no fast kernel."""
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._backends.onnxruntime.prequantized import unsign_saturating_weights
+from bittrue._backends.onnxruntime.products import block_product, dynamic_product, packed_blocks
+from bittrue._graph.access import name_of, sole_reader
+from bittrue._graph.layers import as_layer, weight_values
+from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._plan.plan import Mode, Placement
+from bittrue._writers.qdq import Lowering
+
+
+class OnnxRuntimeLowering(Lowering):
+    def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:
+        if placement.padding:
+            self._read_padded(node, placement.padding)
+        elif placement.mode is Mode.INTEGER:
+            _keep_bias_apart(node)
+            self._read_integers(node)
+        elif placement.mode is Mode.DYNAMIC:
+            self._compute_dynamically(node, placement)
+        elif placement.mode is Mode.PREQUANTIZED:
+            unsign_saturating_weights(self._editor, node)
+        elif kind_of(node) is Kind.LINEAR:
+            self._shield(node)
+        else:
+            super()._lower_inputs(node, placement)
+
+    def _store_weight(self, node: ir.Node, index: int) -> None:
+        name = name_of(node.inputs[index] or node)
+        if self._plan.specs[name].format.block:
+            self._multiply_blocks(node, name)
+        else:
+            super()._store_weight(node, index)
+
+    def _read_padded(self, node: ir.Node, channels: int) -> None:
+        sides, name = ((0, 0), (0, channels), (0, 0), (0, 0)), name_of(node)
+        self._packers[name_of(weight_values(node)[0])] = partial(np.pad, pad_width=sides)
+        self._read_integers(node)
+        restore = node.inputs[0].producer() if node.inputs[0] is not None else None
+        assert restore is not None
+        pads = self._editor.constant(f"{name}_pads", np.array(sides, np.int64).T.ravel())
+        codes = self._editor.before(node, "Pad", [restore.inputs[0], pads], f"{name}_padded")
+        node.replace_input_with(
+            0, self._editor.before(node, "DequantizeLinear", [codes, *restore.inputs[1:]], f"{name}_padded_dq")
+        )
+
+    def _compute_dynamically(self, node: ir.Node, placement: Placement) -> None:
+        layer = as_layer(node)
+        assert layer is not None
+        name = name_of(layer.weight)
+        if self._plan.specs[name].format.block:
+            self._multiply_blocks(node, name)
+            return
+        weights, qparams = self._stored_codes(node, name, np.dtype(np.int8)), self._plan.specs[name].fitted
+        first, self._scales[name] = dynamic_product(self._editor, layer, weights, qparams, by_row=placement.by_row)
+        self.nodes[layer.name] = first
+
+    def _multiply_blocks(self, node: ir.Node, name: str) -> None:
+        layer = as_layer(node)
+        assert layer is not None
+        self._packers[name] = partial(packed_blocks, self._plan.specs[name].format)
+        self._stored[name] = self._editor.constant(f"{name}_q", self._integers(name))
+        block_product(
+            self._editor,
+            layer,
+            self._stored[name],
+            self._plan.specs[name].fitted,
+            dynamic=self._plan.mode(layer.name) is Mode.DYNAMIC,
+        )
+
+    def _shield(self, layer: ir.Node) -> None:
+        """Keep a float layer float.
+
+        The runtime quantizes, per tensor and without the pair bound, any layer that reads a DequantizeLinear,
+        also through operators that only move data. It does not recognise the same arithmetic spelt out.
+        """
+        reader, source = layer, layer.inputs[0]
+        while source is not None and source.name not in self._codes:
+            producer = source.producer()
+            if producer is None or kind_of(producer) is not Kind.MOVE:
+                return
+            reader, source = producer, producer.inputs[0]
+        if source is not None:
+            name = name_of(source)
+            steps = self._editor.before(reader, "Cast", [self._codes[name]], f"{name}_cast", to=ir.DataType.FLOAT)
+            reader.replace_input_with(0, self._rescale(reader, steps, name, self._plan.specs[name].fitted, ()))
+
+
+def _has_dynamic_length(value: ir.Value) -> bool:
+    """With two unknown sizes the runtime leaves a MatMul alone, and fuses its bias with what follows."""
+    return value.shape is not None and sum(not isinstance(size, int) for size in value.shape) > 1
+
+
+def _keep_bias_apart(node: ir.Node) -> None:
+    """Where shapes are static, the runtime merges a MatMul and an Add into a Gemm that it runs in float."""
+    adder = sole_reader(node.outputs[0]) if is_op(node, "MatMul") else None
+    if adder is not None and is_op(adder, "Add") and not _has_dynamic_length(adder.outputs[0]):
+        adder.op_type = "Sum"

@@ -1,0 +1,79 @@
+"""Products that are not QDQ patterns. The node itself becomes the last step, and so keeps its result."""
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._graph.access import attribute, input_at
+from bittrue._graph.editing import Editor, become
+from bittrue._graph.layers import Layer
+from bittrue._numerics.formats import Format, QParams
+from bittrue._support.arrays import Array
+
+_RUNTIME_DOMAIN = "com.microsoft"
+_QUIETEST_ROW = 1e-20
+_IN_INTEGER = 4  # the kernel then scales each block of its input to 8 bits, and is up to three times as fast
+
+
+def dynamic_product(
+    editor: Editor, layer: Layer, weights: ir.Value, qparams: QParams, *, by_row: bool
+) -> tuple[ir.Node, ir.Value]:
+    """The pattern that the runtime fuses into one kernel. Gives its first node, and the weights' scales."""
+    node, name, source, bias = layer.node, layer.name, layer.input, input_at(layer.node, 2)
+    shape = [-1, *[1] * (-1 - layer.channel_axis)]
+
+    def add(op_type: str, what: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
+        return editor.before(node, op_type, inputs, f"{name}_{what}", **attributes)
+
+    def number(what: str, values: Array) -> ir.Value:
+        return editor.constant(f"{name}_{what}", values)
+
+    first = None
+    if by_row:  # the kernel has one range for all rows, so each is brought to the same one
+        sizes = add("Abs", "sizes", source)
+        peaks = add("ReduceMax", "peaks", sizes, number("axis", np.array([-1])))
+        peaks = add("Max", "row_scale", peaks, number("floor", np.array(_QUIETEST_ROW, np.float32)))
+        first, source = sizes.producer(), add("Mul", "levelled", source, add("Reciprocal", "row_gain", peaks))
+    measure = ir.node("DynamicQuantizeLinear", [source], num_outputs=3, name=editor.node_names.fresh(f"{name}_range"))
+    for value, what in zip(measure.outputs, ("q", "scale", "zero_point"), strict=True):
+        value.name = editor.value_names.fresh(f"{name}_input_{what}")
+    node.prepend(measure)
+    codes, scale, zero_point = measure.outputs
+    weights = add("Transpose", "weights", weights) if attribute(node, "transB") else weights
+    op_type, attributes = ("ConvInteger", dict(node.attributes)) if layer.is_convolution else ("MatMulInteger", {})
+    sums = add("Cast", "cast", add(op_type, "sums", codes, weights, zero_point, **attributes), to=ir.DataType.FLOAT)
+    scales = number("weight_scale", qparams.scale.reshape(shape) if qparams.scale.ndim else qparams.scale)
+    operands = [sums, add("Mul", "scale", scale, scales)]
+    operands = [add("Mul", "product", *operands), peaks] if by_row else operands
+    if bias is None:
+        become(node, "Mul", *operands)
+    else:
+        become(
+            node,
+            "Add",
+            add("Mul", "result", *operands),
+            add("Reshape", "bias", bias, number("bias_shape", np.array(shape))),
+        )
+    return first or measure, scales
+
+
+def packed_blocks(form: Format, codes: Array) -> Array:
+    """[output, block, byte], unsigned, with the earlier of two int4 weights in the lower half."""
+    assert form.block is not None
+    rows = codes if form.axis == 1 else codes.T
+    unsigned = np.pad(rows, ((0, 0), (0, -rows.shape[1] % form.block))).view(np.uint8) + np.uint8(-form.lowest)
+    packed = unsigned if form.bits == 8 else unsigned[:, 0::2] | unsigned[:, 1::2] << 4
+    return np.ascontiguousarray(packed).reshape(len(rows), -1, form.block * form.bits // 8)
+
+
+def block_product(editor: Editor, layer: Layer, weights: ir.Value, qparams: QParams, *, dynamic: bool) -> None:
+    """With 8 bits, the kernel is tens of times slower unless it is dynamic."""
+    node, form, bias = layer.node, qparams.format, input_at(layer.node, 2)
+    scales = editor.constant(
+        f"{layer.name}_scales", np.ascontiguousarray(qparams.scale if form.axis == 1 else qparams.scale.T)
+    )
+    sizes = {"K": layer.input_channels, "N": layer.output_channels, "bits": form.bits, "block_size": form.block or 0}
+    sizes |= {"accuracy_level": _IN_INTEGER} if dynamic or form.bits == 8 else {}
+    become(node, "MatMulNBits", layer.input, weights, scales, *([] if bias is None else [None, None, bias]))
+    node.domain, editor.model.opset_imports[_RUNTIME_DOMAIN] = _RUNTIME_DOMAIN, 1
+    for name, size in sizes.items():
+        node.attributes.add(ir.AttrInt64(name, size))

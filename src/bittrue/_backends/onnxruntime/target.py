@@ -1,0 +1,53 @@
+"""What ONNX Runtime has integer kernels for."""
+
+from dataclasses import replace
+
+from bittrue._graph.layers import Layer
+from bittrue._graph.traits import RESHAPES
+from bittrue._numerics.formats import Format
+from bittrue._numerics.pairs import PAIR_LIMIT
+from bittrue._numerics.rounding import Rounding
+from bittrue._plan.plan import Mode, Placement
+from bittrue._plan.recipe import Activations, Weights
+from bittrue._plan.target import Target
+
+# On smaller pictures the Pad costs what the kernel gains. Tried on MNIST CNN and the ImageNet classifiers.
+_SMALLEST_PADDED_SIDE = 32
+
+
+class _OnnxRuntime(Target):
+    def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
+        has_kernel = not layer.is_convolution and form.symmetric and form.bits in (4, 8)
+        if block and has_kernel and form.axis is not None and placement.mode is not Mode.INTEGER:
+            return replace(form, axis=1 - form.axis, block=block, narrow=False, pair_limit=None)
+        return replace(form, pairs_by_position=placement.padding > 0 and form.pair_limit is not None)
+
+    def channel_padding(self, layer: Layer, weights: Weights, activations: Activations) -> int:
+        """The direct kernel takes inputs in fours and outputs in eights. The other copies every patch first."""
+        shape, area = layer.weights.shape, (layer.input.shape or ())[2:]
+        fused = max(weights.bits or 0, activations.bits or 0) <= self.kernel_bits and weights.symmetric
+        small = all(isinstance(size, int) and size < _SMALLEST_PADDED_SIDE for size in area)
+        if not fused or layer.is_transposed or len(shape) != 4 or layer.groups > 1 or small:
+            return 0
+        pays = shape[0] % 8 == 0 and shape[0] >= 16 and shape[1] >= 3 and shape[2] * shape[3] > 1
+        return int(-shape[1] % 4) if pays else 0
+
+
+TARGET = _OnnxRuntime(
+    name="onnxruntime",
+    description="ONNX Runtime on a CPU: unsigned activations and pair-bounded weights, in QDQ form",
+    suffixes=(".onnx",),
+    integer_ops=frozenset(
+        {"Conv", "Gemm", "MatMul", "Add", "Mul", "Concat", "Sigmoid", "LeakyRelu"}
+        | {"AveragePool", "GlobalAveragePool", "MaxPool", "Resize", "DepthToSpace", "SpaceToDepth"}
+        | {*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Split", "Gather"}
+    ),
+    modes=frozenset({Mode.INTEGER, Mode.DYNAMIC, Mode.WEIGHTS, Mode.FLOAT}),
+    widest_bits=16,
+    widest_weight_bits=16,
+    kernel_bits=8,
+    demands={"activations.rounding": Rounding.HALF_EVEN},
+    signed_activations=False,  # signed ones leave many convolutions on float kernels
+    pair_limit=PAIR_LIMIT,
+    float_output_ops=frozenset({"Gemm", "MatMul"}),
+)

@@ -1,0 +1,41 @@
+"""Load, time and audit a file on OpenVINO."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from bittrue._backends.deployment import Deployment
+from bittrue._backends.onnx_backend import OnnxBackend, open_unfused
+from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
+from bittrue._backends.openvino.runtime import Compiled, openvino, openvino_name
+from bittrue._backends.openvino.target import TARGET
+from bittrue._execution.session import Runner
+from bittrue._graph import serial
+from bittrue._graph.access import name_of
+from bittrue._plan.plan import State
+from bittrue._readers.source import SourceModel
+
+
+class OpenVino(OnnxBackend):
+    target = TARGET
+    dialect = OnnxRuntimeLowering  # so that the file runs well there too
+
+    def require(self) -> None:
+        openvino()
+
+    def deploy(self, state: State, path: Path) -> Deployment:
+        model = Compiled(path, [*map(name_of, state.model.graph.outputs)])
+        return Deployment(
+            model, openvino_name(), model.kernels(), lambda feeds: partial(model.run, feeds), open_unfused(path)
+        )
+
+    def open_baseline(self, source: SourceModel) -> Runner:
+        outputs = [*map(name_of, source.model.graph.outputs)]
+        if isinstance(source.loadable, Path):
+            return Compiled(source.loadable, outputs)
+        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
+            serial.save(source.loadable.clone(), path := Path(folder, "float.onnx"))
+            return Compiled(path, outputs)
+
+
+BACKEND = OpenVino()

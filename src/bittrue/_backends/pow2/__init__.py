@@ -1,0 +1,1 @@
+"""Power-of-two fixed point in C."""

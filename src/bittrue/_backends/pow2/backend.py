@@ -1,0 +1,46 @@
+"""Q formats: one power-of-two scale for each tensor, whose width can be chosen by its error."""
+
+from typing import Any
+
+from bittrue._backends.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
+from bittrue._backends.layer_formats import layer_formats
+from bittrue._backends.program_backend import ProgramBackend
+from bittrue._integer.arithmetic import FixedPoint
+from bittrue._integer.support import PROGRAM_OPS
+from bittrue._numerics.formats import Format
+from bittrue._plan.plan import Mode, State
+
+
+class _Rules(FixedPointTarget):
+    def check_min_qsnr(self) -> None:
+        """Every operation takes any mix of widths."""
+
+    def bias_format(self, *, per_channel: bool) -> Format:
+        return Format(32, power_of_two=True)
+
+
+class Pow2(ProgramBackend):
+    target = _Rules(
+        name="pow2",
+        description="Q formats of 8, 16 or 32 bits, rescaled by shifts",
+        suffixes=(".c",),
+        integer_ops=PROGRAM_OPS,
+        modes=frozenset({Mode.INTEGER}),
+        widest_bits=32,
+        widest_weight_bits=32,
+        kernel_bits=32,
+        demands={
+            **DEMANDS,
+            "activations.power_of_two": True,
+            "weights.power_of_two": True,
+            "weights.granularity": "tensor",
+        },
+        defaults={**DEFAULTS, "weights.narrow": False},
+    )
+    arithmetic = FixedPoint(15)
+
+    def layer_formats(self, state: State) -> list[dict[str, Any]]:
+        return layer_formats(self.program(state), q_formats=True)
+
+
+BACKEND = Pow2()

@@ -1,0 +1,31 @@
+"""The table of targets."""
+
+from importlib import import_module
+
+from bittrue._backends.backend import Backend
+from bittrue._readers.source import SourceModel
+from bittrue._support.errors import InputError, suggest
+
+# Each names a folder, whose backend.py has a `BACKEND`. The first that writes a suffix is the default for it.
+_FOLDERS = ("onnxruntime", "openvino", "tensorrt", "litert", "tflite_micro", "pow2", "sq8")
+
+BACKENDS: dict[str, Backend] = {
+    backend.target.name: backend
+    for backend in (import_module(f"{__package__}.{folder}.backend").BACKEND for folder in _FOLDERS)
+}
+
+
+def find_backend(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise InputError(f"There is no target {name!r}. {suggest(name, BACKENDS)}")
+    return BACKENDS[name]
+
+
+def backend_for(suffix: str) -> Backend:
+    backends = list(BACKENDS.values())
+    return next((backend for backend in backends if suffix.lower() in backend.target.suffixes), backends[0])
+
+
+def native_backend(source: SourceModel) -> Backend:
+    """The one on whose runtime the user's file runs as it is."""
+    return backend_for(source.tflite.suffix if source.tflite else ".onnx")

@@ -1,0 +1,1 @@
+"""Symmetric int8 in C."""

@@ -1,0 +1,26 @@
+"""No zero points, and multipliers of one byte."""
+
+from bittrue._backends.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
+from bittrue._backends.program_backend import ProgramBackend
+from bittrue._integer.arithmetic import FixedPoint
+from bittrue._integer.support import PROGRAM_OPS
+from bittrue._plan.plan import Mode
+
+
+class Sq8(ProgramBackend):
+    target = FixedPointTarget(
+        name="sq8",
+        description="symmetric 8 bits, rescaled by a byte and a shift",
+        suffixes=(".c",),
+        integer_ops=PROGRAM_OPS,
+        modes=frozenset({Mode.INTEGER}),
+        widest_bits=8,
+        widest_weight_bits=8,
+        kernel_bits=8,
+        demands=DEMANDS,
+        defaults=DEFAULTS,
+    )
+    arithmetic = FixedPoint(8)
+
+
+BACKEND = Sq8()

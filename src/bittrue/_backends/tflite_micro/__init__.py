@@ -1,0 +1,1 @@
+"""TFLite Micro, and C with the same bits."""

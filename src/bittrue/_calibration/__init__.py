@@ -1,0 +1,1 @@
+"""Passes over the calibration samples: the statistics collector and the sequential walk."""

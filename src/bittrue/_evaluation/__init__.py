@@ -1,0 +1,1 @@
+"""Error against the float model: during the steps, tensor by tensor, and of the written file."""

@@ -1,0 +1,1 @@
+"""Run any graph, or a piece of one, on ONNX Runtime. Every measurement before the final one is made here."""

@@ -1,0 +1,128 @@
+"""ONNX Runtime sessions. Each runs on one thread; callers work on several samples at once."""
+
+import errno
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import onnx_ir as ir
+
+from bittrue._graph import serial
+from bittrue._graph.access import all_nodes, name_of, reads, subgraphs
+from bittrue._support.arrays import Array
+from bittrue._support.errors import one_line
+from bittrue._support.threads import first_call_alone
+
+# "all" is what a user's session does. "float" keeps the runtime from fusing or adding quantizers.
+Optimization = Literal["all", "float", "none"]
+
+# Larger models go through a file with side data, which the runtime maps instead of copying.
+_IN_MEMORY_BYTES = 16 << 20
+
+
+class RuntimeRefusalError(Exception):
+    """The runtime could not load or run a model. Whether that is the user's fault depends on the model."""
+
+
+class Runner(Protocol):
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]: ...
+
+
+class FunctionRunner:
+    def __init__(self, run: Callable[[Mapping[str, Array]], dict[str, Any]]) -> None:
+        self._run = run
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        return self._run(feeds)
+
+
+@functools.cache
+def runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def runtime_name() -> str:
+    return f"ONNX Runtime {runtime().__version__}"
+
+
+class Session:
+    def __init__(
+        self,
+        model: ir.Model | Path,
+        optimization: Optimization = "all",
+        optimized_copy: Path | None = None,
+        *,
+        frugal: bool = False,
+    ) -> None:
+        """A `frugal` session gives its working memory back after each run."""
+        ort = runtime()
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # failures come back as exceptions
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = not frugal and optimization != "none"
+        if optimization == "none":
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        elif optimization == "float":
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if optimized_copy is not None:
+            options.optimized_model_filepath = str(optimized_copy)
+            side_file = f"{optimized_copy.name}.data"
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", side_file)
+
+        source: str | bytes
+        if isinstance(model, Path):
+            source = str(model)
+        elif serial.constant_bytes(model) <= _IN_MEMORY_BYTES:
+            source = ir.serde.serialize_model(model).SerializeToString()
+        else:
+            self._folder = tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True)
+            source = str(Path(self._folder.name, "model.onnx"))
+            serial.save(model.clone(), Path(source), side_file=True)  # saving swaps tensors, and threads share it
+        try:
+            self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=0)
+        except Exception as error:  # the runtime's exceptions share no narrower base
+            if optimized_copy is not None and Session(model, optimization):  # so only the writing failed
+                raise OSError(errno.ENOSPC, "The runtime could not write its copy of the model") from error
+            raise RuntimeRefusalError(one_line(error)) from error
+        self._inputs = [value.name for value in self._session.get_inputs()]
+        self._outputs: list[str] = [value.name for value in self._session.get_outputs()]
+
+    @first_call_alone
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        """Outputs by name. One of sequence type comes as a list of arrays."""
+        try:
+            results = self._session.run(self._outputs, {name: feeds[name] for name in self._inputs})
+        except Exception as error:
+            raise RuntimeRefusalError(one_line(error)) from error
+        return dict(zip(self._outputs, results, strict=True))
+
+
+def unknown_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes for which the runtime has no kernel, such as a user's custom operators."""
+    from onnx import defs
+
+    unusual = [node for node in all_nodes(model.graph) if not defs.has(node.op_type, node.domain)]
+    if not unusual:
+        return []
+    kernels = runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    known = {(kernel.domain, kernel.op_name) for kernel in kernels}
+    return [node for node in unusual if (node.domain, node.op_type) not in known]
+
+
+def uncomputable(model: ir.Model) -> set[str]:
+    """The tensors that cannot be had without running an unknown node."""
+    unknown = set(unknown_nodes(model))
+    blocked: set[ir.Value] = set()
+    for owner in model.graph if unknown else ():
+        inside = [owner, *(node for body in subgraphs(owner) for node in all_nodes(body))]
+        if not unknown.isdisjoint(inside) or not blocked.isdisjoint(reads(owner)):
+            blocked.update(value for node in inside for value in node.outputs)
+            blocked.update(value for node in inside[1:] if node.graph for value in node.graph.inputs)
+    return set(map(name_of, blocked))

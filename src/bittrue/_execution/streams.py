@@ -1,0 +1,79 @@
+"""Run a streaming model, whose state outputs are fed back with the next frame."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bittrue._data.columns import Column, Spool
+from bittrue._data.samples import Batch, Samples
+from bittrue._execution.running import run_batch
+from bittrue._execution.session import Runner
+from bittrue._support.arrays import Array, Tensors, shape_text
+from bittrue._support.errors import InputError
+from bittrue._support.progress import Progress
+
+_Run = Callable[[Mapping[str, Array]], dict[str, Any]]
+
+
+class Stream:
+    """Each model carries its own state, so that errors build up as they will in use.
+
+    Where a clip starts or frames are missing, the batch's own state is used. Without state, this does nothing.
+    """
+
+    def __init__(self, run: _Run, samples: Samples) -> None:
+        self._run, self._samples = run, samples
+        self._state: Tensors = {}
+        self._next_row: int | None = None
+
+    def runner(self, batch: Batch) -> _Run:
+        """To be called once, with the batch's feeds."""
+        if not self._samples.links:
+            return self._run
+        row = batch.rows[0]
+        state = self._state if row == self._next_row and not self._samples.starts_clip(row) else {}
+
+        def run(feeds: Mapping[str, Array]) -> dict[str, Any]:
+            outputs = self._run({**feeds, **state})
+            self._state = {name: outputs[output] for output, name in self._samples.links.items() if output in outputs}
+            self._next_row = batch.rows[-1] + 1
+            self._check_state()
+            return outputs
+
+        return run
+
+    def _check_state(self) -> None:
+        outputs = {name: output for output, name in self._samples.links.items()}
+        for model_input in self._samples.inputs:
+            state = self._state.get(model_input.name)
+            if state is not None and not (model_input.accepts(state.shape) and model_input.dtype == state.dtype):
+                raise InputError(
+                    f"The output {outputs[model_input.name]!r} ({shape_text(state.shape)}, {state.dtype}) "
+                    f"does not fit the model's {model_input} of {model_input.dtype}. Check the pairs of --state."
+                )
+
+
+def with_float_state(samples: Samples, reference: Runner | None, progress: Progress) -> Samples:
+    """Record the state that the float model has at each frame. Frames can then be used in any order."""
+    if not samples.links:
+        return samples
+    if reference is None:
+        raise InputError("State cannot be fed back through an operator that ONNX Runtime lacks. Drop --state.")
+    spools = {name: Spool() for name in samples.links.values()}
+    places: dict[int, int] = {}
+
+    def record(feeds: Mapping[str, Array]) -> dict[str, Any]:
+        for name, spool in spools.items():
+            spool.append(feeds[name])
+        return reference.run(feeds)
+
+    stream = Stream(record, samples)
+    for batch in progress.track(samples.batches(), "Carrying state", len(samples)):
+        places[batch.rows[0]] = len(places)
+        run_batch(stream.runner(batch), batch)
+
+    def column(spool: Spool) -> Column:
+        return Column(len(spool), lambda row: np.asarray(spool[places[row]]), samples.name)
+
+    return samples.with_columns({name: column(spool) for name, spool in spools.items()})

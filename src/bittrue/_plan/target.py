@@ -1,0 +1,133 @@
+"""What planning needs to know of a runtime. Each backend fills this in, and overrides the rules in which it differs."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from bittrue._graph.layers import Layer
+from bittrue._numerics.formats import Format, QParams
+from bittrue._plan.plan import Mode, Placement, Plan, State
+from bittrue._plan.recipe import Activations, Weights
+from bittrue._support.errors import InputError
+
+_Settings = TypeVar("_Settings", Weights, Activations)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    description: str
+    suffixes: tuple[str, ...]
+    integer_ops: frozenset[str]
+    modes: frozenset[Mode]  # in which a layer can run
+    widest_bits: int  # of activations
+    widest_weight_bits: int
+    kernel_bits: int  # wider formats are stored as integers but computed in float
+    demands: Mapping[str, object]  # recipe keys that have only one value here
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    signed_activations: bool = True
+    pair_limit: int | None = None
+    float_output_ops: frozenset[str] = frozenset()  # integer kernels that can also give floats, at no cost in speed
+
+    @property
+    def integer_only(self) -> bool:
+        return Mode.FLOAT not in self.modes
+
+    def activation_format(self, settings: Activations, node: str) -> Format:
+        settings = self._conformed(settings, "activations", node)
+        bits = self._bits(settings, "activations", self.widest_bits, node)
+        symmetric = settings.symmetric or (self.integer_only and bits > 8)
+        return Format(
+            bits, self.signed_activations, symmetric, settings.narrow, settings.power_of_two, settings.rounding
+        )
+
+    def weight_format(self, settings: Weights, axis: int | None, node: str, *, multiplied_in_pairs: bool) -> Format:
+        settings = self._conformed(settings, "weights", node)
+        bits = self._bits(settings, "weights", self.widest_weight_bits, node)
+        # Asymmetric weights are unsigned, and the kernel for those does not saturate.
+        bounded = multiplied_in_pairs and settings.symmetric and bits == self.kernel_bits
+        # Among a few codes, one more counts.
+        narrow = settings.narrow if "narrow" in settings.model_fields_set else bits >= 8
+        return Format(
+            bits,
+            signed=settings.symmetric,
+            symmetric=settings.symmetric,
+            narrow=narrow and settings.symmetric,
+            power_of_two=settings.power_of_two,
+            rounding=settings.rounding,
+            axis=axis if settings.granularity == "channel" else None,
+            pair_limit=self.pair_limit if bounded else None,
+        )
+
+    # The rules below are what most runtimes follow.
+
+    def check_min_qsnr(self) -> None:
+        """The recipe asks for each tensor's width to be chosen by its error."""
+        raise InputError(f"{self.name} cannot choose a width for each tensor. Drop min_qsnr, or use the target pow2.")
+
+    def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
+        """The format as the layer's kernel takes it. `block` is the size of blocks, if it has any; 0 for none."""
+        return form
+
+    def bias_format(self, *, per_channel: bool) -> Format | None:
+        """None leaves the bias in float."""
+        return Format(32, axis=0 if per_channel else None)
+
+    def input_format(self, form: Format, reader: ir.Node) -> Format:
+        """The format of a calibrated activation, as this reader's kernel needs it."""
+        return form
+
+    def output_qparams(self, node: ir.Node, form: Format) -> QParams | None:
+        """Where the node's kernel dictates them."""
+        return None
+
+    def is_byte_only(self, node: ir.Node) -> bool:
+        """Whether its kernel takes no activation wider than 8 bits."""
+        return False
+
+    def reads_type_of_output(self, node: ir.Node) -> bool:
+        """Whether its inputs must have the integer type of its output."""
+        return False
+
+    def channel_padding(self, layer: Layer, weights: Weights, activations: Activations) -> int:
+        """How many input channels of zeros get the layer a faster kernel."""
+        return 0
+
+    def quantizes_result(self, result: ir.Value, *, read_as_integer: bool) -> bool:
+        """Of a layer that could also give floats."""
+        return read_as_integer
+
+    def place_leftover(self, node: ir.Node, in_integer: Collection[ir.Value]) -> Placement | None:
+        """For a node that would stay in float."""
+        return None
+
+    def legalize_scales(self, state: State) -> Plan:
+        """After calibration, and before weights are fitted."""
+        return state.plan
+
+    def _conformed(self, settings: _Settings, table: str, node: str) -> _Settings:
+        changes = {}
+        for key, value in {**self.defaults, **self.demands}.items():
+            if not key.startswith(table):
+                continue
+            setting = key.removeprefix(f"{table}.")
+            if setting not in settings.model_fields_set:
+                changes[setting] = value
+            elif key in self.demands and getattr(settings, setting) != value:
+                asked, given = (str(one).lower() for one in (getattr(settings, setting), value))
+                raise InputError(
+                    f"{self.name} has {key} = {given}, but the recipe asks for {asked} at {node}. Remove {key}."
+                )
+        if settings.min_qsnr is not None:
+            self.check_min_qsnr()
+        return settings.model_copy(update=changes)
+
+    def _bits(self, settings: Weights | Activations, what: str, widest: int, node: str) -> int:
+        if settings.bits is None or settings.bits > widest:
+            raise InputError(
+                f"{self.name} cannot hold {settings.format} {what} (at {node}). "
+                f"Choose int2 to int{widest}{'' if self.integer_only else ', or float'}."
+            )
+        return settings.bits

@@ -1,0 +1,105 @@
+"""Assemble the summary of a finished run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from bittrue._data.splits import Splits
+from bittrue._evaluation.noise import Stage
+from bittrue._evaluation.verification import Verification
+from bittrue._execution.session import runtime_name
+from bittrue._graph.watching import cache_outputs
+from bittrue._plan.plan import Origin, State
+from bittrue._plan.specs import Terms
+from bittrue._readers.source import SourceModel
+from bittrue._reports import figures, warnings
+from bittrue._reports.summary import SampleCounts, Size, Summary
+from bittrue._support.errors import counted
+from bittrue._writers.c.files import Footprint
+
+
+@dataclass(frozen=True)
+class Written:
+    bytes: int
+    verification: Verification | None  # None if the runtime cannot run the model
+    footprint: Footprint | None
+    warnings: tuple[str, ...]  # of its backend
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of the steps, or of training."""
+
+    source: SourceModel
+    terms: Terms
+    effort: str
+    splits: Splits | None
+    state: State
+    stages: list[Stage]
+    changed_outputs: Mapping[str, float]  # SQNR of the canonical float graph, where it differs
+
+
+def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
+    splits, verification = run.splits, written.verification
+    comparison = verification and verification.comparison
+    samples = SampleCounts()
+    if splits is not None:
+        calibrated, verified = len(splits.calibration or ()), len(splits.verification) if comparison else 0
+        guarding = len(splits.guard or ()) if splits.guard_held_out else 0
+        samples = SampleCounts(calibrated, verified, splits.held_out, splits.left_out, guarding)
+    size = Size(run.source.size, written.bytes, figures.integer_weight_share(run.state))
+    return Summary(
+        model=run.source.name,
+        target=run.terms.target.name,
+        runtime=verification.runtime if verification else runtime_name(),
+        effort=run.effort,
+        weights=run.terms.recipe.weights.description,
+        activations=run.terms.recipe.activations.description,
+        preprocessing=splits.verification.preprocessing.to_dict() if splits else {},
+        samples=samples,
+        outputs=figures.output_qualities(comparison) if comparison else {},
+        accuracy=figures.accuracy_of(comparison) if comparison else None,
+        size=size,
+        speed=figures.speed_of(verification) if verification else None,
+        kernels=verification.kernels if verification else None,
+        left_in_float=figures.left_in_float(run.state),
+        warnings=list(_warnings(run, written, samples, size)),
+        seconds=seconds,
+        stages=run.stages,
+        footprint=written.footprint,
+    )
+
+
+def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size) -> Iterator[str]:
+    verification = written.verification
+    if not size.integer_weight_share:
+        yield "Nothing was quantized: the model has no float weights, or all of them were skipped."
+    if verification is None:
+        yield (
+            "The result was not verified, because ONNX Runtime has no kernel for an operator of the model. "
+            "Layers after that operator could not be calibrated. Test the file on your own runtime."
+        )
+    elif run.splits is None:
+        yield "Accuracy and speed were not measured, because there were no samples. Add --eval."
+    for name, decibels in run.changed_outputs.items():
+        yield (
+            f"Output {name!r} already differs ({decibels:.0f} dB) after conversion to ONNX opset 21 and float32, "
+            "before any quantization. Export the model again at that opset."
+        )
+    yield from written.warnings
+    specs = run.state.plan.specs
+    if again := [name for name in run.terms.quantizers if name in specs and specs[name].origin is Origin.OBSERVED]:
+        yield (
+            f"{counted(len(again), 'tensor')} came quantized in a form that {run.terms.target.name} cannot keep, "
+            "and had to be quantized again. Start from the float model if you have it."
+        )
+    yield from warnings.sample_warnings(samples)
+    if run.splits is not None:
+        yield from warnings.preprocessing_warnings(run.splits)
+    if verification is not None and size.integer_weight_share:
+        carried = [*(run.splits.verification.links if run.splits else ()), *cache_outputs(run.state.model)]
+        yield from warnings.verification_warnings(
+            run.state, verification, carried, integer_only=run.terms.target.integer_only
+        )
+        integer = verification.kernels.integer_layers > 0
+        if not run.terms.target.integer_only:  # a phone's speed cannot be told from this machine's
+            yield from warnings.benefit_warnings(size, figures.speed_of(verification), computes_in_integer=integer)

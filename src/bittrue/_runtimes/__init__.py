@@ -1,1 +1,0 @@
-"""Run, tap, time and audit a model on its real runtime."""
