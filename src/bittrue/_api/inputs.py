@@ -118,12 +118,12 @@ def _open_sources(
     reader: SourceReader, data: Any, evaluation: Any, labels: LabelsOption
 ) -> tuple[Samples | None, Samples | None]:
     if evaluation is None:
-        return open_samples(data, reader, "the data", labels), None
-    calibration = None if data is None else open_samples(data, reader, "the data")
+        return open_samples(data, reader, "the data", labels, store=True), None
+    calibration = None if data is None else open_samples(data, reader, "the data", store=True)
     # A scalar such as a sample rate is given once, and serves both.
     columns = calibration.columns if calibration else {}
     constants = {name: column for name, column in columns.items() if column.length is None}
-    return calibration, open_samples(evaluation, reader, "the eval data", labels, constants)
+    return calibration, open_samples(evaluation, reader, "the eval data", labels, constants, store=True)
 
 
 def loaded_result(model: Any) -> Any:

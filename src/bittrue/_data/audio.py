@@ -70,7 +70,7 @@ def audio_column(paths: Sequence[Path], model_input: ModelInput, *, in_frames: b
         return np.reshape(clip if time_axis == 0 else clip.T, shape)
 
     starts = frozenset(index for index, (_, start) in enumerate(pieces) if in_frames and not start)
-    return Column(len(pieces), read, name, starts=starts, sample_rate=next(iter(first_of_rate)))
+    return Column(len(pieces), read, name, starts=starts, sample_rate=next(iter(first_of_rate)), decodes=True)
 
 
 @contextmanager

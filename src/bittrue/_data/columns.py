@@ -23,6 +23,7 @@ class Column:
     images: bool = False
     starts: frozenset[int] = frozenset()  # the first frame of each clip
     sample_rate: int | None = None
+    decodes: bool = False  # each read decodes a file
 
 
 def constant_column(value: Array, name: str) -> Column:
@@ -39,18 +40,18 @@ class ArrayReader:
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()  # guards the file's position
         weakref.finalize(self, _close, stream)
 
     def read(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-        with self._lock:
+        with self.lock:
             self._stream.seek(offset)
             content = self._stream.read(math.prod(shape) * dtype.itemsize)
         return np.frombuffer(content, dtype).reshape(shape)
 
 
 class Spool:
-    """Arrays set aside in a temporary file, which the system removes however the process ends."""
+    """Arrays in a temporary file, which the system removes however the process ends."""
 
     def __init__(self) -> None:
         self._stream = tempfile.TemporaryFile(prefix="bittrue-")  # noqa: SIM115 (the reader closes it)
@@ -68,11 +69,13 @@ class Spool:
 
     def append(self, array: Array) -> None:
         try:
-            self._entries.append((self._stream.seek(0, 2), array.shape, array.dtype))
-            self._stream.write(array.tobytes())
-            self._stream.flush()
+            with self._reader.lock:
+                offset = self._stream.seek(0, 2)
+                self._stream.write(array.tobytes())
+                self._stream.flush()
+                self._entries.append((offset, array.shape, array.dtype))
         except OSError as error:
             raise InputError(
-                f"Cannot set samples aside in {tempfile.gettempdir()}: {one_line(error)}. "
+                f"Cannot store samples in {tempfile.gettempdir()}: {one_line(error)}. "
                 "Free some space, point TMPDIR elsewhere, or give fewer samples."
             ) from error

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from bittrue._data.columns import Column
 from bittrue._data.inputs import ModelInput
-from bittrue._data.preprocessing import Preprocessing
+from bittrue._data.preprocessing import Preprocessing, resize_image
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError, one_line
 
@@ -28,7 +28,7 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
     mode = "L" if order == "gray" else "RGBA" if colours == 4 else "RGB"
 
     def read(index: int) -> Array:
-        pixels = np.asarray(_resize(_open(paths[index], mode), area, options, paths[index]))
+        pixels = np.asarray(resize_image(_decode(paths[index], mode), area, options, paths[index]))
         pixels = pixels.reshape(*pixels.shape[:2], -1)
         if order == "bgr":
             pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]]
@@ -44,10 +44,10 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
             )
         return sample
 
-    return Column(len(paths), read, lambda index: str(paths[index]), images=True)
+    return Column(len(paths), read, lambda index: str(paths[index]), images=True, decodes=True)
 
 
-def _open(path: Path, mode: str) -> Image.Image:
+def _decode(path: Path, mode: str) -> Image.Image:
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -58,27 +58,3 @@ def _open(path: Path, mode: str) -> Image.Image:
             return image.convert(mode)
     except Exception as error:  # each of Pillow's decoders has its own
         raise InputError(f"Cannot read {path} as an image: {one_line(error)}. Replace or remove it.") from error
-
-
-def _resize(image: Image.Image, area: Sequence[int | None], options: Preprocessing, path: Path) -> Image.Image:
-    size, crop = options.size, options.crop
-    height, width = image.height, image.width
-    if size is not None and len(size) == 1 and crop is not None:
-        shorter = min(height, width)
-        height, width = height * size[0] // shorter, width * size[0] // shorter
-    elif size is not None:
-        height, width = size[0], size[-1]
-    elif crop is None and area:
-        # Where the model fixes only one side, the other follows the image's proportions.
-        ratio = area[0] / height if area[0] else area[1] / width if area[1] else 1
-        height, width = area[0] or max(1, round(height * ratio)), area[1] or max(1, round(width * ratio))
-    image = image.resize((width, height), Image.Resampling.BILINEAR)
-    if crop is None:
-        return image
-    if crop[0] > height or crop[-1] > width:
-        raise InputError(
-            f"The image {path} is {height}x{width}, too small for a crop of {crop[0]}x{crop[-1]}. "
-            "Give a size of at least the crop."
-        )
-    top, left = (height - crop[0]) // 2, (width - crop[-1]) // 2
-    return image.crop((left, top, left + crop[-1], top + crop[0]))

@@ -1,9 +1,7 @@
 """Class labels, from arrays, label files and class folders."""
 
-import csv
 import os
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.array_files import open_npy
+from bittrue._data.delimited import SEPARATORS, read_delimited
 from bittrue._support.arrays import Array
-from bittrue._support.errors import InputError, one_line, suggest
+from bittrue._support.errors import InputError, suggest
 from bittrue._support.files import StrPath
 from bittrue._support.reading import read_text
 
 ClassesOption = StrPath | Sequence[str] | None
 LabelsOption = StrPath | Sequence[int] | Array | None
 LABEL_KEYS = ("y", "labels", "label")
-SEPARATORS = "\t;|,"
 
 
 def read_classes(option: ClassesOption) -> dict[str, int] | None:
@@ -79,29 +77,21 @@ def given_labels(option: LabelsOption, files: Sequence[Path], count: int, classe
 
 def _read_label_file(path: Path, files: Sequence[Path], count: int) -> list[str]:
     """Lines of `LABEL`, in sample order, or of `FILE,LABEL`, in any order."""
-    lines = [line.strip() for line in read_text(path, "a label file").splitlines() if line.strip(' \t,;|"')]
-    marks = Counter(next((mark for mark in SEPARATORS if mark in line), None) for line in lines)
-    separator = max(marks, key=marks.__getitem__, default=None)
-    try:
-        rows = [_cells(line, separator) for line in lines]
-    except csv.Error as error:
-        raise InputError(f"Cannot read {path} as a label file: {one_line(error)}. Correct that line.") from error
+    table = read_delimited(path, "a label file", LABEL_KEYS)
+    rows = [
+        cells for row in table.rows if (cells := [cell.strip('"') for cell in row if cell.strip(f'{SEPARATORS} "')])
+    ]
+    lines = [table.separator.join(row) for row in rows]
+    if one_column := 2 * sum(len(row) == 1 for row in rows) > len(rows):
+        rows = [line.rsplit(None, 1) for line in lines]  # `FILE LABEL`, as in ImageNet's lists
     column = next((at for row in rows[:5] for at, cell in enumerate(row) if cell.lower() in LABEL_KEYS), -1)
     if (found := _by_file(rows, column, files, path)) is not None:
         return found
-    labels = [
-        row[column if column < len(row) else -1] if separator else line.strip('"')
-        for row, line in zip(rows, lines, strict=True)
-    ]
+    labels = lines if one_column else [row[column if column < len(row) else -1] for row in rows]
     extra = len(labels) - count
     has_header = extra > 0 and all(class_number(label) is None for label in labels[:extra])
     is_named = has_header and labels[extra - 1].lower() in LABEL_KEYS
     return labels[extra:] if has_header and (extra == 1 or is_named or class_number(labels[-1]) is not None) else labels
-
-
-def _cells(line: str, separator: str | None) -> list[str]:
-    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else line.rsplit(None, 1)
-    return [cell.strip() for cell in cells if cell.strip()] or [""]
 
 
 def _by_file(rows: list[list[str]], column: int, files: Sequence[Path], path: Path) -> list[str] | None:

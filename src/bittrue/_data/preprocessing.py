@@ -1,12 +1,14 @@
-"""The user's preprocessing options, and the arithmetic part of them."""
+"""The user's preprocessing options: resizing, cropping and normalization."""
 
 import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from PIL import Image
 
 from bittrue._data.inputs import ModelInput
 from bittrue._support import limits
@@ -79,6 +81,31 @@ class Preprocessing:
             if self.std is not None:
                 values /= _along_channels(self.std, "std", values, model_input)
         return values
+
+
+def resize_image(image: Image.Image, area: Sequence[int | None], options: Preprocessing, path: Path) -> Image.Image:
+    """`area` is the height and width of the model's input, which serve if neither size nor crop is given."""
+    size, crop = options.size, options.crop
+    height, width = image.height, image.width
+    if size is not None and len(size) == 1 and crop is not None:
+        shorter = min(height, width)
+        height, width = height * size[0] // shorter, width * size[0] // shorter
+    elif size is not None:
+        height, width = size[0], size[-1]
+    elif crop is None and area:
+        # Where the model fixes only one side, the other follows the image's proportions.
+        ratio = area[0] / height if area[0] else area[1] / width if area[1] else 1
+        height, width = area[0] or max(1, round(height * ratio)), area[1] or max(1, round(width * ratio))
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    if crop is None:
+        return image
+    if crop[0] > height or crop[-1] > width:
+        raise InputError(
+            f"The image {path} is {height}x{width}, too small for a crop of {crop[0]}x{crop[-1]}. "
+            "Give a size of at least the crop."
+        )
+    top, left = (height - crop[0]) // 2, (width - crop[-1]) // 2
+    return image.crop((left, top, left + crop[-1], top + crop[0]))
 
 
 def _along_channels(numbers: tuple[float, ...], name: str, batch: Array, model_input: ModelInput) -> Array:

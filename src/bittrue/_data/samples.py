@@ -8,18 +8,20 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from bittrue._data.columns import Column
+from bittrue._data.fitting import Fitter, batches_to_fill, fill_batch
 from bittrue._data.inputs import ModelInput
 from bittrue._data.labels import LabelsOption, given_labels
 from bittrue._data.preprocessing import Preprocessing
 from bittrue._data.sources import SourceReader
 from bittrue._data.state import empty_cache, zero_state
+from bittrue._data.store import stored_columns
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.progress import Progress
 from bittrue._support.threads import parallel_map
 
 _Value = TypeVar("_Value")
-_STRETCH = 16
+_FRAMES_PER_STRETCH = 16  # consecutive frames of a stream that count as one sample in `few`
 _RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
 
 
@@ -48,7 +50,7 @@ class Batch:
 
 
 class Samples:
-    """A selection of rows of a table. Nothing is held in memory; each pass reads its samples again."""
+    """A selection of rows of a table. No sample is held in memory; each pass reads them from their columns."""
 
     def __init__(
         self,
@@ -65,13 +67,8 @@ class Samples:
         varying = [model_input for model_input in framed if columns[model_input.name].length is not None] or framed
         self._lead = columns[varying[0].name]
         self.rows: Sequence[int] = range(1 if self._lead.length is None else self._lead.length)
-        self._normalized = _inputs_to_normalize(varying) if preprocessing.normalizes else []
-        first = self._feeds(0)
-        self._stacked = {
-            model_input.name: model_input.fixed_batch
-            for model_input in inputs
-            if model_input.fixed_batch and model_input.fixed_batch > len(first[model_input.name])
-        }
+        self._fitter = Fitter(preprocessing, varying)
+        self._stacked = batches_to_fill(inputs, self._feeds(0))
         self._batch_size = max(self._stacked.values(), default=1)
         if links and self._stacked:
             raise InputError(
@@ -92,10 +89,10 @@ class Samples:
 
     def few(self, count: int) -> Self:
         """About `count` samples. Frames say less each, so of a stream this gives as many short stretches."""
-        if not self.links or len(self) <= count * _STRETCH:
+        if not self.links or len(self) <= count * _FRAMES_PER_STRETCH:
             return self.select(self.rows[: None if self.links else count])
-        starts = np.linspace(0, len(self) - _STRETCH, count).astype(int)
-        return self.select([row for start in starts for row in self.rows[start : start + _STRETCH]])
+        starts = np.linspace(0, len(self) - _FRAMES_PER_STRETCH, count).astype(int)
+        return self.select([row for start in starts for row in self.rows[start : start + _FRAMES_PER_STRETCH]])
 
     def without(self, rows: Iterable[int]) -> Self:
         dropped = set(rows)
@@ -110,7 +107,7 @@ class Samples:
         return row in self._lead.starts
 
     def shards(self, batches: int) -> Iterator[Self]:
-        """Parts that make the same batches as the whole."""
+        """Consecutive parts of `batches` batches each. No batch is split between two."""
         size = batches * self._batch_size
         return (self.select(self.rows[start : start + size]) for start in range(0, len(self), size))
 
@@ -126,26 +123,23 @@ class Samples:
         return progress.track(results, title, len(groups))
 
     def non_finite_rows(self) -> list[int]:
-        suspects = [model_input for model_input in self.inputs if not self.columns[model_input.name].images]
+        checked = [model_input for model_input in self.inputs if not self.columns[model_input.name].images]
 
         def is_finite(row: int, model_input: ModelInput) -> bool:
+            column = self.columns[model_input.name]
+            sample = model_input.require(column.read(row), column.name(row))
+            # Normalization, or a narrower type, can overflow.
             return bool(
-                np.isfinite(self._raw(row, model_input)).all() and np.isfinite(self._feed(row, model_input)).all()
+                np.isfinite(sample).all() and np.isfinite(self._fitter.fit(sample, model_input, column.name(row))).all()
             )
 
-        return [row for row in self.rows if not all(is_finite(row, model_input) for model_input in suspects)]
+        return [row for row in self.rows if not all(is_finite(row, model_input) for model_input in checked)]
 
     def _groups(self) -> list[Sequence[int]]:
         return [self.rows[start : start + self._batch_size] for start in range(0, len(self), self._batch_size)]
 
     def _batch(self, rows: Sequence[int]) -> Batch:
-        singles = [self._feeds(row) for row in rows]
-        feeds = singles[0]
-        if self._batch_size > 1:
-            singles = [singles[index % len(rows)] for index in range(self._batch_size)]
-            for model_input in self.inputs:
-                if model_input.name in self._stacked or model_input.has_dynamic_batch:
-                    feeds = {**feeds, model_input.name: _stack(singles, model_input, self.name(rows[0]))}
+        feeds = fill_batch([self._feeds(row) for row in rows], self.inputs, self._stacked, self.name(rows[0]))
         labels = None if self.labels is None else self.labels[list(rows)]
         masks = [feeds[one.name] for one in self.inputs if one.is_mask and feeds[one.name].min(initial=1) == 0]
         mask = masks[0] == 1 if len(masks) == 1 and masks[0].max() == 1 else None
@@ -154,15 +148,9 @@ class Samples:
     def _feeds(self, row: int) -> Tensors:
         return {model_input.name: self._feed(row, model_input) for model_input in self.inputs}
 
-    def _raw(self, row: int, model_input: ModelInput) -> Array:
-        column = self.columns[model_input.name]
-        return model_input.require(column.read(row), column.name(row))
-
     def _feed(self, row: int, model_input: ModelInput) -> Array:
-        values = self._raw(row, model_input)
-        if model_input in self._normalized:
-            values = self.preprocessing.normalize(values, model_input)
-        return model_input.convert(values, self.columns[model_input.name].name(row))
+        column = self.columns[model_input.name]
+        return self._fitter.fit(column.read(row), model_input, column.name(row))
 
 
 def open_samples(
@@ -171,12 +159,14 @@ def open_samples(
     where: str,
     labels: LabelsOption = None,
     defaults: Mapping[str, Column] | None = None,
+    *,
+    store: bool = False,
 ) -> Samples:
-    """`defaults` feeds the inputs that the source leaves out."""
+    """`defaults` feeds the inputs that the source leaves out. Set `store` if there will be more than one pass."""
     table = reader.read(source, where)
     first_states = {one.name: zero_state(one) for one in reader.inputs if one.name in reader.links.values()}
     first_states |= {one.name: empty_cache(one) for one in reader.inputs if one.is_cache}
-    columns = {**first_states, **(defaults or {}), **table.columns}
+    columns = {**first_states, **(defaults or {}), **(stored_columns(table.columns) if store else table.columns)}
     for model_input in reader.inputs:
         if model_input.name not in columns:
             raise InputError(
@@ -203,19 +193,3 @@ def _check_sample_rate(columns: Mapping[str, Column]) -> None:
             raise InputError(
                 f"{column.name(0)} is at {column.sample_rate} Hz, but the model is told {stated[0]}. Resample it."
             )
-
-
-def _inputs_to_normalize(inputs: Sequence[ModelInput]) -> Sequence[ModelInput]:
-    """Of several inputs, the images if there are any; never masks, token numbers or scalars."""
-    floats = [model_input for model_input in inputs if model_input.real_dtype.kind == "f" and model_input.shape != ()]
-    return [model_input for model_input in floats if len(model_input.sizes) == 4] or floats or inputs[:1]
-
-
-def _stack(singles: Sequence[Tensors], model_input: ModelInput, name: str) -> Array:
-    parts = [single[model_input.name] for single in singles]
-    if len({part.shape for part in parts}) > 1:
-        raise InputError(
-            f"The model's {model_input} takes several samples at once, but {name} and those after it differ in "
-            "shape. Pad them to one shape, or export the model with a dynamic batch."
-        )
-    return np.concatenate(parts)

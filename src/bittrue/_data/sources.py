@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.array_files import StoredArray, open_npy, open_npz
-from bittrue._data.audio import AUDIO_SUFFIXES, audio_column
 from bittrue._data.columns import constant_column
-from bittrue._data.discovery import find_files
-from bittrue._data.images import IMAGE_SUFFIXES, image_column
+from bittrue._data.decoding import MEDIA_SUFFIXES, media_table
+from bittrue._data.finding import find_files
 from bittrue._data.inputs import ModelInput, with_caches
 from bittrue._data.iterables import spool_items
 from bittrue._data.labels import as_labels, folder_labels
@@ -130,15 +129,10 @@ class SourceReader:
         suffix, where = files[0].suffix.lower(), str(sources[0])
         if suffix in TEXT_SUFFIXES:
             return text_table(files, inputs, self.tokenizer, self.classes)
-        if suffix in IMAGE_SUFFIXES + AUDIO_SUFFIXES:
-            model_input = _only(inputs, where)
-            if suffix in IMAGE_SUFFIXES:
-                column = image_column(files, model_input, self.preprocessing)
-            else:
-                column = audio_column(files, model_input, in_frames=bool(self.links))
-            if column.starts:
-                return Table({model_input.name: column})
-            return Table({model_input.name: column}, folder_labels(files, self.classes), files)
+        if suffix in MEDIA_SUFFIXES:
+            return media_table(
+                files, _only(inputs, where), self.preprocessing, self.classes, in_frames=bool(self.links)
+            )
         if len(files) == 1 and suffix == ".npz":
             arrays = open_npz(files[0])
             return self._from_arrays(arrays, with_caches(inputs, self.inputs, arrays), str(files[0]))

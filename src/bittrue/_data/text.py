@@ -1,7 +1,5 @@
 """Texts in .txt, .csv, .tsv and .jsonl files, turned into tokens."""
 
-import csv
-import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.columns import Column
+from bittrue._data.delimited import read_delimited
 from bittrue._data.inputs import ModelInput
-from bittrue._data.labels import LABEL_KEYS, SEPARATORS, class_number, label_indices
+from bittrue._data.labels import LABEL_KEYS, class_number, label_indices
 from bittrue._data.tables import Table
 from bittrue._data.tokenizer import encode, padding_token
 from bittrue._support.arrays import Array
-from bittrue._support.errors import InputError, listing, one_line
+from bittrue._support.errors import InputError, listing
 from bittrue._support.reading import read_text
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 _TEXT_KEYS = ("text", "sentence", "sentence1", "premise", "question", "prompt", "content", "review")
 _SECOND_KEYS = ("text_pair", "sentence2", "hypothesis", "context")
-_LONGEST = 512
-_HEADER_LINES = 5
+_MOST_TOKENS = 512  # the positions that BERT and its relatives have
 
 
 def text_table(
@@ -37,7 +35,7 @@ def text_table(
     tokens = [one for one in inputs if one.dtype.kind in "iub" or one.is_mask]
     length = next((one.sizes[-1] for one in tokens if one.sizes and one.sizes[-1]), None)
     texts = [first if second is None else (first, second) for _, first, second, _ in rows]
-    encodings, padding = encode(tokenizer, texts, length or _LONGEST), padding_token(tokenizer)
+    encodings, padding = encode(tokenizer, texts, length or _MOST_TOKENS), padding_token(tokenizer)
 
     def column(model_input: ModelInput) -> Column:
         name = model_input.name.lower()
@@ -65,13 +63,9 @@ def text_table(
 
 def _rows(path: Path) -> list[tuple[str, str | None, str | None]]:
     """Each text, the second of a pair, and the label."""
-    content = read_text(path, "a text file")
     if path.suffix.lower() == ".txt":
-        return [(line.strip(), None, None) for line in content.split("\n") if line.strip()]
-    try:
-        records = _json_records(content, path) if path.suffix.lower() == ".jsonl" else _table_records(content, path)
-    except csv.Error as error:
-        raise InputError(f"Cannot read {path}: {one_line(error, 200)}. Correct that line.") from error
+        return [(line.strip(), None, None) for line in _lines(path) if line.strip()]
+    records = _json_records(path) if path.suffix.lower() == ".jsonl" else _table_records(path)
     keys = list(dict.fromkeys(key for record in records for key in record if key))
     label, second = (next((key for key in known if key in keys), None) for known in (LABEL_KEYS, _SECOND_KEYS))
     others = [key for key in keys if key not in (label, second, "id", "idx", "index")]
@@ -87,9 +81,13 @@ def _rows(path: Path) -> list[tuple[str, str | None, str | None]]:
     ]
 
 
-def _json_records(content: str, path: Path) -> list[dict[str, str]]:
+def _lines(path: Path) -> list[str]:
+    return read_text(path, "a text file").split("\n")
+
+
+def _json_records(path: Path) -> list[dict[str, str]]:
     records = []
-    for number, line in enumerate(content.split("\n"), start=1):
+    for number, line in enumerate(_lines(path), start=1):
         try:
             found = json.loads(line) if line.strip() else {}
             entries = {"text": found} if isinstance(found, str) else found
@@ -99,20 +97,8 @@ def _json_records(content: str, path: Path) -> list[dict[str, str]]:
     return [record for record in records if record]
 
 
-def _table_records(content: str, path: Path) -> list[dict[str, str]]:
-    """The header is the first line with a known column, so a title may stand above it."""
-    known, lines = {*_TEXT_KEYS, *LABEL_KEYS}, content.split("\n")
-    filled = [at for at, line in enumerate(lines) if line.strip(" \t,;")][:_HEADER_LINES]
-    for start, separator in ((at, mark) for at in filled for mark in SEPARATORS):
-        header = [cell.strip(' "').lower() for cell in lines[start].split(separator)]
-        if known.intersection(header):
-            # Tab-separated corpora leave the quotation marks in their sentences as they are.
-            plain = separator == "\t" and (len(header) > 1 or path.suffix.lower() == ".tsv") and '""' not in content
-            text = io.StringIO("\n".join(lines[start + 1 :]))
-            reader = csv.reader(
-                text,
-                delimiter=separator if len(header) > 1 else "\t",
-                quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL,
-            )
-            return [dict(zip(header, map(str.strip, row), strict=False)) for row in reader if any(map(str.strip, row))]
-    raise InputError(f"{path} has no header with a column such as text or sentence. Add one.")
+def _table_records(path: Path) -> list[dict[str, str]]:
+    table = read_delimited(path, "a text file", (*_TEXT_KEYS, *LABEL_KEYS))
+    if table.header is None:
+        raise InputError(f"{path} has no header with a column such as text or sentence. Add one.")
+    return table.records()

@@ -6,6 +6,7 @@ TENSOR_VALUES = 1 << 33
 INPUT_VALUES = 1 << 30  # of one call
 IMAGE_SIDE = 16384  # that a sample is resized to
 TEXT_BYTES = 1 << 28
+STORED_BYTES = 1 << 31  # of one source's decoded samples, about 14,000 images of 224x224; others are decoded again
 RECIPE_BYTES = 1 << 22
 UNPACKED_BYTES = 1 << 30  # beyond this, a compressed archive may grow only by the ratio below
 UNPACKING_RATIO = 200

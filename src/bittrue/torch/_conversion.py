@@ -60,7 +60,7 @@ def convert(
         raise InputError("The module's parameters hold NaN or infinity. Train again with a lower learning rate.")
     origin = prepared._origin
     reader = SourceReader(model_inputs(origin.source.model), collate=collate)
-    samples = open_samples(origin.example if eval is None else eval, reader, "the eval data", labels)
+    samples = open_samples(origin.example if eval is None else eval, reader, "the eval data", labels, store=True)
     with evaluating(prepared):
         evaluate(prepared, origin.example)  # every quantizer then knows its final grid
         state = _trained_state(prepared)

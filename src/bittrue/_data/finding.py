@@ -5,15 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from bittrue._data.array_files import ARRAY_SUFFIXES
-from bittrue._data.audio import AUDIO_SUFFIXES
-from bittrue._data.images import IMAGE_SUFFIXES
+from bittrue._data.decoding import KIND_OF_SUFFIX
 from bittrue._data.text import TEXT_SUFFIXES
 from bittrue._support.errors import InputError
 from bittrue._support.files import StrPath
-
-_KINDS = {"images": IMAGE_SUFFIXES, "WAV files": AUDIO_SUFFIXES, "arrays": ARRAY_SUFFIXES, "texts": TEXT_SUFFIXES}
-_KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes}
 
 
 def find_files(sources: list[StrPath], *, texts: bool = False) -> list[Path]:
@@ -21,7 +16,7 @@ def find_files(sources: list[StrPath], *, texts: bool = False) -> list[Path]:
     files = [file for source in sources for file in _find(os.fspath(source), texts=texts)]
     first_of_kind: dict[str, Path] = {}
     for file in files:
-        first_of_kind.setdefault(_KIND_OF_SUFFIX[file.suffix.lower()], file)
+        first_of_kind.setdefault(KIND_OF_SUFFIX[file.suffix.lower()], file)
     if len(first_of_kind) > 1:
         found = " and ".join(f"{kind} ({file})" for kind, file in first_of_kind.items())
         raise InputError(f"The samples mix {found}. Pick one kind with a glob, such as 'folder/*.png'.")
@@ -40,7 +35,7 @@ def _find(source: str, *, texts: bool) -> list[Path]:
         raise InputError(f"Expected samples at {source!r}, but no file or folder matches. Check the path.")
     found = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
     # Without a tokenizer, a text in a folder is a stray file such as a README.
-    suffixes = [suffix for suffix in _KIND_OF_SUFFIX if texts or path.is_file() or suffix not in TEXT_SUFFIXES]
+    suffixes = [suffix for suffix in KIND_OF_SUFFIX if texts or path.is_file() or suffix not in TEXT_SUFFIXES]
     files = [file for file in found if file.suffix.lower() in suffixes]
     if not files:
         raise InputError(
