@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import typer
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import build, normal, outputs, small_cnn
 
 import bittrue
+from bittrue._cli.app import app
 
 QUANTIZE = ("quantize", "model.onnx", "--data", "data.npz")
 
@@ -162,6 +164,12 @@ def test_help_imports_nothing_heavy_and_quantizing_never_imports_torch():
     modules = set(python(listing, "demo", "-q").split())
     assert "onnxruntime" in modules
     assert not {"torch", "onnxruntime.quantization"} & modules
+
+
+@pytest.mark.parametrize("command", ["", *typer.main.get_command(app).commands])
+def test_help_shows_switches_without_a_type(cli, command):
+    done = cli(*command.split(), "--help")
+    assert (done.status, "--help" in done.out, "bool" in done.out.lower()) == (0, True, False)
 
 
 def test_version(cli):

@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 
-from bittrue._cli.commands import app
+from bittrue._cli.app import app
 from bittrue._cli.printing import complain
 from bittrue._support.errors import InputError, one_line
 

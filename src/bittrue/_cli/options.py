@@ -1,4 +1,7 @@
-"""Options that several commands share."""
+"""Arguments and options that several commands share, each declared once.
+
+An option in a group reaches the public function of every command that takes the group, as the keyword of that name.
+"""
 
 import functools
 import inspect
@@ -10,81 +13,136 @@ from typer import Argument, Option
 
 from bittrue._cli.printing import Printer
 
-_PREPROCESSING, _FORMATS, _LABELS = "Preprocessing, in this order", "Formats", "Labels"
+# The panels of --help.
+FORMATS = "Quantization"
+_READING, _PREPROCESSING, _LABELS, _PRINTING = "Samples", "Preprocessing, applied in this order", "Labels", "Printing"
 
 
-def text(metavar: str, help_text: str, panel: str | None = None, kind: type = str) -> Any:
-    """An option that may be left out."""
+def option(metavar: str, help_text: str, panel: str | None = None, kind: type = str) -> Any:
+    """An option with a value. If it is left out, the public function's default applies."""
     return Annotated[kind | None, Option(metavar=metavar, help=help_text, rich_help_panel=panel)]
+
+
+def switch(flags: str, help_text: str, panel: str | None = None) -> Any:
+    """An option without a value: `--name`, or `--name/--no-name`. Left out, it is not passed on."""
+    return Annotated[bool | None, Option(flags, help=help_text, rich_help_panel=panel)]
+
+
+def output_option(help_text: str, metavar: str = "FILE") -> Any:
+    return Option("--output", "-o", metavar=metavar, help=help_text)
+
+
+def data_option(purpose: str) -> Any:
+    sources = "A file, folder or quoted glob of images, WAVs, .npy or .npz arrays, or texts."
+    return Option("--data", metavar="SOURCE", help=f"{purpose} {sources} For several inputs, repeat it as NAME=SOURCE.")
+
+
+def eval_option(help_text: str) -> Any:
+    return Option("--eval", metavar="SOURCE", help=help_text)
 
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite or .pt2 model. Loading a .pt2 can run code.")]
 RunFile = Annotated[Path, Argument(metavar="RUN.bittrue", help="A run file, as written by quantize --save.")]
-Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")]
-TableFile = Annotated[
-    Path | None, Option("--output", "-o", metavar="FILE", help="Also write the tables: .csv, .json, .md or .xlsx.")
+QuantizedFile = Annotated[Path, output_option("The quantized model to write: .onnx, .tflite or .c.")]
+TableFile = Annotated[Path | None, output_option("Also write the tables to a .csv, .json, .md or .xlsx file.")]
+ReportFile = Annotated[
+    Path | None, Option(metavar="FILE.html", help="Also write an HTML report of each layer's error.")
 ]
-ReportFile = Annotated[Path | None, Option(metavar="FILE.html", help="Also write a report.")]
-Save = Annotated[Path | None, Option(metavar="RUN.bittrue", help="Also write a run file.")]
-TargetName = Annotated[
-    str | None, Option(metavar="NAME", help="See bittrue targets. The output's suffix picks the default.")
-]
-DATA = Option(
-    "--data",
-    metavar="SOURCE",
-    help="A file, folder or glob of images, WAVs, arrays or texts. For several inputs: NAME=SOURCE.",
-)
 
-READING = {
-    "state": text(
-        "OUTPUT=INPUT", "Feed a streaming model's state back; samples are frames. Repeatable.", kind=list[str]
+WRITING = {
+    "target": option(
+        "NAME",
+        "The runtime to deploy on; bittrue targets lists them. The default is onnxruntime for .onnx, litert for "
+        ".tflite and tflite-micro for .c.",
     ),
-    "tokenizer": text("NAME_OR_FOLDER", "For .txt, .csv, .tsv and .jsonl files. A name is fetched from Hugging Face."),
-    "size": text("N|HxW", "Resize images. With --crop, N is the shorter side.", _PREPROCESSING),
-    "crop": text("N|HxW", "Cut this much from the centre of each image.", _PREPROCESSING),
-    "channels": text("rgb|bgr|gray", "The colours of images.", _PREPROCESSING),
-    "divisor": text("X", "Divide samples by this.", _PREPROCESSING, float),
-    "offset": text("X", "Add this.", _PREPROCESSING, float),
-    "mean": text("X,Y,Z", "Subtract this: one value, or one for each channel.", _PREPROCESSING),
-    "std": text("X,Y,Z", "Divide by this: one value, or one for each channel.", _PREPROCESSING),
-}
-LABELS = {
-    "labels": text("FILE", "Lines of LABEL or of FILE,LABEL.", _LABELS, Path),
-    "classes": text("FILE", "Class names in output order, one a line.", _LABELS, Path),
+    "save": option("RUN.bittrue", "Also save the run, for the commands show, export and run.", kind=Path),
+    "report": ReportFile,
 }
 QUANTIZING = {
-    "effort": text("fast|standard|max", "How much work goes into accuracy. The default is standard."),
-    "seed": text("N", "Decides which samples are held out.", kind=int),
-    "weights": text("FORMAT", "int8 (default) or another intN.", _FORMATS),
-    "activations": text("FORMAT", "int8 (default), another intN, or dynamic or float, which need no data.", _FORMATS),
-    "skip": text("PATTERN", "Leave operators of this name in float. Repeatable.", _FORMATS, list[str]),
-    "recipe": text("FILE.toml", "Settings by operator and step.", _FORMATS, Path),
+    "weights": option("FORMAT", "int8 (default), or another width such as int4.", FORMATS),
+    "activations": option(
+        "FORMAT",
+        "int8 (default) or another width such as int16, for static quantization; dynamic, for dynamic quantization; "
+        "or float, for weight-only quantization. The last two need no --data.",
+        FORMATS,
+    ),
+    "effort": option(
+        "LEVEL",
+        "fast: calibration and bias correction only. standard (default): adds cross-layer equalization, SmoothQuant, "
+        "mixed precision and GPTQ, where they help. max: adds AdaRound training, and needs PyTorch.",
+        FORMATS,
+    ),
+    "skip": option(
+        "PATTERN", "Leave operators with this name in float, as in 'head*'. Repeatable.", FORMATS, list[str]
+    ),
+    "recipe": option(
+        "FILE.toml", "Formats for single layers, the calibration method, and each step's settings.", FORMATS, Path
+    ),
+    "seed": option("N", "Random seed, which picks the held-out samples. The default is 0.", FORMATS, int),
 }
-_PRINTING = {
-    "as_json": Annotated[bool, Option("--json", help="Print one JSON object on standard output.")],
-    "quiet": Annotated[bool, Option("--quiet", "-q", help="Print no progress and no summary; warnings remain.")],
+READING = {
+    "tokenizer": option(
+        "NAME_OR_FOLDER",
+        "Tokenizer for .txt, .csv, .tsv and .jsonl samples. A name is fetched from Hugging Face.",
+        _READING,
+    ),
+    "state": option(
+        "OUTPUT=INPUT",
+        "For a streaming model: feed this output back into this input. Samples are then frames in time order. "
+        "Repeatable.",
+        _READING,
+        list[str],
+    ),
+    "size": option(
+        "N|HxW", "Resize images; by default to the model's size. With --crop, N is the shorter side.", _PREPROCESSING
+    ),
+    "crop": option("N|HxW", "Centre-crop images to this size.", _PREPROCESSING),
+    "channels": option(
+        "rgb|bgr|gray", "Channel order of images. The default is rgb, or gray for one channel.", _PREPROCESSING
+    ),
+    "divisor": option("X", "Divide samples by X. Pixels arrive as 0 to 255.", _PREPROCESSING, float),
+    "offset": option("X", "Add X.", _PREPROCESSING, float),
+    "mean": option("X,Y,Z", "Subtract the mean: one value, or one for each channel.", _PREPROCESSING),
+    "std": option("X,Y,Z", "Divide by the standard deviation: one value, or one for each channel.", _PREPROCESSING),
+}
+LABELS = {
+    "labels": option(
+        "FILE", "True classes, to measure accuracy: a .npy, or lines of LABEL or FILE,LABEL.", _LABELS, Path
+    ),
+    "classes": option("FILE", "Class names in the order of the model's outputs, one on each line.", _LABELS, Path),
+}
+_EVERY_COMMAND = {
+    "as_json": switch("--json", "Print the result as one JSON object.", _PRINTING),
+    "quiet": Annotated[
+        bool | None,
+        Option("--quiet", "-q", help="Print no progress and no summary. Warnings remain.", rich_help_panel=_PRINTING),
+    ],
 }
 
 
 def taking(*groups: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add options to a command. It gets a `printer`, and as `**options` those that the user gave."""
+    """Add groups of options to a command. It gets a `printer`, and as `**options` those that the user gave."""
     shared = {name: annotation for group in groups for name, annotation in group.items()}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def run(*, as_json: bool, quiet: bool, **given: Any) -> None:
+        def run(*, as_json: bool | None, quiet: bool | None, **given: Any) -> None:
             stated = {name: value for name, value in given.items() if name not in shared or value not in (None, [])}
-            command(Printer(as_json, quiet), **stated)
+            command(Printer(bool(as_json), bool(quiet)), **stated)
 
         own = [one for one in inspect.signature(command).parameters.values() if one.name not in ("printer", "options")]
         added = [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=None if name in shared else False, annotation=annotation
-            )
-            for name, annotation in (shared | _PRINTING).items()
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in (shared | _EVERY_COMMAND).items()
         ]
         run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
         return run
 
     return decorate
+
+
+def files_read(data: list[str], options: Mapping[str, Any]) -> list[Path]:
+    """The files that the options name, which no output may overwrite."""
+    named = [options[key] for key in ("labels", "classes", "tokenizer") if key in options]
+    return [Path(part) for part in (*named, *data, *(source.partition("=")[2] for source in data))]

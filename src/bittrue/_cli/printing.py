@@ -8,6 +8,8 @@ from typing import Any
 
 from bittrue._reports.text import printable
 
+GOAL_MISSED = 3  # the exit status of a command that wrote its model, but missed what was asked
+
 
 @dataclass(frozen=True)
 class Printer:

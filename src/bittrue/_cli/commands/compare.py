@@ -1,0 +1,34 @@
+"""bittrue compare"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+import bittrue
+from bittrue._cli.options import LABELS, READING, ReportFile, TableFile, data_option, files_read, taking
+from bittrue._cli.printing import Printer
+from bittrue._cli.writing import write_report
+from bittrue._reports.report import check_report
+from bittrue._support.files import check_output
+
+
+@taking(READING, LABELS)
+def compare(
+    printer: Printer,
+    model: Annotated[Path, Argument(metavar="FLOAT", help="The float model.")],
+    quantized: Annotated[
+        Path, Argument(metavar="QUANTIZED", help="A run file, or a QDQ ONNX or TFLite file from any tool.")
+    ],
+    data: Annotated[list[str], data_option("Samples to run both models on.")],
+    output: TableFile = None,
+    report: ReportFile = None,
+    **options: Any,
+) -> None:
+    """Compare a quantized model with its float model, and list the most sensitive layers first."""
+    if output is not None:
+        check_report(output, files_read(data, options), pages=True)
+    if report is not None:
+        check_output(report, (".html",))
+    comparison = bittrue.compare(model, quantized, data, progress=not printer.quiet, **options)
+    write_report(printer, comparison, output, report)

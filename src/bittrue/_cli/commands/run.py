@@ -1,0 +1,38 @@
+"""bittrue run"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+import bittrue
+from bittrue._cli.options import READING, data_option, files_read, output_option, taking
+from bittrue._cli.printing import Printer
+from bittrue._reports.text import options_text, printable
+from bittrue._support.errors import listing
+from bittrue._support.files import check_output
+
+
+@taking(READING)
+def run(
+    printer: Printer,
+    model: Annotated[Path, Argument(metavar="MODEL|RUN.bittrue", help="A float or quantized model, or a run file.")],
+    data: Annotated[list[str], data_option("Samples to run.")],
+    output: Annotated[Path, output_option("Where to save the outputs, by name.", "FILE.npz")],
+    **options: Any,
+) -> None:
+    """Run inference on samples, and save the model's outputs."""
+    from bittrue._data.array_files import write_npz
+    from bittrue._result import RUN_SUFFIX
+    from bittrue._support.arrays import shape_text
+
+    check_output(output, (".npz",), [model, *files_read(data, options)])
+    result = bittrue.load(model) if model.suffix.lower() == RUN_SUFFIX else None
+    outputs = bittrue.run(result or model, data, progress=not printer.quiet, **options)
+    write_npz(output, outputs)
+    described = {name: {"shape": list(array.shape), "dtype": array.dtype.name} for name, array in outputs.items()}
+    shapes = [f"{name} ({shape_text(array.shape)}, {array.dtype})" for name, array in outputs.items()]
+    printer.result({"output": str(output), "arrays": described}, printable(f"Wrote {output}: {listing(shapes, 6)}"))
+    recorded = result.summary.preprocessing if result else {}
+    if recorded and not options.keys() - {"state", "tokenizer"}:
+        printer.warn(f"The run was calibrated with {options_text(recorded)}. Repeat that unless these samples have it.")

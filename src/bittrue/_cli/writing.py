@@ -1,0 +1,63 @@
+"""Write what a command made, and print it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bittrue._cli.printing import Printer
+from bittrue._reports.report import Report
+from bittrue._support.files import check_output, together
+
+if TYPE_CHECKING:
+    from bittrue._result import Result
+
+
+def quantize_to_file(
+    printer: Printer,
+    function: Callable[..., "Result"],
+    model: Path,
+    output: Path,
+    *,
+    target: str | None = None,
+    save: Path | None = None,
+    **options: Any,
+) -> "Result":
+    """Check the output paths before the work starts, call `bittrue.quantize` or `bittrue.tune`, and write."""
+    from bittrue._backends.registry import backend_for, find_backend
+    from bittrue._readers.models import read_model
+    from bittrue._result import RUN_SUFFIX, check_export
+
+    backend = backend_for(output.suffix) if target is None else find_backend(target)
+    # Only the model itself can tell whether that side file is its own.
+    risky = model.suffix.lower() == ".onnx" and os.path.exists(f"{output}.data")  # noqa: PTH110 (never raises)
+    check_export(output, backend, read_model(model).files if risky else [model])
+    if save is not None:
+        check_output(save, (RUN_SUFFIX,))
+    result = function(model, target=backend.target.name, progress=not printer.quiet, **options)
+    write_result(printer, result, output, save, options.get("report"))
+    return result
+
+
+def write_result(
+    printer: Printer, result: "Result", output: Path | None, save: Path | None = None, report: Path | None = None
+) -> None:
+    with together():
+        if output is not None:
+            result.export(output)
+        if save is not None:
+            result.save(save)
+    summary, sides = result.summary, () if output is None else result._backend.side_files(output)
+    lines = summary.text(with_warnings=False)
+    if written := [str(path) for path in (output, *sides, save, report) if path is not None]:
+        lines += f"\n\nWrote {', '.join(written)}"
+    printer.result({**summary.to_dict(), "output": output and str(output), "run_file": save and str(save)}, lines)
+    for warning in summary.warnings:
+        printer.warn(warning)
+
+
+def write_report(printer: Printer, report: Report, *paths: Path | None) -> None:
+    with together():
+        for path in filter(None, paths):
+            report.save(path)
+    printer.result(report.to_dict(), str(report))
