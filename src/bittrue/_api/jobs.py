@@ -7,7 +7,7 @@ from typing import Any
 from bittrue._api.compare import compare_result
 from bittrue._api.inputs import DataOptions, open_inputs
 from bittrue._backends.registry import find_backend
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Trait, has
 from bittrue._pipeline import Job
 from bittrue._plan.recipe import Recipe, with_training_options
 from bittrue._result import Result
@@ -40,7 +40,7 @@ def open_job(
         check_output(Path(report), (".html",))
     backend.require()
     opened = open_inputs(model, data, evaluation, options)
-    came_quantized = any(is_op(node, "QuantizeLinear") for node in opened.source.model.graph)
+    came_quantized = any(has(node, Trait.QUANTIZES) for node in opened.source.model.graph)
     if data is None and recipe.widest_activations and not (backend.target.integer_only and came_quantized):
         raise InputError(
             "Quantizing activations needs samples. Give about 100 typical inputs with --data"

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from bittrue._graph.access import name_of, sole_reader
 from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.layers import Layer
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array
 
 
@@ -28,7 +28,7 @@ def effects(layers: Sequence[Layer]) -> dict[str, Effect]:
     for layer in layers:
         value = layer.output
         adder = sole_reader(value)
-        if adder is not None and is_op(adder, "Add") and _is_last_operand(value, adder, position):
+        if adder is not None and has(adder, Trait.ADDS) and _is_last_operand(value, adder, position):
             value = adder.outputs[0] if clamps_after(adder.outputs[0]) else value
         low, high = np.asarray(-np.inf, np.float32), np.asarray(np.inf, np.float32)
         for clamp in clamps_after(value):
@@ -36,7 +36,7 @@ def effects(layers: Sequence[Layer]) -> dict[str, Effect]:
             assert limits is not None
             low, high, value = np.clip(low, *limits), np.clip(high, *limits), clamp.outputs[0]
         pool = sole_reader(value)
-        if pool is not None and is_op(pool, "MaxPool") and layer.is_convolution:
+        if pool is not None and has(pool, Trait.POOLS) and kind_of(pool) is Kind.MOVE and layer.is_convolution:
             value = pool.outputs[0]
         found[layer.name] = Effect(name_of(value), low, high)
     return found

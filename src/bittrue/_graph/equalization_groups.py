@@ -14,7 +14,7 @@ import onnx_ir as ir
 from bittrue._graph.access import attribute, constant, input_at, name_of, rank_of
 from bittrue._graph.clamps import clamp_limits
 from bittrue._graph.layers import Layer, all_layers
-from bittrue._graph.traits import Channelwise, Kind, is_op, kind_of, traits_of
+from bittrue._graph.traits import Channelwise, Kind, Trait, has, kind_of, traits_of
 
 Use = tuple[ir.Node, int]
 
@@ -45,7 +45,9 @@ def find_equalization_groups(
     model: ir.Model, adjustable: Callable[[Layer], bool] = lambda _: True
 ) -> list[EqualizationGroup]:
     layers = [layer for layer in all_layers(model) if adjustable(layer)]
-    writers = {layer.output: layer for layer in layers if layer.bias is not None or is_op(layer.node, "MatMul")}
+    writers = {
+        layer.output: layer for layer in layers if layer.bias is not None or has(layer.node, Trait.NO_BIAS_INPUT)
+    }
     readers = {layer.node: layer for layer in layers}
     groups, taken = [], set[ir.Value]()
     seeds = [(layer.output, layer, layer.output_channels) for layer in layers]
@@ -121,9 +123,9 @@ class _Flood:
         group, carried = self._group, self._carried(node, axis)
         self._crossed.add(node)
         group.inner_uses.update(carried)
-        if is_op(node, "Add"):
+        if has(node, Trait.ADDS):
             group.scaled_up += [(node, index) for index in (0, 1) if (node, index) not in carried]
-        elif kind_of(node) is Kind.CLAMP and not is_op(node, "Relu"):
+        elif has(node, Trait.CAPS):
             group.caps.append(node)
         for value in (node.outputs[0], *(node.inputs[index] for _, index in carried)):
             assert value is not None
@@ -131,7 +133,7 @@ class _Flood:
 
     def _gains(self, node: ir.Node, value: ir.Value, axis: int) -> list[Use]:
         """The constants through which a node can scale its output's channels."""
-        if is_op(node, "Mul"):
+        if has(node, Trait.MULTIPLIES):
             return [(node, index) for index in (0, 1) if constant(node.inputs[index]) is not None][:1]
         if value is not node.outputs[0] or not _on_axis(traits_of(node).gain, axis, rank_of(value)):
             return []
@@ -142,11 +144,11 @@ class _Flood:
     def _carried(self, node: ir.Node, axis: int) -> list[Use]:
         """The inputs whose factors a node passes on to its output, if it does."""
         variable = [(node, index) for index, value in enumerate(node.inputs[:2]) if constant(value) is None]
-        if is_op(node, "Add"):
+        if has(node, Trait.ADDS):
             uses = variable if node.outputs[0] not in self._writers else []
-        elif is_op(node, "Mul"):
+        elif has(node, Trait.MULTIPLIES):
             uses = [use for use in variable if _is_gated(node, use[1])][:1] if len(variable) == 2 else []
-        elif is_op(node, "Reshape"):
+        elif has(node, Trait.TAKES_SHAPE):
             uses = [(node, 0)] if axis == -1 and self._keeps_rows(node) else []
         elif (limits := clamp_limits(node)) is not None:
             uses = [(node, 0)] if limits[0] in (0, -np.inf) else []
@@ -157,7 +159,9 @@ class _Flood:
         values = [node.outputs[0], *(node.inputs[index] for _, index in uses)]
         sizes = [_size(value, axis) for value in values]
         # Broadcasting and resizing can change the number of channels, so there it must be known.
-        certain = len(uses) == 2 or is_op(node, "Mul", "Resize") or (is_op(node, "Add") and _widens(node))
+        certain = (
+            len(uses) == 2 or has(node, Trait.MULTIPLIES | Trait.RESIZES) or (has(node, Trait.ADDS) and _widens(node))
+        )
         fits = all(size == self._group.channels or (size is None and not certain) for size in sizes)
         free = not any(
             value in self._taken or value in self._group.flattened or constant(value) is not None for value in values
@@ -174,10 +178,10 @@ class _Flood:
     def _flattens(self, node: ir.Node, value: ir.Value, axis: int) -> bool:
         if axis == -1 or rank_of(value) not in (None, 1 - axis) or not node.outputs or node.outputs[0] in self._taken:
             return False
-        if is_op(node, "Flatten"):
+        if has(node, Trait.FLATTENS):
             return bool(attribute(node, "axis", 1) == 1)
         result = node.outputs[0]
-        if not is_op(node, "Reshape", "Squeeze") or rank_of(result) != 2:
+        if not has(node, Trait.RESHAPES) or rank_of(result) != 2:
             return False
         sizes = [_size(value, at) for at in range(axis, 0)]
         widths = [

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, sole_reader, static_shape
-from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._graph.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array
 
 _WORDS_PER_WIDTH = 4
@@ -35,17 +35,17 @@ class Layer:
 
     @property
     def is_convolution(self) -> bool:
-        return self.node.op_type in ("Conv", "ConvTranspose")
+        return has(self.node, Trait.CONVOLVES)
 
     @property
     def is_transposed(self) -> bool:
-        return self.node.op_type == "ConvTranspose"
+        return has(self.node, Trait.TRANSPOSED)
 
     @property
     def works_on_rows(self) -> bool:
         """Whether it may get several rows for each sample, as a transformer's layers do for its tokens."""
         maker = self.input.producer()
-        source = maker.inputs[0] if maker is not None and is_op(maker, "Reshape") else None
+        source = maker.inputs[0] if maker is not None and has(maker, Trait.TAKES_SHAPE) else None
         joined = source is not None and (
             not source.shape or not isinstance(last := source.shape[-1], int) or last == self.input_channels
         )
@@ -136,7 +136,7 @@ def as_layer(node: ir.Node | None) -> Layer | None:
     if source is None or weight is None or weights is None or constant(source) is not None:
         return None
     output = node.outputs[0]
-    if not is_op(node, "MatMul"):
+    if not has(node, Trait.NO_BIAS_INPUT):
         bias = input_at(node, 2)
         if attribute(node, "transA", 0) or (bias is not None and constant(bias) is None):
             return None
@@ -144,7 +144,7 @@ def as_layer(node: ir.Node | None) -> Layer | None:
     if weights.ndim != 2:
         return None
     adder = sole_reader(output)
-    if adder is not None and is_op(adder, "Add"):
+    if adder is not None and has(adder, Trait.ADDS):
         for operand in adder.inputs:
             if (array := constant(operand)) is not None and array.shape == weights.shape[1:]:
                 return Layer(node, source, weight, operand, adder.outputs[0])
@@ -168,8 +168,8 @@ def weight_inputs(node: ir.Node) -> dict[int, int | None]:
     axes: dict[int, int | None] = {}
     for index in (0, 1):
         if (weights := _float_constant(input_at(node, index))) is not None:
-            if is_op(node, "Conv", "ConvTranspose"):
-                axes[index] = int(is_op(node, "ConvTranspose")) if index else None
+            if has(node, Trait.CONVOLVES):
+                axes[index] = int(has(node, Trait.TRANSPOSED)) if index else None
             elif weights.ndim > 1:
                 transposed = bool(attribute(node, ("transA", "transB")[index], 0))
                 axes[index] = weights.ndim - (1 if bool(index) != transposed else 2)
@@ -177,7 +177,7 @@ def weight_inputs(node: ir.Node) -> dict[int, int | None]:
 
 
 def is_embedding(node: ir.Node) -> bool:
-    table = _float_constant(node.inputs[0]) if is_op(node, "Gather") and attribute(node, "axis", 0) == 0 else None
+    table = _float_constant(node.inputs[0]) if has(node, Trait.LOOKS_UP) and attribute(node, "axis", 0) == 0 else None
     return table is not None and table.ndim == 2 and table.shape[1] >= _NARROWEST_EMBEDDING
 
 

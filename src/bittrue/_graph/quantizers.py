@@ -8,7 +8,7 @@ import onnx_ir as ir
 from bittrue._graph.access import attribute, constant, input_at, name_of, sole_reader
 from bittrue._graph.constants import replace_by_constants
 from bittrue._graph.editing import Editor, hand_over, prune, remove, retype
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Trait, has
 from bittrue._support.arrays import Array
 
 
@@ -23,11 +23,11 @@ def strip_quantizers(model: ir.Model) -> dict[str, Quantizer]:
     """By the name of the float tensor that each stood on. Those that no integer kernel takes stay in the graph."""
     found = dequantize_constants(model)
     for node in list(model.graph):
-        quantizer = _read(node) if is_op(node, "DequantizeLinear") else None
+        quantizer = _read(node) if has(node, Trait.DEQUANTIZES) else None
         if quantizer is None or (codes := node.inputs[0]) is None:
             continue
         result, encoder = node.outputs[0], codes.producer()
-        if encoder is not None and is_op(encoder, "QuantizeLinear") and quantizer.axis is None:
+        if encoder is not None and has(encoder, Trait.QUANTIZES) and quantizer.axis is None:
             source = encoder.inputs[0]
             assert source is not None
             alone = sole_reader(source) is encoder and sole_reader(codes) is node and source not in found
@@ -52,7 +52,7 @@ def strip_quantizers(model: ir.Model) -> dict[str, Quantizer]:
 def dequantize_constants(model: ir.Model) -> dict[ir.Value, Quantizer]:
     editor, found = Editor(model), {}
     for node in list(model.graph):
-        quantizer, result = _read(node) if is_op(node, "DequantizeLinear") else None, node.outputs[0]
+        quantizer, result = _read(node) if has(node, Trait.DEQUANTIZES) else None, node.outputs[0]
         if quantizer is not None and quantizer.codes is not None and result.uses() and not result.is_graph_output():
             spread = [-1 if axis == quantizer.axis else 1 for axis in range(quantizer.codes.ndim)]
             steps = quantizer.codes.astype(np.float64) - quantizer.zero_point.reshape(spread)

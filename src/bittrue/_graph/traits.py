@@ -1,15 +1,17 @@
 """One table of operator traits. Algorithms consult it instead of testing operator names."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 
 import onnx_ir as ir
+
+from bittrue._graph.access import attribute
 
 
 class Kind(Enum):
     LINEAR = auto()  # multiplies by weights and may add a bias
     RECURRENT = auto()
-    MOVE = auto()  # copies or selects values, so its output fits its input's grid
+    MOVE = auto()  # copies or selects values, so its input's quantization parameters suit its output
     JOIN = auto()
     CLAMP = auto()  # fuses into the operator before it
     ARITHMETIC = auto()
@@ -18,6 +20,32 @@ class Kind(Enum):
     CONVERSION = auto()
     DECISION = auto()  # its output jumps between a few values
     OTHER = auto()
+
+
+class Trait(Flag):
+    """What sets an operator apart within its kind. Ask with `has`."""
+
+    NONE = 0
+    CONVOLVES = auto()
+    TRANSPOSED = auto()  # its window slides over its output, and its weights have the input channels first
+    NO_BIAS_INPUT = auto()  # a constant that is added next serves as its bias
+    LOOKS_UP = auto()  # takes entries of its first input by index, along the attribute `axis`
+    RESHAPES = auto()  # keeps every value, in the same order
+    TAKES_SHAPE = auto()  # its second input is its output's shape
+    FLATTENS = auto()  # gives a matrix, whose columns start at the attribute `axis`
+    RESIZES = auto()  # can change the length of any axis, and interpolates by the attribute `mode`
+    POOLS = auto()
+    COPIES = auto()  # computes no new values, but is not a MOVE that algorithms may look through
+    BLENDS = auto()  # gives the means of a sliding window
+    CAPS = auto()  # a clamp whose upper limit is an input
+    ADDS = auto()  # its two inputs, with broadcasting
+    MULTIPLIES = auto()  # its two inputs, with broadcasting
+    TAKES_LOGITS = auto()  # and gives probabilities that sum to one
+    CASTS = auto()  # to the type in the attribute `to`
+    QUANTIZES = auto()  # inputs 1 and 2 are the scale and the zero point
+    DEQUANTIZES = auto()  # likewise
+    BRANCHES = auto()  # runs only one of its bodies
+    PASSES_SEQUENCES = auto()  # its bodies can return a sequence, which is how their tensors are observed
 
 
 class Channelwise(Enum):
@@ -31,6 +59,7 @@ class Channelwise(Enum):
 @dataclass(frozen=True)
 class Traits:
     kind: Kind
+    flags: Trait = Trait.NONE
     data_inputs: int | None = 1  # leading inputs that hold values rather than sizes or indices; None: all
     gate: bool = False  # its output lies in [0, 1]
     channelwise: Channelwise | None = None  # f(s * x) = s * f(x) for a positive factor on each channel
@@ -42,47 +71,84 @@ def _all(names: str, traits: Traits) -> dict[str, Traits]:
     return dict.fromkeys(names.split(), traits)
 
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_SECOND_AXIS, _ANYWHERE = Channelwise.SECOND_AXIS, Channelwise.ANYWHERE
 
 _TRAITS = {
-    **_all("Conv ConvTranspose Gemm MatMul", Traits(Kind.LINEAR)),
+    "Conv": Traits(Kind.LINEAR, Trait.CONVOLVES),
+    "ConvTranspose": Traits(Kind.LINEAR, Trait.CONVOLVES | Trait.TRANSPOSED),
+    "Gemm": Traits(Kind.LINEAR),
+    "MatMul": Traits(Kind.LINEAR, Trait.NO_BIAS_INPUT),
     **_all("LSTM GRU RNN", Traits(Kind.RECURRENT)),
-    **_all("Reshape Flatten Squeeze Unsqueeze Transpose Identity Expand Tile", Traits(Kind.MOVE)),
-    **_all("Slice Split Gather DepthToSpace SpaceToDepth", Traits(Kind.MOVE)),
-    **_all("MaxPool Resize", Traits(Kind.MOVE, channelwise=Channelwise.SECOND_AXIS)),
+    "Reshape": Traits(Kind.MOVE, Trait.RESHAPES | Trait.TAKES_SHAPE),
+    "Flatten": Traits(Kind.MOVE, Trait.RESHAPES | Trait.FLATTENS),
+    **_all("Squeeze Unsqueeze", Traits(Kind.MOVE, Trait.RESHAPES)),
+    **_all("Transpose Identity Expand Tile Slice Split DepthToSpace SpaceToDepth", Traits(Kind.MOVE)),
+    "Gather": Traits(Kind.MOVE, Trait.LOOKS_UP),
+    "Resize": Traits(Kind.MOVE, Trait.RESIZES, channelwise=_SECOND_AXIS),
+    "Pad": Traits(Kind.OTHER, Trait.COPIES),
     "Concat": Traits(Kind.JOIN, data_inputs=None),
-    "Relu": Traits(Kind.CLAMP, channelwise=Channelwise.ANYWHERE),
-    **_all("Clip Min", Traits(Kind.CLAMP)),
-    **_all("Add Sub Mul", Traits(Kind.ARITHMETIC, data_inputs=2)),
-    **_all("AveragePool GlobalAveragePool GlobalMaxPool", Traits(Kind.ARITHMETIC, channelwise=Channelwise.SECOND_AXIS)),
-    "LeakyRelu": Traits(Kind.ARITHMETIC, channelwise=Channelwise.ANYWHERE),
-    "PRelu": Traits(Kind.ARITHMETIC, data_inputs=2, channelwise=Channelwise.ANYWHERE),
-    **_all("BatchNormalization InstanceNormalization", Traits(Kind.OTHER, gain=Channelwise.SECOND_AXIS)),
+    "MaxPool": Traits(Kind.MOVE, Trait.POOLS, channelwise=_SECOND_AXIS),
+    "AveragePool": Traits(Kind.ARITHMETIC, Trait.POOLS | Trait.BLENDS, channelwise=_SECOND_AXIS),
+    "GlobalMaxPool": Traits(Kind.ARITHMETIC, Trait.POOLS | Trait.COPIES, channelwise=_SECOND_AXIS),
+    "GlobalAveragePool": Traits(Kind.ARITHMETIC, Trait.POOLS, channelwise=_SECOND_AXIS),
+    "Relu": Traits(Kind.CLAMP, channelwise=_ANYWHERE),
+    **_all("Clip Min", Traits(Kind.CLAMP, Trait.CAPS)),
+    "Add": Traits(Kind.ARITHMETIC, Trait.ADDS, data_inputs=2),
+    "Sub": Traits(Kind.ARITHMETIC, data_inputs=2),
+    "Mul": Traits(Kind.ARITHMETIC, Trait.MULTIPLIES, data_inputs=2),
+    "LeakyRelu": Traits(Kind.ARITHMETIC, channelwise=_ANYWHERE),
+    "PRelu": Traits(Kind.ARITHMETIC, data_inputs=2, channelwise=_ANYWHERE),
+    **_all("BatchNormalization InstanceNormalization", Traits(Kind.OTHER, gain=_SECOND_AXIS)),
     **_all("LayerNormalization RMSNormalization", Traits(Kind.OTHER, gain=Channelwise.LAST_AXIS)),
     **_all("Sigmoid HardSigmoid", Traits(Kind.ARITHMETIC, gate=True)),
+    "Softmax": Traits(Kind.OTHER, Trait.TAKES_LOGITS),
+    "Cast": Traits(Kind.OTHER, Trait.CASTS),
     **_all("ArgMax ArgMin TopK NonMaxSuppression NonZero Hardmax Round Floor Ceil Sign", Traits(Kind.DECISION)),
     **_all("Greater GreaterOrEqual Less LessOrEqual Equal", Traits(Kind.DECISION)),
     **_all("Shape Size", Traits(Kind.SHAPE)),
-    **_all("If Loop Scan", Traits(Kind.CONTROL, foldable=False)),
-    "QuantizeLinear": Traits(Kind.CONVERSION),
+    "If": Traits(Kind.CONTROL, Trait.BRANCHES | Trait.PASSES_SEQUENCES, foldable=False),
+    "Loop": Traits(Kind.CONTROL, Trait.PASSES_SEQUENCES, foldable=False),
+    "Scan": Traits(Kind.CONTROL, foldable=False),
+    "QuantizeLinear": Traits(Kind.CONVERSION, Trait.QUANTIZES),
     # Folding it would turn weights that are already quantized back into floats.
-    "DequantizeLinear": Traits(Kind.CONVERSION, foldable=False),
+    "DequantizeLinear": Traits(Kind.CONVERSION, Trait.DEQUANTIZES, foldable=False),
     **_all("RandomNormal RandomNormalLike RandomUniform RandomUniformLike", Traits(Kind.OTHER, foldable=False)),
     **_all("Bernoulli Multinomial Dropout", Traits(Kind.OTHER, foldable=False)),
 }
 _UNLISTED = Traits(Kind.OTHER)
 _OTHER_DOMAIN = Traits(Kind.OTHER, foldable=False)
 
+RESHAPES = tuple(name for name, traits in _TRAITS.items() if Trait.RESHAPES in traits.flags)
+
+
+def traits_named(op_type: str) -> Traits:
+    return _TRAITS.get(op_type, _UNLISTED)
+
 
 def traits_of(node: ir.Node) -> Traits:
-    return _TRAITS.get(node.op_type, _UNLISTED) if node.domain == "" else _OTHER_DOMAIN
+    return traits_named(node.op_type) if node.domain == "" else _OTHER_DOMAIN
 
 
 def kind_of(node: ir.Node) -> Kind:
     return traits_of(node).kind
 
 
+def has(node: ir.Node | None, wanted: Trait) -> bool:
+    """Whether it has any of these traits."""
+    return node is not None and bool(traits_of(node).flags & wanted)
+
+
+def copies_values(node: ir.Node) -> bool:
+    return kind_of(node) in (Kind.MOVE, Kind.JOIN) or has(node, Trait.COPIES)
+
+
+def blends_neighbours(node: ir.Node) -> bool:
+    """Whether each result is a weighted mean of nearby values, and so lies within their range."""
+    return has(node, Trait.BLENDS) or (has(node, Trait.RESIZES) and attribute(node, "mode") == "linear")
+
+
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """For code that is about these very operators. `tests/test_traits.py` lists where that is."""
     return node is not None and node.domain == "" and node.op_type in op_types
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from bittrue._graph.access import attribute, name_of, reads, values_by_name
-from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._graph.traits import Kind, Trait, has, kind_of
 
 
 def smooth_outputs(model: ir.Model, ignored: Collection[str] = ()) -> list[str]:
@@ -43,7 +43,7 @@ def cache_outputs(model: ir.Model) -> list[str]:
 
 
 def _decides(node: ir.Node) -> bool:
-    if is_op(node, "Cast"):
+    if has(node, Trait.CASTS):
         return not ir.DataType(attribute(node, "to")).is_floating_point()
     return kind_of(node) is Kind.DECISION or node.domain == "ai.onnx.ml"
 
@@ -55,6 +55,6 @@ def before_softmax(model: ir.Model, names: Collection[str]) -> list[str]:
         node = values[name].producer()
         while node is not None and kind_of(node) is Kind.MOVE and node.inputs[0] is not None:
             node = node.inputs[0].producer()
-        logits = node.inputs[0] if node is not None and is_op(node, "Softmax") else None
+        logits = node.inputs[0] if node is not None and has(node, Trait.TAKES_LOGITS) else None
         found.append(name if logits is None else name_of(logits))
     return list(dict.fromkeys(found))

@@ -8,7 +8,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from bittrue._graph.access import attribute, constant, input_at, static_shape
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Trait, has
 
 Pair = tuple[int, ...]
 Sampling = Literal["asymmetric", "half_pixel", "align_corners"]
@@ -53,7 +53,7 @@ class Window:
 
 def window_of(node: ir.Node) -> Window:
     area, stops = static_shape(node.inputs[0])[2:], static_shape(node.outputs[0])[2:]
-    if is_op(node, "ConvTranspose"):
+    if has(node, Trait.TRANSPOSED):
         area, stops = stops, area
     rank = len(area)
     kernel = static_shape(node.inputs[1])[2:] if len(node.inputs) > 1 else attribute(node, "kernel_shape", area)

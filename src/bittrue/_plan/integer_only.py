@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from bittrue._graph.access import name_of, sole_reader
 from bittrue._graph.clamps import clamps_after
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Trait, has
 from bittrue._plan.plan import Fallback, Mode, Placement
 from bittrue._plan.rules import NodeSettings
 from bittrue._plan.target import Target
@@ -19,7 +19,7 @@ def behind_cast(port: ir.Value) -> ir.Value:
     cast = sole_reader(port) if port.is_graph_input() else port.producer()
     if (
         cast is None
-        or not is_op(cast, "Cast")
+        or not has(cast, Trait.CASTS)
         or (inner := cast.outputs[0] if port.is_graph_input() else cast.inputs[0]) is None
     ):
         return port

@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, reads
+from bittrue._graph.access import all_nodes, constant, input_at, name_of, reads
 from bittrue._graph.clamps import clamps_after
 from bittrue._graph.layers import as_layer, is_embedding, weight_values
-from bittrue._graph.traits import Kind, data_inputs, is_op, kind_of, traits_of
+from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
 from bittrue._numerics.formats import Format, QParams
 from bittrue._plan.plan import Fallback, Mode, Placement
 from bittrue._plan.rules import NodeSettings
@@ -44,14 +44,14 @@ def written_values(node: ir.Node, placement: Placement) -> list[ir.Value]:
 def preset_qparams(value: ir.Value) -> QParams | None:
     """The parameters of the per-tensor quantizer that the model already has on an activation."""
     node, readers = value.producer(), value.consumers()
-    if not is_op(node, "DequantizeLinear"):
-        all_quantize = all(is_op(reader, "QuantizeLinear") for reader in readers)
+    if not has(node, Trait.DEQUANTIZES):
+        all_quantize = all(has(reader, Trait.QUANTIZES) for reader in readers)
         node = readers[0] if readers and all_quantize and not value.is_graph_output() else None
     if node is None:
         return None
     scale, zero_point = constant(node.inputs[1]), constant(input_at(node, 2))
     if input_at(node, 2) is None:
-        codes = node.inputs[0] if is_op(node, "DequantizeLinear") else node.outputs[0]
+        codes = node.inputs[0] if has(node, Trait.DEQUANTIZES) else node.outputs[0]
         zero_point = np.zeros((), codes.dtype.numpy()) if codes is not None and codes.dtype else None
     if scale is None or scale.size != 1 or zero_point is None or zero_point.dtype.kind not in "iu":
         return None
@@ -112,7 +112,7 @@ class _Placer:
             return Placement(Mode.WEIGHTS)
         if settings.activations.format == "float":
             return Placement(Mode.WEIGHTS, WEIGHTS_ONLY)
-        if node.op_type not in self._target.integer_ops:
+        if not self._target.has_integer_kernel(node):
             return Placement(Mode.WEIGHTS, f"{self._target.name} has no integer {node.op_type}")
         if layer is None or not _is_finite(layer.bias):
             return Placement(Mode.WEIGHTS, "no integer kernel takes its weights or bias in this form")
@@ -139,9 +139,9 @@ class _Placer:
 
     def _place_follower(self, node: ir.Node) -> Placement | None:
         settings = self._settings[name_of(node)]
-        if node.domain or node.op_type not in self._target.integer_ops or kind_of(node) is Kind.LINEAR:
+        if not self._target.has_integer_kernel(node) or kind_of(node) is Kind.LINEAR:
             return None
-        if settings.skip or settings.activations.bits is None or not _has_integer_form(node):
+        if settings.skip or settings.activations.bits is None:
             return None
         inputs, placement = data_inputs(node), self._integer(node)
         ready = [value for value in inputs if value in self._in_integer or _came_integer(value)]
@@ -184,7 +184,7 @@ class _Placer:
 
 
 def _came_integer(value: ir.Value) -> bool:
-    return is_op(value.producer(), "DequantizeLinear") and preset_qparams(value) is not None
+    return has(value.producer(), Trait.DEQUANTIZES) and preset_qparams(value) is not None
 
 
 def _place_weightless(node: ir.Node) -> Placement | None:
@@ -192,23 +192,11 @@ def _place_weightless(node: ir.Node) -> Placement | None:
         source = None if value is None else value.producer()
         while source is not None and kind_of(source) is Kind.MOVE and source.inputs[0] is not None:
             source = source.inputs[0].producer()
-        if source and is_op(source, "DequantizeLinear") and constant(source.inputs[0]) is not None:
+        if source and has(source, Trait.DEQUANTIZES) and constant(source.inputs[0]) is not None:
             return Placement(Mode.PREQUANTIZED, "it came quantized and is kept as it is")
-    if is_op(node, "MatMul") and all(constant(value) is None for value in node.inputs):
+    if has(node, Trait.NO_BIAS_INPUT) and all(constant(value) is None for value in node.inputs):
         return None  # a product of two activations, as in attention, is not a layer
     return Placement(Mode.FLOAT, "its weights are not a constant float32 matrix")
-
-
-def _has_integer_form(node: ir.Node) -> bool:
-    if is_op(node, "Resize"):
-        return bool(attribute(node, "mode", "nearest") == "nearest" and not attribute(node, "extrapolation_value"))
-    if is_op(node, "MaxPool"):
-        return len(node.outputs) == 1
-    if is_op(node, "AveragePool"):
-        # The integer kernel has no dilations, and counts the overhang of ceil_mode as padding.
-        overhang_counts = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
-        return "dilations" not in node.attributes and not overhang_counts
-    return True
 
 
 def _is_finite(value: ir.Value | None) -> bool:

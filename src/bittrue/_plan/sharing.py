@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant
-from bittrue._graph.traits import Kind, data_inputs, is_op, kind_of
+from bittrue._graph.access import constant
+from bittrue._graph.traits import Kind, blends_neighbours, copies_values, data_inputs, kind_of
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Placement
 
@@ -36,9 +36,8 @@ def sharing_groups(
         return True
 
     for node, placement in integer.items():
-        blends = is_op(node, "AveragePool") or (is_op(node, "Resize") and attribute(node, "mode") == "linear")
-        copies = kind_of(node) in (Kind.MOVE, Kind.JOIN) or is_op(node, "Pad", "GlobalMaxPool")
-        if not copies and not (blends and integer_only):
+        blends = blends_neighbours(node)
+        if not copies_values(node) and not (blends and integer_only):
             continue
         for source in data_inputs(node):
             only_copied = set(source.consumers()) == {node} and not source.is_graph_output() and not blends

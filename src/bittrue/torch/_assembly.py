@@ -13,7 +13,7 @@ from bittrue._graph.access import attribute, constant, name_of, static_shape
 from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.editing import aliases
 from bittrue._graph.layers import Layer, as_layer
-from bittrue._graph.traits import Kind, kind_of
+from bittrue._graph.traits import Kind, Trait, has, kind_of
 from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Origin, Placement, Role, Spec
 from bittrue.torch._hooks import HookFactory, Site
@@ -64,7 +64,7 @@ class Assembly:
             operation.dropout = next(
                 (part.p for name in names if type(part := self._parts.get(name)) is nn.Dropout), 0.0
             )
-            if node.op_type == "Reshape" and self._prepared._origin.terms.target.integer_only:
+            if has(node, Trait.TAKES_SHAPE) and self._prepared._origin.terms.target.integer_only:
                 operation.any_batch = (-1, *static_shape(node.outputs[0])[1:])
             inputs = node.inputs if layer is None else [layer.input]
             call = Call(

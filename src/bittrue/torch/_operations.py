@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bittrue._differentiable.fake import straight_through
 from bittrue._differentiable.ops import call
+from bittrue._graph.traits import Trait, traits_named
 from bittrue._steps.weights import ACCUMULATOR_LIMIT
 from bittrue.torch._quantizers import Quantizer
 
@@ -80,8 +81,8 @@ class LayerOperation(Operation):
         ):
             step = input_scale * quantizer.scale
             bias = straight_through(bias, (bias / step).round() * step)
-        if self.op_type == "MatMul":
-            (result,) = call("MatMul", (inputs[0], weight), {})
+        if Trait.NO_BIAS_INPUT in traits_named(self.op_type).flags:
+            (result,) = call(self.op_type, (inputs[0], weight), {})
             return (result if bias is None else result + bias,)
         return call(self.op_type, (inputs[0], weight, bias), self.attributes)
 

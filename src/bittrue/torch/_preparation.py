@@ -155,6 +155,6 @@ def _completed(
         if operators is not None and name not in operators
         for kind in kinds
     ]
-    left_out += ["Gather"] * any(map(is_embedding, source.model.graph))  # those train in float
+    left_out += sorted({node.op_type for node in source.model.graph if is_embedding(node)})  # those train in float
     tables["rule"] = [*tables.get("rule", []), *({"op": kind, "skip": True} for kind in left_out if kind in present)]
     return read_recipe(tables)

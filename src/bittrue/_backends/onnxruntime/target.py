@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from bittrue._backends.onnx_target import OnnxCpuTarget
 from bittrue._graph.layers import Layer
 from bittrue._graph.traits import RESHAPES
 from bittrue._numerics.formats import Format
@@ -9,13 +10,12 @@ from bittrue._numerics.pairs import PAIR_LIMIT
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.plan import Mode, Placement
 from bittrue._plan.recipe import Activations, Weights
-from bittrue._plan.target import Target
 
 # On smaller pictures the Pad costs what the kernel gains. Tried on MNIST CNN and the ImageNet classifiers.
 _SMALLEST_PADDED_SIDE = 32
 
 
-class _OnnxRuntime(Target):
+class _OnnxRuntime(OnnxCpuTarget):
     def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
         has_kernel = not layer.is_convolution and form.symmetric and form.bits in (4, 8)
         if block and has_kernel and form.axis is not None and placement.mode is not Mode.INTEGER:

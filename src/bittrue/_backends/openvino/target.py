@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from bittrue._backends.onnx_target import OnnxCpuTarget
 from bittrue._graph.layers import Layer
 from bittrue._graph.traits import RESHAPES, Channelwise, Kind, kind_of, traits_of
 from bittrue._numerics.formats import Format
 from bittrue._numerics.pairs import PAIR_LIMIT
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.plan import Mode, Placement
-from bittrue._plan.target import Target
 
 
-class _OpenVino(Target):
+class _OpenVino(OnnxCpuTarget):
     def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
         """It pads channels by itself, except in groups: those of odd size become one product over all positions."""
         grouped = layer.groups > 1 and not layer.is_transposed

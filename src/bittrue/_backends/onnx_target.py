@@ -1,0 +1,24 @@
+"""The rules that the CPU runtimes for ONNX files share."""
+
+import onnx_ir as ir
+
+from bittrue._graph.access import attribute
+from bittrue._graph.traits import is_op
+from bittrue._plan.target import Target
+
+
+class OnnxCpuTarget(Target):
+    def has_integer_kernel(self, node: ir.Node) -> bool:
+        return super().has_integer_kernel(node) and _kernel_takes_attributes(node)
+
+
+def _kernel_takes_attributes(node: ir.Node) -> bool:
+    if is_op(node, "Resize"):
+        return bool(attribute(node, "mode", "nearest") == "nearest" and not attribute(node, "extrapolation_value"))
+    if is_op(node, "MaxPool"):
+        return len(node.outputs) == 1
+    if is_op(node, "AveragePool"):
+        # The integer kernel has no dilations, and counts the overhang of ceil_mode as padding.
+        overhang_counts = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+        return "dilations" not in node.attributes and not overhang_counts
+    return True
