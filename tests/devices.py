@@ -62,10 +62,11 @@ def as_c(source, inputs, flags=SANITIZED):
     blocks = "".join(f"{kind}_t *{port} = malloc(sizeof *{port} * {sizes[port]});" for _, kind, port in ports)
     reads = " && ".join(f"fread({port}, sizeof *{port}, {sizes[port]}, stdin)" for const, _, port in ports if const)
     writes = "".join(f"fwrite({port}, sizeof *{port}, {sizes[port]}, stdout);" for const, _, port in ports if not const)
+    reset = f"{name}_reset(arena);" if f"{name}_reset(" in header else ""
     driver, program = source.with_name("driver.c"), source.with_name("driver")
     driver.write_text(
         f"""#include <stdio.h>\n#include <stdlib.h>\n#include "{name}.h"
-        int main(void) {{ {blocks} void *arena = malloc({name.upper()}_ARENA_BYTES);
+        int main(void) {{ {blocks} void *arena = malloc({name.upper()}_ARENA_BYTES); {reset}
         while ({reads}) {{ {name}_run({", ".join(sizes)}, arena); {writes} }}
         {"".join(f"free({port});" for port in sizes)} free(arena); return 0; }}\n"""
     )

@@ -7,7 +7,7 @@ from functools import partial
 from bittrue._backends.deployment import Kernels
 from bittrue._execution.session import RuntimeRefusalError
 from bittrue._integer.executor import execute
-from bittrue._integer.program import Computation, Pool, Program, kind_name
+from bittrue._integer.program import Program
 from bittrue._support.arrays import Array, Tensors, shape_text
 
 
@@ -34,6 +34,6 @@ class Device:
         return {port.name: port.tensor.qparams.dequantize(codes[port.name]) for port in self.program.outputs}
 
     def kernels(self) -> Kernels:
-        counts = Counter(kind_name(op) for op in self.program.ops if isinstance(op, Computation | Pool))
+        counts = Counter(op.label for op in self.program.ops if op.computes)
         layers = len(self.program.layers)
         return Kernels(layers, layers, dict(counts.most_common()), {}, 0)

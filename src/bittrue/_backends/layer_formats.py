@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._integer.program import Layer, Op, Program, Reshape, Tensor, kind_name
+from bittrue._integer.operation import Op, Reshape, Tensor
+from bittrue._integer.ops.linear import Layer
+from bittrue._integer.program import Program
 from bittrue._numerics.fixed_point import Scaling
 from bittrue._support.arrays import span_text
 
@@ -17,11 +19,12 @@ def layer_formats(program: Program, *, q_formats: bool) -> list[dict[str, Any]]:
 
 
 def _row(op: Op, q_formats: bool) -> dict[str, Any]:
-    def described(tensor: Tensor) -> str:
-        return _format(tensor.qparams.format.bits, tensor.qparams.scale, tensor.qparams.zero_point, q_formats)
+    def described(*tensors: Tensor) -> str:
+        found = (tensor.qparams for tensor in tensors)
+        return ", ".join(dict.fromkeys(_format(one.format.bits, one.scale, one.zero_point, q_formats) for one in found))
 
-    row = dict.fromkeys(COLUMNS) | {"name": op.name, "operator": kind_name(op), "output": described(op.output)}
-    row["input"] = ", ".join(dict.fromkeys(map(described, op.inputs)))
+    row = dict.fromkeys(COLUMNS) | {"name": op.name, "operator": op.label, "output": described(*op.outputs)}
+    row["input"] = described(*op.inputs)
     if isinstance(scaling := getattr(op, "scaling", None), Scaling):
         row["multiplier"] = _multiplier(scaling)
     if isinstance(op, Layer):

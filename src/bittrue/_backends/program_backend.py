@@ -31,7 +31,7 @@ from bittrue._support.files import check_output
 from bittrue._writers.c.files import c_side_files, check_c_name, footprint, write_c
 from bittrue._writers.tflite import tflite_bytes
 
-_MOST_EXAMPLES = 3
+_MAX_EXAMPLES = 3
 _EXAMPLE_BYTES = 64_000  # so that the self-test fits a small device's flash
 
 
@@ -97,7 +97,7 @@ class ProgramBackend(Backend):
             return []
         device = Device(program := self.program(state))
         size = sum(port.tensor.nbytes for port in (*program.inputs, *program.outputs))
-        some = samples.select(samples.rows[: min(_EXAMPLE_BYTES // size, _MOST_EXAMPLES)])
+        some = samples.select(samples.rows[: min(_EXAMPLE_BYTES // size, _MAX_EXAMPLES)])
         return [device.arrange(device.quantize(batch.feeds)) for batch in some.batches()]
 
     def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:

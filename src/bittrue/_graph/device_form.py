@@ -1,6 +1,6 @@
-"""The form that wholly integer targets start from: static shapes, and few kinds of operator."""
+"""The form that integer-only targets start from: static shapes, and few kinds of operator."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -24,14 +24,14 @@ def to_device_form(
     """`hard_swish` says whether the target has that operator. Also gives the quantizers that the model came with."""
     model = canonical.clone()
     fix_shapes(model, sample)
-    rewriter = _Rewriter(model)
+    rewriter = _Rewriter(model, hard_swish=hard_swish)
     for node in _static_nodes(model):
-        rewriter.spell_out(node, hard_swish=hard_swish)
+        rewriter.decompose(node)
     prune(model.graph)
     infer_shapes(model)
     simplify(model)
     quantizers = strip_quantizers(model)
-    rewriter = _Rewriter(model)
+    rewriter = _Rewriter(model, hard_swish=hard_swish)
     for node in _static_nodes(model):
         rewriter.prepare(node, quantizers)
     prune(model.graph)
@@ -54,40 +54,19 @@ def _static_nodes(model: ir.Model) -> list[ir.Node]:
 class _Rewriter:
     """A node is always rewritten into the last of its replacements, so that its name and output stay."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._editor = Editor(model)
+    def __init__(self, model: ir.Model, *, hard_swish: bool) -> None:
+        self._editor, self._has_hard_swish = Editor(model), hard_swish
         self.copies: dict[str, str] = {}
 
-    def spell_out(self, node: ir.Node, *, hard_swish: bool) -> None:
-        source, operand = input_at(node, 0), constant(input_at(node, 1))
-        if hard_swish and (argument := _hard_swish_argument(node)) is not None:
+    def decompose(self, node: ir.Node) -> None:
+        if self._has_hard_swish and (argument := _hard_swish_argument(node)) is not None:
             become(node, "HardSwish", argument)
-        elif is_op(node, "HardSigmoid") and not (hard_swish and _only_gates_its_input(node)):
-            shifted = self._affine(node, attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5))
-            become(node, "Clip", shifted, *self._numbers(node, 0, 1))
-        elif is_op(node, "HardSwish") and not hard_swish:
-            gate = self._before(node, "Clip", self._affine(node, 1 / 6, 0.5), *self._numbers(node, 0, 1))
-            become(node, "Mul", source, gate)
-        elif is_op(node, "Div") and operand is not None and operand.dtype == np.float32 and operand.all():
-            become(node, "Mul", source, *self._numbers(node, 1 / operand))
-        elif is_op(node, "Neg"):
-            become(node, "Mul", source, *self._numbers(node, -1))
-        elif is_op(node, "Sum") and len(node.inputs) == 2:
-            retype(node, "Add")
-        elif is_op(node, "ConvTranspose") and operand is not None and attribute(node, "group", 1) > 1:
-            self._ungroup(node, operand)
-        elif is_op(node, "BatchNormalization"):
-            self._normalize_by_layer(node)
-        elif is_op(node, "Gather") and operand is not None and operand.ndim < 2 and operand.size:
-            self._gather_by_slice(node, operand)
-        elif is_op(node, "ReduceMax") and operand is not None and sorted(operand % 4) == [2, 3]:
-            self._reduce_by_pool(node)
+        elif node.op_type in _DECOMPOSITIONS:
+            _DECOMPOSITIONS[node.op_type](self, node)
 
     def prepare(self, node: ir.Node, quantized: Collection[str]) -> None:
-        if is_op(node, "AveragePool") and len(static_shape(node.inputs[0])) <= 4:
-            self._prepare_pool(node, quantized)
-        if is_op(node, "MatMul") and as_layer(node) and len(static_shape(node.inputs[0])) != 2:
-            self._flatten_product(node, quantized)
+        if node.op_type in _PREPARATIONS:
+            _PREPARATIONS[node.op_type](self, node, quantized)
         standardize_layer(self._editor, node)
         parameters = node.inputs if as_layer(node) else data_inputs(node)
         for index, value in enumerate(parameters):  # each use gets a format of its own
@@ -95,10 +74,34 @@ class _Rewriter:
                 self._editor.set_input(node, index, array, name_of(value))
                 self.copies[name_of(node.inputs[index] or value)] = name_of(value)
 
+    def _hard_sigmoid(self, node: ir.Node) -> None:
+        if not (self._has_hard_swish and _only_gates_its_input(node)):
+            shifted = self._affine(node, attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5))
+            become(node, "Clip", shifted, *self._numbers(node, 0, 1))
+
+    def _hard_swish(self, node: ir.Node) -> None:
+        if not self._has_hard_swish:
+            gate = self._before(node, "Clip", self._affine(node, 1 / 6, 0.5), *self._numbers(node, 0, 1))
+            become(node, "Mul", node.inputs[0], gate)
+
+    def _divide_by_mul(self, node: ir.Node) -> None:
+        divisor = constant(node.inputs[1])
+        if divisor is not None and divisor.dtype == np.float32 and divisor.all():
+            become(node, "Mul", node.inputs[0], *self._numbers(node, 1 / divisor))
+
+    def _negate_by_mul(self, node: ir.Node) -> None:
+        become(node, "Mul", node.inputs[0], *self._numbers(node, -1))
+
+    def _sum_by_add(self, node: ir.Node) -> None:
+        if len(node.inputs) == 2:
+            retype(node, "Add")
+
     def _prepare_pool(self, node: ir.Node, quantized: Collection[str]) -> None:
+        if len(static_shape(node.inputs[0])) > 4:
+            return
         window = window_of(node)
         if window.stops == (1, 1) and window.kernel == window.area and not any(window.before):
-            if node.outputs[0].name not in quantized:  # a mean may have a finer grid than its input; a pool may not
+            if node.outputs[0].name not in quantized:  # a mean may have a finer scale than its input; a pool may not
                 become(node, "GlobalAveragePool", node.inputs[0])
         elif attribute(node, "count_include_pad") and window.named_padding != "VALID":
             rank = len(static_shape(node.inputs[0])) - 2
@@ -110,7 +113,8 @@ class _Rewriter:
 
     def _flatten_product(self, node: ir.Node, quantized: Collection[str]) -> None:
         layer = as_layer(node)
-        assert layer is not None
+        if layer is None or len(static_shape(node.inputs[0])) == 2:
+            return
         shape, adder = static_shape(layer.output), layer.output.producer()
         rows = self._editor.before(
             node, "Reshape", [layer.input, self._sizes(node, -1, layer.input_channels)], f"{node.name}_rows"
@@ -138,19 +142,26 @@ class _Rewriter:
         become(node, "Conv", node.inputs[0], *parameters)
         node.attributes.add(ir.AttrInt64("group", len(factors)))
 
-    def _ungroup(self, node: ir.Node, weights: Array) -> None:
+    def _ungroup(self, node: ir.Node) -> None:
         """No kernel has groups here, so the weights between groups become zeros."""
+        weights = constant(node.inputs[1])
+        if weights is None or attribute(node, "group", 1) <= 1:
+            return
         groups = node.attributes.pop("group").as_int()
         blocks = weights.reshape(groups, -1, *weights.shape[1:])
         dense = np.einsum("gio...,gh->giho...", blocks, np.eye(groups, dtype=weights.dtype))
         self._editor.set_input(node, 1, dense.reshape(len(weights), -1, *weights.shape[2:]), f"{node.name}_weight")
 
     def _reduce_by_pool(self, node: ir.Node) -> None:
-        if len(static_shape(node.inputs[0])) == 4:
+        axes = constant(input_at(node, 1))
+        if axes is not None and sorted(axes % 4) == [2, 3] and len(static_shape(node.inputs[0])) == 4:
             pooled = self._before(node, "GlobalMaxPool", node.inputs[0])
             become(node, "Reshape", pooled, self._sizes(node, *static_shape(node.outputs[0])))
 
-    def _gather_by_slice(self, node: ir.Node, indices: Array) -> None:
+    def _gather_by_slice(self, node: ir.Node) -> None:
+        indices = constant(node.inputs[1])
+        if indices is None or indices.ndim > 1 or not indices.size:
+            return
         axis, shape = attribute(node, "axis", 0), static_shape(node.outputs[0])
         places = np.ravel(indices) % static_shape(node.inputs[0])[axis]
         steps = set(np.diff(places).tolist()) or {1}
@@ -173,6 +184,26 @@ class _Rewriter:
 
     def _sizes(self, node: ir.Node, *sizes: int) -> ir.Value:
         return self._editor.constant(f"{node.name}_sizes", np.array(sizes, np.int64))
+
+
+# Each leaves a node as it is if the operands do not allow the rewrite.
+_DECOMPOSITIONS: dict[str, Callable[[_Rewriter, ir.Node], None]] = {
+    "HardSigmoid": _Rewriter._hard_sigmoid,
+    "HardSwish": _Rewriter._hard_swish,
+    "Div": _Rewriter._divide_by_mul,
+    "Neg": _Rewriter._negate_by_mul,
+    "Sum": _Rewriter._sum_by_add,
+    "ConvTranspose": _Rewriter._ungroup,
+    "BatchNormalization": _Rewriter._normalize_by_layer,
+    "Gather": _Rewriter._gather_by_slice,
+    "ReduceMax": _Rewriter._reduce_by_pool,
+}
+# These come later, because they must know which tensors the model came quantized with.
+_PREPARATIONS: dict[str, Callable[[_Rewriter, ir.Node, Collection[str]], None]] = {
+    "AveragePool": _Rewriter._prepare_pool,
+    "MatMul": _Rewriter._flatten_product,
+}
+REWRITTEN_OPS = frozenset({*_DECOMPOSITIONS, *_PREPARATIONS})
 
 
 def _hard_swish_argument(node: ir.Node) -> ir.Value | None:

@@ -3,25 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from bittrue._integer import program
-from bittrue._integer.program import Program, Tensor
+from bittrue._integer.operation import Reshape, Tensor
+from bittrue._integer.program import Program
 
 ALIGNMENT = 8
-# Each value is written after the only read of its place, so the output may overwrite an input.
-_IN_PLACE = (
-    program.Add,
-    program.Mul,
-    program.Requantize,
-    program.Rectify,
-    program.Lookup,
-    program.WideSigmoid,
-    program.Minimum,
-)
 
 
 @dataclass(frozen=True)
 class Arena:
-    """Inputs and outputs belong to the caller. A reshape of one lives in the same place."""
+    """Inputs and outputs belong to the caller, and a reshape of one lives there too. Variables share with nothing."""
 
     size: int
     places: dict[Tensor, int | Tensor]  # an offset, or an input or output
@@ -51,33 +41,39 @@ def plan_arena(source: Program) -> Arena:
 
 def _buffers(source: Program) -> dict[Tensor, _Buffer]:
     buffers = {port.tensor: _Buffer(0, 0, 0, port.tensor) for port in source.inputs}
+    buffers |= {tensor: _Buffer(_aligned_size(tensor), 0, len(source.ops)) for tensor in source.variables}
     outputs = {port.tensor for port in source.outputs}
     last_read: dict[Tensor, int] = {}
     for at, op in reversed(list(enumerate(source.ops))):
         for tensor in op.inputs:
             last_read.setdefault(tensor, at)
-        if isinstance(op, program.Reshape):  # what reads the result reads the same memory
+        if isinstance(op, Reshape):  # what reads the result reads the same memory
             end = len(source.ops) if op.output in outputs else last_read[op.output]
             last_read[op.inputs[0]] = max(last_read[op.inputs[0]], end)
     for at, op in enumerate(source.ops):
-        result, sources = op.output, [(tensor, buffers[tensor]) for tensor in op.inputs if tensor.codes is None]
-        spare = [
-            buffer
-            for tensor, buffer in sources
-            if buffer.port is None
-            and buffer.last == at
-            and (tensor.shape, tensor.dtype) == (result.shape, result.dtype)
-        ]
-        if isinstance(op, program.Reshape) and not (result in outputs and sources[0][1].port):
-            buffer = sources[0][1]
-        elif isinstance(op, _IN_PLACE) and spare and result not in outputs:
-            buffer = spare[0]
-        else:
-            buffer = _Buffer(-(-result.nbytes // ALIGNMENT) * ALIGNMENT, at, at)
-        buffer.last = max(buffer.last, last_read.get(result, at))
-        buffer.port = result if result in outputs else buffer.port
-        buffers[result] = buffer
+        sources = [(tensor, buffers[tensor]) for tensor in op.inputs if tensor.codes is None]
+        for result in op.outputs:
+            spare = [
+                buffer
+                for tensor, buffer in sources
+                if buffer.port is None
+                and buffer.last == at
+                and (tensor.shape, tensor.dtype) == (result.shape, result.dtype)
+            ]
+            if isinstance(op, Reshape) and not (result in outputs and sources[0][1].port):
+                buffer = sources[0][1]
+            elif op.in_place and spare and result is op.outputs[0] and result not in outputs:
+                buffer = spare[0]
+            else:
+                buffer = _Buffer(_aligned_size(result), at, at)
+            buffer.last = max(buffer.last, last_read.get(result, at))
+            buffer.port = result if result in outputs else buffer.port
+            buffers[result] = buffer
     return buffers
+
+
+def _aligned_size(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _first_fit(buffers: Iterable[_Buffer]) -> dict[_Buffer, int]:

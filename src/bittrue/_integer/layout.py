@@ -7,25 +7,10 @@ from itertools import accumulate
 from operator import mul
 
 import numpy as np
-import onnx_ir as ir
 
-from bittrue._graph.access import constant, rank_of
 from bittrue._graph.editing import Names
-from bittrue._graph.traits import RESHAPES, is_op
-from bittrue._integer.program import Op, Reshape, Shape, Tensor, Transpose
+from bittrue._integer.operation import Op, Reshape, Shape, Tensor, Transpose
 from bittrue._numerics.formats import QParams
-
-_NEED_CHANNELS = (
-    "Conv",
-    "ConvTranspose",
-    "MaxPool",
-    "AveragePool",
-    "GlobalAveragePool",
-    "GlobalMaxPool",
-    "Resize",
-    "DepthToSpace",
-    "SpaceToDepth",
-)
 
 
 @dataclass(frozen=True)
@@ -55,23 +40,9 @@ def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
 
-def images(graph: ir.Graph) -> set[ir.Value]:
-    """The values whose second axis holds channels, as far as the operators around them tell."""
-    found: set[ir.Value] = set()
-    waiting = [node for node in graph if is_op(node, *_NEED_CHANNELS)]
-    while waiting:
-        node = waiting.pop()
-        rank = rank_of(node.outputs[0])
-        for value in (*node.inputs, *node.outputs):
-            if value is not None and value not in found and constant(value) is None and rank_of(value) == rank:
-                found.add(value)
-                neighbours = filter(None, [value.producer(), *value.consumers()])
-                waiting += [other for other in neighbours if _keeps_axes(other)]
-    return found
-
-
-def _keeps_axes(node: ir.Node) -> bool:
-    return not is_op(node, "Transpose", *RESHAPES) and rank_of(node.inputs[0]) == rank_of(node.outputs[0])
+def as_image(shape: Shape) -> Shape:
+    """Batch, rows, columns and channels, from a shape with channels first."""
+    return (shape[0], *(1, *shape[2:])[-2:], shape[1])
 
 
 class Memory:
@@ -86,15 +57,18 @@ class Memory:
         return Tensor(self._names.fresh(name), tuple(map(int, shape)), qparams)
 
     def emit(self, op: Op) -> Tensor:
+        """Append the operation, and return its first output."""
         self.ops.append(op)
-        return op.output
+        return op.outputs[0]
 
     def shaped(self, tensor: Tensor, shape: Shape) -> Tensor:
         if tensor.codes is not None:
             return replace(tensor, shape=shape, codes=tensor.codes.reshape(shape))
         if tensor.shape == shape:
             return tensor
-        return self.emit(Reshape(tensor.name, (tensor,), self.tensor(f"{tensor.name}_reshaped", shape, tensor.qparams)))
+        return self.emit(
+            Reshape(tensor.name, (tensor,), (self.tensor(f"{tensor.name}_reshaped", shape, tensor.qparams),))
+        )
 
     def arranged(self, view: View, order: Shape) -> Tensor:
         """A tensor that has the view's axes in this order."""
@@ -120,7 +94,7 @@ class Memory:
         return View(self._transposed(view, plain(len(view.shape))), shape, plain(len(shape)))
 
     def _transposed(self, view: View, order: Shape) -> Tensor:
-        """With as few axes as can be, since kernels take only five."""
+        """Neighbouring axes are merged, since TFLite's kernel takes at most five."""
         stored, runs = view.long_axes(view.order), list[list[int]]()
         for axis in view.long_axes(order):
             if runs and stored.index(axis) == stored.index(runs[-1][-1]) + 1:
@@ -133,4 +107,4 @@ class Memory:
         result = self.tensor(f"{source.name}_transposed", permuted(source.shape, axes), source.qparams)
         if source.codes is not None:
             return replace(result, codes=np.ascontiguousarray(source.codes.transpose(axes)))
-        return self.emit(Transpose(source.name, (source,), result, axes))
+        return self.emit(Transpose(source.name, (source,), (result,), axes))

@@ -6,29 +6,20 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, is_static, name_of, static_shape
-from bittrue._graph.clamps import clamp_limits
+from bittrue._graph.access import constant, is_static, name_of, static_shape
+from bittrue._graph.device_form import REWRITTEN_OPS
 from bittrue._graph.editing import op_types
-from bittrue._graph.layers import as_layer
-from bittrue._graph.traits import RESHAPES, Kind, data_inputs, is_op, kind_of
-from bittrue._graph.windows import sampling_of, window_of
+from bittrue._graph.traits import Kind, data_inputs, kind_of
 from bittrue._integer.arithmetic import Arithmetic, Tflite
+from bittrue._integer.ops import LOWERINGS
 from bittrue._plan.integer_only import behind_cast, edge_casts
 from bittrue._plan.target import Target
 from bittrue._support import limits
 from bittrue._support.errors import InputError, listing
 
-_MOST_AXES = 5
-_LONGEST_SOFTMAX = 65535
-
-# Rewritten into the others before planning, where their operands allow it.
-SPELT_OUT_OPS = frozenset({"MatMul", "BatchNormalization", "Div", "Neg", "Sum", "HardSigmoid", "Gather", "ReduceMax"})
-PROGRAM_OPS = SPELT_OUT_OPS.union(
-    {"Conv", "ConvTranspose", "Gemm", "Add", "Sub", "Mul", "Softmax"},
-    {"Relu", "Clip", "Min", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSwish"},
-    {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Resize"},
-    {*RESHAPES, "Identity", "Transpose", "Slice", "Split", "Concat", "Pad", "DepthToSpace", "SpaceToDepth"},
-)
+# These have no lowering: they are decomposed into the others before planning, where their operands allow it.
+SPELT_OUT_OPS = REWRITTEN_OPS.difference(LOWERINGS)
+PROGRAM_OPS = SPELT_OUT_OPS.union(LOWERINGS)
 
 
 def refuse_unsupported(model: ir.Model, target: Target, arithmetic: Arithmetic) -> None:
@@ -72,35 +63,12 @@ def _unsupported(node: ir.Node, target: Target, arithmetic: Arithmetic) -> str |
 
 
 def _unsupported_form(node: ir.Node, arithmetic: Arithmetic, rank: int) -> str | None:
-    is_tflite = isinstance(arithmetic, Tflite)
-    if kind_of(node) is Kind.LINEAR:
-        layer = as_layer(node)
-        if layer is None or not all(np.isfinite(constant(value)).all() for value in node.inputs[1:]):  # type: ignore[arg-type]
-            return "without constant, finite weights"
-        if layer.is_transposed and (layer.groups > 1 or max(attribute(node, "dilations", [1])) > 1):
-            return "with dilation, or with groups of quantized weights"
-    elif kind_of(node) is Kind.CLAMP:
-        return None if clamp_limits(node) else "without constant limits"
-    elif any(constant(value) is None for value in node.inputs[len(data_inputs(node)) :] if value is not None):
+    lowering = LOWERINGS[node.op_type]
+    parameters = [value for value in node.inputs[len(data_inputs(node)) :] if value is not None]
+    # Layers and clamps have messages of their own for this.
+    if kind_of(node) not in (Kind.LINEAR, Kind.CLAMP) and any(constant(value) is None for value in parameters):
         return "with computed sizes or indices"
-    if is_op(node, "Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalMaxPool") and rank > 4:
-        return "in three dimensions"
-    if is_op(node, "MaxPool", "AveragePool"):
-        if len(node.outputs) > 1 or max(window_of(node).dilations) > 1:
-            return "with dilation or indices"
-        if is_tflite and is_op(node, "AveragePool") and window_of(node).named_padding is None:
-            return "that leaves uneven padding out of its count"
-    if is_op(node, "Resize") and sampling_of(node) is None:
-        return "other than nearest or bilinear, on rows and columns, as TFLite places them"
-    if is_op(node, "Pad"):
-        pads, fill = constant(node.inputs[1]), constant(input_at(node, 2))
-        if attribute(node, "mode", "constant") != "constant" or np.any(fill) or (pads is not None and pads.min() < 0):
-            return "that does not add zeros"
-    if is_op(node, "ReduceMean") and attribute(node, "noop_with_empty_axes") and input_at(node, 1) is None:
-        return "over no axis"
-    if is_op(node, "Softmax") and static_shape(node.outputs[0])[attribute(node, "axis", -1)] > _LONGEST_SOFTMAX:
-        return f"over more than {_LONGEST_SOFTMAX} values"
-    strided = is_op(node, "Slice") and (steps := constant(input_at(node, 4))) is not None and (steps != 1).any()
-    most = 4 if strided or is_op(node, "PRelu", "ReduceMean") else _MOST_AXES
-    only_renames = kind_of(node) is Kind.MOVE and not is_op(node, "Slice", "Split", "Transpose")
-    return f"on more than {most} axes" if is_tflite and rank > most and not only_renames else None
+    if lowering.refusal and (reason := lowering.refusal(node, arithmetic)):
+        return reason
+    most = lowering.max_tflite_axes
+    return f"on more than {most} axes" if isinstance(arithmetic, Tflite) and most and rank > most else None

@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from bittrue._integer.program import Op, Program, Reshape, Tensor
+from bittrue._integer.operation import Op, Reshape, Tensor
+from bittrue._integer.program import Program
 
 
 def tidy(program: Program) -> Program:
@@ -25,11 +26,12 @@ def tidy(program: Program) -> Program:
         tensor = renamed.get(tensor, tensor)
         return promoted.get(tensor, tensor)
 
-    needed, kept = set(outputs), list[Op]()
+    needed, ops = set(outputs), list[Op]()
     for op in reversed(program.ops):
+        results = tuple(map(final, op.outputs))
         idle = isinstance(op, Reshape) and final(origins[op.output]) is final(op.output)
-        if final(op.output) in needed and not idle:
+        if op.variables or (needed.intersection(results) and not idle):
             inputs = (origins[op.output],) if isinstance(op, Reshape) else op.inputs
-            kept.append(replace(op, inputs=tuple(map(final, inputs)), output=final(op.output)))
-            needed.update(kept[-1].inputs)
-    return replace(program, ops=tuple(reversed(kept)))
+            ops.append(replace(op, inputs=tuple(map(final, inputs)), outputs=results))
+            needed.update(ops[-1].inputs)
+    return replace(program, ops=tuple(reversed(ops)))

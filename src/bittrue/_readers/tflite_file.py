@@ -17,7 +17,7 @@ from bittrue._support.extras import tflite_schema
 
 # These describe the old file's tensors and buffers.
 _STALE_METADATA = ("OfflineMemoryAllocation", "COMPRESSION_METADATA")
-_LARGEST_PACKED_FILE = 1 << 28
+_MAX_PACKED_FILE_BYTES = 1 << 28
 
 
 def read_tflite(path: Path) -> SourceModel:
@@ -82,7 +82,7 @@ def _extras(flat: Any, builder: Builder, content: bytes) -> Extras:
             extras.metadata[text(entry.name)] = bytes(builder.buffer(entry.buffer))
     if zipfile.is_zipfile(io.BytesIO(content)):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _LARGEST_PACKED_FILE:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_PACKED_FILE_BYTES:
                 raise ValueError("the files packed into it are too large")
             if any(map(leaves_folder, archive.namelist())):
                 raise ValueError("a file packed into it has a path that leaves its folder")

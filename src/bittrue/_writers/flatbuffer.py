@@ -8,22 +8,13 @@ from typing import Any
 import numpy as np
 
 from bittrue._graph.tflite_extras import Extras
-from bittrue._integer.program import Program, Tensor
+from bittrue._integer.operation import Tensor
+from bittrue._integer.program import Program
 from bittrue._support.arrays import Array
 from bittrue._support.extras import require, tflite_schema
 
 _ALIGNMENT = 16
-# The first version of each operator that takes int8, and int16.
-_VERSIONS = {
-    **dict.fromkeys(("CONV_2D", "MAXIMUM", "MINIMUM", "MUL", "STRIDED_SLICE"), (3, 4)),
-    **dict.fromkeys(("DEPTHWISE_CONV_2D", "SUB", "TRANSPOSE", "SLICE"), (3, 5)),
-    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE_CONV"), (3, 4)),
-    **dict.fromkeys(("RESHAPE", "PRELU", "HARD_SWISH"), (1, 1)),
-    **dict.fromkeys(("QUANTIZE", "LEAKY_RELU"), (1, 2)),
-    "ADD": (2, 4),
-    "FULLY_CONNECTED": (5, 7),
-}
-_USUAL_VERSIONS = (2, 3)
+_USUAL_VERSIONS = (2, 3)  # of most operators, the first versions that take int8 and int16
 
 
 class FlatModel:
@@ -42,6 +33,7 @@ class FlatModel:
             self._indices[tensor] = self._add(
                 tensor.name, tensor.shape, dtype or tensor.dtype, tensor.codes, parameters
             )
+            self._graph.tensors[-1].isVariable = tensor.variable
         return self._indices[tensor]
 
     def numbers(self, values: Any) -> int:
@@ -52,18 +44,19 @@ class FlatModel:
         self,
         kind: str,
         inputs: Sequence[Tensor | int],
-        output: Tensor,
+        outputs: Tensor | Sequence[Tensor],
         options: str = "",
-        version: int = 0,
+        versions: tuple[int, int] = _USUAL_VERSIONS,
         **fields: Any,
     ) -> None:
-        schema = self.schema
-        version = version or _VERSIONS.get(kind, _USUAL_VERSIONS)[output.dtype.itemsize > 1]
+        """`versions` are those to write for int8 and for int16. `fields` fill the table that `options` names."""
+        schema, results = self.schema, [outputs] if isinstance(outputs, Tensor) else outputs
+        version = versions[any(tensor.dtype.itemsize > 1 for tensor in results)]
         if (kind, version) not in self._codes:
             self._codes[kind, version], number = len(self._codes), getattr(schema.BuiltinOperator, kind)
             self._model.operatorCodes.append(schema.OperatorCodeT(min(number, 127), None, version, number))
         sources = [self.index(one) if isinstance(one, Tensor) else one for one in inputs]
-        operator = schema.OperatorT(self._codes[kind, version], sources, [self.index(output)])
+        operator = schema.OperatorT(self._codes[kind, version], sources, [self.index(one) for one in results])
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)

@@ -1,4 +1,4 @@
-"""TFLite's kernels refuse, or overflow on, an output step that is far finer than what their inputs can produce."""
+"""TFLite's kernels refuse, or overflow on, an output scale that is far smaller than the scales of their inputs."""
 
 import math
 from dataclasses import replace
@@ -13,11 +13,12 @@ from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Origin, Plan, State
 
-_FINEST_SHARE = 1 / 100  # of an input's scale. LiteRT's default kernels refuse a ratio of 256 or more
+# Of an output's scale to its input's. LiteRT's default kernels refuse 1 / 256 and less; this leaves a margin.
+_MIN_SCALE_RATIO = 1 / 100
 
 
 def with_minimum_scales(state: State) -> Plan:
-    """This touches tensors that are dead or nearly so."""
+    """Raise the output scales that are too small. Only tensors that are zero, or nearly zero, have such scales."""
     plan = state.plan
     owners = {name: plan.owner(name) for name in plan.specs}
     raised: dict[str, QParams] = {}
@@ -28,13 +29,13 @@ def with_minimum_scales(state: State) -> Plan:
 
     for node in (node for node in state.model.graph if node.name in plan.nodes):
         scales = [float(qparams(value, node).scale) for value in data_inputs(node)]
-        floor = math.prod(scales) if is_op(node, "Mul") else max(scales) * _FINEST_SHARE
+        minimum = math.prod(scales) if is_op(node, "Mul") else max(scales) * _MIN_SCALE_RATIO
         if (layer := as_layer(node)) is not None:
-            floor = scales[0] * float(np.abs(layer.weights).max()) / 127
+            minimum = scales[0] * float(np.abs(layer.weights).max()) / 127
         for value in written_values(node, plan.nodes[name_of(node)]):
             owner, old = owners[name_of(value)], qparams(value, node)
-            if old.scale < floor and plan.specs[owner].origin is Origin.OBSERVED:
-                raised[owner] = fit_qparams(old.format, *old.bounds(), floor)
+            if old.scale < minimum and plan.specs[owner].origin is Origin.OBSERVED:
+                raised[owner] = fit_qparams(old.format, *old.bounds(), minimum)
     return plan.with_specs(
         {name: replace(plan.specs[name], qparams=raised[owner]) for name, owner in owners.items() if owner in raised}
     )

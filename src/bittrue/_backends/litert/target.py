@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from bittrue._backends.litert.minimum_scales import with_minimum_scales
 from bittrue._graph.traits import is_op
-from bittrue._integer.support import PROGRAM_OPS
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.plan import Mode, Plan, State
 from bittrue._plan.target import Target
+from bittrue._writers.operators import lowered_operators
 
 
 class TfliteTarget(Target):
@@ -20,7 +20,7 @@ class TfliteTarget(Target):
             name,
             description,
             suffixes,
-            integer_ops=PROGRAM_OPS,
+            integer_ops=lowered_operators(suffixes),
             modes=frozenset({Mode.INTEGER}),
             widest_bits=16,
             widest_weight_bits=8,

@@ -6,9 +6,9 @@ from bittrue._backends.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
 from bittrue._backends.layer_formats import layer_formats
 from bittrue._backends.program_backend import ProgramBackend
 from bittrue._integer.arithmetic import FixedPoint
-from bittrue._integer.support import PROGRAM_OPS
 from bittrue._numerics.formats import Format
 from bittrue._plan.plan import Mode, State
+from bittrue._writers.operators import lowered_operators
 
 
 class _Rules(FixedPointTarget):
@@ -24,7 +24,7 @@ class Pow2(ProgramBackend):
         name="pow2",
         description="Q formats of 8, 16 or 32 bits, rescaled by shifts",
         suffixes=(".c",),
-        integer_ops=PROGRAM_OPS,
+        integer_ops=lowered_operators([".c"]),
         modes=frozenset({Mode.INTEGER}),
         widest_bits=32,
         widest_weight_bits=32,

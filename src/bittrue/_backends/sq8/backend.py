@@ -3,8 +3,8 @@
 from bittrue._backends.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
 from bittrue._backends.program_backend import ProgramBackend
 from bittrue._integer.arithmetic import FixedPoint
-from bittrue._integer.support import PROGRAM_OPS
 from bittrue._plan.plan import Mode
+from bittrue._writers.operators import lowered_operators
 
 
 class Sq8(ProgramBackend):
@@ -12,7 +12,7 @@ class Sq8(ProgramBackend):
         name="sq8",
         description="symmetric 8 bits, rescaled by a byte and a shift",
         suffixes=(".c",),
-        integer_ops=PROGRAM_OPS,
+        integer_ops=lowered_operators([".c"]),
         modes=frozenset({Mode.INTEGER}),
         widest_bits=8,
         widest_weight_bits=8,

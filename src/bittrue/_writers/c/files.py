@@ -9,14 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from bittrue._integer.arena import ALIGNMENT, plan_arena
-from bittrue._integer.executor import execute
-from bittrue._integer.program import Port, Program, Reshape, Tensor, kind_name
+from bittrue._integer.executor import Executor
+from bittrue._integer.operation import Op, Reshape, Tensor
+from bittrue._integer.program import Port, Program
 from bittrue._support.arrays import Tensors, shape_text
 from bittrue._support.errors import InputError
-from bittrue._writers.c.kernels import Kernel
+from bittrue._writers.c.kernel import Kernel
+from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.c.syntax import array_definition, comment, indented, loop, type_name
 
 _BANNER = "/* Written by Bittrue. Change the model or the recipe rather than this file. */"
+_SCRATCH_ARENA = (
+    "/* Scratch memory for one call. It needs no initial values, and nothing in it is kept between calls. */"
+)
+_STATEFUL_ARENA = (
+    "/* Scratch memory, and the model's state. Pass the same arena to every call, and leave it unchanged in between. */"
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Footprint:
 
 def footprint(program: Program) -> Footprint:
     arena = plan_arena(program).size
-    flash = sum(array.nbytes for op in program.ops for array in Kernel(op, "").constants.values())
+    flash = sum(array.nbytes for op in program.ops for array in _written(op, "")[0].constants.values())
     ports = sum(port.tensor.nbytes for port in (*program.inputs, *program.outputs))
     return Footprint(flash, arena, arena + ports, sum(layer.macs for layer in program.layers))
 
@@ -66,13 +74,14 @@ class _Files:
         parameters = [f"const {type_name(port.tensor.dtype)} *{label}" for label, port in self._inputs.items()]
         parameters += [f"{type_name(port.tensor.dtype)} *{label}" for label, port in self._outputs.items()]
         self._signature = f"void {self._name}_run({', '.join(parameters)}, void *arena)"
+        self._reset_signature = f"void {self._name}_reset(void *arena)"
 
     def header(self) -> list[str]:
         prefix, rounding = self._prefix, self._program.inputs[0].tensor.qparams.format.rounding
         parts = [
             f"#ifndef {prefix}_H\n#define {prefix}_H",
             "#include <stdint.h>",
-            "/* Scratch memory for one call. It needs no initial values, and nothing in it is kept between calls. */\n"
+            f"{_STATEFUL_ARENA if self._program.variables else _SCRATCH_ARENA}\n"
             f"#define {prefix}_ARENA_BYTES {self._arena.size}\n#define {prefix}_ARENA_ALIGNMENT {ALIGNMENT}",
             "/* real value = (integer - ZERO_POINT) * SCALE. Images have their channels last.\n"
             f"   To make an input: divide by SCALE, round {rounding}, add ZERO_POINT and saturate. */",
@@ -84,36 +93,51 @@ class _Files:
                 "\n".join([*lines, f"{start}_SCALE {tensor.scale:.9e}f", f"{start}_ZERO_POINT {tensor.zero_point}"])
             )
         opening, closing = (f"#ifdef __cplusplus\n{line}\n#endif" for line in ('extern "C" {', "}"))
-        return [*parts, opening, f"/* No two of the arrays may overlap. */\n{self._signature};", closing, "#endif"]
+        functions = [f"/* No two of the arrays may overlap. */\n{self._signature};"]
+        if self._program.variables:
+            functions.append(
+                f"/* Call this before the first run, and before each new sequence. */\n{self._reset_signature};"
+            )
+        return [*parts, opening, *functions, closing, "#endif"]
 
     def source(self) -> list[str]:
         parts, calls, places = [], [], self._arena.places
         for number, op in enumerate(self._program.ops):
             if isinstance(op, Reshape) and places[op.output] == places[op.inputs[0]]:
                 continue
-            kernel = Kernel(op, f"step{number}")
-            variable = [
+            kernel, body = _written(op, f"step{number}")
+            inputs = [
                 (name, tensor) for name, tensor in zip(kernel.inputs, op.inputs, strict=True) if tensor.codes is None
             ]
-            apart = "restrict " * all(places[tensor] != places[op.output] for _, tensor in variable)
-            parameters = [f"const {type_name(tensor.dtype)} *{apart}{name}" for name, tensor in variable]
-            parameters.append(f"{type_name(op.output.dtype)} *{apart}y")
+            arguments = [*inputs, *zip(kernel.outputs, op.outputs, strict=True)]
+            apart = "restrict " * all(places[tensor] != places[result] for _, tensor in inputs for result in op.outputs)
+            parameters = [
+                f"{'' if tensor.variable or tensor in op.outputs else 'const '}{type_name(tensor.dtype)} *{apart}{name}"
+                for name, tensor in arguments
+            ]
             parts += [array_definition(name, array) for name, array in kernel.constants.items()]
-            function = indented(f"static void {kernel.name}({', '.join(parameters)}) {{\n{kernel.body}\n}}")
-            parts.append(f"{comment(f'{kind_name(op)} {op.name}')}\n{function}")
-            calls.append(
-                f"{kernel.name}({', '.join(map(self._pointer, [*(tensor for _, tensor in variable), op.output]))});"
-            )
+            function = indented(f"static void {kernel.name}({', '.join(parameters)}) {{\n{body}\n}}")
+            parts.append(f"{comment(f'{op.label} {op.name}')}\n{function}")
+            calls.append(f"{kernel.name}({', '.join(self._pointer(tensor) for _, tensor in arguments)});")
         start = "char *const memory = (char *)arena;" if any("memory" in call for call in calls) else "(void)arena;"
         entry = indented("\n".join([f"{self._signature} {{", start, *calls, "}"]))
         checks = "typedef char right_shift_must_keep_the_sign[(-2 >> 1) == -1 ? 1 : -1];"
         code = "".join(part for part in parts if not part.startswith("static const"))
-        return [self._include, checks, *_helpers(code), *parts, entry]
+        return [self._include, checks, *_helpers(code), *parts, entry, *self._reset()]
+
+    def _reset(self) -> list[str]:
+        fills = [
+            loop("i", tensor.size, f"({self._pointer(tensor)})[i] = {tensor.zero_point};")
+            for tensor in self._program.variables
+        ]
+        lines = [f"{self._reset_signature} {{", "char *const memory = (char *)arena;", *fills, "}"]
+        return [indented("\n".join(lines))] if fills else []
 
     def self_test(self, examples: Sequence[Tensors]) -> list[str]:
         rng, prefix, name = np.random.default_rng(0), self._prefix, self._name
         noise = {port.name: _noise(port.tensor, rng) for port in self._program.inputs}
-        cases = [feeds | execute(self._program, feeds) for feeds in (*examples, noise)]
+        executor = Executor(self._program)  # the cases form one sequence
+        cases = [feeds | executor.run(feeds) for feeds in (*examples, noise)]
         vectors = [
             array_definition(f"{label}_vectors", np.stack([case[port.name] for case in cases]))
             for label, port in (self._inputs | self._outputs).items()
@@ -132,6 +156,7 @@ class _Files:
             static uint64_t arena[{prefix}_ARENA_BYTES / 8];
             {buffers}
             long wrong = 0;
+            {f"{name}_reset(arena);" if self._program.variables else ""}
             for (int32_t test = 0; test < {len(cases)}; ++test) {{
             {name}_run({", ".join(arguments)}, arena);
             {checks}
@@ -157,6 +182,12 @@ class _Files:
         if isinstance(place, int):
             return f"({type_name(tensor.dtype)} *)(void *)(memory + {place})"
         return next(label for label, port in (self._inputs | self._outputs).items() if port.tensor is place)
+
+
+def _written(op: Op, name: str) -> tuple[Kernel, str]:
+    """The kernel with its constants, and the body of its function."""
+    kernel = Kernel(op, name)
+    return kernel, KERNELS[type(op)](kernel, op)
 
 
 def _labelled(side: str, ports: Sequence[Port]) -> dict[str, Port]:

@@ -9,7 +9,7 @@ import numpy as np
 from bittrue._support.arrays import Array
 
 _WIDTH = 120
-_LONGEST_COMMENT = 160
+_MAX_COMMENT_LENGTH = 160
 
 
 def type_name(dtype: np.dtype[np.generic]) -> str:
@@ -18,7 +18,7 @@ def type_name(dtype: np.dtype[np.generic]) -> str:
 
 def comment(name: str) -> str:
     """Names come from the model. Without `*`, `?` and backslashes, none can end the comment."""
-    return f"/* {re.sub(r'[^A-Za-z0-9_ ./:,()-]', '_', name)[:_LONGEST_COMMENT]} */"
+    return f"/* {re.sub(r'[^A-Za-z0-9_ ./:,()-]', '_', name)[:_MAX_COMMENT_LENGTH]} */"
 
 
 def literal(number: int) -> str:

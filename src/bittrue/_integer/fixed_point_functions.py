@@ -63,7 +63,7 @@ def _byte_inputs(source: QParams) -> tuple[Array, Array]:
     return shift_half_away(high_product(widened, multiplier), max(-int(exponent), 0)), beyond
 
 
-def _at_the_ends(source: QParams) -> Array:
+def _saturated_outputs(source: QParams) -> Array:
     return np.where(source.zero_point < BYTE_CODES, 127, -128)
 
 
@@ -71,13 +71,13 @@ def sigmoid_table(source: QParams, _: QParams) -> Array:
     values, beyond = _byte_inputs(source)
     upper = reciprocal(exponential(-np.abs(values), 4))
     result = np.where(values == 0, 1 << 30, np.where(values > 0, upper, _ONE - upper))
-    return np.where(beyond, _at_the_ends(source), _saturated(shift_half_away(result, 23) - 128, 8))
+    return np.where(beyond, _saturated_outputs(source), _saturated(shift_half_away(result, 23) - 128, 8))
 
 
 def tanh_table(source: QParams, _: QParams) -> Array:
     values, beyond = _byte_inputs(source)
     upper = _saturated((_doubled_reciprocal(exponential(-np.abs(values), 5)) - _raw(1, 2)) << 2)
-    return np.where(beyond, _at_the_ends(source), _saturated(shift_half_away(np.sign(values) * upper, 24), 8))
+    return np.where(beyond, _saturated_outputs(source), _saturated(shift_half_away(np.sign(values) * upper, 24), 8))
 
 
 def hard_swish_table(source: QParams, result: QParams) -> Array:
@@ -97,13 +97,13 @@ def wide_table(function: Callable[[float], float], low: float, high: float) -> A
     def at(points: Array) -> Array:
         return np.array([function(float(point)) for point in points], np.float32) * np.float32(32768)
 
-    def whole(values: Array) -> Array:
+    def rounded(values: Array) -> Array:
         return np.asarray(np.sign(values) * np.floor(np.abs(values) + np.float64(0.5)), np.float32)
 
     points = np.linspace(low, high, 1025)
     ends, middles = at(points[::2]), at(points[1::2])
-    error = whole((ends[1:] + whole(ends[:-1])) / 2) - whole(middles)
-    return _saturated((whole(ends) - np.append(whole(error / 2), 0)).astype(np.int64), 16)
+    error = rounded((ends[1:] + rounded(ends[:-1])) / 2) - rounded(middles)
+    return _saturated((rounded(ends) - np.append(rounded(error / 2), 0)).astype(np.int64), 16)
 
 
 def wide_sigmoid_table() -> Array:

@@ -1,0 +1,106 @@
+"""What the function that writes an operation's C works with. Sizes are literals, so that compilers can unroll.
+
+A body reads `x` (or `x0`, `x1` and so on) and writes `y` (or `y0`, `y1` and so on). It may also write to the inputs
+that are variables.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bittrue._graph.windows import Window
+from bittrue._integer.operation import Computation, Op, Shape
+from bittrue._numerics.fixed_point import Scaling
+from bittrue._support.arrays import Array
+from bittrue._writers.c.syntax import Loops, index, literal, loop, plus, strides_of, type_name
+
+
+class Kernel:
+    def __init__(self, op: Op, name: str) -> None:
+        self.op, self.name = op, name
+        self.constants: dict[str, Array] = {}
+        self.inputs = [
+            ("x" if len(op.inputs) == 1 else f"x{at}")
+            if tensor.codes is None
+            else self.constant(f"operand{at}", tensor.codes)
+            for at, tensor in enumerate(op.inputs)
+        ]
+        self.outputs = ["y" if len(op.outputs) == 1 else f"y{at}" for at in range(len(op.outputs))]
+
+    @property
+    def type(self) -> str:
+        """Of the only output."""
+        return type_name(self.op.output.dtype)
+
+    def constant(self, what: str, array: Array) -> str:
+        """Put an array in flash, and return its name."""
+        self.constants[f"{self.name}_{what}"] = array
+        return f"{self.name}_{what}"
+
+    def scaled(self, scaling: Scaling, value: str, channel: str = "") -> str:
+        multiplier, shift = scaling.multiplier, scaling.left - scaling.right if scaling.twice else scaling.right
+        if scaling.twice and scaling.left.any() and scaling.right.any() and multiplier.size == 1:
+            value, shift = f"({value}) * {1 << int(scaling.left.item())}", -scaling.right
+        if multiplier.size == 1:
+            numbers = f"{literal(multiplier.item())}, {shift.item()}"
+        else:
+            compact = np.min_scalar_type(multiplier.max()) if multiplier.max() < 1 << 16 else np.dtype(np.int32)
+            tables = (
+                self.constant("multipliers", multiplier.astype(compact)),
+                self.constant("shifts", shift.astype(np.int8)),
+            )
+            numbers = ", ".join(f"{table}[{channel}]" for table in tables)
+        return f"scale_{'twice' if scaling.twice else 'once'}({value}, {numbers})"
+
+    def clamped(self, value: str, *, centered: bool = True) -> str:
+        """`centered` values do not have the zero point yet."""
+        assert isinstance(self.op, Computation)
+        zero_point = self.op.output.zero_point * centered
+        low, high = (literal(end - zero_point) for end in self.op.limits)
+        return f"({self.type})({plus(f'clamp({value}, {low}, {high})', zero_point)})"
+
+    def centered(self, at: int, place: str) -> str:
+        """A value of input `at`, minus its zero point."""
+        return plus(f"{self.inputs[at]}[{place}]", -self.op.inputs[at].zero_point)
+
+    def broadcast(self) -> Loops:
+        """Array 0 is the output, and the inputs follow."""
+        return Loops(self.op.output.shape, *(strides_of(tensor.shape) for tensor in (self.op.output, *self.op.inputs)))
+
+    def over_pixels(self, body: str) -> str:
+        batch, rows, columns, _ = _as_image(self.op.output.shape)
+        return loop("n", batch, loop("oy", rows, loop("ox", columns, body)))
+
+    def over_taps(self, window: Window, body: str, *, transposed: bool = False) -> str:
+        """`body` sees each `pixel` under the kernel that is not padding."""
+        source = self.op.inputs[0]
+        _, rows, columns, channels = _as_image(source.shape)
+        offset = f"((n * {rows} + iy) * {columns} + ix) * {channels}"
+        body = f"const {type_name(source.dtype)} *pixel = {self.inputs[0]} + {offset};\n{body}"
+        for axis, name, size in ((1, "x", columns), (0, "y", rows)):
+            stride, before = window.strides[axis], window.before[axis]
+            if transposed:
+                place = f"const int32_t t{name} = {plus(f'o{name} - k{name}', before)}, i{name} = t{name} / {stride};"
+                place += f"\nif (t{name} < 0 || t{name} % {stride} || i{name} >= {size}) continue;"
+            else:
+                reached = index((f"o{name}", f"k{name}"), (stride, window.dilations[axis]), -before)
+                place = f"const int32_t i{name} = {reached};"
+                if before or window.after[axis]:
+                    place += f"\nif (i{name} < 0 || i{name} >= {size}) continue;"
+            body = loop(f"k{name}", window.kernel[axis], f"{place}\n{body}")
+        return body
+
+
+# Takes an operation of the class that it is filed under, and returns the body of its function.
+KernelWriter = Callable[[Kernel, Any], str]
+
+
+def _as_image(shape: Shape) -> Shape:
+    return shape if len(shape) == 4 else (shape[0], 1, 1, shape[1])
+
+
+def interpolated(table: str, offset: str, shift: int) -> str:
+    if not shift:
+        return f"{table}[{offset}]"
+    return f"between({table}[{offset} >> {shift}], {table}[({offset} >> {shift}) + 1], {offset}, {shift})"

@@ -1,0 +1,45 @@
+"""Arithmetic with broadcasting, rectifiers and requantization in C."""
+
+from bittrue._integer.operation import Op, Requantize
+from bittrue._integer.ops.elementwise import Add, Minimum, Mul, Rectify
+from bittrue._writers.c.kernel import Kernel, KernelWriter
+from bittrue._writers.c.syntax import loop
+
+
+def _add(kernel: Kernel, op: Add) -> str:
+    loops, kind = kernel.broadcast(), "int32_t" if op.scaling.twice else "int64_t"
+    first, second = (kernel.scaled(op.operands[at], kernel.centered(at, loops.at(at + 1))) for at in (0, 1))
+    result = kernel.clamped(kernel.scaled(op.scaling, f"a {'-' if op.subtract else '+'} b"))
+    return loops.around(f"const {kind} a = {first};\nconst {kind} b = {second};\ny[{loops.at(0)}] = {result};")
+
+
+def _mul(kernel: Kernel, op: Mul) -> str:
+    loops, kind = kernel.broadcast(), "int32_t" if op.scaling.twice else "int64_t"
+    product = f"({kind})({kernel.centered(0, loops.at(1))}) * ({kernel.centered(1, loops.at(2))})"
+    return loops.around(f"y[{loops.at(0)}] = {kernel.clamped(kernel.scaled(op.scaling, product))};")
+
+
+def _requantize(kernel: Kernel, op: Requantize) -> str:
+    return loop("i", op.output.size, f"y[i] = {kernel.clamped(kernel.scaled(op.scaling, kernel.centered(0, 'i')))};")
+
+
+def _rectify(kernel: Kernel, op: Rectify) -> str:
+    loops, kind = kernel.broadcast(), "int32_t" if op.scaling.twice else "int64_t"
+    leaked = kernel.scaled(op.negative, f"a * ({kernel.centered(1, loops.at(2))})" if len(op.inputs) == 2 else "a")
+    result = kernel.clamped(f"a < 0 ? {leaked} : {kernel.scaled(op.scaling, 'a')}")
+    return loops.around(f"const {kind} a = {kernel.centered(0, loops.at(1))};\ny[{loops.at(0)}] = {result};")
+
+
+def _minimum(kernel: Kernel, op: Minimum) -> str:
+    loops = kernel.broadcast()
+    value, cap = (f"{kernel.inputs[at]}[{loops.at(at + 1)}]" for at in (0, 1))
+    return loops.around(f"y[{loops.at(0)}] = {value} < {cap} ? {value} : {cap};")
+
+
+KERNELS: dict[type[Op], KernelWriter] = {
+    Add: _add,
+    Mul: _mul,
+    Requantize: _requantize,
+    Rectify: _rectify,
+    Minimum: _minimum,
+}

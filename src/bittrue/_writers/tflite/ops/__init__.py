@@ -1,0 +1,15 @@
+"""A file for each family of operations, which writes them as TFLite operators."""
+
+from bittrue._integer.operation import Op
+from bittrue._writers.tflite.ops import activations, elementwise, linear, movement, pooling, resampling, softmax
+from bittrue._writers.tflite.writer import Entry
+
+WRITERS: dict[type[Op], Entry] = {
+    **activations.WRITERS,
+    **elementwise.WRITERS,
+    **linear.WRITERS,
+    **movement.WRITERS,
+    **pooling.WRITERS,
+    **resampling.WRITERS,
+    **softmax.WRITERS,
+}
