@@ -7,8 +7,12 @@ from bittrue._integer.ops.linear import Layer
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import loop, plus, type_name
 
-_FILTERS_AT_ONCE = 4  # their sums stay in registers, and each input value is loaded once for all
-_CHANNELS_AT_ONCE = 16  # of a depthwise convolution; the inner loop over them can be vectorized
+# Their sums stay in registers, and each input value is loaded once for all. Tried on ResNet-8 and DS-CNN on a
+# Cortex-M4: 2 takes 17 to 22% more instructions, and 8 takes 6 to 8% fewer but 2 to 4 kB more flash.
+_FILTERS_AT_ONCE = 4
+# Of a depthwise convolution; the inner loop over them can be vectorized. Tried on DS-CNN on a Cortex-M4: 4 to 32 stay
+# within 6% of this one's instructions.
+_CHANNELS_AT_ONCE = 16
 
 
 def _layer(kernel: Kernel, op: Layer) -> str:
