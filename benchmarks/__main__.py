@@ -1,16 +1,18 @@
-"""Measure, and rewrite the tables of docs/benchmarks.md."""
+"""Measure, and rewrite the tables of docs/benchmarks/ and the README."""
 
 import argparse
 import compileall
-import re
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks import devices, language, large, on_openvino, speed, steps, tables, training, tuning
+from benchmarks import devices, language, large, machine, on_openvino, speed, steps, tables, training, tuning
+from benchmarks.headline import headline_table
+from benchmarks.pages import markdown, write_table
 from benchmarks.subjects import CLASSIFIERS, OTHERS, ROOT, TRANSFORMERS
 
-PAGE = ROOT / "docs/benchmarks.md"
 SECTIONS = {
+    "cost": (tables.quantization_cost, [*CLASSIFIERS, *OTHERS, *TRANSFORMERS]),
     "classifiers": (tables.side_by_side, list(CLASSIFIERS)),
     "others": (tables.side_by_side, list(OTHERS)),
     "transformers": (tables.side_by_side, list(TRANSFORMERS)),
@@ -29,32 +31,48 @@ SECTIONS = {
     "help": (speed.help_time, ["help"]),
     "ranges": (tables.memory_by_samples, ["resnet18", "mobilenet-v2"]),
 }
+WITH_TOOLS = ("cost", "classifiers", "others", "transformers")
 
 
-def markdown(rows: list[tables.Row]) -> str:
-    columns = list(max(rows, key=len))
-    lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--models", nargs="+", help="run only these, and print without rewriting a page")
+    parser.add_argument(
+        "--tools",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help=f"likewise for tools, such as 'Bittrue standard' 'NNCF*'; for the tables {', '.join(WITH_TOOLS)}",
+    )
+    parser.add_argument("--write", action="store_true", help="rewrite the page even so, with only the rows measured")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each tool, for its median time")
+    arguments = parser.parse_args()
+    known = {name for section in arguments.tables for name in SECTIONS[section][1]}
+    if unknown := set(arguments.models or ()) - known:
+        parser.error(f"these tables have no model {', '.join(sorted(unknown))}; they have {', '.join(sorted(known))}")
+    if arguments.tools and set(arguments.tables) - set(WITH_TOOLS):
+        parser.error(f"--tools needs --tables with some of {', '.join(WITH_TOOLS)}")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--models", nargs="+", help="only print these; leave the page alone")
-    parser.add_argument("--repeats", type=int, default=1, help="runs of each tool, for its median time")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     compileall.compile_dir(ROOT / "src", quiet=1)  # as pip did for the peers
+    print(measured_on := f"Measured on {machine.description()}.\n", flush=True)
     for section in arguments.tables:
         measure_rows, names = SECTIONS[section]
+        if arguments.tools:
+            measure_rows = partial(measure_rows, patterns=arguments.tools)
         rows = []
         for name in (name for name in names if name in (arguments.models or names)):
             with tempfile.TemporaryDirectory() as folder:
                 measured = list(measure_rows(name, Path(folder), arguments.repeats))
             print(markdown(measured), flush=True)
             rows += measured
-        if not arguments.models:
-            before, rest = re.split(f"(?<=<!-- {section} -->\n)", PAGE.read_text(encoding="utf-8"))
-            PAGE.write_text(before + markdown(rows) + rest[rest.index("<!-- end -->") :], encoding="utf-8")
+        if rows and (arguments.write or not (arguments.models or arguments.tools)):
+            write_table(section, f"{markdown(rows)}\n{measured_on}")
+            write_table("headline", headline_table())
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ import numpy as np
 import bittrue
 from benchmarks import scoring
 from benchmarks.interpreters import Compiled, LiteRt, Micro, milliseconds
+from benchmarks.pages import Row
 from benchmarks.subjects import CACHE, CORPUS, ROOT, SUBJECTS
-from benchmarks.tables import Row
 
 # The title, the float model, MLPerf Tiny's int8 file, and the float model that this came from.
 TINY = {

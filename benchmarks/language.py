@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import scoring
+from benchmarks.pages import Row
 from benchmarks.peers import BLOCK_PEERS
+from benchmarks.preparation import prepare
 from benchmarks.processes import bittrue_command, measure, peer_command
-from benchmarks.subjects import Subject, prepare
-from benchmarks.tables import Row
+from benchmarks.subjects import Subject
 
 _OURS = {
     "Bittrue int8": (),

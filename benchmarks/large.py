@@ -9,8 +9,8 @@ import onnx
 from onnx import helper
 
 from benchmarks import scoring
+from benchmarks.pages import Row
 from benchmarks.processes import measure
-from benchmarks.tables import Row
 
 WIDTH, HIDDEN, BLOCKS, TOKENS = 2048, 8192, 23, 8
 OPTIONS = {

@@ -5,6 +5,7 @@ from functools import partial
 
 import onnx
 
+from benchmarks.machine import has_vnni
 from benchmarks.subjects import SUBJECTS, Subject
 
 
@@ -21,7 +22,7 @@ def _model(subject: Subject) -> onnx.ModelProto:
     return onnx.version_converter.convert_version(model, 13)
 
 
-def onnxruntime_static(subject: Subject, output: str, reduce_range: bool) -> None:
+def _quantize_static(subject: Subject, model: onnx.ModelProto | str, output: str, **settings: object) -> None:
     from onnxruntime import quantization
 
     feeds = subject.feeds(subject.calibration)
@@ -30,22 +31,34 @@ def onnxruntime_static(subject: Subject, output: str, reduce_range: bool) -> Non
         def get_next(self) -> dict | None:
             return next(feeds, None)
 
-    quantization.quantize_static(
-        _model(subject),
-        output,
-        Reader(),
-        per_channel=True,
-        reduce_range=reduce_range,
-        activation_type=quantization.QuantType.QUInt8,
-        weight_type=quantization.QuantType.QInt8,
-    )
+    quantization.quantize_static(model, output, Reader(), **settings)
 
 
-def onnxruntime_dynamic(subject: Subject, output: str) -> None:
+def onnxruntime_default(subject: Subject, output: str) -> None:
+    _quantize_static(subject, _model(subject), output)
+
+
+def onnxruntime_unsigned(subject: Subject, output: str, reduce_range: bool) -> None:
+    from onnxruntime.quantization import QuantType
+
+    settings = {"per_channel": True, "reduce_range": reduce_range, "activation_type": QuantType.QUInt8}
+    _quantize_static(subject, _model(subject), output, weight_type=QuantType.QInt8, **settings)
+
+
+def onnxruntime_best(subject: Subject, output: str) -> None:
+    """Pre-processing first, and unsigned weights on a CPU where signed ones saturate."""
+    from onnxruntime.quantization import QuantType, quant_pre_process
+
+    onnx.save(_model(subject), original := f"{output}.original.onnx")
+    quant_pre_process(original, prepared := f"{output}.prepared.onnx", skip_symbolic_shape=True)
+    weights = QuantType.QInt8 if has_vnni() else QuantType.QUInt8
+    _quantize_static(subject, prepared, output, per_channel=True, activation_type=QuantType.QUInt8, weight_type=weights)
+
+
+def onnxruntime_dynamic(subject: Subject, output: str, **settings: object) -> None:
     from onnxruntime import quantization
 
-    types = ["MatMul", "Gemm", "Gather"]
-    quantization.quantize_dynamic(subject.model, output, types, per_channel=True, reduce_range=True)
+    quantization.quantize_dynamic(subject.model, output, **settings)
 
 
 def onnxruntime_blocks(subject: Subject, output: str, symmetric: bool) -> None:
@@ -59,11 +72,21 @@ def onnxruntime_blocks(subject: Subject, output: str, symmetric: bool) -> None:
     tool.model.save_model_to_file(output)
 
 
-def nncf_static(subject: Subject, output: str, transformer: bool = False) -> None:
+def _nncf_quantize(subject: Subject, model: object, best: bool, transformer: bool = False) -> object:
     import nncf
 
-    samples, kind = nncf.Dataset(list(subject.feeds(subject.calibration))), nncf.ModelType.TRANSFORMER
-    onnx.save(nncf.quantize(_model(subject), samples, model_type=kind if transformer else None), output)
+    settings = {"model_type": nncf.ModelType.TRANSFORMER} if transformer else {}
+    if best:
+        settings |= {
+            "preset": nncf.QuantizationPreset.MIXED,
+            "fast_bias_correction": False,
+            "advanced_parameters": nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE),
+        }
+    return nncf.quantize(model, nncf.Dataset(list(subject.feeds(subject.calibration))), **settings)
+
+
+def nncf_static(subject: Subject, output: str, best: bool = False, transformer: bool = False) -> None:
+    onnx.save(_nncf_quantize(subject, _model(subject), best, transformer), output)
 
 
 def nncf_blocks(subject: Subject, output: str, mode: str) -> None:
@@ -74,23 +97,29 @@ def nncf_blocks(subject: Subject, output: str, mode: str) -> None:
     onnx.save(nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), group_size=32), output)
 
 
-def nncf_openvino(subject: Subject, output: str) -> None:
-    import nncf
+def nncf_openvino(subject: Subject, output: str, best: bool = False) -> None:
     import openvino
 
-    samples = nncf.Dataset(list(subject.feeds(subject.calibration)))
-    openvino.save_model(nncf.quantize(openvino.Core().read_model(subject.model), samples), output, False)
+    openvino.save_model(_nncf_quantize(subject, openvino.Core().read_model(subject.model), best), output, False)
 
 
 PEERS = {
-    "ORT u8": partial(onnxruntime_static, reduce_range=False),
-    "ORT u8, 7-bit": partial(onnxruntime_static, reduce_range=True),
+    "ORT default": onnxruntime_default,
+    "ORT u8": partial(onnxruntime_unsigned, reduce_range=False),
+    "ORT u8, 7-bit": partial(onnxruntime_unsigned, reduce_range=True),
+    "ORT best": onnxruntime_best,
     "NNCF": nncf_static,
+    "NNCF best": partial(nncf_static, best=True),
 }
 TRANSFORMER_PEERS = {
-    "ORT dynamic, 7-bit": onnxruntime_dynamic,
+    "ORT dynamic": onnxruntime_dynamic,
+    "ORT dynamic, 7-bit": partial(
+        onnxruntime_dynamic, op_types_to_quantize=["MatMul", "Gemm", "Gather"], per_channel=True, reduce_range=True
+    ),
     "NNCF, transformer mode": partial(nncf_static, transformer=True),
+    "NNCF best, transformer mode": partial(nncf_static, best=True, transformer=True),
 }
+OPENVINO_PEERS = {"NNCF on OpenVINO": nncf_openvino, "NNCF best on OpenVINO": partial(nncf_openvino, best=True)}
 BLOCK_PEERS = {
     "ORT int4, symmetric": partial(onnxruntime_blocks, symmetric=True),
     "ORT int4, asymmetric": partial(onnxruntime_blocks, symmetric=False),
@@ -99,5 +128,5 @@ BLOCK_PEERS = {
 }
 
 if __name__ == "__main__":
-    tools = PEERS | TRANSFORMER_PEERS | BLOCK_PEERS | {"NNCF on OpenVINO": nncf_openvino}
+    tools = PEERS | TRANSFORMER_PEERS | BLOCK_PEERS | OPENVINO_PEERS
     tools[sys.argv[1]](SUBJECTS[sys.argv[2]], sys.argv[3])

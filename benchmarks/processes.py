@@ -1,4 +1,4 @@
-"""Wall time and peak memory of a whole process."""
+"""Wall time, CPU time and peak memory of a whole process."""
 
 import json
 import subprocess
@@ -13,8 +13,9 @@ _LAUNCHER = """
 import json, resource, subprocess, sys, time
 start = time.perf_counter()
 status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(json.dumps([status == 0, time.perf_counter() - start, peak / 1e6]))
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print(json.dumps([status == 0, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak / 1e6]))
 """
 
 
@@ -22,6 +23,7 @@ print(json.dumps([status == 0, time.perf_counter() - start, peak / 1e6]))
 class Cost:
     succeeded: bool
     seconds: float
+    cpu_seconds: float
     peak_mb: float
 
 

@@ -12,9 +12,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import bittrue
+from benchmarks.pages import Row
+from benchmarks.preparation import prepare
 from benchmarks.processes import measure
-from benchmarks.subjects import prepare
-from benchmarks.tables import Row
 from benchmarks.tuning import float_pass_seconds
 
 

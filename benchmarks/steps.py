@@ -10,8 +10,9 @@ import bittrue
 from benchmarks import scoring
 from benchmarks.devices import TINY, tiny_samples
 from benchmarks.interpreters import LiteRt
-from benchmarks.subjects import CORPUS, prepare
-from benchmarks.tables import Row
+from benchmarks.pages import Row
+from benchmarks.preparation import prepare
+from benchmarks.subjects import CORPUS
 
 STEPS = ("outliers", "equalization", "dynamic", "smoothing", "care", "clipping", "rounding", "bias_correction")
 VARIANTS = {

@@ -1,10 +1,6 @@
 """The models under test, and their samples. Every tool gets the same ones."""
 
 import os
-import subprocess
-import sys
-import tempfile
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,40 +80,8 @@ OTHERS = {
     "ocr-recognition": _prepared("ocr-recognition", "PP-OCRv4 recognition", CACHE / "ch_PP-OCRv4_rec_infer.onnx"),
     "silero": _prepared("silero", "Silero VAD", CACHE / "silero_vad.onnx", stateN="state"),
 }
-_WHEELS = dict.fromkeys(("ocr-detection", "ocr-recognition"), "rapidocr-onnxruntime==1.4.4") | {
-    "silero": "silero-vad==6.2.3"
-}
 TRANSFORMERS = {
     "distilbert": _prepared("distilbert", "DistilBERT SST-2", CACHE / "distilbert.onnx"),
     "vit": _prepared("vit", "ViT-B/16", CACHE / "vit.onnx"),
 }
 SUBJECTS = CLASSIFIERS | OTHERS | TRANSFORMERS | {"gpt2": _prepared("gpt2", "GPT-2", CACHE / "gpt2.onnx")}
-
-
-def prepare(name: str) -> Subject:
-    """Fetch the model and make the samples, unless that is done already."""
-    subject = SUBJECTS[name]
-    CACHE.mkdir(exist_ok=True)
-    if not CORPUS.is_dir():
-        sys.exit(f"The corpus is not at {CORPUS}. Point BITTRUE_CORPUS at it.")
-    if name in (*TRANSFORMERS, "gpt2", "resnet18", "resnet50") and not subject.model.exists():
-        exporter = "benchmarks.resnet" if name.startswith("resnet") else "benchmarks.transformer_exports"
-        subprocess.run([sys.executable, "-m", exporter, name, subject.model], check=True, cwd=ROOT)
-    if name in _WHEELS and not subject.model.exists():
-        _unpack(_WHEELS[name], subject.model)
-    if not subject.evaluation.exists():
-        from benchmarks.samples import MAKERS
-
-        for path, arrays in zip((subject.calibration, subject.evaluation), MAKERS[name](), strict=True):
-            np.savez(path, **arrays)
-    return subject
-
-
-def _unpack(requirement: str, model: Path) -> None:
-    """These models come in their makers' wheels, which are downloaded but not installed."""
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, requirement], check=True
-        )
-        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-            model.write_bytes(wheel.read(next(name for name in wheel.namelist() if name.endswith(f"/{model.name}"))))

@@ -1,21 +1,38 @@
-"""Each function measures the rows of one table in docs/benchmarks.md for one model."""
+"""Each function measures the rows of one table in docs/benchmarks/ for one model."""
 
 import json
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks import scoring
+from benchmarks.pages import Row
 from benchmarks.peers import PEERS, TRANSFORMER_PEERS
+from benchmarks.preparation import prepare
 from benchmarks.processes import bittrue_command, measure, peer_command
-from benchmarks.subjects import TRANSFORMERS, prepare
+from benchmarks.subjects import TRANSFORMERS
 
-Row = dict[str, str]
 PER_TENSOR = 'weights.granularity = "tensor"\n'
+DEFAULT_TOOL = "Bittrue standard"
+_COST_TOOLS = (DEFAULT_TOOL, "ORT u8", "NNCF")
+_TRANSFORMER_COST_TOOLS = (DEFAULT_TOOL, "ORT dynamic, 7-bit", "NNCF, transformer mode")
 
 
-def side_by_side(name: str, folder: Path, repeats: int) -> Iterator[Row]:
+def quantization_cost(name: str, folder: Path, repeats: int, patterns: Sequence[str] = ()) -> Iterator[Row]:
+    """The default effort beside one setting of each peer, with the ratio of their times."""
+    usual = _TRANSFORMER_COST_TOOLS if name in TRANSFORMERS else _COST_TOOLS
+    rows = list(side_by_side(name, folder, repeats, patterns or usual))
+    ours = next((row for row in rows if row["Tool"] == DEFAULT_TOOL and "Tool s" in row), None)
+    for row in rows:
+        shown = {key: row.get(key, "") for key in ("Model", "Tool", "SQNR dB", "Latency ms", "Tool s", "Tool CPU s")}
+        ratio = f"{float(ours['Tool s']) / float(row['Tool s']):.2f}" if ours and "Tool s" in row else ""
+        yield shown | {"Bittrue's time over this": ratio, "Tool peak MB": row.get("Tool peak MB", "")}
+
+
+def side_by_side(name: str, folder: Path, repeats: int, patterns: Sequence[str] = ()) -> Iterator[Row]:
+    """Accuracy, latency and quantization time of each tool whose name matches a pattern, or else of all."""
     subject = prepare(name)
     ours = {f"Bittrue {effort}": ("--effort", effort) for effort in ("standard", "fast")}
     if name.startswith("mobilenet"):
@@ -23,11 +40,15 @@ def side_by_side(name: str, folder: Path, repeats: int) -> Iterator[Row]:
         ours["Bittrue, per-tensor weights"] = ("--recipe", str(folder / "recipe.toml"))
     if name in TRANSFORMERS:
         ours["Bittrue dynamic, fast"] = ("--activations", "dynamic", "--effort", "fast")
-    peers = TRANSFORMER_PEERS if name in TRANSFORMERS else PEERS
-    tools = [*ours, *peers]
+    known = [*ours, *(TRANSFORMER_PEERS if name in TRANSFORMERS else PEERS)]
+    tools = [tool for tool in known if any(fnmatchcase(tool, pattern) for pattern in patterns or ["*"])]
+    if not tools:
+        sys.exit(f"--tools matches none of the tools for {name}: {'; '.join(known)}")
     files = {tool: folder / f"{index}.onnx" for index, tool in enumerate(tools)}
-    commands = {tool: peer_command(tool, name, files[tool]) for tool in peers}
-    commands |= {tool: bittrue_command(subject, files[tool], *options) for tool, options in ours.items()}
+    commands = {
+        tool: bittrue_command(subject, path, *ours[tool]) if tool in ours else peer_command(tool, name, path)
+        for tool, path in files.items()
+    }
     rounds = [{tool: measure(commands[tool]) for tool in tools} for _ in range(repeats)]
 
     outputs = {"float": scoring.first_outputs(subject, subject.model)}
@@ -55,6 +76,7 @@ def side_by_side(name: str, folder: Path, repeats: int) -> Iterator[Row]:
         if tool != "float":
             row["Integer layers"] = scoring.integer_layers(files[tool])
             row["Tool s"] = f"{statistics.median(costs[tool].seconds for costs in rounds):.1f}"
+            row["Tool CPU s"] = f"{statistics.median(costs[tool].cpu_seconds for costs in rounds):.1f}"
             row["Tool peak MB"] = f"{statistics.median(costs[tool].peak_mb for costs in rounds):.0f}"
         yield row
 

@@ -13,8 +13,9 @@ import bittrue
 from benchmarks import scoring
 from benchmarks.devices import tiny_samples
 from benchmarks.interpreters import LiteRt
-from benchmarks.subjects import CORPUS, ROOT, prepare
-from benchmarks.tables import Row
+from benchmarks.pages import Row
+from benchmarks.preparation import prepare
+from benchmarks.subjects import CORPUS, ROOT
 
 FOUR_BIT_MODELS = ["resnet18", "mobilenet-v2", "resnet8", "resnet8-a4"]
 _METHODS = {

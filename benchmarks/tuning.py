@@ -11,8 +11,9 @@ import onnxruntime
 
 import bittrue
 from benchmarks import scoring
-from benchmarks.subjects import Subject, prepare
-from benchmarks.tables import Row
+from benchmarks.pages import Row
+from benchmarks.preparation import prepare
+from benchmarks.subjects import Subject
 
 
 def to_a_goal(name: str, folder: Path, repeats: int) -> Iterator[Row]:
