@@ -48,14 +48,14 @@ def comparison_report(
     samples = [{"sample": name, "sqnr_db": decibels} for name, decibels in comparison.worst_samples()]
     sqnr = Column("sqnr_db", "SQNR dB", ".1f")
     tables = [
-        Table("layers", "Layers, worst first", _LAYER_COLUMNS, rows),
+        Table("layers", "Layers, most sensitive first", _LAYER_COLUMNS, rows),
         Table(
             "outputs",
             "Outputs",
             [Column("output", "Output"), sqnr, Column("top1_agreement", "Top-1 agreement", ".1%")],
             outputs,
         ),
-        Table("samples", "Samples that suffer most", [Column("sample", "Sample"), sqnr], samples),
+        Table("samples", "Samples with the largest error", [Column("sample", "Sample"), sqnr], samples),
     ]
     findings = list(_findings(rows, errors, verification, integer_only=integer_only))
     accuracy, speed = figures.accuracy_of(comparison), figures.speed_of(verification)
@@ -91,12 +91,15 @@ def _findings(
     rows: list[dict[str, Any]], errors: Sequence[LayerError], verification: Verification, *, integer_only: bool
 ) -> Iterator[str]:
     if not rows:
-        yield "No layer of the quantized model pairs up with the float one. Layers are found in QDQ and TFLite files."
+        yield "No layer of the quantized model matches the float model. Layers are found in QDQ and TFLite files."
     elif (share := rows[0]["own_share"] or 0) > max(_DOMINANT_SHARE, 2 / len(rows)):
-        remedy = "Give it int16 activations in a recipe" if integer_only else "Keep it float with --skip"
+        remedy = "Give it int16 activations in a recipe" if integer_only else "Keep it in float with --skip"
         yield f"{rows[0]['layer']} alone causes {share:.0%} of the layers' noise. {remedy}, or let bittrue tune decide."
     elif share:
-        yield "The noise is spread over many layers, so raising one gains little. Try --effort max or bittrue tune."
+        yield (
+            "The noise is spread over many layers, so higher precision for one gains little. "
+            "Try --effort max or bittrue tune."
+        )
     if clipping := [row["layer"] for row in rows if (row["clipped"] or 0) > _MUCH_CLIPPED]:
         yield (
             f"Over {_MUCH_CLIPPED:.0%} of the values are clipped after {listing(clipping)}. "

@@ -89,7 +89,7 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
     specs = run.state.plan.specs
     if again := [name for name in run.terms.quantizers if name in specs and specs[name].origin is Origin.OBSERVED]:
         yield (
-            f"{counted(len(again), 'tensor')} came quantized in a form that {run.terms.target.name} cannot keep, "
+            f"{counted(len(again), 'tensor')} came pre-quantized in a form that {run.terms.target.name} cannot keep, "
             "and had to be quantized again. Start from the float model if you have it."
         )
     yield from warnings.sample_warnings(samples)

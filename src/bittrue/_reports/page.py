@@ -80,7 +80,7 @@ class Page:
             )
         if self.outputs:
             name, worst = min(self.outputs.items(), key=lambda item: item[1].sqnr_db)
-            agreement = "" if worst.top1_agreement is None else f"; {worst.top1_agreement:.1%} of decisions agree"
+            agreement = "" if worst.top1_agreement is None else f"; top-1 agreement {worst.top1_agreement:.1%}"
             yield "Fidelity", f"{worst.sqnr_db:.1f} dB", f"SQNR of {name}{agreement}"
         yield (
             "Size",

@@ -196,7 +196,7 @@ class Summary:
         if samples.calibration:
             held_out = f"{samples.verification:,} held out" if samples.held_out else "the same ones"
             held_out = f"the {samples.verification:,} of the search" if self.tuning else held_out
-            guard = f", {samples.guard:,} to judge the stages" if samples.guard else " and to judge the stages"
+            guard = f", {samples.guard:,} to validate the stages" if samples.guard else " and validate the stages"
             yield "Samples", f"{samples.calibration:,} to calibrate{guard if self.stages else ''}, {held_out} to verify"
         if self.preprocessing:
             yield "Samples", f"read with {options_text(self.preprocessing)}"

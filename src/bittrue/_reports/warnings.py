@@ -17,7 +17,7 @@ from bittrue._reports.summary import SampleCounts, Size, Speed
 from bittrue._support.errors import counted, listing
 
 _INACCURATE_DB = 15.0
-_DROWNED_DB = 6.0
+_SMALL_CHANNELS_DB = 6.0
 # Rounding differs between kernels, and deep networks amplify that; saturation costs far more.
 _KERNEL_LOSS_DB = 3.0
 _CLOSE_ENOUGH_DB = 50.0
@@ -37,7 +37,7 @@ def sample_warnings(samples: SampleCounts) -> Iterator[str]:
     if samples.calibration and not samples.held_out:
         yield (
             f"Too few samples to hold any out ({samples.calibration}), so the figures come from the calibration "
-            "samples and flatter the result. Give about 100, or add --eval."
+            "samples and are optimistic. Give about 100, or add --eval."
         )
 
 
@@ -86,7 +86,7 @@ def kernel_loss_warnings(verification: Verification) -> Iterator[str]:
         if abs(fused - unfused) > _KERNEL_LOSS_DB and min(fused, unfused) < _CLOSE_ENOUGH_DB:
             yield (
                 f"The result differs from its own unfused graph: output {name!r} has {fused:.1f} dB on the "
-                f"runtime's fused kernels and {unfused:.1f} dB without them. Trust the first on this CPU only."
+                f"runtime's fused kernels and {unfused:.1f} dB without them. The first figure holds only on this CPU."
             )
             return
 
@@ -109,7 +109,7 @@ def benefit_warnings(size: Size, speed: Speed | None, *, computes_in_integer: bo
 
 
 def _accuracy_warnings(comparison: Comparison, carried: Collection[str], *, integer_only: bool) -> Iterator[str]:
-    wider = "use --activations int16" if integer_only else "keep sensitive layers float with --skip"
+    wider = "use --activations int16" if integer_only else "keep sensitive layers in float with --skip"
     remedy = f"Check the preprocessing, give more typical samples, or {wider}."
     faults = []
     for name, quality in output_qualities(comparison).items():
@@ -119,12 +119,12 @@ def _accuracy_warnings(comparison: Comparison, carried: Collection[str], *, inte
         error_margin = 2 * math.sqrt(_SHARE_AGREEING * (1 - _SHARE_AGREEING) / max(decisions, 1))
         if quality.sqnr_db < _INACCURATE_DB:
             faults.append(f"output {name!r} has only {quality.sqnr_db:.1f} dB")
-        elif (weak := comparison.weak_energy[name].sqnr_db) < _DROWNED_DB:
+        elif (weak := comparison.weak_energy[name].sqnr_db) < _SMALL_CHANNELS_DB:
             faults.append(
                 f"the small channels of output {name!r} have only {weak:.1f} dB, and need an output of their own"
             )
         elif quality.top1_agreement is not None and quality.top1_agreement < _SHARE_AGREEING - error_margin:
-            faults.append(f"output {name!r} agrees with float on only {quality.top1_agreement:.0%} of decisions")
+            faults.append(f"output {name!r} has only {quality.top1_agreement:.0%} top-1 agreement with float")
     drop = comparison.lost - comparison.gained
     if drop > max(0.01 * comparison.labelled, 2 * math.sqrt(comparison.lost + comparison.gained)):
         faults.append(f"accuracy falls by {100 * drop / comparison.labelled:.1f} points")
