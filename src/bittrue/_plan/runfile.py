@@ -1,4 +1,4 @@
-"""The run file: a zip of JSON, an ONNX graph and raw arrays. docs/formats.md describes it."""
+"""The run file: a zip of JSON, an ONNX graph and raw arrays. docs/reference/stored-formats.md describes it."""
 
 import dataclasses
 import io

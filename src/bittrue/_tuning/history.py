@@ -1,4 +1,4 @@
-"""What a search has done so far, kept in a folder after each trial. docs/formats.md describes it."""
+"""What a search has done so far, kept in a folder after each trial. See docs/reference/stored-formats.md."""
 
 import hashlib
 import itertools

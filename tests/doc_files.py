@@ -1,0 +1,60 @@
+"""Tiny stand-ins for the files that the manual's examples read. The fixture `project` has model.onnx and data.npz."""
+
+import numpy as np
+import onnx
+from PIL import Image
+from support import build, normal, outputs, small_cnn, weights
+
+_WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "is", "good", "bad", "very", "not"]
+
+
+def _images(folder, count=24):
+    folder.mkdir(parents=True)
+    for index, pixels in enumerate(np.random.default_rng(count).integers(0, 256, (count, 8, 8, 3), np.uint8)):
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+
+
+def _class_folders(folder):
+    for label in range(5):
+        _images(folder / str(label), label + 1)
+
+
+def _labelled_arrays(path):
+    x = normal(16, 3, 8, 8)
+    np.savez(path, x=x, y=outputs(small_cnn(), x)[0].argmax(axis=1))
+
+
+def _encoder(path):
+    text = """(int64[N,T] input_ids) => (float[N,2] logits) {
+        e = Gather(words, input_ids)
+        h = MatMul(e, up)
+        t = Tanh(h)
+        m = ReduceMean<axes=[1], keepdims=0>(t)
+        logits = MatMul(m, head)
+    }"""
+    onnx.save(build(text, words=weights(len(_WORDS), 64), up=weights(64, 64), head=weights(64, 2)), path)
+
+
+def _tokenizer(folder):
+    folder.mkdir()
+    (folder / "vocab.txt").write_text("\n".join(_WORDS))
+
+
+def _sentences(path):
+    path.write_text("\n".join(" ".join(row) for row in np.random.default_rng(0).choice(_WORDS[5:], (24, 6))))
+
+
+_MAKERS = {
+    "images/": _images,
+    "validation/": _class_folders,
+    "validation.npz": _labelled_arrays,
+    "bert.onnx": _encoder,
+    "bert/": _tokenizer,
+    "sentences.txt": _sentences,
+}
+
+
+def make_files_named_in(text, folder):
+    for name, make in _MAKERS.items():
+        if name in text:
+            make(folder / name)
