@@ -7,11 +7,13 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import build, exported, normal, outputs, small_cnn, weights
+from stored_samples import PRODUCTS, TOKENS
+from support import build, exported, normal, outputs, small_cnn, sqnr, weights
 from test_pitfalls import branching
 
 import bittrue
 from bittrue import InputError
+from bittrue._plan.plan import Fallback, Mode
 from bittrue._plan.runfile import read_run
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -89,6 +91,37 @@ def test_the_version_1_run_file_still_opens():
     assert np.array_equal(outputs(exported(result), data)[0], outputs(SAMPLES / "run-v1.onnx", data)[0])
     assert result.summary.preprocessing == {"divisor": 2}
     assert result.summary.kernels.layers == 3
+
+
+def run_index(path):
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read("run.json"))
+
+
+def test_version_1_told_a_dynamic_fallback_by_its_reason_and_is_saved_with_a_flag(tmp_path):
+    old, new = tmp_path / "old.bittrue", tmp_path / "new.bittrue"
+    index = run_index(released := SAMPLES / "63dae88" / "dynamic.bittrue")
+    assert (index["version"], index["plan"]["unfit"].keys()) == (1, {"x", "r"})
+    reason = index["plan"]["unfit"]["x"]
+    index["plan"]["unfit"]["h"] = "it is a mask"
+    with zipfile.ZipFile(released) as source, zipfile.ZipFile(old, "w") as archive:
+        for name in source.namelist():
+            archive.writestr(name, json.dumps(index) if name == "run.json" else source.read(name))
+    bittrue.load(old).save(new)
+    expected = {"x": Fallback(reason, dynamic=True), "r": Fallback(reason, dynamic=True), "h": Fallback("it is a mask")}
+    assert read_run(old)[0].plan.fallbacks == read_run(new)[0].plan.fallbacks == expected
+    assert run_index(new)["version"] >= 2
+    assert "unfit" not in run_index(new)["plan"]
+
+
+def test_the_version_2_run_file_still_opens():
+    """It is the run `dynamic` of `stored_samples`."""
+    path = SAMPLES / "run-v2.bittrue"
+    plan = read_run(path)[0].plan
+    assert run_index(path)["version"] == 2
+    assert {name: fallback.dynamic for name, fallback in plan.fallbacks.items()} == {"x": True, "r": True}
+    assert plan.mode("up") is plan.mode("down") is Mode.DYNAMIC
+    assert sqnr(outputs(PRODUCTS, TOKENS)[0], outputs(exported(bittrue.load(path)), TOKENS)[0]) > 30
 
 
 def test_the_version_1_recipe_still_opens():
