@@ -13,6 +13,7 @@ from bittrue._data.delimited import read_delimited
         ('0, "b, c"\n1, d\n', None, [["0", "b, c"], ["1", "d"]]),
         ('text,label\n"a;\nb;\nc",1\nd; e,0\n', 0, [["text", "label"], ["a;\nb;\nc", "1"], ["d; e", "0"]]),
         ('text\tlabel\n"a\t1\nb"\t0\n', 0, [["text", "label"], ['"a', "1"], ['b"', "0"]]),
+        ('"text"\t"label"\n"a b"\t"1"\n', 0, [["text", "label"], ["a b", "1"]]),
         ("Text\na, b\nc, d\n", 0, [["Text"], ["a, b"], ["c, d"]]),
         ("text,label\na\nb\n", 0, [["text", "label"], ["a"], ["b"]]),
         ("Text, May\n\nid;text\n1;a\n", 1, [["Text, May"], ["id", "text"], ["1", "a"]]),

@@ -12,7 +12,7 @@ from bittrue._support.errors import InputError, one_line
 from bittrue._support.reading import read_text
 
 SEPARATORS = "\t;|,"  # a comma comes last, since it is the likeliest to be part of a cell
-_HEADER_LINES = 5  # in which a header is looked for
+HEADER_LINES = 5  # in which a header is looked for
 _CHECKED_LINES = 200  # below a header, to confirm its separator
 
 
@@ -40,7 +40,8 @@ def read_delimited(path: Path, what: str, known_columns: Collection[str] = ()) -
         start, separator = _layout(lines, known_columns)
         first = next(filter(_is_filled, lines[start:]), "")
         # Tab-separated corpora leave the quotation marks in their sentences as they are.
-        literal = separator == "\t" and ("\t" in first or path.suffix.lower() == ".tsv") and '""' not in content
+        quotes_cells = '""' in content or (start is not None and first.startswith('"'))
+        literal = separator == "\t" and ("\t" in first or path.suffix.lower() == ".tsv") and not quotes_cells
         body = _parse(lines[start:], separator, quoted=not literal, spaced=f"{separator} " in first)
         titles = [row for line in lines[: start or 0] for row in _parse([line], separator)]
         return DelimitedTable([*titles, *body], None if start is None else len(titles), separator)
@@ -50,7 +51,7 @@ def read_delimited(path: Path, what: str, known_columns: Collection[str] = ()) -
 
 def _layout(lines: Sequence[str], known_columns: Collection[str]) -> tuple[int | None, str]:
     """The line of the header, if any, and the separator. A table of one column counts as tab-separated."""
-    filled = islice((at for at, line in enumerate(lines) if _is_filled(line)), _HEADER_LINES)
+    filled = islice((at for at, line in enumerate(lines) if _is_filled(line)), HEADER_LINES)
     headers = [
         (at, separator)
         for at in filled

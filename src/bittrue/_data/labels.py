@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.array_files import open_npy
-from bittrue._data.delimited import SEPARATORS, read_delimited
+from bittrue._data.delimited import HEADER_LINES, SEPARATORS, read_delimited
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.files import StrPath
@@ -84,7 +84,7 @@ def _read_label_file(path: Path, files: Sequence[Path], count: int) -> list[str]
     lines = [table.separator.join(row) for row in rows]
     if one_column := 2 * sum(len(row) == 1 for row in rows) > len(rows):
         rows = [line.rsplit(None, 1) for line in lines]  # `FILE LABEL`, as in ImageNet's lists
-    column = next((at for row in rows[:5] for at, cell in enumerate(row) if cell.lower() in LABEL_KEYS), -1)
+    column = next((at for row in rows[:HEADER_LINES] for at, cell in enumerate(row) if cell.lower() in LABEL_KEYS), -1)
     if (found := _by_file(rows, column, files, path)) is not None:
         return found
     labels = lines if one_column else [row[column if column < len(row) else -1] for row in rows]
