@@ -8,15 +8,16 @@ import numpy as np
 from bittrue._data.samples import Samples
 from bittrue._support.errors import InputError
 
-_FEWEST_TO_SPLIT = 16
-_VERIFICATION_SHARE = 8
-_MOST_FOR_VERIFICATION = 256
-_FEWEST_TO_GUARD = 28
-_GUARD_SHARE = 7
-_MOST_FOR_GUARD = 64
+# Verification takes an eighth of the samples, and the guard a seventh of the rest, which is as many. The whole
+# benchmark is measured with these shares only. The upper limits bound the time that large sets take.
+_VERIFICATION_SHARE, _MOST_FOR_VERIFICATION = 8, 256
+_GUARD_SHARE, _MOST_FOR_GUARD = 7, 64
+_FEWEST_TO_SPLIT = 2 * _VERIFICATION_SHARE  # so that two are held out
+_FEWEST_TO_GUARD = 4 * _GUARD_SHARE
 # Neighbouring frames of a stream are alike, so the guard needs more of them and calibration misses them less.
+# The benchmark's streams are GTCRN and Silero VAD.
 _GUARD_SHARE_OF_FRAMES, _MOST_FRAMES_FOR_GUARD = 4, 256
-_SHORTEST_STRETCH = 24
+_SHORTEST_STRETCH = 24  # frames, over which an error in the state can build up
 
 
 @dataclass(frozen=True)

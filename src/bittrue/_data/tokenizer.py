@@ -62,8 +62,8 @@ def _hub(name: StrPath) -> Callable[[str], Path | None]:
 
 
 def _load(fetch: Callable[[str], Path | None]) -> Any:
-    if whole := fetch("tokenizer.json"):
-        return _library().Tokenizer.from_file(str(whole))
+    if complete := fetch("tokenizer.json"):
+        return _library().Tokenizer.from_file(str(complete))
     if not (vocabulary := fetch("vocab.txt")):
         raise FileNotFoundError("found neither tokenizer.json nor vocab.txt")
     settings = json.loads(file.read_bytes()) if (file := fetch("tokenizer_config.json")) else {}

@@ -19,10 +19,12 @@ from bittrue._plan.plan import Origin, Plan, Role, Spec
 from bittrue._support.arrays import Array
 
 # The sigmoid is stretched past 0 and 1 and then cut, so that it can reach both (Nagel et al. 2020).
-_STRETCH, _MARGIN = 1.2, 0.1
-_SURE = 9.0
+_MARGIN = 0.1
+_STRETCH = 1.2  # one, and a margin on each side
+_DECIDED_LOGIT = 9.0  # any beyond the cut would do
 # How far the start leans from the float weight towards the integer that compensated rounding chose.
-_TRUST = 0.6
+# The four-bit benchmark (ResNet-8, ResNet-18, MobileNetV2) is measured with this value only.
+_START_BLEND = 0.6
 
 
 class SoftLayer(nn.Module):
@@ -40,7 +42,7 @@ class SoftLayer(nn.Module):
         zero_point = form.spread(self._qparams.zero_point, spec.codes.shape).astype(np.float32)
         exact = layer.weights / form.spread(self._qparams.scale, spec.codes.shape) + zero_point
         lower = (spec.codes.astype(np.float32) - (exact < spec.codes)).clip(form.lowest, form.highest - 1)
-        start = (1 - _TRUST) * (exact - lower).clip(0, 1) + _TRUST * (spec.codes - lower)
+        start = (1 - _START_BLEND) * (exact - lower).clip(0, 1) + _START_BLEND * (spec.codes - lower)
         self.register_buffer("lower", torch.tensor(lower - zero_point))
         self.register_buffer("scale", spread(torch.tensor(self._qparams.scale), form, lower.ndim))
         self.logits = nn.Parameter(torch.logit(torch.tensor((start + _MARGIN) / _STRETCH, dtype=torch.float32)))
@@ -65,14 +67,14 @@ class SoftLayer(nn.Module):
     def decide(self) -> None:
         """Round for good, so that scales and biases can settle on the final integers."""
         if self.logits.requires_grad:
-            self.logits.copy_(torch.where(self.logits >= 0, _SURE, -_SURE)).requires_grad_(False)
+            self.logits.copy_(torch.where(self.logits >= 0, _DECIDED_LOGIT, -_DECIDED_LOGIT)).requires_grad_(False)
 
     def _bias(self) -> Tensor:
         return self.bias + self.shift * self._unit.to(self.bias)
 
     @torch.no_grad()
     def hardened(self) -> tuple[QParams, Array, Array]:
-        """The grid, the integers and the bias."""
+        """The quantization parameters, the integers and the bias."""
         qparams, form = self._qparams, self._qparams.format
         steps = (self.lower + (self.logits >= 0)).cpu().numpy()
         codes = (steps + form.spread(qparams.zero_point, steps.shape)).astype(form.dtype)

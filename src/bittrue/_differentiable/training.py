@@ -15,12 +15,12 @@ from bittrue._data.columns import Spool
 from bittrue._differentiable.block import SoftBlock
 from bittrue._support.errors import InputError, one_line
 
-_ROUNDING_RATE, _SCALE_RATE, _BIAS_RATE = 0.2, 0.002, 0.0005
+# The four-bit benchmark (ResNet-8, ResNet-18, MobileNetV2) is measured with this schedule only.
+_ROUNDING_RATE, _SCALE_RATE, _BIAS_RATE = 0.2, 0.002, 0.0005  # Adam's learning rates
+_WARM_UP, _DECIDED = 0.1, 0.9  # the shares of the steps after which the penalty starts, and rounding is final
 # The penalty on undecided weights grows until none is left. With a constant one, a short run ends with a third of them.
-_PENALTY = 1.0
-_WARM_UP, _DECIDED = 0.1, 0.9
 _PENALTY_GROWTH = 300
-_FIRST_SHARPNESS, _LAST_SHARPNESS = 20, 2
+_FIRST_SHARPNESS, _LAST_SHARPNESS = 20, 2  # the penalty's exponent, which is AdaRound's beta
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ def train(block: SoftBlock, examples: Examples, steps: int, batch: int, seconds:
         loss: Any = sum(error / first.setdefault(name, max(error.item(), 1e-30)) for name, error in errors.items())
         if _WARM_UP < done < _DECIDED:
             sharpness = np.interp(done, (_WARM_UP, _DECIDED), (_FIRST_SHARPNESS, _LAST_SHARPNESS))
-            # A whole power is several times faster.
+            # An integer power is several times faster.
             decided = sum((2 * layer.fractions - 1).square().pow(round(sharpness / 2)).sum() for layer in block.layers)
-            loss = loss - _PENALTY * _PENALTY_GROWTH ** np.interp(done, (_WARM_UP, _DECIDED), (0, 1)) * decided / count
+            loss = loss - _PENALTY_GROWTH ** np.interp(done, (_WARM_UP, _DECIDED), (0, 1)) * decided / count
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -8,8 +8,8 @@ import torch
 from bittrue._data.columns import Spool
 from bittrue._support.arrays import Array
 
-_SHORTEST_SIDE = 16
-_SMALLEST_CROP = 0.5  # of each side
+_SHORTEST_SIDE = 16  # of what counts as a picture; CIFAR-10, the smallest in the benchmark, has 32
+_SMALLEST_CROP = 0.5  # of each side; the four-bit benchmark is measured with this value only
 
 
 def vary_pictures(spool: Spool, rows: Sequence[int], count: int, seed: int) -> Iterator[Array]:

@@ -10,7 +10,7 @@ from bittrue._graph.access import reads, sole_reader
 from bittrue._graph.clamps import clamps_after
 from bittrue._graph.layers import as_layer
 
-_LONGEST = 3  # times the wanted number of layers, where branches do not rejoin
+_LONGEST_BLOCK = 3  # times the wanted number of layers; it bounds the cost of a block whose branches do not rejoin
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def cut_blocks(graph: ir.Graph, layers: int, is_supported: Callable[[ir.Node], b
         rejoined = len(waiting) == 1 and not any(
             readers[value] for value in _inputs(current) if value.dtype == ir.DataType.FLOAT
         )
-        full = not unfinished and count >= (layers if rejoined else _LONGEST * layers)
+        full = not unfinished and count >= (layers if rejoined else _LONGEST_BLOCK * layers)
         if following is None or full or not is_supported(node) or not is_supported(following):
             blocks.append(Block(current, _inputs(current), list(live)))
             current, live, count = [], {}, 0

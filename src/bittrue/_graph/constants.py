@@ -16,7 +16,7 @@ from bittrue._support.errors import InputError
 
 # Folding an Expand or a Tile could blow a small file up, so larger results stay computed at run time.
 _GROWTH_LIMIT = 16384
-_INDEX_GROWTH_LIMIT = 256  # whole numbers never become weights, so only sizes are worth folding
+_INDEX_GROWTH_LIMIT = 256  # integers never become weights, so only sizes are worth folding
 
 
 def gather_constants(model: ir.Model) -> None:

@@ -13,7 +13,7 @@ from bittrue._support.mapping import mapping_of, release, spilled
 
 _NAMES_KEY = "bittrue.former_names"
 _TYPE_KEY = "bittrue.former_type"
-_SPILLED_BYTES = 1 << 22
+_SPILLED_BYTES = 1 << 22  # smaller arrays stay in memory
 
 
 class Names:

@@ -1,6 +1,6 @@
-"""Junctions: where each channel can be scaled up on one side and down on the other, with no change in function.
+"""The groups of cross-layer equalization, where each channel can be scaled up on one side and down on the other.
 
-A junction is a set of tensors linked by operators that commute with a positive factor on each channel. The layers
+A group is a set of tensors linked by operators that commute with a positive factor on each channel. The layers
 that write into it and read from it absorb the factors. An end that cannot is open, and costs a Mul.
 """
 
@@ -54,18 +54,18 @@ def find_equalization_groups(
     seeds += [(layer.input, layer, layer.input_channels) for layer in layers]
     for seed, layer, channels in seeds:
         if seed not in taken:
-            group = _Flood(writers, readers, taken, channels).run(seed, layer.channel_axis)
+            group = _GroupSearch(writers, readers, taken, channels).run(seed, layer.channel_axis)
             taken.update(group.axes)
             groups.append(group)
     return groups
 
 
 def channel_axes(model: ir.Model) -> dict[str, int]:
-    """The channel axis, counted from the end, of every tensor that a junction holds."""
+    """The channel axis, counted from the end, of every tensor in an equalization group."""
     return {name_of(value): axis for group in find_equalization_groups(model) for value, axis in group.axes.items()}
 
 
-class _Flood:
+class _GroupSearch:
     def __init__(
         self, writers: dict[ir.Value, Layer], readers: dict[ir.Node, Layer], taken: set[ir.Value], channels: int
     ) -> None:

@@ -9,6 +9,7 @@ from bittrue._graph.access import all_nodes, attribute, constant, input_at, name
 from bittrue._graph.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array
 
+# Rows over width: 40 and 65 for the words of DistilBERT and GPT-2, and 0.7 and 1.3 for their positions.
 _WORDS_PER_WIDTH = 4
 _NARROWEST_EMBEDDING = 32  # narrower tables hold anchors or coordinates more often, and would save little
 

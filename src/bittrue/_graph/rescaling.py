@@ -1,4 +1,4 @@
-"""Apply a factor to each channel of a junction. The float function stays the same."""
+"""Apply a factor to each channel of an equalization group. The float function stays the same."""
 
 import numpy as np
 import onnx_ir as ir
@@ -63,7 +63,7 @@ def _scale_cap(editor: Editor, group: EqualizationGroup, node: ir.Node, factors:
             rectified = rectifier.outputs[0]
             rectified.type, rectified.shape = source.type, source.shape
             node.replace_input_with(0, rectified)
-            group.axes[rectified] = group.axes[source]  # the junction may be rescaled again
+            group.axes[rectified] = group.axes[source]  # the group may be rescaled again
             group.inner_uses.add((rectifier, 0))
         retype(node, "Min")
         node.resize_inputs(1)

@@ -100,5 +100,5 @@ def _nearest(source: int, result: int, sampling: str, rounding: str) -> list[int
     step = Fraction(source - 1, max(result - 1, 1)) if sampling == "align_corners" else Fraction(source, result)
     shift = (step - 1) * half if sampling == "half_pixel" else 0
     shift += {"round_prefer_floor": -half, "round_prefer_ceil": half}.get(rounding, 0)
-    whole = math.floor if rounding in ("floor", "round_prefer_ceil") else math.ceil
-    return [min(max(whole(at * step + shift), 0), source - 1) for at in range(result)]
+    to_integer = math.floor if rounding in ("floor", "round_prefer_ceil") else math.ceil
+    return [min(max(to_integer(at * step + shift), 0), source - 1) for at in range(result)]

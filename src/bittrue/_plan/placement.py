@@ -193,7 +193,7 @@ def _place_weightless(node: ir.Node) -> Placement | None:
         while source is not None and kind_of(source) is Kind.MOVE and source.inputs[0] is not None:
             source = source.inputs[0].producer()
         if source and has(source, Trait.DEQUANTIZES) and constant(source.inputs[0]) is not None:
-            return Placement(Mode.PREQUANTIZED, "it came quantized and is kept as it is")
+            return Placement(Mode.PREQUANTIZED, "it is pre-quantized, and keeps its values")
     if has(node, Trait.NO_BIAS_INPUT) and all(constant(value) is None for value in node.inputs):
         return None  # a product of two activations, as in attention, is not a layer
     return Placement(Mode.FLOAT, "its weights are not a constant float32 matrix")

@@ -54,7 +54,7 @@ class Mode(StrEnum):
     WEIGHTS = "weights"  # stores integer weights, computes in float
     FLOAT = "float"
     RESIDUAL = "residual"  # a sum that reads the integers of an operand where a layer does, so that it can be fused
-    PREQUANTIZED = "kept"
+    PREQUANTIZED = "kept"  # the model came with its integer weights
 
 
 @dataclass(frozen=True)

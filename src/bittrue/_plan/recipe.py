@@ -60,7 +60,7 @@ class _Numbers(_Table):
 
     @property
     def bits(self) -> int | None:
-        """Of a static grid."""
+        """None for float and for dynamic quantization."""
         return int(self.format.removeprefix("int")) if self.format.startswith("int") else None
 
 

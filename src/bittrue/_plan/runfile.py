@@ -32,7 +32,7 @@ _DYNAMIC_IN_VERSION_1 = "no one range suits all of its inputs"
 
 
 def write_run(path: Path, state: State, details: Mapping[str, Any], examples: Sequence[Tensors]) -> None:
-    """`details` is JSON that the floors above want back: the target, the recipe and the summary."""
+    """`details` is JSON that higher packages want back: the target, the recipe and the summary."""
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         writer = _Writer(archive)
         graph, weights = skeleton(state.model)

@@ -25,7 +25,8 @@ from bittrue._plan.target import Target
 from bittrue._plan.weight_formats import ModelFacts, weight_format
 from bittrue._support.errors import InputError
 
-# Below this width, clipping a few weights gains more than the search costs.
+# Wider weights take their extremes as their range. Tried on ResNet-8 and MobileNetV1-0.25 at the effort fast: the
+# search changes nothing at 7 and 8 bits, and the SQNR by -0.6 to +0.9 dB at 5 and 6.
 _SEARCHED_WEIGHT_BITS = 6
 
 

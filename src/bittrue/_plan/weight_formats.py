@@ -11,7 +11,7 @@ from bittrue._plan.plan import Mode, Placement
 from bittrue._plan.recipe import Weights
 from bittrue._plan.target import Target
 
-_BLOCK = 32
+_DEFAULT_BLOCK = 32  # weights to a scale; the benchmark compares all tools at this size on GPT-2
 
 
 @dataclass(frozen=True)
@@ -41,5 +41,5 @@ def weight_format(
     # Without blocks, weights beside float activations become floats again in memory.
     needs_blocks = form.bits == 4 or (facts.huge and mode is Mode.WEIGHTS)
     return target.weight_layout(
-        form, layer, placement, _BLOCK * needs_blocks if settings.block is None else settings.block
+        form, layer, placement, _DEFAULT_BLOCK * needs_blocks if settings.block is None else settings.block
     )

@@ -156,7 +156,7 @@ def _forget_origins(model: ir.Model) -> None:
 
 
 def as_tensors(module: torch.nn.Module, feeds: Mapping[str, Array]) -> dict[str, torch.Tensor]:
-    """Pixels and doubles become the module's own floats. Other whole numbers, such as tokens, stay."""
+    """Pixels and doubles become the module's own floats. Other integers, such as tokens, stay."""
     floats = next((one.dtype for one in module.parameters() if one.is_floating_point()), torch.float32)
     real = {name: array.dtype.kind == "f" or array.dtype == np.uint8 for name, array in feeds.items()}
     return {

@@ -1,1 +1,1 @@
-"""Errors, files, threads and progress: what every other floor stands on."""
+"""Errors, files, threads and progress: what every other package uses."""

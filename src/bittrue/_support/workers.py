@@ -12,6 +12,7 @@ from bittrue._support.extras import require
 
 _Task = TypeVar("_Task")
 _Value = TypeVar("_Value")
+_CONNECT_SECONDS = 15
 _IN_FLIGHT = 16  # tasks hold their samples, so they are made only as needed
 
 
@@ -49,7 +50,7 @@ def open_executor(workers: int | None, scheduler: str | None) -> Iterator[tuple[
     if scheduler is not None:
         distributed = require("distributed", "cluster", "Working on a cluster")
         try:
-            client = distributed.Client(scheduler, timeout=15, set_as_default=False)
+            client = distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot reach a scheduler at {scheduler}: {one_line(error)}. Start one with `dask scheduler`."

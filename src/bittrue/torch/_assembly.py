@@ -41,7 +41,7 @@ class Assembly:
             dict(module.named_modules()),
             dict(module.named_parameters(remove_duplicate=False)),
         )
-        self._groups: dict[str, Quantizer] = {}  # by the owner of the grid
+        self._groups: dict[str, Quantizer] = {}  # by the tensor that owns the quantization parameters
         self._requantized: dict[ir.Value, Quantizer] = {}
         self._tied: dict[nn.Parameter, nn.Parameter] = {}
 
@@ -193,7 +193,7 @@ def _unfolded(parts: list[nn.Module], folded: LayerOperation) -> LayerOperation:
     pairs = zip(candidate._folded(), (folded.weight, folded.bias), strict=False)
     return (
         candidate
-        if all(a is not None and b is not None and torch.allclose(a, b, 1e-3, 1e-5) for a, b in pairs)
+        if all(a is not None and b is not None and torch.allclose(a, b, rtol=1e-3, atol=1e-5) for a, b in pairs)
         else folded
     )
 

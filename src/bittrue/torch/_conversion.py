@@ -31,7 +31,7 @@ from bittrue._support.errors import InputError
 from bittrue._support.progress import Progress
 from bittrue.torch._operations import LayerOperation
 from bittrue.torch._prepared import Prepared, evaluate
-from bittrue.torch._probing import clip_of, lattice_of, staircase_of, unsigned_if_saturating
+from bittrue.torch._probing import activation_qparams_of, clip_of, unsigned_if_saturating, weight_qparams_of
 from bittrue.torch._quantizers import Quantizer
 
 
@@ -62,7 +62,7 @@ def convert(
     reader = SourceReader(model_inputs(origin.source.model), collate=collate)
     samples = open_samples(origin.example if eval is None else eval, reader, "the eval data", labels, store=True)
     with evaluating(prepared):
-        evaluate(prepared, origin.example)  # every quantizer then knows its final grid
+        evaluate(prepared, origin.example)  # every quantizer then knows its final scale
         state = _trained_state(prepared)
         outcome = Outcome(origin.source, origin.terms, "training", Splits(None, samples, True), state, [], {})
         summary, examples = conclude(outcome, _Simulation(prepared), Progress(progress), started, Session(state.model))
@@ -108,12 +108,12 @@ def _trained_state(prepared: Prepared) -> State:
 
 def _weight_qparams(quantizer: Quantizer, layer: Layer) -> QParams:
     if quantizer.replacement is not None:
-        return lattice_of(quantizer, layer, layer.weights)
+        return weight_qparams_of(quantizer, layer, layer.weights)
     return unsigned_if_saturating(quantizer.qparams(), layer, layer.weights)
 
 
 def _activation_qparams(prepared: Prepared, model: ir.Model, plan: Plan) -> dict[str | tuple[str, str], QParams]:
-    """By tensor, or by tensor and reader. A hook's clip that the grid does not imply joins the graph."""
+    """By tensor, or by tensor and reader. A hook's clip that the quantizer's range does not imply joins the graph."""
     editor, values = Editor(model), values_by_name(model)
     owners = {name: spec.sources[0] if spec.origin is Origin.SHARED else name for name, spec in plan.specs.items()}
     found: dict[str | tuple[str, str], QParams] = {}
@@ -149,5 +149,5 @@ def _exported(quantizer: Quantizer) -> tuple[QParams, Array]:
     limits = np.array(clip_of(quantizer))
     if quantizer.replacement is None:
         return quantizer.qparams(), limits
-    qparams, low, high = staircase_of(quantizer)
+    qparams, low, high = activation_qparams_of(quantizer)
     return qparams, limits.clip(low, high)

@@ -13,9 +13,10 @@ from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 from bittrue.torch._quantizers import Quantizer
 
-_PROBES = 1 << 18
+_PROBES = 1 << 18  # points of the ramp that a hook is run on
 _REACH = 8  # times the range on the example
 _TOLERANCE = 2e-3  # of a step
+_FLOAT_NOISE = 1e-6  # of the ramp's end: some ten roundings in float32
 _MOST_STRAY = 0.005  # values so close to a tie that they may round either way
 
 
@@ -40,19 +41,19 @@ def clip_of(quantizer: Quantizer) -> tuple[float, float]:
     if quantizer.preprocess is None:
         return -np.inf, np.inf
     ramp, found = _response(quantizer.preprocess, quantizer)
-    middle, slack = np.flatnonzero(np.abs(found - ramp) <= 1e-6 * ramp[-1]), 1e-5 * ramp[-1]
+    middle, slack = np.flatnonzero(np.abs(found - ramp) <= _FLOAT_NOISE * ramp[-1]), 10 * _FLOAT_NOISE * ramp[-1]
     low, high = float(found[0]), float(found[-1])
     if not len(middle) or np.abs(found - ramp.clip(low, high)).max() > slack:
         raise _refusal(quantizer.preprocess, quantizer, "integer kernels can only clip an activation. Make it a clip")
     return -np.inf if low <= ramp[0] + slack else low, np.inf if high >= ramp[-1] - slack else high
 
 
-def staircase_of(quantizer: Quantizer) -> tuple[QParams, float, float]:
-    """The grid and the limits of the hook that replaces an activation's quantizer."""
+def activation_qparams_of(quantizer: Quantizer) -> tuple[QParams, float, float]:
+    """The quantization parameters and the limits of the hook that replaces an activation's quantizer."""
     assert quantizer.replacement is not None
     (ramp, found), form = _response(quantizer.replacement, quantizer), quantizer.format
     low, high = float(found.min()), float(found.max())
-    levels = 1 + int(np.count_nonzero(np.abs(np.diff(found)) > 1e-6 * ramp[-1]))
+    levels = 1 + int(np.count_nonzero(np.abs(np.diff(found)) > _FLOAT_NOISE * ramp[-1]))
     scale = (high - low) / max(levels - 1, 1)
     zero_point = form.middle if form.symmetric else form.lowest - min(round(low / (scale or 1)), 0)
     if (
@@ -73,8 +74,8 @@ def staircase_of(quantizer: Quantizer) -> tuple[QParams, float, float]:
     )
 
 
-def lattice_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QParams:
-    """The grid that a hook's weights lie on."""
+def weight_qparams_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QParams:
+    """The quantization parameters that hold a hook's weights exactly."""
     assert quantizer.replacement is not None
     form = quantizer.format
     peaks = form.reduce(np.maximum, np.abs(weights))
@@ -88,7 +89,7 @@ def lattice_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QParams:
         scale = np.where((scale == 0) & fits, trial.scale, scale)
     if not scale.all() or not form.symmetric:
         raise _refusal(
-            quantizer.replacement, quantizer, f"its weights must be whole multiples of a scale, within {form.name}"
+            quantizer.replacement, quantizer, f"its weights must be integer multiples of a scale, within {form.name}"
         )
     qparams = QParams(form, scale, np.zeros(scale.shape, form.dtype))
     return unsigned_if_saturating(qparams, layer, weights)

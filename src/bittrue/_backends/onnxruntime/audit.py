@@ -15,8 +15,8 @@ _FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "Mat
 _FLOAT_LAYERS |= {"LSTM", "GRU", "RNN", "MatMulNBits"}
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _LAYOUT = {"ReorderInput", "ReorderOutput", "Cast"}
-_GIVES_WHOLE_NUMBERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
-_GIVES_WHOLE_NUMBERS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_GIVES_INTEGERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
+_GIVES_INTEGERS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def audit(optimized_copy: Path) -> Kernels:
@@ -26,10 +26,10 @@ def audit(optimized_copy: Path) -> Kernels:
     floating: Counter[str] = Counter()
     conversions = weightless = 0
     fixed: set[ir.Value] = set()  # computed from constants alone
-    whole: set[ir.Value] = set()
+    integer_values: set[ir.Value] = set()
 
-    def is_whole(value: ir.Value | None) -> bool:
-        return value is None or value in whole or bool(value.dtype and not value.dtype.is_floating_point())
+    def is_integer(value: ir.Value | None) -> bool:
+        return value is None or value in integer_values or bool(value.dtype and not value.dtype.is_floating_point())
 
     for node in all_nodes(model.graph):
         name = node.op_type
@@ -38,22 +38,22 @@ def audit(optimized_copy: Path) -> Kernels:
         weightless += name in ("MatMul", "FusedMatMul") and not any(constants)  # as in attention
         unpacks = name == "MatMulNBits" and attribute(node, "accuracy_level") != 4
         quantized = (name.startswith("QLinear") or name in _INTEGER_LAYERS) and not unpacks
-        on_whole = all(map(is_whole, node.inputs[: 1 if kind_of(node) is Kind.MOVE else None]))
+        reads_integers = all(map(is_integer, node.inputs[: 1 if kind_of(node) is Kind.MOVE else None]))
         if name == "Cast":
-            gives_whole = not ir.DataType(attribute(node, "to")).is_floating_point()
+            gives_integers = not ir.DataType(attribute(node, "to")).is_floating_point()
         elif name == "QGemm":
-            gives_whole = len(node.inputs) > 7 and node.inputs[7] is not None
+            gives_integers = len(node.inputs) > 7 and node.inputs[7] is not None
         else:
-            gives_whole = name.startswith("QLinear") or name in _GIVES_WHOLE_NUMBERS or on_whole
-        if gives_whole:
-            whole.update(node.outputs)
+            gives_integers = name.startswith("QLinear") or name in _GIVES_INTEGERS or reads_integers
+        if gives_integers:
+            integer_values.update(node.outputs)
 
         idle = kind_of(node) in (Kind.MOVE, Kind.JOIN, Kind.SHAPE, Kind.CONTROL) and "Pool" not in name
         if name in _CONVERSIONS:
             conversions += 1
-        elif quantized or (on_whole and "Pool" in name):
+        elif quantized or (reads_integers and "Pool" in name):
             integer[name] += 1
-        elif not (idle or on_whole or name in _LAYOUT):
+        elif not (idle or reads_integers or name in _LAYOUT):
             floating[name] += 1
     integer_layers = sum(integer[name] for name in _INTEGER_LAYERS)
     layers = integer_layers + sum(floating[name] for name in _FLOAT_LAYERS) - weightless

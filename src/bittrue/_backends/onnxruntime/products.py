@@ -10,7 +10,7 @@ from bittrue._numerics.formats import Format, QParams
 from bittrue._support.arrays import Array
 
 _RUNTIME_DOMAIN = "com.microsoft"
-_QUIETEST_ROW = 1e-20
+_SMALLEST_ROW_PEAK = 1e-20  # so that a row of zeros is not divided by zero
 _IN_INTEGER = 4  # the kernel then scales each block of its input to 8 bits, and is up to three times as fast
 
 
@@ -31,7 +31,7 @@ def dynamic_product(
     if by_row:  # the kernel has one range for all rows, so each is brought to the same one
         sizes = add("Abs", "sizes", source)
         peaks = add("ReduceMax", "peaks", sizes, number("axis", np.array([-1])))
-        peaks = add("Max", "row_scale", peaks, number("floor", np.array(_QUIETEST_ROW, np.float32)))
+        peaks = add("Max", "row_scale", peaks, number("floor", np.array(_SMALLEST_ROW_PEAK, np.float32)))
         first, source = sizes.producer(), add("Mul", "levelled", source, add("Reciprocal", "row_gain", peaks))
     measure = ir.node("DynamicQuantizeLinear", [source], num_outputs=3, name=editor.node_names.fresh(f"{name}_range"))
     for value, what in zip(measure.outputs, ("q", "scale", "zero_point"), strict=True):

@@ -13,6 +13,8 @@ from bittrue._plan.recipe import Activations, Weights
 
 # On smaller pictures the Pad costs what the kernel gains. Tried on MNIST CNN and the ImageNet classifiers.
 _SMALLEST_PADDED_SIDE = 32
+# The smallest layer that is padded; the first layers of ResNet and MobileNetV2 qualify.
+_FEWEST_PADDED_INPUTS, _FEWEST_PADDED_OUTPUTS = 3, 16
 
 
 class _OnnxRuntime(OnnxCpuTarget):
@@ -29,7 +31,8 @@ class _OnnxRuntime(OnnxCpuTarget):
         small = all(isinstance(size, int) and size < _SMALLEST_PADDED_SIDE for size in area)
         if not fused or layer.is_transposed or len(shape) != 4 or layer.groups > 1 or small:
             return 0
-        pays = shape[0] % 8 == 0 and shape[0] >= 16 and shape[1] >= 3 and shape[2] * shape[3] > 1
+        wide = shape[0] >= _FEWEST_PADDED_OUTPUTS and shape[1] >= _FEWEST_PADDED_INPUTS
+        pays = wide and shape[0] % 8 == 0 and shape[2] * shape[3] > 1
         return int(-shape[1] % 4) if pays else 0
 
 
