@@ -185,7 +185,8 @@ def test_equalization_that_only_burdens_the_weights_gets_a_second_chance(finer, 
         )
 
     monkeypatch.setattr(efforts, "fit_plan", lambda state, context: with_coarse_input(fit_plan(state, context), 2))
-    monkeypatch.setitem(efforts._STEPS, "equalization", equalize)
+    steps = [replace(step, run=equalize) if step.name == "equalization" else step for step in efforts.STEPS]
+    monkeypatch.setattr(efforts, "STEPS", steps)
     stages = {stage.name: stage for stage in bittrue.quantize(model, data).summary.stages}
     assert not stages["equalization"].kept
     assert ("equalized_rounding" in stages) == finer

@@ -23,7 +23,6 @@ MAY_NAME_OPERATORS = {
     ],
     "an option whose values are operators": ["torch/_preparation.py"],
 }
-UNCHECKED = ["_steps", "_calibration", "_execution", "_inspection/statistics.py"]
 
 
 def name_tests(code):
@@ -56,7 +55,7 @@ def name_tests_under(place):
 
 
 def test_no_algorithm_tests_an_operators_name():
-    exempt = [SOURCE / place for places in (*MAY_NAME_OPERATORS.values(), UNCHECKED) for place in places]
+    exempt = [SOURCE / place for places in MAY_NAME_OPERATORS.values() for place in places]
     found = {
         file.relative_to(SOURCE).as_posix(): lines
         for file, lines in name_tests_under(SOURCE).items()

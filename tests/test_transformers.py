@@ -314,7 +314,7 @@ def test_text_that_cannot_be_read(content, given, expected, tokenizer):
 def test_a_huge_model_goes_layer_by_layer_and_keeps_its_side_file(options, tmp_path, monkeypatch):
     for name, size in (
         ("_graph.serial._SINGLE_FILE_BYTES", 100_000),
-        ("_runtimes.pieces._PIECE_BYTES", 50_000),
+        ("_execution.layerwise._PART_BYTES", 50_000),
         ("_graph.editing._SPILLED_BYTES", 10_000),
     ):
         monkeypatch.setattr(f"bittrue.{name}", size)

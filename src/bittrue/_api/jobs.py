@@ -11,7 +11,7 @@ from bittrue._graph.traits import Trait, has
 from bittrue._pipeline import Job
 from bittrue._plan.recipe import Recipe, with_training_options
 from bittrue._result import Result
-from bittrue._steps.efforts import EFFORTS
+from bittrue._steps.registry import EFFORTS
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.files import StrPath, check_output
 from bittrue._support.progress import Progress

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Artifact, Deployment, Runnable
 from bittrue._data.inputs import model_inputs
-from bittrue._execution.pieces import Pieces
+from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.session import Runner, Session
 from bittrue._graph.access import name_of
 from bittrue._graph.serial import is_huge
@@ -51,7 +51,7 @@ def as_runnable(model: ir.Model, runner: Runner) -> Runnable:
 def open_unfused(written: Path | ir.Model) -> Runner:
     """Without fusion, the runtime may turn all weights into floats at once."""
     has_side_file = isinstance(written, Path) and _weights_file(written).exists()
-    return Pieces(read_onnx(written).model, "none") if has_side_file else Session(written, "none")
+    return LayerwiseSession(read_onnx(written).model, "none") if has_side_file else Session(written, "none")
 
 
 def _weights_file(path: Path) -> Path:

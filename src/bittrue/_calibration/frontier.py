@@ -5,7 +5,7 @@ whole walk costs about one pass. The tensors that later pieces need wait on disk
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -13,15 +13,14 @@ import onnx_ir as ir
 
 from bittrue._data.columns import Spool
 from bittrue._data.samples import Samples
+from bittrue._execution.pieces import PieceRunner, cut_piece, store_feeds
 from bittrue._execution.session import Optimization
-from bittrue._execution.taps import Taps
+from bittrue._execution.taps import Tapped
 from bittrue._graph.access import all_nodes, name_of, rank_of, reads, subgraphs
 from bittrue._graph.editing import Editor
-from bittrue._graph.extract import ancestors, extract, places
-from bittrue._graph.traits import is_op
+from bittrue._graph.extract import ancestors, places
+from bittrue._graph.traits import Trait, has
 from bittrue._support.arrays import Array
-from bittrue._support.progress import Progress
-from bittrue._support.threads import parallel_map
 
 _Value = TypeVar("_Value")
 
@@ -31,12 +30,9 @@ class Frontier:
 
     def __init__(self, model: ir.Model, samples: Samples, optimization: Optimization) -> None:
         self._model, self._optimization = model, optimization
-        self._stored = {value: Spool() for value in model.graph.inputs}
-        self._count = 0
-        for feeds in samples.map(lambda batch: batch.feeds, Progress(), ""):
-            self._count += 1
-            for value, spool in self._stored.items():
-                spool.append(feeds[name_of(value)])
+        feeds = store_feeds(model, samples)
+        self._stored = {value: feeds[name_of(value)] for value in model.graph.inputs}
+        self._count = len(list(samples.shards(1)))
         self._order, self._repeated = places(model.graph), _repeated_nodes(model.graph)
         self._needs = {node: set(self._kept_reads(node)) for node in model.graph if node not in self._repeated}
         self._readers = Counter(value for values in self._needs.values() for value in values)  # still to run
@@ -45,39 +41,40 @@ class Frontier:
     def __len__(self) -> int:
         return self._count
 
-    def read(self, node: ir.Node, value: ir.Value, work: Callable[[int, list[Array]], _Value]) -> Iterator[_Value]:
-        """Advance to just before `node`, and look at `value`, which may lie a little further on.
+    def read(
+        self, wanted: Sequence[tuple[ir.Node, ir.Value]], work: Callable[[int, list[list[Array]]], _Value]
+    ) -> Iterator[_Value]:
+        """Advance to just before the first node, and look ahead at the values, each of which is near its node.
 
-        `work` gets each sample's number, and an array for each time that the value was computed.
+        `work` gets each sample's number, and for each value an array for each time that it was computed.
         """
-        graph, top = self._model.graph, self._owner.get(node, node)
-        done = [earlier for earlier in ancestors(self._order, reads(top), self._stored) if earlier in self._needs]
+        graph, tops = self._model.graph, [self._owner.get(node, node) for node, _ in wanted]
+        values = [value for _, value in wanted]
+        done = [earlier for earlier in ancestors(self._order, reads(tops[0]), self._stored) if earlier in self._needs]
         for earlier in done:
             self._readers.subtract(self._needs.pop(earlier))
         fresh = {result: Spool() for earlier in done for result in earlier.outputs if self._readers[result]}
-        outputs = [*fresh, *([value] if value.graph is graph else top.outputs)]
-        piece = extract(self._model, ancestors(self._order, outputs, self._stored), list(dict.fromkeys(outputs)))
+        outputs = list(fresh)
+        for value, top in zip(values, tops, strict=True):
+            outputs += [value] if value.graph is graph else top.outputs
+        given = {name_of(stored): spool for stored, spool in self._stored.items()}
+        nodes = ancestors(self._order, outputs, self._stored)
+        piece = cut_piece(self._model, nodes, list(dict.fromkeys(outputs)), given)
         turned = {name_of(one) for one in [*piece.graph.inputs, *piece.graph.outputs]}
         turned &= {
             name_of(one) for one in [*self._stored, *outputs] if self._optimization == "all" and _holds_image_codes(one)
         }
-        spools = {name_of(stored): spool for stored, spool in self._stored.items()}
-        given = {name_of(source): spools[name_of(source)] for source in piece.graph.inputs}
-        for source in piece.graph.inputs:
-            source.type = ir.TensorType(ir.DataType.from_numpy(given[name_of(source)][0].dtype))
         _turn_channels_last(piece, turned)
-        taps = Taps(piece, map(name_of, [*fresh, value]), self._optimization)
 
-        def run(index: int) -> tuple[list[Array], _Value]:
-            tapped = taps.run({name: spool[index] for name, spool in given.items()})
-            arrays = [array for array in tapped[name_of(value)] if array.size]
-            arrays = [np.moveaxis(array, -1, 1) for array in arrays] if value.name in turned else arrays
-            return [tapped[name_of(result)][0] for result in fresh], work(index, arrays)
+        def look(index: int, tapped: Tapped) -> _Value:
+            found = [
+                [np.moveaxis(array, -1, 1) if name in turned else array for array in tapped[name] if array.size]
+                for name in map(name_of, values)
+            ]
+            return work(index, found)
 
-        for arrays, result in parallel_map(run, range(self._count)):
-            for spool, array in zip(fresh.values(), arrays, strict=True):
-                spool.append(array)
-            yield result
+        runner = PieceRunner(piece, self._optimization, [*map(name_of, [*fresh, *values])])
+        yield from runner.map(given, range(self._count), look, {name_of(one): spool for one, spool in fresh.items()})
         self._stored = {stored: spool for stored, spool in (self._stored | fresh).items() if self._readers[stored]}
 
     def _kept_reads(self, node: ir.Node) -> Iterator[ir.Value]:
@@ -98,16 +95,16 @@ def _repeated_nodes(graph: ir.Graph) -> set[ir.Node]:
     return constant | {
         node
         for node in graph
-        if is_op(node, "DequantizeLinear")
+        if has(node, Trait.DEQUANTIZES)
         or any(isinstance(value.type, ir.SequenceType | ir.OptionalType) for value in node.outputs)
     }
 
 
 def _holds_image_codes(value: ir.Value) -> bool:
     node = value.producer()
-    if node is None or not is_op(node, "QuantizeLinear", "Clip", "Min") or (source := node.inputs[0]) is None:
+    if node is None or not has(node, Trait.QUANTIZES | Trait.CAPS) or (source := node.inputs[0]) is None:
         return False
-    return rank_of(source) == 4 if is_op(node, "QuantizeLinear") else _holds_image_codes(source)
+    return rank_of(source) == 4 if has(node, Trait.QUANTIZES) else _holds_image_codes(source)
 
 
 def _turn_channels_last(piece: ir.Model, names: Collection[str]) -> None:

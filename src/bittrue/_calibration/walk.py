@@ -1,4 +1,4 @@
-"""Walk the quantized graph layer by layer, refitting each layer to the values that it really sees."""
+"""The sequential walk: go through the quantized graph, refitting each layer to the values that it really sees."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from bittrue._calibration.frontier import Frontier
 from bittrue._data.samples import Samples
 from bittrue._graph.access import constant, input_at, name_of, values_by_name
 from bittrue._graph.layers import Layer
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Trait, has
 from bittrue._plan.plan import Plan, State
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
@@ -47,7 +47,7 @@ class Walk:
         assert value is not None
         restore = value.producer()
         padded = watched is None and self._state.plan.nodes[layer.name].padding
-        if restore is not None and is_op(restore, "DequantizeLinear") and value.graph is self._lowering.model.graph:
+        if restore is not None and has(restore, Trait.DEQUANTIZES) and value.graph is self._lowering.model.graph:
             codes, scale, zero_point = restore.inputs[0], constant(restore.inputs[1]), constant(input_at(restore, 2))
             if padded and codes is not None and (pad := codes.producer()) is not None:
                 codes = pad.inputs[0]
@@ -55,9 +55,9 @@ class Walk:
                 return Reading(node, codes, scale.item(), zero_point.item())
         return Reading(node, value)
 
-    def read(self, reading: Reading, work: Callable[[int, list[Array]], _Value]) -> Iterator[_Value]:
+    def read(self, readings: Sequence[Reading], work: Callable[[int, list[list[Array]]], _Value]) -> Iterator[_Value]:
         """`work` is that of `Frontier.read`. Use the results up before the next call."""
-        return self._frontier.read(reading.node, reading.value, work)
+        return self._frontier.read([(reading.node, reading.value) for reading in readings], work)
 
     def refit(
         self, layers: Sequence[Layer], fit: Callable[[Layer, Plan], Plan], progress: Progress, title: str

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -110,6 +111,15 @@ class Samples:
         """Consecutive parts of `batches` batches each. No batch is split between two."""
         size = batches * self._batch_size
         return (self.select(self.rows[start : start + size]) for start in range(0, len(self), size))
+
+    def stretches(self) -> Iterator[Self]:
+        """The smallest parts that can run apart: single batches, or the unbroken runs of a stream's frames."""
+        if not self.links:
+            return self.shards(1)
+        starts = [
+            at for at, row in enumerate(self.rows) if not at or row != self.rows[at - 1] + 1 or self.starts_clip(row)
+        ]
+        return (self.select(self.rows[start:end]) for start, end in pairwise([*starts, len(self)]))
 
     def batches(self) -> Iterator[Batch]:
         return map(self._batch, self._groups())

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from bittrue._data.samples import Batch
+from bittrue._execution.layerwise import open_model
 from bittrue._execution.outputs import comparable
-from bittrue._execution.pieces import open_model
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
 from bittrue._numerics.metrics import Energy

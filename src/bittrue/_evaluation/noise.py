@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -15,9 +17,13 @@ from bittrue._execution.taps import Taps
 from bittrue._graph.layers import vocabularies
 from bittrue._numerics.channel_groups import spread_mask, weak_channels
 from bittrue._support.arrays import Array, Tensors
-from bittrue._support.progress import Progress
+from bittrue._support.threads import parallel_map
 
-_KEPT_VALUES = 4096
+_Value = TypeVar("_Value")
+
+_KEPT_VALUES = 4096  # of a tensor in each sample, which gives its noise within about 0.1 dB
+_MASK_SAMPLES = 4  # on which channel groups of different magnitude are told apart
+_ROUGH_SHARE = 3
 # A nearly silent sample is measured against this share of the mean energy, or it alone would decide.
 _QUIETEST_SHARE = 0.1
 
@@ -56,54 +62,76 @@ class _Reference:
 class NoiseMeter:
     """The ratio is taken for each sample and then averaged.
 
-    A tensor whose channels fall into two unlike magnitudes counts as two, so that the weak ones are not overlooked.
+    A tensor with two channel groups of different magnitude counts as two parts, so that the weak one is not overlooked.
     """
 
     def __init__(self, model: ir.Model, watched: Sequence[str], samples: Samples, seed: int) -> None:
         self.watched, self._samples = list(watched), samples
         self._vocabularies = vocabularies(model)
-        run = self._runner(model, "float")
-        first = [run(batch) for batch in samples.few(4).batches()]
-        masks = {name: weak_channels([found[name] for found in first if name in found]) for name in watched}
+        taps = self._taps(model, "float")
+        first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found)))
+        masks = {name: weak_channels([found[name] for found in first.values() if name in found]) for name in watched}
 
-        def remember(batch: Batch) -> tuple[int, dict[_Part, _Reference]]:
+        def remember(batch: Batch, found: Tensors) -> tuple[int, dict[_Part, _Reference]]:
             rng = np.random.default_rng([seed, batch.rows[0]])
-            return batch.rows[0], dict(_references(run(batch), masks, rng))
+            return batch.rows[0], dict(_references(found, masks, rng))
 
-        self._references = dict(samples.map(remember, Progress(), ""))
+        self._references = dict(self._map(taps, samples, remember, {} if samples.links else first))
         powers = _gathered([{part: ref.power for part, ref in found.items()} for found in self._references.values()])
         self._floors = {part: _QUIETEST_SHARE * np.mean(values) for part, values in powers.items() if any(values)}
+        # A stream's error comes in rare bursts, so no share of its frames will do.
+        self.rough_count = len(self._references) if samples.links else -(-len(self._references) // _ROUGH_SHARE)
 
     def measure(self, model: ir.Model, optimization: Optimization = "all") -> Array:
-        """One ratio for each watched tensor or part of one. None where the float model gave no signal."""
-        run = self._runner(model, optimization)
+        """One ratio for each of `parts`."""
+        return mean_ratios(self.by_sample(model, optimization))
 
-        def compare(batch: Batch) -> dict[_Part, float]:
-            found = run(batch)
-            return {
-                part: reference.noise_power(found.get(part[0])) / max(reference.power, self._floors[part])
-                for part, reference in self._references[batch.rows[0]].items()
-                if part in self._floors
-            }
+    def by_sample(self, model: ir.Model, optimization: Optimization, *, rough: bool = False) -> Array:
+        """[batch, part], and NaN where a batch lacks a part. If `rough`, of the first `rough_count` batches only."""
 
-        ratios = _gathered(list(self._samples.map(compare, Progress(), "")))
-        return np.array([np.mean(ratios[part]) for part in self._floors])
+        def compare(batch: Batch, found: Tensors) -> list[float]:
+            references = self._references[batch.rows[0]]
+            return [
+                references[part].noise_power(found.get(part[0])) / max(references[part].power, floor)
+                if part in references
+                else np.nan
+                for part, floor in self._floors.items()
+            ]
+
+        samples = next(self._samples.shards(self.rough_count)) if rough else self._samples
+        return np.array(list(self._map(self._taps(model, optimization), samples, compare)))
 
     @property
-    def parts(self) -> int:
-        return len(self._floors)
+    def parts(self) -> list[_Part]:
+        """Those in which the float model gave any signal."""
+        return list(self._floors)
+
+    @property
+    def can_be_rough(self) -> bool:
+        return self.rough_count < len(self._references)
 
     @property
     def has_signal(self) -> bool:
         return bool(self._floors)
 
-    def _runner(self, model: ir.Model, optimization: Optimization) -> Callable[[Batch], Tensors]:
-        taps = Taps(model, [*self.watched, *self._samples.links], optimization)
-        stream = Stream(
-            lambda feeds: {name: found[-1] for name, found in taps.run(feeds).items() if found}, self._samples
-        )
+    def _taps(self, model: ir.Model, optimization: Optimization) -> Taps:
+        return Taps(model, [*self.watched, *self._samples.links], optimization)
 
-        def run(batch: Batch) -> Tensors:
+    def _map(
+        self,
+        taps: Taps,
+        samples: Samples,
+        work: Callable[[Batch, Tensors], _Value],
+        known: Mapping[tuple[int, ...], Tensors] | None = None,
+    ) -> Iterator[_Value]:
+        """`work` gets the watched tensors. Those of the `known` batches are not computed again."""
+
+        def run(feeds: Mapping[str, Array]) -> Tensors:
+            return {name: found[-1] for name, found in taps.run(feeds).items() if found}
+
+        def watch(stream: Stream, batch: Batch) -> Tensors:
+            if known and batch.rows in known:
+                return known[batch.rows]
             found = run_batch(stream.runner(batch), batch)
             return {
                 name: self._centred(batch.trim(batch.unpadded(found[name])))
@@ -111,12 +139,20 @@ class NoiseMeter:
                 if isinstance(found.get(name), np.ndarray)
             }
 
-        return run
+        def over(stretch: Samples) -> list[_Value]:
+            stream = Stream(run, stretch)
+            return [work(batch, watch(stream, batch)) for batch in stretch.batches()]
+
+        return chain.from_iterable(parallel_map(over, samples.stretches()))
 
     def _centred(self, array: Array) -> Array:
         """A language model's scores share a large offset, which no softmax sees."""
         scores_words = array.ndim and array.size and array.shape[-1] in self._vocabularies and array.dtype.kind == "f"
         return array - array.mean(axis=-1, keepdims=True) if scores_words else array
+
+
+def mean_ratios(by_sample: Array) -> Array:
+    return np.asarray(np.nansum(by_sample, axis=0) / np.maximum(np.count_nonzero(~np.isnan(by_sample), axis=0), 1))
 
 
 def _gathered(samples: Sequence[Mapping[_Part, float]]) -> dict[_Part, list[float]]:

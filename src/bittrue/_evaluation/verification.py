@@ -9,8 +9,8 @@ import numpy as np
 
 from bittrue._backends.deployment import Deployment, Kernels
 from bittrue._data.samples import Batch, Samples
+from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.outputs import comparable
-from bittrue._execution.pieces import Pieces
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
 from bittrue._execution.streams import Stream
@@ -108,7 +108,7 @@ def verify(
         return Verification(deployed.runtime, deployed.kernels, whole)
 
     feeds = next(samples.batches()).feeds
-    if isinstance(baseline, Pieces):
+    if isinstance(baseline, LayerwiseSession):
         before, (after,) = baseline.seconds(feeds), median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)
     else:
         before, after = median_seconds([lambda: baseline.run(feeds), deployed.timed(feeds)], _TIMING_SECONDS)

@@ -1,84 +1,72 @@
-"""Run a model that is too large for memory, a few layers at a time."""
+"""Run a piece of a graph over many samples, from tensors that wait on disk."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
-from bittrue._execution.session import Optimization, Runner, Session
-from bittrue._execution.timing import median_seconds
-from bittrue._graph.access import constant, name_of, reads
+from bittrue._data.columns import Spool
+from bittrue._data.samples import Samples
+from bittrue._execution.session import Optimization, RuntimeRefusalError
+from bittrue._execution.taps import Tapped, Taps
+from bittrue._graph.access import name_of
 from bittrue._graph.extract import extract
-from bittrue._graph.serial import is_huge, skeleton
-from bittrue._graph.shapes import infer_shapes
-from bittrue._support.arrays import Array
-from bittrue._support.mapping import release
+from bittrue._support.progress import Progress
+from bittrue._support.threads import parallel_map
 
-_PIECE_BYTES = 128 << 20  # as floats
+_Value = TypeVar("_Value")
 
-
-def open_model(model: ir.Model, optimization: Optimization = "all") -> Runner:
-    return Pieces(model, optimization) if is_huge(model) else Session(model, optimization)
+Stored = dict[str, Spool]  # by tensor, an array for each sample
 
 
-@dataclass(frozen=True)
-class _Piece:
-    model: ir.Model
-    session: Session
-    weights: dict[str, Array]
+def store_feeds(model: ir.Model, samples: Samples) -> Stored:
+    stored = {name_of(value): Spool() for value in model.graph.inputs}
+    for feeds in samples.map(lambda batch: batch.feeds, Progress(), ""):
+        for name, spool in stored.items():
+            spool.append(feeds[name])
+    return stored
 
 
-class Pieces:
-    """Weights are fed as inputs, straight from their files, so that the runtime keeps no copy."""
-
-    def __init__(self, model: ir.Model, optimization: Optimization) -> None:
-        infer_shapes(model := model.clone())
-        self._outputs, self._optimization = [*map(name_of, model.graph.outputs)], optimization
-        self._pieces = []
-        for piece in _cut(model):
-            light, lifted = skeleton(piece)
-            weights = {name: tensor.numpy() for name, tensor in lifted.items()}
-            self._pieces.append(
-                _Piece(piece, Session(ir.serde.deserialize_model(light), optimization, frugal=True), weights)
-            )
-        self._last_read = {name_of(one): piece for piece in self._pieces for one in piece.model.graph.inputs}
-
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        known: dict[str, Any] = dict(feeds)
-        for piece in self._pieces:
-            self._advance(piece, known)
-        return {name: known[name] for name in self._outputs}
-
-    def seconds(self, feeds: Mapping[str, Array]) -> float:
-        """The latency of the whole, as the sum of its pieces', each loaded with its weights as a user's would be."""
-        known, total = dict(feeds), 0.0
-        for piece in self._pieces:
-            total += median_seconds([partial(Session(piece.model, self._optimization).run, known)], 0)[0]
-            self._advance(piece, known)
-        return total
-
-    def _advance(self, piece: _Piece, known: dict[str, Any]) -> None:
-        known |= piece.session.run(known | piece.weights)
-        release(*piece.weights.values())
-        for name in [name for name in known if self._last_read.get(name) is piece and name not in self._outputs]:
-            del known[name]
+def cut_piece(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], given: Stored) -> ir.Model:
+    """Its inputs get the types of the arrays that they will be given, which the graph may not know."""
+    piece = extract(model, nodes, outputs)
+    for value in piece.graph.inputs:
+        value.type = ir.TensorType(ir.DataType.from_numpy(given[name_of(value)][0].dtype))
+    return piece
 
 
-def _cut(model: ir.Model) -> Iterator[ir.Model]:
-    """Only where every tensor that crosses has a known type."""
-    graph = model.graph
-    last_read = {value: at for at, node in enumerate(graph) for value in reads(node)}
-    last_read |= dict.fromkeys(graph.outputs, len(graph))
-    nodes, size = list[ir.Node](), 0
-    for at, node in enumerate(graph):
-        nodes.append(node)
-        size += sum(4 * array.size for array in map(constant, reads(node)) if array is not None)
-        if (is_last := at == len(graph) - 1) or size >= _PIECE_BYTES:
-            leaving = [value for one in nodes for value in one.outputs if last_read.get(value, 0) > at]
-            if is_last or (leaving and all(value.type is not None for value in leaving)):
-                yield extract(
-                    model, nodes, leaving + [one for one in graph.outputs if is_last and one.is_initializer()]
-                )
-                nodes, size = [], 0
+class PieceRunner:
+    def __init__(self, piece: ir.Model, optimization: Optimization, tapped: Collection[str] | None = None) -> None:
+        """`tapped` are the tensors to compute; by default the piece's outputs."""
+        self._inputs = [*map(name_of, piece.graph.inputs)]
+        self._outputs = [*map(name_of, piece.graph.outputs)]
+        self._taps = Taps(piece, self._outputs if tapped is None else tapped, optimization)
+
+    def map(
+        self,
+        given: Stored,
+        rows: Iterable[int],
+        work: Callable[[int, Tapped], _Value],
+        keep: Mapping[str, Spool] | None = None,
+    ) -> Iterator[_Value]:
+        """`work` gets each row's number and tensors, in parallel. Those named in `keep` are appended there."""
+        spools = keep or {}
+
+        def run(row: int) -> tuple[Tapped, _Value]:
+            tapped = self._taps.run({name: given[name][row] for name in self._inputs})
+            return {name: tapped[name] for name in spools}, work(row, tapped)
+
+        for kept, result in parallel_map(run, rows):
+            for name, arrays in kept.items():
+                if len(arrays) != 1 or not isinstance(arrays[0], np.ndarray) or arrays[0].dtype.hasobject:
+                    raise RuntimeRefusalError(f"{name} is no tensor of numbers")
+                spools[name].append(arrays[0])
+            yield result
+
+    def store(self, given: Stored, rows: Iterable[int]) -> Stored:
+        """The piece's outputs for these rows."""
+        stored = {name: Spool() for name in self._outputs}
+        for _ in self.map(given, rows, lambda row, tapped: None, stored):
+            pass
+        return stored

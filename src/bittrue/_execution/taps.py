@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from bittrue._execution.pieces import open_model
+from bittrue._execution.layerwise import open_model
 from bittrue._execution.session import Optimization, uncomputable
 from bittrue._graph.access import all_nodes, name_of, subgraphs, values_by_name
 from bittrue._graph.editing import Editor, hand_over, prune
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Trait, has
 from bittrue._support.arrays import Array
+
+Tapped = dict[str, list[Array]]
 
 
 class Taps:
@@ -38,7 +40,7 @@ class Taps:
         prune(model.graph)
         self._session = open_model(model, optimization) if outputs else None
 
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, list[Array]]:
+    def run(self, feeds: Mapping[str, Array]) -> Tapped:
         results = self._session.run(feeds) if self._session else {}
         tapped = {}
         for name in self._names:
@@ -54,7 +56,7 @@ def _collect(editor: Editor, value: ir.Value, owners: Mapping[ir.Graph, ir.Node]
     while isinstance(graph, ir.Graph) and graph in owners:
         path.insert(0, graph)
         graph = owners[graph].graph
-    if not all(is_op(owners[body], "If", "Loop") for body in path):
+    if not all(has(owners[body], Trait.PASSES_SEQUENCES) for body in path):
         return None
     dtype = value.dtype or ir.DataType.FLOAT
     sequence_type = ir.SequenceType(ir.TensorType(dtype))
@@ -73,7 +75,7 @@ def _collect(editor: Editor, value: ir.Value, owners: Mapping[ir.Graph, ir.Node]
             return at_end(path[-1], "SequenceInsert", sequence, value)
         body, owner = path[depth], owners[path[depth]]
         position = len(owner.outputs)
-        if is_op(owner, "If"):
+        if has(owner, Trait.BRANCHES):
             for branch in subgraphs(owner):
                 branch.outputs.append(
                     thread(depth + 1, sequence) if branch is body else at_end(branch, "Identity", sequence)

@@ -58,7 +58,7 @@ def _visits(axis: _Axis, size: int) -> Array:
 
 class Patches:
     def __init__(self, layer: Layer) -> None:
-        self._groups = layer.groups
+        self._groups, self.channel_axis = layer.groups, layer.channel_axis
         kernel = layer.weights.shape[2:] if layer.is_convolution else ()
         rank = len(kernel)
 
@@ -89,8 +89,10 @@ class Patches:
         sizes = zip(self._axes, shape[2:], strict=True)
         return shape[0] * math.prod(len(_sources(axis, size)) for axis, size in sizes)
 
-    def total(self, inputs: Array) -> Array:
+    def total(self, inputs: Array, channel_totals: Array | None = None) -> Array:
         """[group, reduction]: the sum of all patches, computed without forming them."""
+        if channel_totals is not None and self._pointwise:
+            return channel_totals.reshape(self._groups, -1)
         if not self._axes:
             return np.asarray(inputs.reshape(-1, inputs.shape[-1]).sum(axis=0, dtype=np.float64)[None])
         sums = inputs[0] if len(inputs) == 1 else inputs.sum(axis=0)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from bittrue._data.samples import Batch, Samples
 from bittrue._evaluation.noise import NoiseMeter
+from bittrue._evaluation.sensitivity import scan_each
 from bittrue._execution.running import run_batch
 from bittrue._execution.taps import Taps
 from bittrue._graph.access import name_of
@@ -27,7 +29,7 @@ class LayerError:
     pair: Pair
     energy: Energy
     cosine: float
-    clipped: float | None  # the share of values beyond the grid
+    clipped: float | None  # the share of values beyond the quantized range
     own: float | None  # the noise-signal ratio at the outputs
     values: Array  # [(float, quantized), value]: a sample of each
 
@@ -112,8 +114,5 @@ def _own_effects(
     count = max(_FEWEST_SAMPLES, _PASSES * len(samples) // max(len(pairs), 1))
     some = samples.few(count) if samples.links else samples.select(samples.rows[:: max(1, len(samples) // count)])
     watched = before_softmax(pairing.reference, smooth_outputs(pairing.reference, samples.links))
-    meter, effects = NoiseMeter(pairing.reference, watched, some, 0), {}
-    for pair in progress.track(pairs, "Isolating layers", len(pairs)) if meter.has_signal else ():
-        model = pairing.isolate(pair, gains)
-        effects[pair.layer.name] = 0.0 if model is None else float(meter.measure(model, "float").mean())
-    return effects
+    probes = {pair.layer.name: partial(pairing.isolate, pair, gains) for pair in pairs}
+    return scan_each(NoiseMeter(pairing.reference, watched, some, 0), probes, progress, "Isolating layers")

@@ -1,28 +1,26 @@
 """Statistics of a model's weights, activations and accumulators."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._calibration.collector import Request, collect_statistics
 from bittrue._data.samples import Batch, Samples
-from bittrue._execution.running import run_batch
-from bittrue._execution.taps import Taps
+from bittrue._execution.taps import Tapped
 from bittrue._graph.access import constant, name_of
 from bittrue._graph.clamps import clamps_after
-from bittrue._graph.equalization_groups import channel_axes
 from bittrue._graph.layers import Layer, as_layer, weight_inputs
 from bittrue._graph.patches import Patches
-from bittrue._graph.traits import Kind, kind_of
+from bittrue._graph.traits import Kind, Trait, has, kind_of
 from bittrue._numerics.description import describe
 from bittrue._support.arrays import Array
 from bittrue._support.progress import Progress
 
 _KEPT_VALUES = 1 << 17  # of a tensor, for quartiles and QSNR
+_KEPT_WEIGHTS = 1 << 20
 _PARTIAL_SUMS = 1 << 24  # of a layer
 
 Row = dict[str, Any]
@@ -35,19 +33,12 @@ class _Seen:
     size: int  # the largest in one call
 
     @classmethod
-    def of(cls, array: Array, axis: int | None, quota: int, rng: np.random.Generator) -> Self:
+    def of_constant(cls, array: Array, axis: int | None, rng: np.random.Generator) -> Self:
         array = np.nan_to_num(array, posinf=0, neginf=0)
         rows = array.reshape(1, -1) if axis is None else np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
         sums = rows.sum(axis=1, dtype=float), np.einsum("ij,ij->i", rows, rows, dtype=float)
         channels = np.stack([np.full(len(rows), rows.shape[1]), *sums, rows.min(axis=1), rows.max(axis=1)])
-        return cls(channels, [array.ravel() if array.size <= quota else rng.choice(array.ravel(), quota)], array.size)
-
-    def merge(self, other: Self) -> Self:
-        return type(self)(
-            _joined(np.stack([self.channels, other.channels], axis=-1)),
-            self.kept + other.kept,
-            max(self.size, other.size),
-        )
+        return cls(channels, [_some_values(array, _KEPT_WEIGHTS, rng)], array.size)
 
     def row(self, min_qsnr: float, *, may_clip: bool) -> Row:
         whole = _moments(_joined(self.channels))
@@ -97,7 +88,7 @@ def model_statistics(
         stored = [(node.inputs[index], "weight", axis) for index, axis in weight_inputs(node).items()]
         for value, role, axis in stored + ([(layer.bias, "bias", None)] if layer else []):
             if value is not None and (array := constant(value)) is not None:
-                seen, names = _Seen.of(array, axis, 8 * _KEPT_VALUES, rng), {"layer": node.name, "name": value.name}
+                seen, names = _Seen.of_constant(array, axis, rng), {"layer": node.name, "name": value.name}
                 parameters.append({**names, "role": role, **seen.row(min_qsnr, may_clip=True)})
                 channels += [names | row for row in seen.channel_rows()] if role == "weight" else []
     if samples is not None:
@@ -129,7 +120,7 @@ def _results(nodes: Sequence[ir.Node]) -> dict[str, str]:
         if (
             value not in passed
             and value.name
-            and (kind_of(node) is not Kind.MOVE or "Pool" in node.op_type or len(nodes) == 1)
+            and (kind_of(node) is not Kind.MOVE or has(node, Trait.POOLS) or len(nodes) == 1)
         ):
             owners[name_of(chain[-1])] = name_of(node)
         passed.update(chain)
@@ -139,45 +130,47 @@ def _results(nodes: Sequence[ir.Node]) -> dict[str, str]:
 def _observe(
     model: ir.Model, names: list[str], layers: Sequence[Layer], samples: Samples, progress: Progress
 ) -> tuple[dict[str, _Seen], dict[str, tuple[float, float]]]:
-    axes = channel_axes(model)
-    taps = Taps(model, [*names, *(name_of(value) for layer in layers for value in (layer.input, layer.output))])
+    """The collector gives ranges and moments. Values for quantiles, and accumulators, are taken in the same pass."""
     geometry, places = (
         {layer.name: Patches(layer) for layer in layers},
         {row: at for at, row in enumerate(samples.rows)},
     )
+    kept: dict[str, dict[int, list[Array]]] = {name: {} for name in names}  # by row, since threads come in any order
+    sizes: dict[str, set[int]] = {name: set() for name in names}
+    ends: dict[str, list[float]] = {layer.name: [] for layer in layers}
 
-    def look(batch: Batch) -> tuple[dict[str, _Seen], dict[str, list[float]]]:
-        tapped, rng = run_batch(taps.run, batch), np.random.default_rng(batch.rows[0])
-        seen, ends = {}, defaultdict[str, list[float]](list)
+    def visit(batch: Batch, tapped: Tapped) -> None:
+        rng, at = np.random.default_rng(batch.rows[0]), places[batch.rows[0]]
         for name in names:
             arrays = [batch.trim(array) for array in tapped[name] if array.size and array.dtype.kind == "f"]
-            if parts := [_Seen.of(array, axes.get(name), _KEPT_VALUES // len(samples) + 1, rng) for array in arrays]:
-                seen[name] = reduce(_Seen.merge, parts)
+            kept[name][at] = [_some_values(array, _KEPT_VALUES // len(samples) + 1, rng) for array in arrays]
+            sizes[name].update(array.size for array in arrays)
         for layer in layers:
-            budget, at = max(_PARTIAL_SUMS // layer.weights.size, 1), places[batch.rows[0]]
+            budget = max(_PARTIAL_SUMS // layer.weights.size, 1)
             count = (at + 1) * budget // len(samples) - at * budget // len(samples)
-            for source, result in zip(tapped[name_of(layer.input)], tapped[name_of(layer.output)], strict=True):
-                sums = [
-                    result,
-                    *(
-                        [_partial_sums(layer, geometry[layer.name].sample(source, count, rng))]
-                        if count and source.size
-                        else []
-                    ),
-                ]
-                ends[layer.name] += [
-                    float(end) for array in sums if array.size for end in (array.min(), array.max()) if np.isfinite(end)
-                ]
-        return seen, ends
+            for source in tapped[name_of(layer.input)] if count else ():
+                if source.size:
+                    sums = _partial_sums(layer, geometry[layer.name].sample(source, count, rng))
+                    ends[layer.name] += [float(end) for end in (sums.min(), sums.max()) if np.isfinite(end)]
 
-    total: dict[str, _Seen] = {}
-    extremes: dict[str, tuple[float, float]] = {}
-    for seen, ends in samples.map(look, progress, "Observing"):
-        total |= {name: total[name].merge(part) if name in total else part for name, part in seen.items()}
-        for name, found in ends.items():
-            both = [*found, *extremes.get(name, ())]
-            extremes |= {name: (min(both), max(both))} if both else {}
-    return total, extremes
+    tensors = list(dict.fromkeys([*names, *(name_of(layer.output) for layer in layers)]))
+    request = Request(tensors, [layer.name for layer in layers], exact=True)
+    found = collect_statistics(model, request, samples, progress, "Observing", visit)
+    seen = {}
+    for name in (name for name in names if name in found.tensors):
+        ranges, moments = found.tensors[name], found.moments[name]
+        counts = np.full(len(ranges.low), moments.count)
+        channels = np.stack([counts, *(moments.value * moments.count), ranges.low, ranges.high])
+        seen[name] = _Seen(channels, [array for at in sorted(kept[name]) for array in kept[name][at]], max(sizes[name]))
+    for layer in layers:
+        if (results := found.tensors.get(name_of(layer.output))) is not None:
+            ends[layer.name] += results.extremes
+    return seen, {name: (min(values), max(values)) for name, values in ends.items() if values}
+
+
+def _some_values(array: Array, quota: int, rng: np.random.Generator) -> Array:
+    values = array.ravel() if array.size <= quota else rng.choice(array.ravel(), quota)
+    return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))
 
 
 def _partial_sums(layer: Layer, patches: Array) -> Array:

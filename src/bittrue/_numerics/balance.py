@@ -1,4 +1,4 @@
-"""The channel factors that leave the least quantization noise in a junction.
+"""The channel factors that leave the least quantization noise in an equalization group.
 
 A shared step grows with the largest scaled channel, and its noise then weighs on every channel by that channel's
 importance. So each source of noise has the form

@@ -1,4 +1,4 @@
-"""Integer formats, and the grids of real values that a scale and a zero point lay over them."""
+"""Integer formats, and the quantization parameters that map real values to them."""
 
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class Format:
 
     @property
     def middle(self) -> int:
-        """The zero point of a symmetric grid."""
+        """The zero point of a symmetric range."""
         return 0 if self.signed else 1 << (self.bits - 1)
 
     @property
@@ -122,7 +122,7 @@ class QParams:
 
 
 def fit_qparams(form: Format, low: ArrayLike, high: ArrayLike, at_least: ArrayLike = 0.0) -> QParams:
-    """The finest grid that covers [low, high] and zero, with a scale of `at_least` or more."""
+    """The finest scale that covers [low, high] and zero, with a scale of `at_least` or more."""
     below = -np.minimum(np.asarray(low, np.float64), 0)
     above = np.maximum(np.asarray(high, np.float64), 0)
     if form.symmetric:

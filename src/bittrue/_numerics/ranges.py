@@ -1,4 +1,4 @@
-"""Choose an activation's grid from its statistics."""
+"""Choose an activation's quantization parameters from its statistics."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -62,7 +62,7 @@ def _percentiles(histogram: Histogram, low: float, high: float, percentile: floa
 def _least_squared_error(
     histogram: Histogram, form: Format, low: float, high: float, limits: tuple[float, float]
 ) -> QParams:
-    """Values inside a grid cost scale**2 / 12 each, and values outside their squared distance to it.
+    """Values inside a range cost scale**2 / 12 each, and values outside their squared distance to it.
 
     Fresh data of the same amount should pass each extreme about once, so that value is counted too. It earns
     headroom for small tensors and wide formats, where clipping would otherwise outweigh all rounding.

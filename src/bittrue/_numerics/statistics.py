@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
@@ -12,10 +12,28 @@ from bittrue._support.arrays import Array
 
 _HALF_BINS = 4096
 _LOWEST_EXPONENT = -100
-# Larger tensors are thinned for their histogram, which would otherwise cost more than running the model.
+# Larger tensors are thinned for their histogram, which would otherwise cost more than running MobileNetV2.
 _HISTOGRAM_VALUES = 6000
 _DIGIT_BITS = 30
 _Mergeable = TypeVar("_Mergeable", "TensorStatistics", "ExactMean")
+
+
+@dataclass(frozen=True, eq=False)
+class Thinned:
+    """Every `stride`-th value of an array, from `start` on. In the array, a channel's values come in runs of `run`."""
+
+    values: Array
+    start: int
+    stride: int
+    run: int
+
+    def channels(self, count: int) -> Array:
+        """The channel of each value."""
+        runs = np.arange(self.start, self.start + self.stride * len(self.values), self.stride) // self.run
+        return np.asarray(runs - runs // count * count)  # NumPy divides several times as fast as it takes remainders
+
+
+ThinnedReader = Callable[[], Iterator[list[Thinned]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,22 +42,29 @@ class Sketch:
 
     low: Array
     high: Array
-    thinned: Array
-    stride: int
+    thinned: Thinned
     finite: bool = True
 
     @classmethod
-    def of(cls, values: Array, channel_axis: int | None = None, phase: int = 0, *, rectified: bool = False) -> Self:
-        """`phase` varies which values are kept. If `rectified`, zero stands in for the minimum, which saves a read."""
-        others = None
+    def of(
+        cls, values: Array, channel_axis: int | None = None, phase: int = 0, frames: int = 1, *, rectified: bool = False
+    ) -> Self:
+        """`phase` varies which values are kept, and an array that joins several `frames` keeps more.
+
+        If `rectified`, zero stands in for the minimum, which saves a read.
+        """
+        others, run = None, values.size
         if channel_axis is not None and -values.ndim <= channel_axis < values.ndim:
             others = tuple(axis for axis in range(values.ndim) if axis != channel_axis % values.ndim)
+            run = math.prod(values.shape[channel_axis % values.ndim + 1 :])
         high = np.atleast_1d(values.max(axis=others))
         low = np.zeros(high.shape, high.dtype) if rectified else np.atleast_1d(values.min(axis=others))
         if not (math.isfinite(high.max()) and (rectified or math.isfinite(low.min()))):
-            return replace(cls.of(np.nan_to_num(values, posinf=0, neginf=0), channel_axis, phase), finite=False)
-        stride = _thinning_stride(values.size)
-        return cls(low, high, values.reshape(-1)[phase % stride :: stride].copy(), stride)
+            finite = np.nan_to_num(values, posinf=0, neginf=0)
+            return replace(cls.of(finite, channel_axis, phase, frames), finite=False)
+        stride = _thinning_stride(values.size, frames)
+        start = phase // frames % stride
+        return cls(low, high, Thinned(values.reshape(-1)[start::stride].copy(), start, stride, run))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +76,13 @@ class Histogram:
     zeros: int
 
     @classmethod
-    def of(cls, sketches: Sequence[Sketch], magnitude: float) -> Self:
+    def of(cls, parts: Sequence[Thinned], magnitude: float) -> Self:
         """`magnitude` bounds the values."""
         needed = math.frexp(magnitude / _HALF_BINS)[1] if magnitude else _LOWEST_EXPONENT
         exponent = max(needed, _LOWEST_EXPONENT)
         counts, zeros = np.zeros(2 * _HALF_BINS, np.int64), 0
-        for stride in {sketch.stride for sketch in sketches}:
-            kept = np.concatenate([sketch.thinned for sketch in sketches if sketch.stride == stride], dtype=np.float64)
+        for stride in {part.stride for part in parts}:
+            kept = np.concatenate([part.values for part in parts if part.stride == stride], dtype=np.float64)
             zeros += stride * int(np.count_nonzero(kept == 0))
             kept *= 2.0**-exponent
             bins = np.floor(kept, out=kept).astype(np.intp)
@@ -90,9 +115,9 @@ class Histogram:
 
 
 @functools.lru_cache(maxsize=1024)
-def _thinning_stride(size: int) -> int:
+def _thinning_stride(size: int, frames: int) -> int:
     """Coprime with every axis, so that no channel or column is favoured."""
-    stride = max(1, size // _HISTOGRAM_VALUES)
+    stride = max(1, size // (frames * _HISTOGRAM_VALUES))
     while stride > 1 and math.gcd(stride, size) > 1:
         stride += 1
     return stride
@@ -110,7 +135,7 @@ class TensorStatistics:
     @classmethod
     def of(cls, sketches: Sequence[Sketch]) -> Self:
         low, high = _extremes([sketch.low for sketch in sketches], [sketch.high for sketch in sketches])
-        histogram = Histogram.of(sketches, float(max(-low.min(), high.max())))
+        histogram = Histogram.of([sketch.thinned for sketch in sketches], float(max(-low.min(), high.max())))
         return cls(low, high, histogram, all(sketch.finite for sketch in sketches))
 
     @property
@@ -157,6 +182,9 @@ class ExactMean:
         parts = [digit * 2.0 ** (_DIGIT_BITS * place) for place, digit in sorted(self.digits.items())]
         return np.asarray(sum(parts) / max(self.count, 1))
 
+    def scaled(self, factors: Array) -> Self:
+        return self.of([(self.value * factors * self.count, self.count)])
+
     def merge(self, other: Self) -> Self:
         digits = dict(self.digits)
         for place, digit in other.digits.items():
@@ -171,6 +199,7 @@ class Statistics:
     tensors: Mapping[str, TensorStatistics] = field(default_factory=dict)
     patches: Mapping[str, ExactMean] = field(default_factory=dict)  # mean input patch, by layer
     moments: Mapping[str, ExactMean] = field(default_factory=dict)  # [mean, mean square] x channel, by tensor
+    thinned: Mapping[str, ThinnedReader] = field(default_factory=dict)  # the histograms' values, while steps run
 
     def merge(self, *others: Self) -> Self:
         parts = [self, *others]
@@ -178,6 +207,7 @@ class Statistics:
             _merged(part.tensors for part in parts),
             _merged(part.patches for part in parts),
             _merged(part.moments for part in parts),
+            {name: read for part in parts for name, read in part.thinned.items()},
         )
 
 

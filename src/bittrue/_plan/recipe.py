@@ -100,7 +100,7 @@ class Rule(_Table):
         return self
 
 
-class Step(_Table):
+class StepSettings(_Table):
     """In TOML, `step = false` is short for a table with `enabled = false`."""
 
     enabled: bool | None = None  # None leaves it to the effort
@@ -113,26 +113,26 @@ class Step(_Table):
         return {"enabled": True, **value} if isinstance(value, Mapping) else value
 
 
-class Outliers(Step):
+class Outliers(StepSettings):
     ratio: Annotated[float, Field(gt=1)] = 4.0
 
 
-class Equalization(Step):
+class Equalization(StepSettings):
     iterations: PositiveInt = 4
 
 
-class Ssd(Step):
+class Ssd(StepSettings):
     iterations: PositiveInt = 3
     threshold: Annotated[float, Field(gt=0, le=1)] = 0.8
     channel_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
     samples: PositiveInt = 16
 
 
-class Dynamic(Step):
+class Dynamic(StepSettings):
     sqnr: Annotated[float, Field(gt=0)] = 36.0
 
 
-class Smoothing(Step):
+class Smoothing(StepSettings):
     strengths: Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Field(min_length=1)] = (
         0.2,
         0.35,
@@ -142,24 +142,24 @@ class Smoothing(Step):
     )
 
 
-class MixedPrecision(Step):
+class MixedPrecision(StepSettings):
     sqnr: Annotated[float, Field(gt=0, le=100)] = 25.0
 
 
-class Clipping(Step):
+class Clipping(StepSettings):
     sqnr: Annotated[float, Field(gt=0)] | None = None  # None leaves it to the target
 
 
-class CompensatedRounding(Step):
+class CompensatedRounding(StepSettings):
     damping: Annotated[float, Field(gt=0)] = 0.01
     patches: PositiveInt = 4000
 
 
-class BiasCorrection(Step):
+class BiasCorrection(StepSettings):
     measured: bool | None = None  # None leaves it to the effort
 
 
-class Reconstruction(Step):
+class Reconstruction(StepSettings):
     steps: PositiveInt = 1500
     batch: PositiveInt | None = None  # None fits it to the size of a sample
     block_layers: PositiveInt = 3

@@ -4,13 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from bittrue._calibration.collector import Request, collect_statistics
 from bittrue._calibration.walk import Walk
+from bittrue._data.samples import Samples
 from bittrue._graph.access import name_of
 from bittrue._graph.effects import effects
 from bittrue._graph.layers import Layer
 from bittrue._numerics.statistics import Statistics
 from bittrue._plan.plan import Plan, State
+from bittrue._plan.recipe import BiasCorrection, StepSettings
 from bittrue._steps.context import Context
+from bittrue._steps.step import Step
 from bittrue._steps.weights import ACCUMULATOR_LIMIT
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
@@ -19,6 +23,9 @@ from bittrue._support.mapping import release
 _LEAST_ACTIVITY = 0.02
 _ACTIVITY_STRIDE = 17
 _FEW_ROWS = 100
+# Means are taken on as many samples as give this many values, within these bounds. Tried on MobileNetV1, MobileNetV2
+# and GTCRN, which end within 0.1 dB of what all their samples give.
+_ENOUGH_VALUES, _FEWEST_SAMPLES, _MOST_SAMPLES = 100_000_000, 32, 256
 
 
 def estimate_biases(state: State, context: Context) -> State:
@@ -50,19 +57,25 @@ def measure_biases(state: State, context: Context) -> State:
     if not layers:
         return state
     assert context.calibration is not None
-    walk = Walk(state, context.backend, context.calibration, [results[layer.name].tensor for layer in layers])
+    tensors = [results[layer.name].tensor for layer in layers]
+    samples = _enough_samples(context.calibration, state.statistics, tensors)
+    if len(samples) < len(context.calibration):  # the float means must be those of the same samples
+        request = Request(tensors, moments=True, ranges=False)
+        moments = collect_statistics(state.model, request, samples, context.progress, "Taking means").moments
+        layers = [layer for layer in layers if results[layer.name].tensor in moments]
+    walk = Walk(state, context.backend, samples, tensors)
 
     def fit(layer: Layer, plan: Plan) -> Plan:
         assert layer.bias is not None
         result, low, high = results[layer.name]
         reading = walk.reading(layer, result)
-        # Half a step of slack, because a clamp's limit need not lie on the grid.
+        # Half a step of slack, because a clamp's limit need not be a whole number of steps.
         slack = plan.specs[result].fitted.scale / 2 if result in plan.specs else 0
         bottom, top = (np.ravel(end / reading.scale + reading.zero_point) for end in (low + slack, high - slack))
 
-        def tally(index: int, arrays: list[Array]) -> Array:
+        def tally(index: int, arrays: list[list[Array]]) -> Array:
             sums = np.zeros((4, layer.output_channels))
-            for array in arrays:
+            for array in arrays[0]:
                 rows = np.moveaxis(array, layer.channel_axis, -1).reshape(-1, layer.output_channels)
                 some = rows[index % _ACTIVITY_STRIDE :: _ACTIVITY_STRIDE] if len(rows) > _FEW_ROWS else rows
                 sums[0] += rows.sum(axis=0, dtype=np.int32 if rows.itemsize == 1 and len(rows) < 1 << 23 else float)
@@ -71,7 +84,7 @@ def measure_biases(state: State, context: Context) -> State:
                 sums[3] += len(some)
             return sums
 
-        total, count, active, looked_at = sum(walk.read(reading, tally), np.zeros((4, 1)))
+        total, count, active, looked_at = sum(walk.read([reading], tally), np.zeros((4, 1)))
         if not count.all() or not np.isfinite(total).all():
             return plan
         share = (active / looked_at + _LEAST_ACTIVITY) / (1 + _LEAST_ACTIVITY)
@@ -81,9 +94,26 @@ def measure_biases(state: State, context: Context) -> State:
     return walk.refit(layers, fit, context.progress, "Correcting biases")
 
 
+def _enough_samples(samples: Samples, statistics: Statistics, tensors: list[str]) -> Samples:
+    values = sum(statistics.moments[name].count * statistics.moments[name].value.shape[1] for name in tensors)
+    count = int(np.clip(_ENOUGH_VALUES * len(samples) // max(values, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
+    if 2 * count > len(samples):  # the saving would not pay for the pass in float
+        return samples
+    return samples.select(samples.rows[:: len(samples) // count]) if samples.links else samples.few(count)
+
+
 def with_correction(plan: Plan, layer: Layer, shift: Array) -> Plan:
     assert layer.bias is not None
     if (bias := plan.specs.get(name_of(layer.bias))) is not None:
         room = bias.fitted.scale.astype(np.float64) * ACCUMULATOR_LIMIT / 2  # which the weight scale left
         shift = np.clip(shift, -room, room)
     return replace(plan, corrections={**plan.corrections, name_of(layer.bias): shift.astype(np.float32)})
+
+
+def _is_measured(settings: StepSettings) -> bool | None:
+    """Every effort estimates biases, which needs no guard. Only measuring them is a stage."""
+    assert isinstance(settings, BiasCorrection)
+    return False if settings.enabled is False else settings.measured
+
+
+STEP = Step("bias_correction", "Correcting biases", measure_biases, ("standard", "max"), switch=_is_measured)

@@ -1,4 +1,4 @@
-"""Plan the graph, observe it, and choose the grid of every activation."""
+"""Plan the graph, observe it, and choose the range of every activation."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -7,13 +7,13 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._calibration.collector import collect_statistics
+from bittrue._calibration.collector import Request, collect_statistics
 from bittrue._calibration.shards import collect_in_shards
 from bittrue._graph.access import all_nodes, constant, name_of, subgraphs, values_by_name
 from bittrue._graph.clamps import clamp_limits
 from bittrue._graph.effects import effects
 from bittrue._graph.layers import weight_values
-from bittrue._graph.traits import data_inputs, is_op
+from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, fit_qparams
 from bittrue._numerics.ranges import choose_qparams, expected_qsnr
 from bittrue._numerics.statistics import TensorStatistics
@@ -45,12 +45,11 @@ def calibrate(state: State, context: Context) -> State:
             wanted += [name_of(layer.input) for layer in layers]
             wanted += [effect.tensor for effect in effects(layers).values()]
         tensors = [name for name in dict.fromkeys(wanted) if name not in asked]
-        biased = [layer for layer in layers if layer.bias is not None and layer.name not in statistics.patches]
+        biased = [layer.name for layer in layers if layer.bias is not None and layer.name not in statistics.patches]
         if context.calibration is not None and (tensors or (biased and not asked)):
             collect = collect_statistics if context.executor is None else partial(collect_in_shards, context.executor)
-            statistics = statistics.merge(
-                collect(model, tensors, biased, context.calibration, context.progress, moments=context.thorough)
-            )
+            request = Request(tensors, biased, moments=context.thorough, rescalable=context.thorough)
+            statistics = statistics.merge(collect(model, request, context.calibration, context.progress))
         asked.update(tensors)
         state = State(model, plan, statistics)
         if not (discovered := _unmeasurable(state, nested)):
@@ -67,14 +66,16 @@ def _observed(plan: Plan) -> list[Spec]:
 
 
 def _branch_nodes(model: ir.Model, plan: Plan) -> dict[ir.Node, str]:
-    """The quantized operators inside If branches, each with an output that calibration can see."""
-    inside: dict[str, set[ir.Node]] = defaultdict(set)
+    """The quantized operators inside branches, each with an output that calibration can see."""
+    branched, hidden = set[ir.Node](), set[ir.Node]()
     for owner in all_nodes(model.graph):
-        inside[owner.op_type].update(node for body in subgraphs(owner) for node in all_nodes(body))
+        inside = [node for body in subgraphs(owner) for node in all_nodes(body)]
+        branched.update(inside if has(owner, Trait.BRANCHES) else ())
+        hidden.update(inside if kind_of(owner) is Kind.CONTROL and not has(owner, Trait.PASSES_SEQUENCES) else ())
     return {
         node: next(name_of(value) for value in node.outputs if value.name)
         for node in all_nodes(model.graph)
-        if node in inside["If"] and node not in inside["Scan"]
+        if node in branched and node not in hidden
         if plan.stores_integers(name_of(node)) and weight_values(node)
     }
 
@@ -97,7 +98,7 @@ def _drowning_operands(state: State) -> dict[str, Fallback]:
     """Sums with an operand, such as a mask, whose range dwarfs the part of the result that is used."""
     plan, fallbacks = state.plan, {}
     for node in all_nodes(state.model.graph):
-        if is_op(node, "Add") and plan.mode(name_of(node)) is Mode.INTEGER:
+        if has(node, Trait.ADDS) and plan.mode(name_of(node)) is Mode.INTEGER:
             (result,) = map(name_of, written_values(node, plan.nodes[name_of(node)]))
             coarsest = max(float(plan.specs[name_of(value)].fitted.scale) for value in data_inputs(node))
             qparams = plan.specs[result].fitted

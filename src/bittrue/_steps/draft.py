@@ -65,12 +65,12 @@ class Draft:
         self._state = replace(self._state, plan=with_correction(self._state.plan, found, shift))
 
     def range(self, tensor: str) -> tuple[float, float]:
-        """The lowest and highest value of an activation's grid."""
+        """The lowest and highest value of an activation's quantized range."""
         low, high = self._state.plan.specs[self._tensor(tensor)].fitted.bounds()
         return float(low), float(high)
 
     def set_range(self, tensor: str, low: float, high: float) -> None:
-        """Cover this range and zero, here and in the tensors that share the grid."""
+        """Cover this range and zero, here and in the tensors that share its scale."""
         plan, name = self._state.plan, self._tensor(tensor)
         if not np.isfinite([low, high]).all() or low >= high:
             raise InputError(f"The range of {tensor} cannot be {low} to {high}. Give finite ends, the lower first.")

@@ -1,4 +1,4 @@
-"""Change an activation's grid or a layer's weights, and whatever follows from them."""
+"""Change an activation's range or a layer's weights, and whatever follows from them."""
 
 from dataclasses import replace
 

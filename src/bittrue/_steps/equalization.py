@@ -6,21 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._calibration.rescaled import rescale_with_statistics
+from bittrue._evaluation.noise import NoiseMeter
+from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB
 from bittrue._graph.access import name_of
 from bittrue._graph.clamps import clamp_limits
-from bittrue._graph.editing import Editor
 from bittrue._graph.equalization_groups import EqualizationGroup, find_equalization_groups
 from bittrue._graph.layers import Layer
-from bittrue._graph.rescaling import rescale
 from bittrue._numerics.balance import NoiseSource, balance, total_noise
 from bittrue._plan.placement import preset_qparams
-from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
+from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
+from bittrue._steps import rounding
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.importance import Importance
+from bittrue._steps.step import SecondChance, Step
 from bittrue._steps.weights import input_variances
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
+from bittrue._writers.probe import probe
 
 _LEAST_GAIN = 1.05
 _LEAST_OPEN_GAIN = 4.0  # an open end costs a float Mul on every run
@@ -41,7 +45,7 @@ def equalize(state: State, context: Context) -> State:
     observed = {source for spec in plan.specs.values() if spec.origin is Origin.OBSERVED for source in spec.sources}
     models = [_NoiseModel(group, state, importance, observed) for group in usable]
     factors = {noise.group: np.ones(noise.group.channels) for noise in models}
-    # With one scale for a whole weight, neighbouring junctions pull at each other, and settle in a few sweeps.
+    # With one scale for a whole weight, neighbouring groups pull at each other, and settle in a few sweeps.
     coupled = any(spec.format.axis is None for spec in plan.specs.values() if spec.codes is not None)
     scales = _Scales({}, {})
     for _ in range(context.recipe.steps.equalization.iterations if coupled else 1):
@@ -59,14 +63,25 @@ def equalize(state: State, context: Context) -> State:
                 scales.inputs.update(dict.fromkeys((layer.name for layer in group.sinks), best))
 
     changed = {group: found for group, found in factors.items() if (found != 1).any()}
-    return rescaled(model, changed, plan, context) if changed else state
+    return rescaled(model, changed, state, context) if changed else state
 
 
-def rescaled(model: ir.Model, factors: Mapping[EqualizationGroup, Array], plan: Plan, context: Context) -> State:
-    """`model` is a copy, and is changed."""
-    editor = Editor(model)
-    added = [name for group, found in factors.items() for name in rescale(editor, group, found)]
-    return fit_plan(State(model, Plan(fallbacks={**plan.fallbacks, **dict.fromkeys(added, _EQUALIZER)})), context)
+def rescaled(model: ir.Model, factors: Mapping[EqualizationGroup, Array], state: State, context: Context) -> State:
+    """`model` is a copy of the state's, and is changed."""
+    added, statistics = rescale_with_statistics(model, factors, state.statistics)
+    fallbacks = {**state.plan.fallbacks, **dict.fromkeys(added, _EQUALIZER)}
+    return fit_plan(State(model, Plan(fallbacks=fallbacks), statistics), context)
+
+
+def _gains_after_rounding(present: tuple[State, float], equalized: tuple[State, float], meter: NoiseMeter) -> bool:
+    """Equalization moves noise from activations to weights, and so can look worse until that is compensated."""
+    share = 10 ** (-WEIGHT_RELIEF_DB / 10)
+
+    def outlook(state: State, error: float) -> float:
+        activations = [name for name, spec in state.plan.specs.items() if spec.role is Role.ACTIVATION]
+        return share * error + (1 - share) * float(meter.measure(probe(state, activations), "float").mean())
+
+    return share * equalized[1] < present[1] and outlook(*equalized) < outlook(*present)
 
 
 def _is_for_smoothing(group: EqualizationGroup, plan: Plan) -> bool:
@@ -216,3 +231,13 @@ class _NoiseModel:
         energy = weights.shape[2] * (variances.reshape(layer.groups, -1) * inputs**2).sum(axis=1, keepdims=True)
         loads = energy * self._importance.of(layer.output, layer.output_channels).reshape(layer.groups, -1)
         return NoiseSource(1, peaks.reshape(1, 1, -1), np.full((1, 1), self._step_weight(layer)), loads.reshape(1, -1))
+
+
+STEP = Step(
+    "equalization",
+    "Equalizing channels",
+    equalize,
+    ("standard", "max"),
+    second_chance=SecondChance("equalized_rounding", rounding.STEP, _gains_after_rounding),
+    once_per_search=True,
+)

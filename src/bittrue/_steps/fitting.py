@@ -8,6 +8,6 @@ from bittrue._steps.weights import fit_weights
 
 
 def fit_plan(state: State, context: Context) -> State:
-    """Of the state's own plan, only the tensors that it calls unfit carry over."""
+    """Of the state's own plan, only the fallbacks carry over."""
     state = fit_weights(calibrate(state, context), context)
     return estimate_biases(state, context) if context.corrects_biases else state

@@ -1,35 +1,37 @@
-"""Leave in float the few tensors that their format cannot hold, found by measuring what each alone costs."""
+"""Mixed precision: float fallback for the few tensors that their format cannot hold, found by sensitivity analysis."""
 
 from dataclasses import replace
 
+import numpy as np
+
 from bittrue._evaluation.noise import NoiseMeter
-from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Search, decibels, suspects_of
+from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, decibels, tensor_groups
 from bittrue._plan.plan import Fallback, Plan, Role, State
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
+from bittrue._steps.step import Step
 
-_SAMPLES = 12
-_STRETCHES = 24  # a stream's error comes in rare bursts, such as the first sound after silence
+# Distances from the recipe's goal. Tried on the benchmark, where GTCRN and Silero need this step and no other does.
 _RUINOUS_DB = 5.0
 _INACCURATE_DB = 10.0
+_SAFE_DB = 3.0
+_HALF_DB, _TWENTIETH_DB = 3.0, 13.0
 
 
-def spare_fragile_tensors(state: State, context: Context) -> State:
-    assert context.calibration is not None
-    samples = context.calibration.few(_STRETCHES if context.calibration.links else _SAMPLES)
-    meter = NoiseMeter(state.model, context.outputs, samples, context.seed)
-    if not meter.has_signal:
+def keep_sensitive_tensors_float(state: State, context: Context) -> State:
+    scan = context.scan(state)
+    if not scan.meter.has_signal:
         return state
-    activations, weights = suspects_of(state.plan)
-    searches = [Search(state, meter, activations, 0), Search(state, meter, weights, WEIGHT_RELIEF_DB)]
+    activations, weights = tensor_groups(state.plan)
+    searches = [
+        Bisection(scan, activations, context.outputs),
+        Bisection(scan, weights, context.outputs, WEIGHT_RELIEF_DB),
+    ]
     goal, found = context.recipe.steps.care.sqnr, True
     while found and (whole := decibels(searches[0].remaining() + searches[1].remaining())) < goal:
         found = sum(search.remove_below(_bar(whole, goal)) for search in searches) > 0
     fallbacks = {
-        name: Fallback(_reason(state.plan, name))
-        for search in searches
-        for suspect in search.fragile
-        for name in suspect
+        name: Fallback(_reason(state.plan, name)) for search in searches for group in search.sensitive for name in group
     }
     return (
         fit_plan(replace(state, plan=Plan(fallbacks={**state.plan.fallbacks, **fallbacks})), context)
@@ -45,11 +47,28 @@ def _bar(whole: float, goal: float) -> float:
     speed, unless the model is plainly inaccurate; then a twentieth is enough.
     """
     if whole < goal - _INACCURATE_DB:
-        return max(whole + 13, goal - _RUINOUS_DB)
-    return max(whole + 3, goal - _RUINOUS_DB)
+        return max(whole + _TWENTIETH_DB, goal - _RUINOUS_DB)
+    return max(whole + _HALF_DB, goal - _RUINOUS_DB)
 
 
 def _reason(plan: Plan, name: str) -> str:
     spec = plan.specs[name]
     what = "its weights" if spec.role is Role.WEIGHT else "a tensor that it reads or writes"
     return f"{spec.format.bits} bits cannot hold {what}, by the error measured at the outputs"
+
+
+def _enough_db(context: Context, meter: NoiseMeter) -> float:
+    """This step judges by the worst output, and the guard by the mean of the watched tensors."""
+    if context.watched != context.outputs:
+        return np.inf
+    return float(context.recipe.steps.care.sqnr + _SAFE_DB + 10 * np.log10(len(meter.parts)))
+
+
+STEP = Step(
+    "care",
+    "Looking for sensitive layers",
+    keep_sensitive_tensors_float,
+    ("standard", "max"),
+    applies=lambda model, context: not context.terms.target.integer_only,
+    enough_db=_enough_db,
+)

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from bittrue._calibration.rows import draw_rows
 from bittrue._graph.access import name_of
 from bittrue._graph.equalization_groups import EqualizationGroup
-from bittrue._graph.layers import Layer
+from bittrue._graph.layers import Layer, all_layers
 from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Plan, State
 from bittrue._steps.context import Context
 from bittrue._steps.equalization import adjustable_groups, channel_peaks, is_usable, rescaled
+from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
 from bittrue._support.threads import parallel_map
@@ -40,7 +42,7 @@ def smooth_inputs(state: State, context: Context) -> State:
 
     found = zip(groups, context.progress.track(parallel_map(search, groups), "Smoothing", len(groups)), strict=True)
     factors = {group: best for group, best in found if best is not None}
-    return rescaled(model, factors, plan, context) if factors else state
+    return rescaled(model, factors, state, context) if factors else state
 
 
 def _is_smoothable(group: EqualizationGroup) -> bool:
@@ -102,3 +104,10 @@ def _rounded_weights(matrix: Array, layer: Layer, plan: Plan) -> Array:
 def _rounded(values: Array, form: Format) -> Array:
     qparams = fit_qparams(form, form.reduce(np.minimum, values), form.reduce(np.maximum, values))
     return qparams.dequantize(qparams.quantize(values))
+
+
+def _applies(model: ir.Model, context: Context) -> bool:
+    return any(layer.works_on_rows for layer in all_layers(model)) or not context.recipe.widest_activations
+
+
+STEP = Step("smoothing", "Smoothing", smooth_inputs, ("standard", "max"), _applies)

@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._data.columns import Spool
 from bittrue._data.samples import Samples
+from bittrue._execution.pieces import PieceRunner, cut_piece
 from bittrue._execution.running import run_batch
-from bittrue._execution.session import Session
-from bittrue._execution.taps import Taps
+from bittrue._execution.taps import Tapped, Taps
 from bittrue._graph.access import name_of
 from bittrue._graph.editing import Editor
 from bittrue._graph.equalization_groups import EqualizationGroup, find_equalization_groups
-from bittrue._graph.extract import ancestors, extract, places
+from bittrue._graph.extract import ancestors, places
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._graph.rescaling import rescale
 from bittrue._numerics.ranges import choose_qparams
@@ -22,10 +23,10 @@ from bittrue._plan.plan import Origin, Plan, State
 from bittrue._steps.context import Context
 from bittrue._steps.equalization import adjustable_groups, factor_limits, is_usable
 from bittrue._steps.fitting import fit_plan
+from bittrue._steps.step import Step
 from bittrue._steps.weights import fit_weights
 from bittrue._support.arrays import Array
 from bittrue._support.progress import Progress
-from bittrue._support.threads import parallel_map
 from bittrue._writers.probe import probe
 
 
@@ -72,19 +73,20 @@ class _Trial:
     ) -> None:
         self._pair, self._plan, self._context = pair, plan, context
         source, outputs = pair.sources[0], [sink.output for sink in pair.sinks]
-        self._piece = extract(model, ancestors(places(model.graph), outputs, [source.input]), outputs)
-        for value in self._piece.graph.inputs:
-            value.type = ir.TensorType(ir.DataType.FLOAT)
-        name, taps = name_of(source.input), Taps(model, [name_of(source.input)])
-        tapped = samples.map(lambda batch: run_batch(taps.run, batch)[name], Progress(), "")
-        self._feeds = [
-            {name: array} for arrays in tapped for array in arrays if array.size and np.isfinite(array).all()
-        ]
-        self._wanted = list(parallel_map(Session(self._piece, "float").run, self._feeds))
+        name, taps, spool = name_of(source.input), Taps(model, [name_of(source.input)]), Spool()
+        for arrays in samples.map(lambda batch: run_batch(taps.run, batch)[name], Progress(), ""):
+            for array in arrays:
+                if array.size and np.isfinite(array).all():
+                    spool.append(array)
+        self._given, self._rows = {name: spool}, range(len(spool))
+        if self._rows:
+            nodes = ancestors(places(model.graph), outputs, [source.input])
+            self._piece = cut_piece(model, nodes, outputs, self._given)
+            self._wanted = PieceRunner(self._piece, "float").store(self._given, self._rows)
 
     def candidates(self) -> list[Array]:
         pair, source = self._pair, self._pair.sources[0]
-        if not self._feeds:
+        if not self._rows:
             return []
         first = np.abs(source.to_matrix(source.weights)).max(axis=2).ravel()
         second = np.max([_input_peaks(sink, pair.channels) for sink in pair.sinks], axis=0)
@@ -110,21 +112,23 @@ class _Trial:
             qparams = choose_qparams(TensorStatistics.of([found[name] for found in seen]), spec.format, spec.method)
             plan = plan.with_specs({name: replace(spec, qparams=qparams)})
         fitted = fit_weights(State(piece, replace(plan, corrections={})), self._context)
-        session = Session(probe(fitted, [*inputs, *(name_of(layer.weight) for layer in layers)]), "float")
-        pairs = zip(parallel_map(session.run, self._feeds), self._wanted, strict=True)
-        return float(
-            np.mean([np.square(actual[name] - wanted[name]).mean() for actual, wanted in pairs for name in wanted])
-        )
+        runner = PieceRunner(probe(fitted, [*inputs, *(name_of(layer.weight) for layer in layers)]), "float")
+
+        def errors(row: int, actual: Tapped) -> list[float]:
+            return [np.square(actual[name][0] - wanted[row]).mean() for name, wanted in self._wanted.items()]
+
+        return float(np.mean(list(runner.map(self._given, self._rows, errors))))
 
     def _observe(self, piece: ir.Model, axes: dict[str, int | None]) -> list[dict[str, Sketch]]:
-        taps = Taps(piece, axes)
+        def describe(row: int, tapped: Tapped) -> dict[str, Sketch]:
+            return {name: Sketch.of(arrays[0], axes[name]) for name, arrays in tapped.items()}
 
-        def describe(feeds: dict[str, Array]) -> dict[str, Sketch]:
-            return {name: Sketch.of(arrays[0], axes[name]) for name, arrays in taps.run(feeds).items()}
-
-        return list(parallel_map(describe, self._feeds))
+        return list(PieceRunner(piece, "float", axes).map(self._given, self._rows, describe))
 
 
 def _input_peaks(layer: Layer, channels: int) -> Array:
     peaks = layer.by_channel(np.abs(layer.weights)).max(axis=(1, 2))
     return np.asarray(peaks.reshape(channels, -1).max(axis=1))
+
+
+STEP = Step("ssd", "Equalizing pairs", equalize_pairs, (), once_per_search=True)

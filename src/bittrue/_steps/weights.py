@@ -1,4 +1,4 @@
-"""Choose the grid and the integers of every weight, and derive the grids of the biases."""
+"""Choose the scales and the integers of every weight, and derive the scales of the biases."""
 
 from dataclasses import replace
 
@@ -72,7 +72,7 @@ def input_variances(layer: Layer, statistics: Statistics) -> Array | None:
 
 
 def layer_specs(layer: Layer, plan: Plan, qparams: QParams, codes: Array) -> dict[str, Spec]:
-    """The specs of a layer's weight and bias, given the weight's grid and integers."""
+    """The specs of a layer's weight and bias, given the weight's scales and integers."""
     specs = {
         name_of(layer.weight): replace(
             plan.specs[name_of(layer.weight)], format=qparams.format, qparams=qparams, codes=codes

@@ -13,7 +13,7 @@ _Fitted = TypeVar("_Fitted")
 
 
 def narrowest(name: str, spec: Spec, fit: Callable[[Format], _Fitted], qsnr: Callable[[_Fitted], float]) -> _Fitted:
-    """Without such a wish, this fits the spec's own format."""
+    """Without such a setting, this fits the spec's own format."""
     if spec.method.min_qsnr is None:
         return fit(spec.format)
     for bits in WIDTHS:

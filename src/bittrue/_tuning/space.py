@@ -3,10 +3,11 @@
 import glob
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from bittrue._evaluation.noise import NoiseMeter
-from bittrue._evaluation.sensitivity import suspects_of
+from bittrue._evaluation.sensitivity import scan_each, tensor_groups
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.traits import data_inputs
 from bittrue._graph.watching import before_softmax, smooth_outputs
@@ -92,12 +93,9 @@ def measure_space(state: State, context: Context, *, may_lower: bool) -> Space:
     packs = may_lower and not context.terms.target.integer_only
     lowered = refitted({"rule": [{"name": "*", "weights": {"format": f"int{_LOWERED_BITS}"}}]}) if packs else None
     candidates = list(_candidates(state, lowered, context.terms.target))
-    upgrades = [
-        replace(
-            upgrade, noise=float(meter.measure(probe(source, tensors), "float").mean()) if meter.has_signal else 0.0
-        )
-        for upgrade, source, tensors in context.progress.track(candidates, "Measuring sensitivity", len(candidates))
-    ]
+    probes = {at: partial(probe, source, tensors) for at, (_, source, tensors) in enumerate(candidates)}
+    noises = scan_each(meter, probes, context.progress, "Measuring sensitivity")
+    upgrades = [replace(upgrade, noise=noises.get(at, 0.0)) for at, (upgrade, _, _) in enumerate(candidates)]
     return Space(sorted(errors, key=errors.__getitem__), upgrades)
 
 
@@ -135,7 +133,7 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
         if plan.mode(name_of(node)) is Mode.INTEGER
     }
     narrow_only = {name_of(node) for node in state.model.graph if target.is_byte_only(node)}
-    for group in suspects_of(plan, narrowest_bits=2)[0]:
+    for group in tensor_groups(plan, narrowest_bits=2)[0]:
         spec, users = plan.specs[group[0]], [name for name, tensors in touched.items() if not tensors.isdisjoint(group)]
         if (
             spec.role is Role.ACTIVATION

@@ -17,13 +17,14 @@ from bittrue._plan.runfile import read_run, write_run
 from bittrue._plan.specs import Terms
 from bittrue._steps.context import Context
 from bittrue._steps.efforts import run_effort
+from bittrue._steps.registry import STEPS
 from bittrue._support.arrays import Array
 from bittrue._support.progress import Progress
 from bittrue._tuning.metrics import Metric
 from bittrue._tuning.space import extended
 
 # These changed the graph or the samples for the start, which all trials share.
-_DONE = {"steps": dict.fromkeys(("outliers", "equalization", "ssd", "dynamic"), False)}
+_DONE = {"steps": {step.name: False for step in STEPS if step.once_per_search}}
 
 
 @dataclass(frozen=True)

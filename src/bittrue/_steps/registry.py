@@ -1,0 +1,30 @@
+"""The steps, in the order in which they run."""
+
+from bittrue._steps import (
+    bias_correction,
+    clipping,
+    dynamic,
+    equalization,
+    mixed_precision,
+    outliers,
+    reconstruction,
+    rounding,
+    smoothing,
+    ssd,
+)
+
+EFFORTS = ("fast", "standard", "max")
+
+# Steps that change the samples, the graph or the placement come first, because the plan is fitted anew after them.
+STEPS = (
+    outliers.STEP,
+    equalization.STEP,
+    ssd.STEP,
+    dynamic.STEP,
+    smoothing.STEP,
+    mixed_precision.STEP,
+    clipping.STEP,
+    rounding.STEP,
+    bias_correction.STEP,
+    reconstruction.STEP,
+)

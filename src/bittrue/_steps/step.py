@@ -1,0 +1,47 @@
+"""The record by which a step tells the effort's loop all that it needs to know."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._data.splits import Splits
+from bittrue._evaluation.noise import NoiseMeter
+from bittrue._plan.plan import State
+from bittrue._plan.recipe import Recipe, StepSettings
+from bittrue._steps.context import Context
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str  # of its stage in a summary, and of its table of settings in a recipe
+    title: str  # while it runs
+    run: Callable[[State, Context], State]  # gives the same state if there is nothing to change
+    efforts: tuple[str, ...]  # that run it unless the recipe says otherwise
+    applies: Callable[[ir.Model, Context], bool] = lambda model, context: True
+    # Whether the recipe wants it, given its settings. None leaves that to the effort.
+    switch: Callable[[StepSettings], bool | None] = lambda settings: settings.enabled
+    # Fails, before any work is done, if something that it needs is missing.
+    check: Callable[[Context], None] = lambda context: None
+    # A model with this SQNR need not pay for the step.
+    enough_db: Callable[[Context, NoiseMeter], float] = lambda context, meter: np.inf
+    # Names calibration rows to do without, with the reason, before the guard's samples are drawn. `run` then gets
+    # a context without them, and so do the later steps if the guard keeps its result.
+    screen: Callable[[ir.Model, Splits, Context], tuple[dict[int, str], Splits]] | None = None
+    second_chance: "SecondChance | None" = None
+    once_per_search: bool = False  # `tune` runs it for the start that all trials share, and not again
+
+    def is_chosen(self, recipe: Recipe, effort: str) -> bool:
+        wanted = self.switch(getattr(recipe.steps, self.name))
+        return effort in self.efforts if wanted is None else wanted
+
+
+@dataclass(frozen=True)
+class SecondChance:
+    """A step's result that was rolled back is judged once more, together with a later step."""
+
+    name: str  # of the joint stage
+    partner: Step
+    # Whether to try, given the present state and the rejected one, each with its error.
+    is_promising: Callable[[tuple[State, float], tuple[State, float], NoiseMeter], bool]
