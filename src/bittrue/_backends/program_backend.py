@@ -12,11 +12,13 @@ from bittrue._backends.deployment import Artifact, Deployment, Runnable
 from bittrue._backends.device import Device
 from bittrue._backends.layer_formats import layer_formats
 from bittrue._backends.litert.interpreter import open_source
+from bittrue._backends.streaming import as_stream
 from bittrue._data.inputs import ModelInput
 from bittrue._data.samples import Samples
 from bittrue._execution.session import Runner
 from bittrue._graph.device_form import to_device_form
 from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.variables import variable_names
 from bittrue._integer.arithmetic import Arithmetic
 from bittrue._integer.executor import execute
 from bittrue._integer.lowering import lower_program
@@ -56,8 +58,13 @@ class ProgramBackend(Backend):
         return model, quantizers
 
     def open_reference(self, source: SourceModel) -> Runner | None:
-        """A float TFLite file runs on LiteRT, so that speeds compare."""
-        return open_source(source) if source.tflite and not source.rounds else super().open_reference(source)
+        """A float TFLite file runs on LiteRT, so that speeds compare, unless its variables must be seen."""
+        if source.tflite and not source.rounds and not variable_names(source.model):
+            return open_source(source)
+        return super().open_reference(source)
+
+    def open_baseline(self, source: SourceModel) -> Runner | None:
+        return open_source(source) if source.tflite and not source.rounds and variable_names(source.model) else None
 
     @contextmanager
     def build(self, state: State) -> Iterator[Artifact]:
@@ -85,12 +92,13 @@ class ProgramBackend(Backend):
 
     def runnable(self, state: State) -> Runnable:
         program = self.program(state)
-        return Runnable(
+        runnable = Runnable(
             [ModelInput(port.name, port.tensor.dtype, port.shape, port.tensor.qparams) for port in program.inputs],
             [port.name for port in program.outputs],
             self.device(program, state).run_codes,
             lambda outputs: {port.name: port.to_device(outputs[port.name]) for port in program.outputs},
         )
+        return as_stream(runnable) if variable_names(state.model) else runnable
 
     def examples(self, state: State, samples: Samples) -> list[Tensors]:
         if ".c" not in self.target.suffixes:

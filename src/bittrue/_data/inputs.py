@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import name_of
+from bittrue._graph.variables import initial_value
 from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError
@@ -22,6 +23,7 @@ class ModelInput:
     dtype: np.dtype[np.generic]
     shape: tuple[int | str | None, ...] | None  # None if even the rank is unknown
     qparams: QParams | None = None  # of an integer input that stands for real values
+    initial: Array | None = field(default=None, compare=False)  # of a variable that does not start from zeros
 
     def __str__(self) -> str:
         shape = "any shape" if self.shape is None else shape_text(self.shape)
@@ -137,5 +139,5 @@ def model_inputs(model: ir.Model) -> list[ModelInput]:
         if value.shape is not None:
             # Some exporters write -1 or 0 for a dynamic axis.
             shape = tuple((size if size > 0 else None) if isinstance(size, int) else size.value for size in value.shape)
-        inputs.append(ModelInput(name_of(value), value.type.dtype.numpy(), shape))
+        inputs.append(ModelInput(name_of(value), value.type.dtype.numpy(), shape, initial=initial_value(value)))
     return inputs

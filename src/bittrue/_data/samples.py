@@ -1,7 +1,7 @@
 """Samples, ready to feed to a model."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self, TypeVar
@@ -63,6 +63,7 @@ class Samples:
     ) -> None:
         """`links` gives the input that each state output feeds. With any, the rows are frames in time order."""
         self.links = links
+        self.recorded: Container[int] = ()  # the frames whose state is known, whichever are selected
         self.inputs, self.columns, self.labels, self.preprocessing = inputs, columns, labels, preprocessing
         framed = [model_input for model_input in inputs if model_input.name not in links.values()]
         varying = [model_input for model_input in framed if columns[model_input.name].length is not None] or framed

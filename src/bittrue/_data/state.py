@@ -6,13 +6,14 @@ import numpy as np
 
 from bittrue._data.columns import Column, constant_column
 from bittrue._data.inputs import ModelInput
+from bittrue._graph.variables import variable_links
 from bittrue._support.errors import InputError, suggest
 
 StateOption = Mapping[str, str] | Sequence[str] | str | None
 
 
 def read_links(option: StateOption, inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
-    """Inputs by output, from a dict or from `OUTPUT=INPUT` texts."""
+    """Inputs by output, from a dict or from `OUTPUT=INPUT` texts. The model's own variables need no option."""
     if isinstance(option, Mapping):
         pairs = list(option.items())
     else:
@@ -24,6 +25,7 @@ def read_links(option: StateOption, inputs: Collection[str], outputs: Collection
             raise InputError(f"The model has no output {output!r} to feed back. {suggest(output, outputs)}")
         if name not in inputs:
             raise InputError(f"The model has no input {name!r} to take the state. {suggest(name, inputs)}")
+    pairs += variable_links(outputs).items()
     links = dict(pairs)
     if len(set(links.values())) < len(pairs):
         raise InputError("An output or input appears twice in --state. Name each once.")
@@ -46,4 +48,5 @@ def empty_cache(model_input: ModelInput) -> Column:
 
 def zero_state(model_input: ModelInput) -> Column:
     shape = [size or 1 for size in model_input.sizes]
-    return constant_column(np.zeros(shape, model_input.real_dtype), f"the first state of {model_input.name}")
+    state = np.zeros(shape, model_input.real_dtype) if model_input.initial is None else model_input.initial
+    return constant_column(state, f"the first state of {model_input.name}")

@@ -85,7 +85,10 @@ def verify(
 ) -> Verification:
     if samples is None:
         return Verification(deployed.runtime, deployed.kernels)
-    fused, unfused = Stream(deployed.runner.run, samples), deployed.unfused and Stream(deployed.unfused.run, samples)
+    fused, unfused = (
+        Stream(deployed.runner.run, samples, replays=True),
+        deployed.unfused and Stream(deployed.unfused.run, samples),
+    )
     checked_rows = set(samples.rows[:_UNFUSED_SAMPLES])
 
     def run(batch: Batch) -> tuple[Batch, list[Tensors]]:

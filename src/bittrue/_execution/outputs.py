@@ -9,6 +9,7 @@ import numpy as np
 from bittrue._data.samples import Batch, Samples
 from bittrue._execution.running import run_batch
 from bittrue._execution.streams import Stream
+from bittrue._graph.variables import is_variable_output
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.progress import Progress
 
@@ -25,7 +26,7 @@ def collect_outputs(
 
     def run(batch: Batch) -> tuple[int, Tensors]:
         outputs = present(run_batch(stream.runner(batch), batch))
-        return len(batch.rows), {name: batch.trim(flatten_output(value)) for name, value in outputs.items()}
+        return len(batch.rows), {name: batch.trim(flatten_output(value)) for name, value in _shown(outputs).items()}
 
     counts: list[int] = []
     parts: dict[str, list[Array]] = defaultdict(list)
@@ -46,8 +47,12 @@ def collect_outputs(
 
 def comparable(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
     """The outputs that hold numbers, each as one array without the batch's padding."""
-    arrays = {name: flatten_output(value) for name, value in outputs.items()}
+    arrays = {name: flatten_output(value) for name, value in _shown(outputs).items()}
     return {name: batch.trim(array) for name, array in arrays.items() if array.dtype.kind in "iufb"}
+
+
+def _shown(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in outputs.items() if not is_variable_output(name)}
 
 
 def flatten_output(value: Any) -> Array:

@@ -9,6 +9,7 @@ from bittrue._data.columns import Column, Spool
 from bittrue._data.samples import Batch, Samples
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
+from bittrue._graph.variables import CONTINUES, variable_links
 from bittrue._support.arrays import Array, Tensors, shape_text
 from bittrue._support.errors import InputError
 from bittrue._support.progress import Progress
@@ -20,10 +21,13 @@ class Stream:
     """Each model carries its own state, so that errors build up as they will in use.
 
     Where a clip starts or frames are missing, the batch's own state is used. Without state, this does nothing.
+    A file's variables cannot be set from outside, so with `replays` the frames that lead up to a batch are run first.
     """
 
-    def __init__(self, run: _Run, samples: Samples) -> None:
+    def __init__(self, run: _Run, samples: Samples, *, replays: bool = False) -> None:
         self._run, self._samples = run, samples
+        self._has_variables = bool(variable_links(samples.links))
+        self._replays = replays and self._has_variables
         self._state: Tensors = {}
         self._next_row: int | None = None
 
@@ -31,8 +35,21 @@ class Stream:
         """To be called once, with the batch's feeds."""
         if not self._samples.links:
             return self._run
-        row = batch.rows[0]
-        state = self._state if row == self._next_row and not self._samples.starts_clip(row) else {}
+        for earlier in self._skipped(batch.rows[0]).batches() if self._replays else ():
+            run_batch(self._step(earlier), earlier)
+        return self._step(batch)
+
+    def _skipped(self, row: int) -> Samples:
+        """The frames since the last one that ran, or since the state last started afresh."""
+        samples, first = self._samples, row
+        while first != self._next_row and not samples.starts_clip(first) and first - 1 in samples.recorded:
+            first -= 1
+        return samples.select(range(first, row))
+
+    def _step(self, batch: Batch) -> _Run:
+        row, state = batch.rows[0], {}
+        if row == self._next_row and not self._samples.starts_clip(row):
+            state = self._state | ({CONTINUES: np.asarray(True)} if self._has_variables else {})
 
         def run(feeds: Mapping[str, Array]) -> dict[str, Any]:
             outputs = self._run({**feeds, **state})
@@ -76,4 +93,6 @@ def with_float_state(samples: Samples, reference: Runner | None, progress: Progr
     def column(spool: Spool) -> Column:
         return Column(len(spool), lambda row: np.asarray(spool[places[row]]), samples.name)
 
-    return samples.with_columns({name: column(spool) for name, spool in spools.items()})
+    carried = samples.with_columns({name: column(spool) for name, spool in spools.items()})
+    carried.recorded = set(places)
+    return carried

@@ -10,6 +10,7 @@ from bittrue._backends.deployment import Deployment
 from bittrue._data.inputs import ModelInput, model_inputs
 from bittrue._execution.session import FunctionRunner, Runner
 from bittrue._graph.access import name_of
+from bittrue._graph.variables import CONTINUES, is_variable_output
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
@@ -45,8 +46,9 @@ class Adapter:
 
     def _around(self, runner: Runner) -> Runner:
         def run(feeds: Mapping[str, Array]) -> dict[str, Any]:
-            found = runner.run(self.feeds(feeds))
-            return {name: self._arranged(found[other], self._shapes.get(name)) for name, other in self._outputs.items()}
+            found = runner.run(self.feeds(feeds) | {key: feeds[key] for key in feeds.keys() & {CONTINUES}})
+            shown = {name: other for name, other in self._outputs.items() if not is_variable_output(name)}
+            return {name: self._arranged(found[other], self._shapes.get(name)) for name, other in shown.items()}
 
         return FunctionRunner(run)
 

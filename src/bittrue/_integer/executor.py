@@ -1,5 +1,6 @@
 """Run an integer program exactly, in NumPy."""
 
+import threading
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -9,8 +10,8 @@ from bittrue._integer.program import Program
 from bittrue._support.arrays import Array, Tensors
 
 
-class Executor:
-    """Holds the program's variables from one call to the next."""
+class Executor(threading.local):
+    """Holds the program's variables from one call to the next, for each thread by itself."""
 
     def __init__(self, program: Program) -> None:
         self._program = program

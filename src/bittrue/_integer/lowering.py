@@ -12,6 +12,7 @@ from bittrue._integer.operation import Reshape, Shape, Tensor
 from bittrue._integer.ops import LOWERINGS
 from bittrue._integer.ops.elementwise import cap_channels
 from bittrue._integer.program import Port, Program
+from bittrue._integer.state import with_variables
 from bittrue._integer.tidying import tidy
 from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.plan import State
@@ -39,7 +40,7 @@ def lower_program(state: State, arithmetic: Arithmetic) -> Program:
         tensor = builder.memory.arranged(builder.views[inner], order(inner))
         named = builder.memory.emit(Reshape(name_of(value), (tensor,), (replace(tensor, name=name_of(value)),)))
         outputs.append(Port(name_of(value), named, order(inner)))
-    return tidy(Program(tuple(inputs), tuple(outputs), tuple(builder.memory.ops)))
+    return tidy(with_variables(Program(tuple(inputs), tuple(outputs), tuple(builder.memory.ops)), graph))
 
 
 def _lower(builder: Builder, node: ir.Node) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._graph.access import constant
 from bittrue._graph.editing import Editor, Names, hand_over
 from bittrue._graph.opsets import CANONICAL_OPSET
+from bittrue._graph.variables import set_initial_value, variable_ports
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 
@@ -33,9 +35,14 @@ def names_by_number(enumeration: type) -> dict[int, str]:
     return {number: name for name, number in vars(enumeration).items() if name.isupper()}
 
 
+def _indices(numbers: Any) -> list[int]:
+    return [] if numbers is None else list(map(int, numbers))
+
+
 class Builder:
-    def __init__(self, flat: Any, content: bytes, schema: Any) -> None:
-        subgraph, kinds = flat.subgraphs[0], names_by_number(schema.BuiltinOperator)
+    def __init__(self, flat: Any, content: bytes, schema: Any, number: int = 0) -> None:
+        self._schema = schema
+        subgraph, kinds = flat.subgraphs[number], names_by_number(schema.BuiltinOperator)
         self._flat, self._content, self._tensors = flat, content, subgraph.tensors
         self._types, self.activations = (
             names_by_number(schema.TensorType),
@@ -47,11 +54,11 @@ class Builder:
             for code in flat.operatorCodes or ()
         ]
         self.operators = [
-            Operator(codes[op.opcodeIndex], list(map(int, op.inputs)), list(map(int, op.outputs)), op.builtinOptions)
+            Operator(codes[op.opcodeIndex], _indices(op.inputs), _indices(op.outputs), op.builtinOptions)
             for op in subgraph.operators or ()
         ]
-        self.outputs = list(map(int, subgraph.outputs))
-        ports, names = list(dict.fromkeys([*map(int, subgraph.inputs), *self.outputs])), Names()
+        self.outputs = _indices(subgraph.outputs)
+        ports, names = list(dict.fromkeys([*_indices(subgraph.inputs), *self.outputs])), Names()
         self._port_names = {index: names.fresh(text(self._tensors[index].name) or f"tensor_{index}") for index in ports}
         graph = ir.Graph([], [], nodes=[], opset_imports={"": CANONICAL_OPSET}, name=text(subgraph.name) or "main")
         self._editor = Editor(ir.Model(graph, ir_version=_IR_VERSION))
@@ -61,7 +68,10 @@ class Builder:
         self.flattened: dict[int, int] = {}  # the image that a matrix was reshaped from
         self._values: dict[tuple[int, bool], ir.Value] = {}  # by tensor, and whether its channels come first
         self._computed_first: set[int] = set()
-        for index in map(int, subgraph.inputs):
+        self.initial_values: dict[str, Array] = {}  # of variables, by name
+        self.variables: dict[str, ir.Value] = {}  # what each now holds
+        self._variable_inputs: dict[str, ir.Value] = {}
+        for index in _indices(subgraph.inputs):
             graph.inputs.append(self._declared(index))
             self.define(index, graph.inputs[-1], first=False)
 
@@ -71,7 +81,32 @@ class Builder:
             result = self.node("Identity", [self.value(index, first=False)], index)
             hand_over(self._declared(index), result)
             graph.outputs.append(result)
+        for name, port in self._variable_inputs.items():
+            graph.append(node := self._editor.node("Identity", [self.variables[name]], variable_ports(name)[1]))
+            node.outputs[0].type, node.outputs[0].shape = port.type, port.shape
+            graph.outputs.append(node.outputs[0])
         return self._editor.model
+
+    def subgraph(self, number: int) -> "Builder":
+        return Builder(self._flat, self._content, self._schema, number)
+
+    def declare_variable(self, name: str, index: int, shape: Sequence[int]) -> ir.Value:
+        """An input for a variable's value at the start of a call. It defines the tensor `index`."""
+        port_name = self._editor.value_names.fresh(variable_ports(name)[0])
+        port = ir.Value(name=port_name, type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape(shape))
+        if name in self.initial_values and self.initial_values[name].any():
+            set_initial_value(port, self.initial_values[name])
+        self._editor.model.graph.inputs.append(port)
+        self.define(index, port, first=False)
+        self._variable_inputs[name], self.variables[name] = port, self.value(index, first=False)
+        return self.variables[name]
+
+    def real_numbers(self, index: int) -> Array | None:
+        """Of a constant."""
+        if (array := self.stored(index)) is None:
+            return None
+        parameters = self._tensors[self.aliases.get(index, index)].quantization
+        return constant(self.parameter(index, array, parameters and parameters.quantizedDimension, keep_integers=False))
 
     def name(self, index: int) -> str:
         """Converters join the names of all that they fused, and the first says enough."""

@@ -12,6 +12,7 @@ from bittrue._readers.onnx_checks import leaves_folder
 from bittrue._readers.source import SourceModel
 from bittrue._readers.tflite_builder import Builder, Operator, text
 from bittrue._readers.tflite_ops import CONVERTERS, DATA_INPUTS
+from bittrue._readers.tflite_ops.state import initializers
 from bittrue._support.errors import InputError, listing, one_line
 from bittrue._support.extras import tflite_schema
 
@@ -25,7 +26,7 @@ def read_tflite(path: Path) -> SourceModel:
     try:
         content = path.read_bytes()
         flat = unpack(content)
-        if len(flat.subgraphs) > 1:
+        if len(flat.subgraphs) - len(initializers(flat)) > 1:
             raise InputError(
                 f"{path} has {len(flat.subgraphs)} subgraphs, for control flow or several signatures, and Bittrue "
                 "reads TFLite files with one. Convert each signature by itself, or export the model to ONNX."
@@ -57,7 +58,7 @@ def _needed(builder: Builder, path: Path) -> list[Operator]:
     """Every tensor states its shape, so operators that only compute sizes are left out."""
     wanted, needed, unknown = set(builder.outputs), [], defaultdict(list)
     for operator in reversed(builder.operators):
-        if wanted.intersection(operator.outputs):
+        if not operator.outputs or wanted.intersection(operator.outputs):
             needed.append(operator)
             wanted.update(operator.inputs[DATA_INPUTS.get(operator.kind, slice(None))])
             if operator.kind not in CONVERTERS:

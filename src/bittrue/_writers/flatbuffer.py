@@ -2,7 +2,8 @@
 
 import io
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ class FlatModel:
         self._model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[self._graph], buffers=[schema.BufferT()])
         self._indices: dict[Tensor, int] = {}
         self._codes: dict[tuple[str, int], int] = {}
+        self._handles: dict[tuple[int, Tensor], int] = {}
+        self._initializer: Any = None
 
     def index(self, tensor: Tensor, axis: int = 0, dtype: np.dtype[np.integer] | None = None) -> int:
         if tensor not in self._indices:
@@ -39,6 +42,28 @@ class FlatModel:
     def numbers(self, values: Any) -> int:
         array = np.array(values, np.int32)
         return self._add(f"sizes_{len(self._graph.tensors)}", array.shape, array.dtype, array, None)
+
+    def handle(self, variable: Tensor) -> int:
+        """Of a resource variable, in the subgraph that is being written."""
+        if (key := (id(self._graph), variable)) not in self._handles:
+            tensors = self._graph.tensors
+            self.add("VAR_HANDLE", [], [], "VarHandle", (1, 1), container="", sharedName=variable.name)
+            self._handles[key], self._graph.operators[-1].outputs = len(tensors), [len(tensors)]
+            tensors.append(self.schema.TensorT([], self.schema.TensorType.RESOURCE, 0, variable.name, hasRank=True))
+        return self._handles[key]
+
+    @contextmanager
+    def initializing(self) -> Iterator[None]:
+        """What is added in this block runs once, at the start of the first call."""
+        main = self._graph
+        if self._initializer is None:
+            self._initializer = self.schema.SubGraphT([], [], [], [], "initialize")
+            self.add("CALL_ONCE", [], [], "CallOnce", (1, 1), initSubgraphIndex=len(self._model.subgraphs))
+            main.operators.insert(0, main.operators.pop())
+            self._model.subgraphs.append(self._initializer)
+        self._graph = self._initializer
+        yield
+        self._graph = main
 
     def add(
         self,

@@ -11,12 +11,14 @@ from bittrue._backends.device import Device
 from bittrue._backends.litert.interpreter import Interpreter, litert_name, open_source, open_user_tflite, qparams_of
 from bittrue._backends.litert.target import TfliteTarget
 from bittrue._backends.program_backend import ProgramBackend
+from bittrue._backends.streaming import as_stream
 from bittrue._data.inputs import ModelInput
 from bittrue._execution.session import FunctionRunner
 from bittrue._integer.arithmetic import Tflite
 from bittrue._integer.program import Program
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
+from bittrue._readers.tflite_ops.state import is_streaming
 from bittrue._support.arrays import Tensors
 from bittrue._support.extras import tflite_schema
 from bittrue._support.reading import require_file
@@ -34,7 +36,7 @@ class LiteRt(ProgramBackend):
 
     def device(self, program: Program, state: State) -> Device:
         names = ([port.name for port in side] for side in (program.inputs, program.outputs))
-        return Device(program, Interpreter(tflite_bytes(program, state.model), *names).run)
+        return Device(program, Interpreter(tflite_bytes(program, state.model), *names))
 
     def deploy(self, device: Device) -> Deployment:
         def timed(feeds: Tensors) -> Callable[[], object]:
@@ -49,7 +51,8 @@ class LiteRt(ProgramBackend):
             ModelInput(name, np.dtype(port["dtype"]), tuple(port["shape"].tolist()), qparams_of(port))
             for name, port in interpreter.inputs.items()
         ]
-        return Runnable(inputs, list(interpreter.outputs), interpreter.run)
+        runnable = Runnable(inputs, list(interpreter.outputs), interpreter.run_in_sequence)
+        return as_stream(runnable) if is_streaming(interpreter.content) else runnable
 
     def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:
         interpreter = open_source(source)

@@ -16,9 +16,11 @@ import numpy as np
 
 from bittrue._execution.session import RuntimeRefusalError
 from bittrue._graph.access import name_of
+from bittrue._graph.variables import CONTINUES
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._readers.source import SourceModel
+from bittrue._readers.tflite_ops.state import operator_kinds
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.extras import require
@@ -54,7 +56,7 @@ class Interpreter:
 
     def __init__(self, content: bytes, inputs: list[str] | None = None, outputs: list[str] | None = None) -> None:
         self._module = require("ai_edge_litert.interpreter", "tflite", "Running TFLite files")
-        self._content, self._local = content, threading.local()
+        self.content, self._local = content, threading.local()
         with _without_notices():
             first = self._interpreter()
         try:
@@ -64,6 +66,7 @@ class Interpreter:
             raise RuntimeRefusalError(one_line(error)) from error
         if not self.inputs or not self.outputs:
             raise RuntimeRefusalError("it has no inputs or no outputs")
+        self._has_resources = "VAR_HANDLE" in operator_kinds(content)
 
     @first_call_alone
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
@@ -76,6 +79,17 @@ class Interpreter:
             raise RuntimeRefusalError(one_line(error)) from error
         return {name: interpreter.get_tensor(details["index"]) for name, details in self.outputs.items()}
 
+    def reset(self) -> None:
+        if self._has_resources:  # only a new interpreter runs CALL_ONCE again
+            vars(self._local).clear()
+        else:
+            self._interpreter().reset_all_variables()
+
+    def run_in_sequence(self, feeds: Mapping[str, Array]) -> Tensors:
+        if CONTINUES not in feeds:
+            self.reset()
+        return self.run(feeds)
+
     def quantize(self, feeds: Mapping[str, Array]) -> Tensors:
         return {
             name: feeds[name] if (qparams := qparams_of(port)) is None else qparams.quantize(feeds[name])
@@ -83,7 +97,7 @@ class Interpreter:
         }
 
     def run_real(self, feeds: Mapping[str, Array]) -> Tensors:
-        found = self.run(self.quantize(feeds))
+        found = self.run_in_sequence({**feeds, **self.quantize(feeds)})
         return {
             name: found[name] if (qparams := qparams_of(port)) is None else qparams.dequantize(found[name])
             for name, port in self.outputs.items()
@@ -92,7 +106,7 @@ class Interpreter:
     def _interpreter(self) -> Any:
         if not hasattr(self._local, "interpreter"):
             try:
-                interpreter = self._module.Interpreter(model_content=self._content, num_threads=1)
+                interpreter = self._module.Interpreter(model_content=self.content, num_threads=1)
                 interpreter.allocate_tensors()
             except (ValueError, RuntimeError) as error:
                 raise RuntimeRefusalError(one_line(error)) from error

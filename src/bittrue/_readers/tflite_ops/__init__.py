@@ -1,6 +1,6 @@
 """A file for each family of TFLite operators, with the functions that add their ONNX counterparts."""
 
-from bittrue._readers.tflite_ops import elementwise, linear, movement, pooling, resampling
+from bittrue._readers.tflite_ops import elementwise, linear, movement, pooling, resampling, state
 from bittrue._readers.tflite_ops.common import Converter
 
 CONVERTERS: dict[str, Converter] = {
@@ -9,6 +9,7 @@ CONVERTERS: dict[str, Converter] = {
     **movement.CONVERTERS,
     **pooling.CONVERTERS,
     **resampling.CONVERTERS,
+    **state.CONVERTERS,
 }
 # The inputs that hold values, where the others only hold sizes.
 DATA_INPUTS = {**dict.fromkeys((*movement.RESHAPES, *resampling.RESIZES), slice(1)), "TRANSPOSE_CONV": slice(1, None)}

@@ -1,6 +1,5 @@
 """Activation functions, arithmetic with broadcasting, and conversions."""
 
-
 import onnx_ir as ir
 
 from bittrue._readers.tflite_builder import Builder, Operator

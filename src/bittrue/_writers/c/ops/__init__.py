@@ -2,7 +2,7 @@
 
 from bittrue._integer.operation import Op
 from bittrue._writers.c.kernel import KernelWriter
-from bittrue._writers.c.ops import activations, elementwise, linear, movement, pooling, resampling, softmax
+from bittrue._writers.c.ops import activations, elementwise, linear, movement, pooling, resampling, softmax, variables
 
 KERNELS: dict[type[Op], KernelWriter] = {
     **activations.KERNELS,
@@ -12,4 +12,5 @@ KERNELS: dict[type[Op], KernelWriter] = {
     **pooling.KERNELS,
     **resampling.KERNELS,
     **softmax.KERNELS,
+    **variables.KERNELS,
 }

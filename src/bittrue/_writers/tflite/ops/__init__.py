@@ -1,7 +1,16 @@
 """A file for each family of operations, which writes them as TFLite operators."""
 
 from bittrue._integer.operation import Op
-from bittrue._writers.tflite.ops import activations, elementwise, linear, movement, pooling, resampling, softmax
+from bittrue._writers.tflite.ops import (
+    activations,
+    elementwise,
+    linear,
+    movement,
+    pooling,
+    resampling,
+    softmax,
+    variables,
+)
 from bittrue._writers.tflite.writer import Entry
 
 WRITERS: dict[type[Op], Entry] = {
@@ -12,4 +21,5 @@ WRITERS: dict[type[Op], Entry] = {
     **pooling.WRITERS,
     **resampling.WRITERS,
     **softmax.WRITERS,
+    **variables.WRITERS,
 }
