@@ -150,7 +150,7 @@ def test_a_full_disk_leaves_the_earlier_output_and_no_draft(cli, project, monkey
 def test_our_own_bug_exits_1(cli, project, monkeypatch):
     monkeypatch.setattr("bittrue._pipeline.canonicalize", lambda model: 1 / 0)
     done = cli(*QUANTIZE, "-o", "out.onnx", "--json")
-    assert (done.status, "Traceback" in done.err) == (1, True)
+    assert (done.status, "Traceback" in done.err) == (1, False)
     assert "bug" in done.json["error"]
 
 

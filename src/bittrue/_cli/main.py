@@ -5,13 +5,19 @@ import errno
 import gc
 import io
 import json
+import os
+import platform
 import signal
 import sys
+import tempfile
 import traceback
+from typing import Any, NoReturn, TextIO
 
 from bittrue._cli.app import app
 from bittrue._cli.printing import complain
 from bittrue._support.errors import InputError, one_line
+from bittrue._support.threads import cpu_quota
+from bittrue._support.version import __version__
 
 # Importing ONNX makes some hundred thousand objects, and the default of 700 has them swept again and again.
 _COLLECTION_THRESHOLD = 50_000
@@ -21,8 +27,11 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def main() -> None:
     # An exception, unlike the default for this signal, lets temporary files be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.stdout, sys.stderr = _outliving_reader(sys.stdout), _outliving_reader(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if quota := cpu_quota():  # NumPy's BLAS and PyTorch size their pools by this when they load
+        os.environ.setdefault("OMP_NUM_THREADS", str(quota))
     gc.set_threshold(_COLLECTION_THRESHOLD)
     atexit.register(gc.freeze)  # spares the interpreter a last sweep
     try:
@@ -32,11 +41,43 @@ def main() -> None:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
             _fail(f"Cannot write working files: {one_line(error)}. Free some space, or point TMPDIR elsewhere.", 2)
+        _fail(
+            f"Internal error ({type(error).__name__}: {one_line(error, 200)}). This is a bug in Bittrue, and no fault "
+            f"of your files. Please report it in the project's issue tracker, with {_keep_trace()}.",
+            1,
+        )
+
+
+class _Pipe(io.FileIO):
+    def write(self, content: Any, /) -> int:
+        try:
+            return super().write(content)
+        except BrokenPipeError:
+            return len(content)
+
+
+def _outliving_reader(stream: TextIO) -> TextIO:
+    """When `head` has read enough, the command still writes its files and ends with its own status."""
+    if stream is None or stream not in (sys.__stdout__, sys.__stderr__) or stream.isatty():
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
+
+
+def _keep_trace() -> str:
+    """Says where the trace of the present exception is."""
+    versions = [f"{name} {getattr(sys.modules.get(name), '__version__', '-')}" for name in ("onnx", "onnxruntime")]
+    setup = ", ".join([f"bittrue {__version__}", *versions, f"Python {platform.python_version()}", sys.platform])
+    try:
+        with tempfile.NamedTemporaryFile(prefix="bittrue-bug-", suffix=".txt", delete=False) as file:
+            file.write(f"{setup}\n{sys.argv}\n{traceback.format_exc()}".encode(errors="backslashreplace"))
+    except OSError:
         traceback.print_exc()
-        _fail(f"Bittrue failed with {type(error).__name__}. This is a bug; please report it with the trace above.", 1)
+        return "the trace above"
+    return f"the trace in {file.name}"
 
 
-def _fail(message: str, status: int) -> None:
+def _fail(message: str, status: int) -> NoReturn:
     complain("error", message)
     if "--json" in sys.argv[1:]:
         print(json.dumps({"error": message}))

@@ -1,13 +1,15 @@
 """Write what a command made, and print it."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bittrue._cli.printing import Printer
 from bittrue._reports.report import Report
-from bittrue._support.files import check_output, together
+from bittrue._support.files import check_output, replacing, together
 
 if TYPE_CHECKING:
     from bittrue._result import Result
@@ -21,6 +23,7 @@ def quantize_to_file(
     *,
     target: str | None = None,
     save: Path | None = None,
+    report: Path | None = None,
     **options: Any,
 ) -> "Result":
     """Check the output paths before the work starts, call `bittrue.quantize` or `bittrue.tune`, and write."""
@@ -34,19 +37,32 @@ def quantize_to_file(
     check_export(output, backend, read_model(model).files if risky else [model])
     if save is not None:
         check_output(save, (RUN_SUFFIX,))
-    result = function(model, target=backend.target.name, progress=not printer.quiet, **options)
-    write_result(printer, result, output, save, options.get("report"))
+    if report is not None:
+        check_output(report, (".html",))
+    with tempfile.TemporaryDirectory(prefix="bittrue-") as folder:
+        page = report and Path(folder, "report.html")  # it waits there, to move into place with the other files
+        result = function(model, target=backend.target.name, progress=not printer.quiet, report=page, **options)
+        write_result(printer, result, output, save, report, page)
     return result
 
 
 def write_result(
-    printer: Printer, result: "Result", output: Path | None, save: Path | None = None, report: Path | None = None
+    printer: Printer,
+    result: "Result",
+    output: Path | None,
+    save: Path | None = None,
+    report: Path | None = None,
+    page: Path | None = None,
 ) -> None:
+    """`page` is a finished report, to be copied to `report`."""
     with together():
         if output is not None:
             result.export(output)
         if save is not None:
             result.save(save)
+        if report is not None and page is not None:
+            with replacing(report) as draft:
+                shutil.copyfile(page, draft)
     summary, sides = result.summary, () if output is None else result._backend.side_files(output)
     lines = summary.text(with_warnings=False)
     if written := [str(path) for path in (output, *sides, save, report) if path is not None]:

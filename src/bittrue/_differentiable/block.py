@@ -31,6 +31,7 @@ class SoftLayer(nn.Module):
     """Each weight lies between its present integer and the neighbour on the float value's side."""
 
     lower: Tensor
+    unpruned: Tensor  # a weight of zero stays zero
     scale: Tensor
     bias: Tensor
 
@@ -44,6 +45,7 @@ class SoftLayer(nn.Module):
         lower = (spec.codes.astype(np.float32) - (exact < spec.codes)).clip(form.lowest, form.highest - 1)
         start = (1 - _START_BLEND) * (exact - lower).clip(0, 1) + _START_BLEND * (spec.codes - lower)
         self.register_buffer("lower", torch.tensor(lower - zero_point))
+        self.register_buffer("unpruned", torch.tensor(layer.weights != 0))
         self.register_buffer("scale", spread(torch.tensor(self._qparams.scale), form, lower.ndim))
         self.logits = nn.Parameter(torch.logit(torch.tensor((start + _MARGIN) / _STRETCH, dtype=torch.float32)))
         self.stretch = nn.Parameter(torch.zeros_like(self.scale), requires_grad=not form.power_of_two)
@@ -60,7 +62,8 @@ class SoftLayer(nn.Module):
 
     def forward(self) -> dict[str, Tensor]:
         self.fractions = nn.functional.hardtanh(torch.sigmoid(self.logits) * _STRETCH - _MARGIN, 0, 1)
-        found = {name_of(self.layer.weight): (self.lower + self.fractions) * (self.scale * self.stretch.exp())}
+        steps = (self.lower + self.fractions) * self.unpruned
+        found = {name_of(self.layer.weight): steps * (self.scale * self.stretch.exp())}
         return found | ({name_of(self.layer.bias): self._bias()} if self.layer.bias else {})
 
     @torch.no_grad()
@@ -76,7 +79,7 @@ class SoftLayer(nn.Module):
     def hardened(self) -> tuple[QParams, Array, Array]:
         """The quantization parameters, the integers and the bias."""
         qparams, form = self._qparams, self._qparams.format
-        steps = (self.lower + (self.logits >= 0)).cpu().numpy()
+        steps = ((self.lower + (self.logits >= 0)) * self.unpruned).cpu().numpy()
         codes = (steps + form.spread(qparams.zero_point, steps.shape)).astype(form.dtype)
         if form.pair_limit is not None:
             codes = self.layer.from_matrix(

@@ -28,7 +28,7 @@ def round_compensated(
 
     `steps` is [group, output, input]: the weights in units of their scale. `covariance` is [group, input, input],
     and is overwritten. `low` and `high` broadcast to [group, output]. `units` has each weight's scale, where that
-    varies along the inputs. Pairs lie within runs of `run` inputs.
+    varies along the inputs. Pairs lie within runs of `run` inputs. A weight of zero was pruned, and stays zero.
     """
     groups, _, inputs = steps.shape
     variance = np.einsum("gii->gi", covariance)
@@ -43,6 +43,7 @@ def round_compensated(
     scales = None if units is None else np.ascontiguousarray(units.transpose(0, 2, 1)[:, order], np.float32)
     wanted *= 1 if scales is None else scales
     codes, errors = np.zeros_like(wanted), np.zeros_like(wanted)
+    unpruned = wanted != 0
     place = np.argsort(order)
     run = run or inputs
     partner = [int(place[at - at % run + (at % run ^ 1)]) if at % run ^ 1 < run else -1 for at in order.tolist()]
@@ -59,7 +60,7 @@ def round_compensated(
             if form.pair_limit is not None and partner[at] > at:
                 other = codes[:, partner[at]]
                 code = np.minimum(np.maximum(code, -form.pair_limit - other), form.pair_limit - other)
-            codes[:, at] = code
+            codes[:, at] = code = code * unpruned[:, at]
             errors[:, at] = wanted[:, at] - (code if scales is None else code * scales[:, at])
     return codes[:, place].transpose(0, 2, 1).reshape(groups, -1, inputs)
 

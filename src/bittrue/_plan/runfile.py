@@ -1,9 +1,9 @@
 """The run file: a zip of JSON, an ONNX graph and raw arrays. docs/reference/stored-formats.md describes it."""
 
 import dataclasses
+import errno
 import io
 import json
-import mmap
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ from bittrue._plan.plan import Fallback, Mode, Origin, Placement, Plan, Role, Sp
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.files import replacing
-from bittrue._support.mapping import release
+from bittrue._support.mapping import mapped_copy, release
 from bittrue._support.reading import check_unpacked_size, member_offset, require_file
 from bittrue._support.version import __version__
 
@@ -76,6 +76,8 @@ def read_run(path: Path) -> tuple[State, dict[str, Any]]:
     except InputError:
         raise
     except Exception as error:  # zipfile, zlib, json and protobuf each have their own
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:  # no room for the copy that is mapped
+            raise
         raise damaged_run(path, error) from error
 
 
@@ -169,7 +171,7 @@ class _Writer:
 class _Reader:
     def __init__(self, archive: zipfile.ZipFile, stream: io.BufferedReader) -> None:
         self._archive, self._stream = archive, stream
-        self._mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        self._mapped = mapped_copy(stream)
 
     def array(self, entry: Mapping[str, Any]) -> Array:
         dtype = ir.DataType[entry["dtype"]].numpy()

@@ -25,7 +25,7 @@ def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
     try:
         model = ir.load(path.absolute(), format="protobuf") if path else _copy(source)
         if not model.graph.outputs or not model.opset_imports:
-            raise ValueError("it has no graph with outputs")
+            raise _damaged(name, "it has no graph with outputs")
         check_size(model, name)
         model.graph.sort()
         side_files = _load_constants(model, name)
@@ -33,14 +33,29 @@ def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
     except InputError:
         raise
     except Exception as error:  # protobuf and onnx_ir raise many types on damaged input
-        raise InputError(
-            f"Expected an ONNX model, but {name} is not one, or is damaged ({one_line(_root(error), 200)}). "
-            "Export or download it again."
-        ) from error
+        if _is_valid(source):
+            raise
+        raise _damaged(name, one_line(_root(error), 200)) from error
 
     files = () if path is None else (path, *side_files)
     size = sum(file.stat().st_size for file in files) if files else _size_in_memory(model)
     return SourceModel(model, name if path is None else path.name, files, size)
+
+
+def _damaged(name: str, cause: str) -> InputError:
+    return InputError(
+        f"Expected an ONNX model, but {name} is not one, or is damaged ({cause}). Export or download it again."
+    )
+
+
+def _is_valid(source: Path | onnx.ModelProto | ir.Model) -> bool:
+    """By ONNX's own checker. If it is, and we cannot read it, the fault is ours."""
+    try:
+        model = ir.serde.serialize_model(source) if isinstance(source, ir.Model) else source
+        onnx.checker.check_model(str(model) if isinstance(model, Path) else model, full_check=True)
+    except Exception:  # the checker's and protobuf's own types
+        return False
+    return True
 
 
 def _copy(source: object) -> ir.Model:

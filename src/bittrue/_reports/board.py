@@ -15,6 +15,7 @@ from bittrue._inspection.pairing import result_of
 from bittrue._plan.plan import State
 from bittrue._support.arrays import Array
 from bittrue._support.extras import require
+from bittrue._support.files import check_output_folder
 
 _SAMPLES = 4
 _BINS = 64
@@ -22,6 +23,7 @@ _BINS = 64
 
 class Board:
     def __init__(self, folder: Path) -> None:
+        check_output_folder(folder)
         self._folder, self._library = folder, require("tensorboardX", "tune", "Writing for TensorBoard")
 
     def add_run(self, number: int, score: float, state: State, samples: Samples, backend: Backend) -> None:

@@ -34,6 +34,15 @@ def check_output(path: Path, suffixes: tuple[str, ...] = (), protected: Iterable
             raise InputError(f"Cannot write {path}: this command also uses that file. Choose another name.")
 
 
+def check_output_folder(path: Path) -> None:
+    """Likewise for a folder that will be created with its parents."""
+    try:
+        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.is_symlink() or folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
 @dataclass
 class _Drafts:
     folders: ExitStack

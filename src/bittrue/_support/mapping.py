@@ -1,7 +1,9 @@
 """Arrays that live in files, so that a model need not fit in memory."""
 
 import mmap
+import shutil
 import tempfile
+from typing import BinaryIO
 
 import numpy as np
 
@@ -29,3 +31,12 @@ def spilled(array: Array) -> Array:
         file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         file.flush()
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), array.dtype).reshape(array.shape)
+
+
+def mapped_copy(stream: BinaryIO) -> mmap.mmap:
+    """A file's bytes, in a temporary file. The original stays free to be replaced, which Windows refuses if mapped."""
+    with tempfile.TemporaryFile(prefix="bittrue-") as file:
+        stream.seek(0)
+        shutil.copyfileobj(stream, file)
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,12 +1,14 @@
 """Work on several samples at once. The runtime, NumPy and Pillow all release the interpreter lock."""
 
 import functools
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 _Arguments = ParamSpec("_Arguments")
@@ -19,7 +21,22 @@ _MAX_WORKERS = 8
 
 def worker_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_WORKERS)
+    return min(cores or 1, cpu_quota() or _MAX_WORKERS, _MAX_WORKERS)
+
+
+@functools.cache
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The cores' worth of time that Linux allows a container. It sees all of the host's cores all the same."""
+    groups, quotas = [""], []
+    with suppress(OSError):
+        groups += [line.split(":", 2)[-1] for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    for group in {one for name in groups for one in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents)}:
+        for version, names in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
+            with suppress(OSError, ValueError):  # no limit is a missing file, "max" or -1
+                texts = [(root / "sys/fs/cgroup" / version / group / name).read_text() for name in names]
+                allowed, period = map(int, " ".join(texts).split())
+                quotas += [math.ceil(allowed / period)] if allowed > 0 else []
+    return min(quotas, default=None)
 
 
 def parallel_map(function: Callable[[_Item], _Value], items: Iterable[_Item]) -> Iterator[_Value]:

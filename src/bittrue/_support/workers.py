@@ -1,37 +1,41 @@
 """Work on other processes or machines. They get all they need in their arguments."""
 
 import multiprocessing
+import os
+import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.extras import require
 
 _Task = TypeVar("_Task")
 _Value = TypeVar("_Value")
-_CONNECT_SECONDS = 15
+_CONNECT_SECONDS = 15  # also how long a cluster may be without workers, which a nanny restarts in a few
 _IN_FLIGHT = 16  # tasks hold their samples, so they are made only as needed
 
 
 def remote_map(executor: Executor, work: Callable[[_Task], _Value], tasks: Iterable[_Task]) -> Iterator[_Value]:
-    """In order. If the executor breaks, as a process pool does when a worker dies, the rest is done here."""
+    """In order. A task that is lost with its worker is done here, and so is the rest if the executor breaks."""
     pending: deque[tuple[_Task, Future[_Value] | None]] = deque()
 
     def finished() -> _Value:
         task, future = pending.popleft()
         try:
             return work(task) if future is None else future.result()
-        except BrokenExecutor:
+        except _losses():
             return work(task)
 
     try:
         for task in tasks:
             try:
                 pending.append((task, executor.submit(work, task)))
-            except BrokenExecutor:
+            except _losses():
                 pending.append((task, None))
             if len(pending) >= _IN_FLIGHT:
                 yield finished()
@@ -40,6 +44,12 @@ def remote_map(executor: Executor, work: Callable[[_Task], _Value], tasks: Itera
     finally:
         for future in filter(None, (future for _, future in pending)):
             future.cancel()
+
+
+def _losses() -> tuple[type[Exception], ...]:
+    """How executors tell that a worker died, as opposed to an error in the work itself."""
+    dask = sys.modules.get("distributed")
+    return BrokenExecutor, CancelledError, *((dask.KilledWorker,) if dask else ())
 
 
 @contextmanager
@@ -60,10 +70,52 @@ def open_executor(workers: int | None, scheduler: str | None) -> Iterator[tuple[
                 raise InputError(
                     f"The scheduler at {scheduler} has no workers. Start some with `dask worker {scheduler}`."
                 )
-            yield client.get_executor(pure=False), workers or count
+            with _Cluster(client) as cluster:
+                yield cluster, workers or count
     elif workers is not None and workers > 1:
         # The runtime's threads do not survive a fork.
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
             yield pool, workers
     else:
         yield None, 1
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot stop its pool, whose workers would wait for tasks for ever."""
+
+    def watch() -> None:
+        if (parent := multiprocessing.parent_process()) is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class _Cluster(Executor):
+    """Dask's executor waits for ever when the last worker is gone. This one breaks, as a process pool does."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._executor = client, client.get_executor(pure=False)
+        self._ended, self._pending = threading.Event(), set[Future[Any]]()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def submit(self, fn: Callable[..., _Value], /, *args: Any, **kwargs: Any) -> Future[_Value]:
+        if self._ended.is_set() or self._client.status != "running":
+            raise BrokenExecutor("the cluster has no workers")
+        future: Future[_Value] = self._executor.submit(fn, *args, **kwargs)
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._ended.set()
+
+    def _watch(self) -> None:
+        staffed = time.monotonic()
+        while not self._ended.wait(1):
+            with suppress(Exception):  # if the scheduler is gone too, Dask raises several types
+                staffed = time.monotonic() if self._client.nthreads() else staffed
+            if time.monotonic() - staffed > _CONNECT_SECONDS:
+                self._ended.set()
+        for future in list(self._pending):
+            future.cancel()
