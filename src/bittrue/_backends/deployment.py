@@ -1,13 +1,16 @@
 """What a backend gives back: a model that is written, and loaded on its runtime."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from bittrue._data.inputs import ModelInput
 from bittrue._execution.session import Runner
 from bittrue._support.arrays import Array, Tensors
 from bittrue._writers.c.files import Footprint
+
+# The written file ran on its runtime; code with the same bits ran; or other arithmetic stood in for the runtime.
+VerifiedBy = Literal["file", "reference", "estimate"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Deployment:
     kernels: Kernels
     timed: Callable[[Tensors], Callable[[], object]] | None  # makes the call to time; None for a simulated device
     unfused: Runner | None = None
+    verified_by: VerifiedBy = field(kw_only=True)
 
 
 @dataclass(frozen=True)

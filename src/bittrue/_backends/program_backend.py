@@ -47,7 +47,7 @@ class ProgramBackend(Backend):
         return Device(program)
 
     def deploy(self, device: Device) -> Deployment:
-        return Deployment(device, "Bittrue's bit-true executor", device.kernels(), None)
+        return Deployment(device, "Bittrue's bit-true executor", device.kernels(), None, verified_by="reference")
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe

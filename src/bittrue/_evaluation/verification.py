@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from bittrue._backends.deployment import Deployment, Kernels
+from bittrue._backends.deployment import Deployment, Kernels, VerifiedBy
 from bittrue._data.samples import Batch, Samples
 from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.outputs import comparable
@@ -75,6 +75,7 @@ class Comparison:
 class Verification:
     runtime: str
     kernels: Kernels
+    verified_by: VerifiedBy
     comparison: Comparison | None = None
     seconds: tuple[float, float] | None = None  # float, quantized
     fused_and_unfused: dict[str, tuple[float, float]] = field(default_factory=dict)  # SQNR on a few samples
@@ -84,7 +85,7 @@ def verify(
     deployed: Deployment, reference: Runner, baseline: Runner, samples: Samples | None, progress: Progress
 ) -> Verification:
     if samples is None:
-        return Verification(deployed.runtime, deployed.kernels)
+        return Verification(deployed.runtime, deployed.kernels, deployed.verified_by)
     fused, unfused = (
         Stream(deployed.runner.run, samples, replays=True),
         deployed.unfused and Stream(deployed.unfused.run, samples),
@@ -108,11 +109,11 @@ def verify(
             unfused_part.add(batch, wanted, literal[0])
     pairs = {name: (energy.sqnr_db, unfused_part.energy[name].sqnr_db) for name, energy in fused_part.energy.items()}
     if deployed.timed is None:
-        return Verification(deployed.runtime, deployed.kernels, whole)
+        return Verification(deployed.runtime, deployed.kernels, deployed.verified_by, whole)
 
     feeds = next(samples.batches()).feeds
     if isinstance(baseline, LayerwiseSession):
         before, (after,) = baseline.seconds(feeds), median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)
     else:
         before, after = median_seconds([lambda: baseline.run(feeds), deployed.timed(feeds)], _TIMING_SECONDS)
-    return Verification(deployed.runtime, deployed.kernels, whole, (before, after), pairs)
+    return Verification(deployed.runtime, deployed.kernels, deployed.verified_by, whole, (before, after), pairs)

@@ -66,6 +66,7 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         seconds=seconds,
         stages=run.stages,
         footprint=written.footprint,
+        verified_by=verification.verified_by if verification and comparison else None,
     )
 
 

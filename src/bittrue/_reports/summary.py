@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from bittrue._backends.deployment import Kernels
+from bittrue._backends.deployment import Kernels, VerifiedBy
 from bittrue._evaluation.noise import Stage
 from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
@@ -118,6 +118,7 @@ class Summary:
     stages: list[Stage] = field(default_factory=list)
     footprint: Footprint | None = None
     tuning: Tuning | None = None
+    verified_by: VerifiedBy | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

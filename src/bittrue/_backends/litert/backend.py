@@ -42,7 +42,7 @@ class LiteRt(ProgramBackend):
         def timed(feeds: Tensors) -> Callable[[], object]:
             return partial(device.run_integers, device.arrange(device.quantize(feeds)))
 
-        return Deployment(device, litert_name(), device.kernels(), timed)
+        return Deployment(device, litert_name(), device.kernels(), timed, verified_by="file")
 
     def open_file(self, path: Path) -> Runnable:
         require_file(path, "a model")
@@ -61,6 +61,7 @@ class LiteRt(ProgramBackend):
             litert_name(),
             planned,
             lambda feeds: partial(interpreter.run, interpreter.quantize(feeds)),
+            verified_by="file",
         )
 
 

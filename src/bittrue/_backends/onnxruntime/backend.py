@@ -42,7 +42,14 @@ def _deployed(written: Path | ir.Model) -> Deployment:
     ):
         session = Session(written, optimized_copy=Path(folder, "optimized.onnx"))
         kernels = audit(Path(folder, "optimized.onnx"))
-    return Deployment(session, runtime_name(), kernels, lambda feeds: partial(session.run, feeds), loading.result())
+    return Deployment(
+        session,
+        runtime_name(),
+        kernels,
+        lambda feeds: partial(session.run, feeds),
+        loading.result(),
+        verified_by="file",
+    )
 
 
 BACKEND = OnnxRuntime()

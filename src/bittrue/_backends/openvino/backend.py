@@ -26,7 +26,12 @@ class OpenVino(OnnxBackend):
     def deploy(self, state: State, path: Path) -> Deployment:
         model = Compiled(path, [*map(name_of, state.model.graph.outputs)])
         return Deployment(
-            model, openvino_name(), model.kernels(), lambda feeds: partial(model.run, feeds), open_unfused(path)
+            model,
+            openvino_name(),
+            model.kernels(),
+            lambda feeds: partial(model.run, feeds),
+            open_unfused(path),
+            verified_by="file",
         )
 
     def open_baseline(self, source: SourceModel) -> Runner:

@@ -60,7 +60,7 @@ class TensorRt(OnnxBackend):
         layers = all_layers(state.model)
         integer = Counter(layer.node.op_type for layer in layers if state.plan.mode(layer.name) is Mode.INTEGER)
         kernels = Kernels(len(layers), integer.total(), dict(integer), {}, 0)
-        return Deployment(Session(path, "float"), runtime_name(), kernels, None)
+        return Deployment(Session(path, "float"), runtime_name(), kernels, None, verified_by="estimate")
 
 
 BACKEND = TensorRt()
