@@ -1,0 +1,64 @@
+"""Boxes: overlap, non-maximum suppression and matching."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bittrue._support.arrays import Array
+
+_SUPPRESSION_IOU = 0.45  # as YOLO's demos have it
+_MOST_CANDIDATES, _MOST_BOXES = 1000, 300
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Those of one picture, best first."""
+
+    corners: Array  # [box, 4]: left, top, right, bottom
+    scores: Array
+    classes: Array
+    extras: Array  # [box, value]: what else a box comes with, such as keypoints or a mask
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def select(self, rows: Array) -> Self:
+        return type(self)(self.corners[rows], self.scores[rows], self.classes[rows], self.extras[rows])
+
+    def best_first(self) -> Self:
+        return self.select(np.argsort(-self.scores, kind="stable")[:_MOST_CANDIDATES])
+
+    def suppressed(self) -> Self:
+        """Without the boxes that a better one of their class overlaps."""
+        kept, waiting = list[int](), np.arange(len(self))
+        while len(waiting) and len(kept) < _MOST_BOXES:
+            best, waiting = waiting[0], waiting[1:]
+            kept.append(best)
+            overlap = iou(self.corners[best, None], self.corners[waiting])[0]
+            waiting = waiting[(overlap <= _SUPPRESSION_IOU) | (self.classes[waiting] != self.classes[best])]
+        return self.select(np.array(kept, int))
+
+
+def corners_of(centres: Array, sizes: Array) -> Array:
+    return np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=-1)
+
+
+def iou(first: Array, second: Array) -> Array:
+    """[first, second]. Two empty boxes in one place are the same box."""
+    ours, theirs = first[:, None].astype(np.float64), second[None].astype(np.float64)
+    common = (np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])).clip(0).prod(-1)
+    union = (
+        (ours[..., 2:] - ours[..., :2]).clip(0).prod(-1) + (theirs[..., 2:] - theirs[..., :2]).clip(0).prod(-1) - common
+    )
+    return np.asarray(np.where(union > 0, common / np.where(union > 0, union, 1), (ours == theirs).all(-1)))
+
+
+def match(overlaps: Array, least: float) -> Array:
+    """Each row in turn takes the free column that it overlaps most. Gives that column, or -1."""
+    taken, free = np.full(len(overlaps), -1), np.ones(overlaps.shape[1], bool)
+    for row in np.flatnonzero((overlaps >= least).any(axis=1)):
+        column = np.argmax(overlaps[row] * free)
+        if free[column] and overlaps[row, column] >= least:
+            taken[row], free[column] = column, False
+    return taken
