@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from PIL import Image
 from support import build, normal, outputs, small_cnn, weights
+from tiny_folders import speech_folder, text_encoder, write_clips, write_folder
 
 _WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "is", "good", "bad", "very", "not"]
 
@@ -49,6 +50,10 @@ _MAKERS = {
     "validation/": _class_folders,
     "validation.npz": _labelled_arrays,
     "bert.onnx": _encoder,
+    "minilm/": lambda folder: write_folder(folder, {"onnx/model.onnx": text_encoder()}),
+    "smollm/": lambda folder: write_folder(folder, {"model.onnx": text_encoder()}),
+    "whisper/": speech_folder,
+    "clips/": lambda folder: write_clips(folder, 3),
     "bert/": _tokenizer,
     "sentences.txt": _sentences,
 }

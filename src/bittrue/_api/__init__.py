@@ -1,5 +1,6 @@
 """The public functions."""
 
+from bittrue._api.capture import capture
 from bittrue._api.compare import compare
 from bittrue._api.quantize import quantize
 from bittrue._api.record import record
@@ -11,4 +12,17 @@ from bittrue._reports.report import Report
 from bittrue._result import Result, load
 from bittrue._steps.draft import Draft
 
-__all__ = ["Draft", "Report", "Result", "compare", "load", "quantize", "record", "run", "stats", "targets", "tune"]
+__all__ = [
+    "Draft",
+    "Report",
+    "Result",
+    "capture",
+    "compare",
+    "load",
+    "quantize",
+    "record",
+    "run",
+    "stats",
+    "targets",
+    "tune",
+]

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
+from bittrue._api.folder import quantize_folder
 from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
+from bittrue._folders.folder import names_folder, open_folder
 from bittrue._pipeline import conclude, run_steps
 from bittrue._plan.recipe import RecipeSource, read_recipe, with_training_options
 from bittrue._readers.models import ModelSource
@@ -14,6 +16,7 @@ from bittrue._result import Result
 from bittrue._steps.draft import UserStep
 from bittrue._support.errors import InputError
 from bittrue._support.files import StrPath
+from bittrue._support.progress import Progress
 
 if TYPE_CHECKING:
     import torch
@@ -44,9 +47,9 @@ def quantize(
 
     Args:
         model: The path of an .onnx, .tflite or .pt2 file; or an ONNX model or a PyTorch module, which is not changed.
-            Loading a .pt2 file can run code.
+            Loading a .pt2 file can run code. For a Hugging Face folder or Hub name, the result exports a folder.
         data: Typical inputs, about 100: a file, folder or glob; an array; a dict by input name; or any
-            iterable of samples or batches. Not needed with `activations="float"`.
+            iterable of samples or batches; or what `capture()` recorded. Not needed with `activations="float"`.
         target: The runtime to write for; see `targets()`.
         effort: `"standard"`; `"fast"` for ranges and bias correction in one pass; or `"max"`, which trains each block.
         weights: `"int8"` (the default) or another `"intN"`.
@@ -75,6 +78,9 @@ def quantize(
     Raises:
         InputError: The model, a sample or an option is at fault.
     """
+    arguments = {name: value for name, value in locals().items() if name not in ("model", "options")}
+    if names_folder(model):
+        return quantize_folder(open_folder(cast(StrPath, model), Progress(progress)), quantize, arguments, options)
     if callable(steps) or not all(map(callable, steps)):
         raise InputError("Expected a list of functions as steps. Bittrue's own steps are set in the recipe.")
     if data is None and steps:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bittrue._data.array_files import StoredArray, open_npy, open_npz
+from bittrue._data.calls import RecordedCalls
 from bittrue._data.columns import constant_column
 from bittrue._data.decoding import MEDIA_SUFFIXES, media_table
 from bittrue._data.finding import find_files
@@ -29,6 +30,7 @@ class SourceReader:
     collate: Callable[[Any], Any] | None = None
     links: Mapping[str, str] = field(default_factory=dict)  # the input that each state output feeds
     tokenizer: Any = None
+    most_tokens: int | None = None  # that the model has positions for
 
     @property
     def _framed(self) -> list[ModelInput]:
@@ -41,6 +43,8 @@ class SourceReader:
 
     def read(self, source: Any, where: str) -> Table:
         """The table may lack some inputs. `where` names the source in messages."""
+        if isinstance(source, Table | RecordedCalls):
+            return replace(source) if isinstance(source, Table) else source.table(self.inputs)
         if _is_path(source):
             return self._from_arguments([source])
         if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
@@ -128,7 +132,7 @@ class SourceReader:
         files = find_files(sources, texts=self.tokenizer is not None)
         suffix, where = files[0].suffix.lower(), str(sources[0])
         if suffix in TEXT_SUFFIXES:
-            return text_table(files, inputs, self.tokenizer, self.classes)
+            return text_table(files, inputs, self.tokenizer, self.classes, self.most_tokens)
         if suffix in MEDIA_SUFFIXES:
             return media_table(
                 files, _only(inputs, where), self.preprocessing, self.classes, in_frames=bool(self.links)

@@ -24,7 +24,11 @@ _MOST_TOKENS = 512  # the positions that BERT and its relatives have
 
 
 def text_table(
-    files: Sequence[Path], inputs: Sequence[ModelInput], tokenizer: Any, classes: dict[str, int] | None
+    files: Sequence[Path],
+    inputs: Sequence[ModelInput],
+    tokenizer: Any,
+    classes: dict[str, int] | None,
+    most_tokens: int | None = None,
 ) -> Table:
     """Texts are padded only where the model fixes their length."""
     if tokenizer is None:
@@ -35,7 +39,10 @@ def text_table(
     tokens = [one for one in inputs if one.dtype.kind in "iub" or one.is_mask]
     length = next((one.sizes[-1] for one in tokens if one.sizes and one.sizes[-1]), None)
     texts = [first if second is None else (first, second) for _, first, second, _ in rows]
-    encodings, padding = encode(tokenizer, texts, length or _MOST_TOKENS), padding_token(tokenizer)
+    encodings, padding = (
+        encode(tokenizer, texts, length or min(most_tokens or _MOST_TOKENS, _MOST_TOKENS)),
+        padding_token(tokenizer),
+    )
 
     def column(model_input: ModelInput) -> Column:
         name = model_input.name.lower()

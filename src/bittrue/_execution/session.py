@@ -21,6 +21,7 @@ Optimization = Literal["all", "float", "none"]
 
 # Larger models go through a file with side data, which the runtime maps instead of copying.
 _IN_MEMORY_BYTES = 16 << 20
+OWN_LOG_ID = "bittrue"  # tells our sessions from the user's
 
 
 class RuntimeRefusalError(Exception):
@@ -64,7 +65,7 @@ class Session:
         """A `frugal` session gives its working memory back after each run."""
         ort = runtime()
         options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads, options.logid = 1, OWN_LOG_ID
         options.log_severity_level = 4  # failures come back as exceptions
         options.enable_cpu_mem_arena = options.enable_mem_pattern = not frugal and optimization != "none"
         if optimization == "none":

@@ -61,7 +61,7 @@ def together() -> Iterator[_Drafts]:
     with ExitStack() as stack:
         stack.callback(_DRAFTS.reset, _DRAFTS.set(drafts := _Drafts(stack)))
         yield drafts
-        with _uninterrupted():
+        with uninterrupted():
             for draft, path in drafts.moves:
                 try:
                     draft.replace(path)
@@ -92,7 +92,7 @@ def _unwritable(path: Path, cause: OSError) -> InputError:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Ctrl-C and a polite kill wait until the block is done."""
     caught: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -1,6 +1,9 @@
 """bittrue quantize"""
 
+from pathlib import Path
 from typing import Annotated, Any
+
+from typer import Argument
 
 import bittrue
 from bittrue._cli.options import (
@@ -9,16 +12,16 @@ from bittrue._cli.options import (
     QUANTIZING,
     READING,
     WRITING,
-    Model,
-    QuantizedFile,
     data_option,
     eval_option,
     option,
+    output_option,
     taking,
 )
 from bittrue._cli.printing import Printer
 from bittrue._cli.writing import quantize_to_file
 
+_MODEL_HELP = "An .onnx, .tflite or .pt2 model, or a Hugging Face folder or Hub name. Loading a .pt2 can run code."
 _OWN = {
     "min_qsnr": option(
         "DB",
@@ -34,8 +37,10 @@ _OWN = {
 @taking(WRITING, QUANTIZING, _OWN, READING, LABELS)
 def quantize(
     printer: Printer,
-    model: Model,
-    output: QuantizedFile,
+    model: Annotated[Path, Argument(metavar="MODEL", help=_MODEL_HELP)],
+    output: Annotated[
+        Path, output_option("The quantized model to write: .onnx, .tflite, .c, or a folder for a folder.")
+    ],
     data: Annotated[list[str] | None, data_option("Calibration samples: about 100 typical inputs.")] = None,
     evaluation: Annotated[
         list[str] | None, eval_option("Samples to measure the result on. By default, an eighth of --data is held out.")
@@ -46,4 +51,11 @@ def quantize(
 
     Example: bittrue quantize model.onnx --data images/ --divisor 255 -o model.int8.onnx
     """
-    quantize_to_file(printer, bittrue.quantize, model, output, data=data or None, eval=evaluation or None, **options)
+    from bittrue._cli.folders import quantize_to_folder
+    from bittrue._folders.folder import names_folder
+
+    options |= {"data": data or None, "eval": evaluation or None}
+    if names_folder(model):
+        quantize_to_folder(printer, model, output, **options)
+    else:
+        quantize_to_file(printer, bittrue.quantize, model, output, **options)

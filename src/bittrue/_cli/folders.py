@@ -1,0 +1,57 @@
+"""bittrue quantize FOLDER -o FOLDER"""
+
+from pathlib import Path
+from typing import Any
+
+import bittrue
+from bittrue._cli.printing import Printer
+from bittrue._folder_result import FolderResult, require_one_model
+from bittrue._folders.folder import open_folder
+from bittrue._folders.writing import check_folder_output
+from bittrue._result import RUN_SUFFIX
+from bittrue._support.errors import InputError
+from bittrue._support.files import check_output, together
+from bittrue._support.progress import Progress
+
+
+def quantize_to_folder(
+    printer: Printer, model: Path, output: Path, *, save: Path | None = None, **options: Any
+) -> FolderResult:
+    """Check the output paths before the work starts, quantize, and write."""
+    folder = open_folder(model, Progress(not printer.quiet))
+    if output.suffix.lower() in (".tflite", ".c", ".cc"):
+        raise InputError(
+            f"Cannot write {output} from a folder. Name a folder to write, or one .onnx file as the model."
+        )
+    for path in filter(None, (save, options.get("report"))):
+        if path.resolve().is_relative_to(output.resolve()):
+            raise InputError(f"Cannot write {path}: {output} is replaced as a whole. Choose a place outside it.")
+    if output.suffix.lower() == ".onnx":
+        require_one_model(folder, output)
+        check_output(output, (), [folder.root / name for name in folder.models])
+    else:
+        check_folder_output(output, folder)
+    if save is not None:
+        require_one_model(folder, save)
+        check_output(save, (RUN_SUFFIX,))
+    result = bittrue.quantize(folder, progress=not printer.quiet, **options)
+    assert isinstance(result, FolderResult)
+    with together():
+        if save is not None:
+            result.save(save)
+        result.export(output)
+    summaries = {name: part.summary for name, part in result.files.items()}
+    written = ", ".join(str(path) for path in (output, save, options.get("report")) if path is not None)
+    printer.result(
+        {
+            **result.summary.to_dict(),
+            "files": {name: summary.to_dict() for name, summary in summaries.items()},
+            "output": str(output),
+            "run_file": save and str(save),
+        },
+        "\n\n".join([*(summary.text(with_warnings=False) for summary in summaries.values()), f"Wrote {written}"]),
+    )
+    for name, summary in summaries.items():
+        for warning in summary.warnings:
+            printer.warn(f"{name}: {warning}" if len(summaries) > 1 else warning)
+    return result
