@@ -10,7 +10,9 @@ import onnx
 import pytest
 from hypothesis import settings
 from support import small_cnn
+from tensorrt_rules import broken_rules
 
+from bittrue._backends.tensorrt.backend import TensorRt
 from bittrue._cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -41,6 +43,17 @@ def cli(monkeypatch, capsys, tmp_path):
         return Finished(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def tensorrt_files_keep_its_rules(monkeypatch):
+    export = TensorRt.export
+
+    def checked(self, state, examples, path):
+        export(self, state, examples, path)
+        assert broken_rules(path) == []
+
+    monkeypatch.setattr(TensorRt, "export", checked)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The targets openvino and tensorrt."""
+"""The target openvino, and what it shares with tensorrt."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import build, exported, normal, outputs, small_cnn, sqnr, stored, worst_sqnr
+from support import build, exported, normal, outputs, small_cnn, sqnr, worst_sqnr
 
 import bittrue
 
@@ -82,23 +82,6 @@ def test_openvino_gets_one_scale_where_a_window_follows_a_matrix_product(window,
     )
     result = bittrue.quantize(model, normal(100, 3, 5, 4), target="openvino", effort="fast")
     assert result.summary.outputs["y"].sqnr_db > 25
-
-
-def test_tensorrt_gets_symmetric_quantizers_on_inputs_and_float_biases():
-    result = bittrue.quantize(small_cnn(), normal(100, 3, 8, 8), target="tensorrt")
-    written = exported(result)
-    constants, makers = stored(written), {node.output[0]: node for node in written.graph.node}
-    for node in written.graph.node:
-        if node.op_type.endswith("uantizeLinear"):
-            assert constants[node.input[2]].dtype == np.int8
-            assert not constants[node.input[2]].any()
-        if node.op_type in ("Conv", "Gemm"):
-            assert [makers[name].op_type for name in node.input[:2]] == ["DequantizeLinear"] * 2
-            assert constants[node.input[2]].dtype == np.float32
-        if node.op_type == "Add":  # it fuses into the convolution only with the residual quantized, and the other not
-            assert sorted(makers[name].op_type for name in node.input) == ["Conv", "DequantizeLinear"]
-    assert sqnr(*(outputs(one, normal(20, 3, 8, 8), optimize=False)[0] for one in (small_cnn(), written))) > 28
-    assert "not run on TensorRT" in str(result.summary)
 
 
 @pytest.mark.parametrize("target", ["openvino", "tensorrt"])

@@ -92,7 +92,10 @@ def conclude(
         verification = (
             verify(artifact.deploy(), reference, baseline or reference, samples, progress) if reference else None
         )
-    written = Written(artifact.bytes, verification, artifact.footprint(), backend.warnings)
+        portability = artifact.portability()
+    written = Written(
+        artifact.bytes, verification, artifact.footprint(), backend.warnings + portability.warnings, portability
+    )
     examples = [] if samples is None else backend.examples(outcome.state, samples)
     return summarize(outcome, written, time.perf_counter() - started), examples
 

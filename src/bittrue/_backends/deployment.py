@@ -37,12 +37,34 @@ class Deployment:
 
 
 @dataclass(frozen=True)
+class Npu:
+    """What an NPU's own compiler makes of the written file. Its figures are the compiler's estimates."""
+
+    accelerator: str
+    compiler: str
+    cpu_operators: dict[str, int]  # those that it leaves to the CPU, by type
+    cycles: int | None = None
+    sram_bytes: int | None = None
+    flash_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Portability:
+    """Where the written file will run, and what stands in the way."""
+
+    minimum_runtime: str | None = None  # the oldest release that loads it, where that is known
+    npu: Npu | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Artifact:
     """The written model."""
 
     bytes: int
     deploy: Callable[[], Deployment]
     footprint: Callable[[], Footprint | None] = lambda: None
+    portability: Callable[[], Portability] = Portability
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
-from bittrue._backends.deployment import Artifact, Deployment, Runnable
+from bittrue._backends.deployment import Artifact, Deployment, Portability, Runnable
 from bittrue._data.inputs import model_inputs
 from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.session import Runner, Session
@@ -27,11 +27,15 @@ class OnnxBackend(Backend):
     def deploy(self, state: State, path: Path) -> Deployment:
         """Load the file that was written for this state."""
 
+    def portability(self, path: Path) -> Portability:
+        return Portability()
+
     @contextmanager
     def build(self, state: State) -> Iterator[Artifact]:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
             self.export(state, (), path := Path(folder, "model.onnx"))
-            yield Artifact(sum(file.stat().st_size for file in path.parent.iterdir()), lambda: self.deploy(state, path))
+            size = sum(file.stat().st_size for file in path.parent.iterdir())
+            yield Artifact(size, lambda: self.deploy(state, path), portability=lambda: self.portability(path))
 
     def check_export(self, path: Path, protected: Sequence[Path]) -> None:
         check_output(_weights_file(path), (), protected)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from bittrue._graph.access import attribute, constant, input_at, name_of, sole_reader
 from bittrue._graph.constants import replace_by_constants
 from bittrue._graph.editing import Editor, hand_over, prune, remove, retype
-from bittrue._graph.traits import Trait, has
+from bittrue._graph.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array
 
 
@@ -49,6 +49,22 @@ def strip_quantizers(model: ir.Model) -> dict[str, Quantizer]:
     return {name_of(value): quantizer for value, quantizer in found.items()}
 
 
+def restore_rectifiers(model: ir.Model) -> None:
+    """Tools drop a ReLU or ReLU6 whose limits the next quantizer imposes. Another range would not impose them."""
+    editor = Editor(model)
+    for node in list(model.graph):
+        quantizer, source = _read(node) if has(node, Trait.QUANTIZES) else None, node.inputs[0] if node.inputs else None
+        if quantizer is None or quantizer.axis is not None or source is None or source.producer() is None:
+            continue
+        codes = np.iinfo(quantizer.zero_point.dtype)
+        if quantizer.zero_point == codes.min and kind_of(source.producer() or node) not in (Kind.CLAMP, Kind.MOVE):
+            ends = (0, (codes.max - codes.min) * quantizer.scale)
+            limits = [editor.constant(f"{source.name}_limit", np.asarray(end, np.float32)) for end in ends]
+            clamped = editor.before(node, "Clip", [source, *limits], f"{source.name}_clamped")
+            clamped.type, clamped.shape = source.type, source.shape
+            node.replace_input_with(0, clamped)
+
+
 def dequantize_constants(model: ir.Model) -> dict[ir.Value, Quantizer]:
     editor, found = Editor(model), {}
     for node in list(model.graph):
@@ -65,7 +81,9 @@ def _read(node: ir.Node) -> Quantizer | None:
     source, scale, zero_point = node.inputs[0], constant(node.inputs[1]), constant(input_at(node, 2))
     if source is None or scale is None or attribute(node, "block_size"):
         return None
-    if input_at(node, 2) is None and source.dtype is not None:
+    if input_at(node, 2) is None and has(node, Trait.QUANTIZES):
+        zero_point = np.zeros(scale.shape, (node.outputs[0].dtype or ir.DataType.UINT8).numpy())
+    elif input_at(node, 2) is None and source.dtype is not None:
         zero_point = np.zeros(scale.shape, source.dtype.numpy())
     if zero_point is None or zero_point.dtype.kind not in "iu":
         return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from bittrue._backends.deployment import Portability
 from bittrue._data.splits import Splits
 from bittrue._evaluation.noise import Stage
 from bittrue._evaluation.verification import Verification
@@ -23,6 +24,7 @@ class Written:
     verification: Verification | None  # None if the runtime cannot run the model
     footprint: Footprint | None
     warnings: tuple[str, ...]  # of its backend
+    portability: Portability
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         stages=run.stages,
         footprint=written.footprint,
         verified_by=verification.verified_by if verification and comparison else None,
+        minimum_runtime=written.portability.minimum_runtime,
+        npu=written.portability.npu,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from bittrue._backends.deployment import Kernels, VerifiedBy
+from bittrue._backends.deployment import Kernels, Npu, VerifiedBy
 from bittrue._evaluation.noise import Stage
 from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
@@ -119,6 +119,8 @@ class Summary:
     footprint: Footprint | None = None
     tuning: Tuning | None = None
     verified_by: VerifiedBy | None = None
+    minimum_runtime: str | None = None
+    npu: Npu | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -132,6 +134,7 @@ class Summary:
             *(("Tuning", line) for line in (self.tuning.lines() if self.tuning else ())),
             *self._quality_rows(),
             *self._cost_rows(),
+            *self._npu_rows(),
             *self._float_rows(),
             *self._stage_rows(),
             *self._method_rows(),
@@ -177,6 +180,16 @@ class Summary:
                 if counts:
                     yield ("Kernels", f"{kind}: {listing([f'{count} {name}' for name, count in counts.items()], 6)}")
 
+    def _npu_rows(self) -> Iterator[tuple[str, str]]:
+        if (npu := self.npu) is None:
+            return
+        left = listing([f"{count} {name}" for name, count in npu.cpu_operators.items()])
+        placed = f"leaves {left} to the CPU" if npu.cpu_operators else "places every operator on it"
+        yield "NPU", f"{npu.accelerator}: {npu.compiler} {placed}"
+        if npu.cycles is not None:
+            memory = f"{bytes_text(npu.sram_bytes or 0)} of SRAM and {bytes_text(npu.flash_bytes or 0)} of flash"
+            yield "NPU", f"it estimates {npu.cycles:,} cycles, {memory}"
+
     def _float_rows(self) -> Iterator[tuple[str, str]]:
         for reason, names in list(self.left_in_float.items())[:_MOST_ROWS]:
             yield "In float", f"{listing(names, 2)}: {reason}"
@@ -201,4 +214,6 @@ class Summary:
             yield "Samples", f"{samples.calibration:,} to calibrate{guard if self.stages else ''}, {held_out} to verify"
         if self.preprocessing:
             yield "Samples", f"read with {options_text(self.preprocessing)}"
+        if self.minimum_runtime:
+            yield "Needs", f"{self.minimum_runtime} or newer"
         yield "Run", f"{self.seconds:.1f} s; target {self.target}, on {self.runtime}"

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Deployment, Kernels, Runnable
+from bittrue._backends.deployment import Deployment, Kernels, Portability, Runnable
 from bittrue._backends.onnx_backend import OnnxBackend, as_runnable, open_unfused
 from bittrue._backends.onnxruntime.audit import audit
 from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
+from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Session, runtime_name
@@ -26,6 +27,9 @@ class OnnxRuntime(OnnxBackend):
 
     def deploy(self, state: State, path: Path) -> Deployment:
         return _deployed(path)
+
+    def portability(self, path: Path) -> Portability:
+        return Portability(oldest_release(ir.load(path)))
 
     def open_file(self, path: Path) -> Runnable:
         source = read_model(path)

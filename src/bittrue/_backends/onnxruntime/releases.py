@@ -1,0 +1,51 @@
+"""The oldest release of ONNX Runtime that loads a file on the CPU. `make runtime-check` tries these on real wheels."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from bittrue._graph.access import all_nodes, attribute, input_at
+from bittrue._graph.traits import is_op
+
+# Releases are 1.N, and these tables hold N.
+_OLDEST = 18  # the first with opset 21, in which Bittrue writes
+_BY_OPSET = {21: 18, 22: 21, 23: 24, 24: 24, 25: 24, 26: 25, 27: 32, 28: 32}
+_BY_IR_VERSION = {10: 18, 11: 23, 12: 24, 13: 24, 14: 32}
+# Kernels that came later than their opset, and those of other domains.
+_NEW_KERNELS = {
+    19: "SparseAttention",
+    20: "QLinearMatMul DecoderMaskedMultiHeadAttention DynamicTimeWarping GatherBlockQuantized UnfoldTensor",
+    21: "TreeEnsemble",
+    23: "QMoE",
+    24: "MoE",
+    25: "DeformConv TensorScatter",
+    26: "CausalConvWithState LinearAttention",
+    29: "MRotaryEmbedding",
+    30: "EngramGate GatedAdd GatedRMSNorm LinearAttentionGate NGramHashMapping",
+    31: "BranchwiseRMSNorm HyperConnectionPostMix HyperConnectionPreMix ScaledSiLU VarlenNGramHashMapping",
+    32: "GatedDeltaNet GatherPacked MoEGroupRouter VarlenCausalConvWithState",
+}
+_BY_OPERATOR = {name: release for release, names in _NEW_KERNELS.items() for name in names.split()}
+
+
+def oldest_release(model: ir.Model) -> str | None:
+    """None if the file is newer than the tables."""
+    formats = _BY_OPSET.get(max(model.opset_imports[""], 21)), _BY_IR_VERSION.get(max(model.ir_version, 10))
+    if None in formats:
+        return None
+    needs = (release for node in all_nodes(model.graph) for release in _needs(node))
+    return f"ONNX Runtime 1.{max(_OLDEST, *filter(None, formats), *needs)}"
+
+
+def _needs(node: ir.Node) -> Iterator[int]:
+    yield _BY_OPERATOR.get(node.op_type, _OLDEST)
+    if any(value and value.is_initializer() and value.dtype and value.dtype.bitwidth == 4 for value in node.inputs):
+        yield 19 if is_op(node, "DequantizeLinear") else 23
+    if is_op(node, "ConvInteger") and (weights := input_at(node, 1)) and weights.dtype != ir.DataType.UINT8:
+        yield 24
+    if node.op_type in ("MatMulNBits", "GatherBlockQuantized") and attribute(node, "bits", 4) != 4:
+        yield 23 if node.op_type == "GatherBlockQuantized" else 22
+    if node.op_type == "MatMulNBits" and input_at(node, 5) is not None:
+        yield 19
+    if is_op(node, "DequantizeLinear", "QuantizeLinear") and attribute(node, "block_size"):
+        yield 19
