@@ -19,7 +19,8 @@ MAY_NAME_OPERATORS = {
     "back ends, with their kernels and dialects": ["_backends"],
     "family files": ["_integer/ops", "_graph/clamps.py", "_differentiable/ops.py", "_differentiable/spatial.py"],
     "pattern rewrites": [
-        f"_graph/{name}.py" for name in ("constants", "device_form", "opsets", "rescaling", "rewrites", "static")
+        f"_graph/{name}.py"
+        for name in ("constants", "device_form", "fused_operators", "opsets", "rescaling", "rewrites", "static")
     ],
     "an option whose values are operators": ["torch/_preparation.py"],
 }
@@ -88,6 +89,6 @@ def test_the_check_tells_a_test_from_a_use(code, is_test):
 
 
 def test_every_row_is_an_onnx_operator_and_applies_only_in_its_domain():
-    assert traits._TRAITS.keys() <= OPERATORS
+    assert traits._TRAITS.keys() <= OPERATORS | {"SimplifiedLayerNormalization"}  # ONNX Runtime has it in this domain
     assert traits.has(ir.node("Add", []), traits.Trait.ADDS | traits.Trait.CAPS)
     assert not traits.has(ir.node("Add", [], domain="custom"), traits.Trait.ADDS)

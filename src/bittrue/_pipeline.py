@@ -43,6 +43,7 @@ class Job:
     progress: Progress
     started: float
     executor: Executor | None = None
+    deadline: float | None = None
 
 
 def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
@@ -53,7 +54,9 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
             splits = split_job(job, loading.result)
             some = splits.calibration or splits.verification if splits else None
             model, terms = starting_point(source, job.recipe, job.backend, some)
-            context = Context(terms, splits.calibration if splits else None, progress, job.seed, job.executor)
+            context = Context(
+                terms, splits.calibration if splits else None, progress, job.seed, job.executor, deadline=job.deadline
+            )
             with meanwhile(
                 lambda: {} if terms.quantizers else _changed_outputs(source, loading.result(), model, some)
             ) as checking:

@@ -59,7 +59,7 @@ def quantize(
         skip: Name patterns of operators to leave in float.
         recipe: A TOML file, or the same tables as a dict.
         steps: Your own steps, which run last and under the guard. Each is a function that changes a `Draft`.
-        time_budget: Seconds that the effort `"max"` may train for.
+        time_budget: Seconds after which the remaining steps are given up; for the effort `"max"`, of training.
         device: Where it trains: by default where the module is, or on the CPU.
         example: For a module, the arguments of one call, if the first sample does not show them.
         eval: Samples to verify on. Without them, an eighth of `data` is held out.
@@ -95,6 +95,7 @@ def quantize(
         own_steps=steps,
         executor=executor,
     )
+    job = job if time_budget is None else replace(job, deadline=job.started + time_budget)
     outcome, reference = run_steps(job)
     summary, examples = conclude(outcome, reference, job.progress, job.started)
     return with_report(Result(outcome.state, job.recipe, summary, examples, job.source.files), job, report)

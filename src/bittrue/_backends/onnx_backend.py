@@ -41,7 +41,11 @@ class OnnxBackend(Backend):
         check_output(_weights_file(path), (), protected)
 
     def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
-        write_onnx(self.lower(state), path, side_file=is_huge(state.model))
+        write_onnx(self.lower_for_file(state), path, side_file=is_huge(state.model))
+
+    def lower_for_file(self, state: State) -> ir.Model:
+        """May also fuse float operators, since no step looks into a file."""
+        return self.lower(state)
 
     def runnable(self, state: State) -> Runnable:
         with self.build(state) as written:

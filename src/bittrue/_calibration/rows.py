@@ -35,3 +35,10 @@ def draw_rows(model: ir.Model, names: Collection[str], samples: Samples, *, only
         for name, rows in found.items():
             parts[name].append(rows)
     return {name: np.concatenate(rows) for name, rows in parts.items()}
+
+
+def count_rows(model: ir.Model, name: str, samples: Samples) -> int:
+    """In all the samples together, without padding."""
+    taps = Taps(model, [name])
+    arrays = (batch.unpadded(array) for batch in samples.batches() for array in run_batch(taps.run, batch)[name])
+    return sum(array.size // max(array.shape[-1], 1) for array in arrays)

@@ -39,6 +39,7 @@ class Stage:
     error_after: float | None  # None if the step found nothing to change
     kept: bool
     seconds: float
+    out_of_time: bool = False  # the time budget ended before the step did
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from onnx_ir.passes import common
 
 from bittrue._graph.constants import fold_constants, gather_constants
 from bittrue._graph.editing import prune
+from bittrue._graph.fused_operators import unfuse_runtime_operators
 from bittrue._graph.naming import name_everything
 from bittrue._graph.opsets import upgrade_opset
 from bittrue._graph.precision import widen_half_precision
@@ -24,6 +25,7 @@ def canonicalize(source: ir.Model) -> ir.Model:
     model = upgrade_opset(model)
     name_everything(model)  # the converter adds nodes and constants of its own
     gather_constants(model)
+    unfuse_runtime_operators(model)
     infer_shapes(model)
     widen_half_precision(model)
     fold_constants(model)

@@ -99,7 +99,10 @@ _TRAITS = {
     "LeakyRelu": Traits(Kind.ARITHMETIC, channelwise=_ANYWHERE),
     "PRelu": Traits(Kind.ARITHMETIC, data_inputs=2, channelwise=_ANYWHERE),
     **_all("BatchNormalization InstanceNormalization", Traits(Kind.OTHER, gain=_SECOND_AXIS)),
-    **_all("LayerNormalization RMSNormalization", Traits(Kind.OTHER, gain=Channelwise.LAST_AXIS)),
+    **_all(
+        "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
+        Traits(Kind.OTHER, gain=Channelwise.LAST_AXIS),
+    ),
     **_all("Sigmoid HardSigmoid", Traits(Kind.ARITHMETIC, gate=True)),
     "Softmax": Traits(Kind.OTHER, Trait.TAKES_LOGITS),
     "Cast": Traits(Kind.OTHER, Trait.CASTS),

@@ -17,6 +17,7 @@ from bittrue._graph.layers import as_layer, is_embedding, weight_values
 from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
 from bittrue._numerics.formats import Format, QParams
 from bittrue._plan.plan import Fallback, Mode, Placement
+from bittrue._plan.recipe import is_default_int8
 from bittrue._plan.rules import NodeSettings
 from bittrue._plan.target import Target
 from bittrue._support.errors import InputError
@@ -106,7 +107,7 @@ class _Placer:
         for weight in weight_values(node):
             if not _is_finite(weight):
                 return Placement(Mode.FLOAT, "its weights hold NaN or infinity")
-            if name_of(weight) in self._fallbacks:
+            if name_of(weight) in self._fallbacks and not self._fallbacks[name_of(weight)].dynamic:
                 return Placement(Mode.FLOAT, self._fallbacks[name_of(weight)].reason)
         if is_embedding(node):
             return Placement(Mode.WEIGHTS)
@@ -129,6 +130,8 @@ class _Placer:
             return Placement(
                 Mode.DYNAMIC, by_row=not layer.is_convolution and settings.activations.granularity == "row"
             )
+        if name_of(layer.weight) in self._fallbacks and is_default_int8(settings.weights, settings.activations):
+            return Placement(Mode.DYNAMIC)
         placement = self._integer(node)
         if node.op_type in self._target.float_output_ops:
             placement = Placement(Mode.INTEGER, float_output=True)

@@ -69,7 +69,10 @@ class Placement:
 
 @dataclass(frozen=True)
 class Fallback:
-    """Why a tensor gets no static range. A layer is kept in float by a fallback on its weight."""
+    """Why a tensor gets no static range. A layer is kept in float by a fallback on its weight.
+
+    A dynamic one on a weight gives the layer one range at run time, and on its input one for each row.
+    """
 
     reason: str  # for the summary
     dynamic: bool = False  # matrix products that read it take its range at run time; all else stays float

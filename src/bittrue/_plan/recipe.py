@@ -86,6 +86,11 @@ class Activations(_Numbers):
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
 
 
+def is_default_int8(weights: Weights, activations: Activations) -> bool:
+    """Whether nothing is stated that asks for static ranges, or that a dynamic kernel cannot do."""
+    return not activations.model_fields_set and weights.bits == 8 and weights.symmetric and not weights.block
+
+
 class Rule(_Table):
     name: _Patterns = ()
     op: _Patterns = ()
@@ -132,6 +137,10 @@ class Dynamic(StepSettings):
     sqnr: Annotated[float, Field(gt=0)] = 36.0
 
 
+class PerToken(StepSettings):
+    sqnr: Annotated[float, Field(gt=0)] = 32.0  # tried on MiniLM, DistilBERT and ViT
+
+
 class Smoothing(StepSettings):
     strengths: Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Field(min_length=1)] = (
         0.2,
@@ -155,6 +164,10 @@ class CompensatedRounding(StepSettings):
     patches: PositiveInt = 4000
 
 
+class MixedWidths(StepSettings):
+    share: Annotated[float, Field(gt=0, le=1)] | None = None  # of the 4-bit weights; None leaves it to the model
+
+
 class BiasCorrection(StepSettings):
     measured: bool | None = None  # None leaves it to the effort
 
@@ -174,9 +187,11 @@ class Steps(_Table):
     ssd: Ssd = Ssd.model_construct()
     dynamic: Dynamic = Dynamic.model_construct()
     smoothing: Smoothing = Smoothing.model_construct()
+    per_token: PerToken = PerToken.model_construct()
     care: MixedPrecision = MixedPrecision.model_construct()
     clipping: Clipping = Clipping.model_construct()
     rounding: CompensatedRounding = CompensatedRounding.model_construct()
+    mixed_widths: MixedWidths = MixedWidths.model_construct()
     bias_correction: BiasCorrection = BiasCorrection.model_construct()
     reconstruction: Reconstruction = Reconstruction.model_construct()
 
@@ -199,6 +214,10 @@ class Recipe(_Table):
         """In bits; zero if all are float."""
         stated = [self.activations, *(self.activations.overlaid(rule.activations) for rule in self.rule)]
         return max(one.bits or 0 for one in stated)
+
+    @property
+    def allows_dynamic_start(self) -> bool:
+        return self.steps.dynamic.enabled is not False and is_default_int8(self.weights, self.activations)
 
     def to_dict(self) -> dict[str, Any]:
         return {**self.model_dump(mode="json", exclude_unset=True), "version": RECIPE_VERSION}

@@ -199,7 +199,7 @@ class Summary:
     def _stage_rows(self) -> Iterator[tuple[str, str]]:
         width = max((len(stage.name) for stage in self.stages), default=0)
         for stage in self.stages:
-            change = "nothing to change"
+            change = "out of time" if stage.out_of_time else "nothing to change"
             if stage.error_after is not None:
                 change = f"-> {100 * stage.error_after:.3g}%, {'kept' if stage.kept else 'rolled back'}"
             noise = f"noise {100 * stage.error_before:.3g}%{',' if stage.error_after is None else ''}"

@@ -27,6 +27,7 @@ class Context:
     watched: tuple[str, ...] = ()  # the tensors on which errors are judged
     outputs: tuple[str, ...] = ()  # the same, but after a softmax
     thorough: bool = False  # whether calibration also gathers what the guarded steps need
+    deadline: float | None = None  # the `time.perf_counter()` at which the run should be over
     _last_scan: list[Scan] = field(default_factory=list, init=False)
 
     @property

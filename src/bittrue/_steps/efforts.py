@@ -1,5 +1,6 @@
 """Run an effort's steps in order, under the guard."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,8 @@ from bittrue._steps.fitting import fit_plan
 from bittrue._steps.guard import Guard, error_of
 from bittrue._steps.registry import STEPS
 from bittrue._steps.step import SecondChance, Step
+from bittrue._steps.tying import tie_weights
+from bittrue._support.deadline import OutOfTimeError, check_time, until
 
 _DRAFT_SAMPLES = 16  # for `Draft.error`, which a user's step may call many times
 _FITTING = "Choosing ranges"
@@ -40,8 +43,11 @@ def run_effort(
             screened[step.name], splits = step.screen(model, splits, context)
     doubtful = [row for rows in screened.values() for row in rows]
     guarded = splits if splits.guard is not None else draw_guard_samples(splits, doubtful, context.seed)
+    for step in steps:
+        state, guarded = step.start(state, guarded, context)
     assert guarded.calibration is not None
     assert guarded.guard is not None
+    measuring = time.perf_counter()
     with context.progress.stage("Running the float model"):
         meter = NoiseMeter(model, watched, guarded.guard, context.seed)
     if not meter.has_signal:
@@ -53,9 +59,12 @@ def run_effort(
     with context.progress.stage(_FITTING):
         guard = Guard(fit_plan(state, context), partial(error_of, meter, context.backend), recipe.guard.tolerance)
     loop = _Loop(guard, meter, context, guarded)
-    for step in steps:
-        with context.progress.stage(step.title):
-            loop.take(step, screened.get(step.name))
+    # Writing and verifying come last, and take about as long as running the float model and fitting did.
+    deadline = None if context.deadline is None else context.deadline - (time.perf_counter() - measuring)
+    deadline = None if any(step.keeps_time_budget for step in steps) else deadline
+    for number, step in enumerate(steps, start=1):
+        with context.progress.stage(f"{step.title} (step {number} of {len(steps)})"):
+            loop.take_until(deadline, step, screened.get(step.name))
     if own_steps:
         samples = guarded.calibration.without(doubtful).few(_DRAFT_SAMPLES)
         measure = partial(error_of, NoiseMeter(model, watched, samples, context.seed), context.backend)
@@ -67,10 +76,26 @@ def run_effort(
     return replace(guard.state, statistics=statistics), loop.splits, guard.stages
 
 
+def _run(step: Step, state: State, context: Context) -> State:
+    changed = step.run(state, context)
+    return state if changed is state else tie_weights(changed, context)
+
+
 class _Loop:
     def __init__(self, guard: Guard, meter: NoiseMeter, context: Context, splits: Splits) -> None:
         self._guard, self._meter, self._context, self.splits = guard, meter, context, splits
         self._waiting: tuple[SecondChance, tuple[State, float]] | None = None
+
+    def take_until(self, deadline: float | None, step: Step, doubtful: dict[int, str] | None) -> None:
+        """States are never changed in place, so a step can be given up at any point."""
+        started = time.perf_counter()
+        try:
+            with until(deadline):
+                check_time()
+                self.take(step, doubtful)
+        except OutOfTimeError:
+            seconds = time.perf_counter() - started
+            self._guard.stages.append(Stage(step.name, self._guard.error, None, False, seconds, out_of_time=True))
 
     def take(self, step: Step, doubtful: dict[int, str] | None) -> None:
         """`doubtful` is what the step's screen found, if it has one."""
@@ -82,7 +107,7 @@ class _Loop:
             splits = replace(splits, calibration=context.calibration, left_out=splits.left_out | left_out)
         is_accurate = guard.error < 10 ** (-step.enough_db(context, self._meter) / 10)
         idle = doubtful == {} or is_accurate or self._wins_second_chance(step)
-        if guard.attempt(step.name, lambda state: state if idle else step.run(state, context)):
+        if guard.attempt(step.name, lambda state: state if idle else _run(step, state, context)):
             self._context, self.splits, self._waiting = context, splits, None
         elif step.second_chance is not None and guard.rejected is not None:
             self._waiting = step.second_chance, guard.rejected

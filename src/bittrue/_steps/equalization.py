@@ -12,7 +12,7 @@ from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB
 from bittrue._graph.access import name_of
 from bittrue._graph.clamps import clamp_limits
 from bittrue._graph.equalization_groups import EqualizationGroup, find_equalization_groups
-from bittrue._graph.layers import Layer
+from bittrue._graph.layers import Layer, all_layers
 from bittrue._numerics.balance import NoiseSource, balance, total_noise
 from bittrue._plan.placement import preset_qparams
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
@@ -21,6 +21,7 @@ from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.importance import Importance
 from bittrue._steps.step import SecondChance, Step
+from bittrue._steps.tying import twin_layers
 from bittrue._steps.weights import input_variances
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
@@ -96,7 +97,8 @@ def _is_for_smoothing(group: EqualizationGroup, plan: Plan) -> bool:
 
 
 def adjustable_groups(model: ir.Model, plan: Plan) -> list[EqualizationGroup]:
-    return find_equalization_groups(model, plan.chooses_weights)
+    tied = {layer.name for twins in twin_layers(all_layers(model), plan) for layer in twins}
+    return find_equalization_groups(model, lambda layer: plan.chooses_weights(layer) and layer.name not in tied)
 
 
 def is_usable(group: EqualizationGroup, plan: Plan, context: Context) -> bool:

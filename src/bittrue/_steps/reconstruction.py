@@ -19,4 +19,6 @@ def _reconstruct(state: State, context: Context) -> State:
     return reconstruct_blocks(state, context)
 
 
-STEP = Step("reconstruction", "Reconstructing blocks", _reconstruct, ("max",), check=_check_device)
+STEP = Step(
+    "reconstruction", "Reconstructing blocks", _reconstruct, ("max",), check=_check_device, keeps_time_budget=True
+)

@@ -29,7 +29,10 @@ class Step:
     # Names calibration rows to do without, with the reason, before the guard's samples are drawn. `run` then gets
     # a context without them, and so do the later steps if the guard keeps its result.
     screen: Callable[[ir.Model, Splits, Context], tuple[dict[int, str], Splits]] | None = None
+    # Gives the state that the effort starts from, before its plan is fitted, and the samples that this needs.
+    start: Callable[[State, Splits, Context], tuple[State, Splits]] = lambda state, splits, context: (state, splits)
     second_chance: "SecondChance | None" = None
+    keeps_time_budget: bool = False  # the budget is then for this step alone, which spreads it over its work
     once_per_search: bool = False  # `tune` runs it for the start that all trials share, and not again
 
     def is_chosen(self, recipe: Recipe, effort: str) -> bool:

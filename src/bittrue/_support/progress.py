@@ -1,17 +1,22 @@
 """Progress bars on standard error."""
 
+import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
+from bittrue._support.deadline import check_time
+
 _Item = TypeVar("_Item")
 
 _QUIET_SECONDS = 1.0  # a log names only the stages that last longer
+_TELLING_SECONDS = 15.0  # between a log's lines about one loop
 
 
 class Progress:
-    """A terminal shows a line for each stage and each loop inside it. A log gets each title once."""
+    """A terminal shows a line for each stage and each loop inside it. A log gets titles, and the time left."""
 
     def __init__(self, enabled: bool = False) -> None:
         self.enabled = enabled
@@ -19,9 +24,19 @@ class Progress:
         self._logged: str | None = None
 
     def track(self, items: Iterable[_Item], title: str, total: int) -> Iterator[_Item]:
+        started = told = time.perf_counter()
         with self._task(title, total) as task:
-            for item in items:
+            for done, item in enumerate(items, start=1):
                 yield item
+                check_time()
+                if (
+                    task is None
+                    and self.enabled
+                    and done < total
+                    and (now := time.perf_counter()) > told + _TELLING_SECONDS
+                ):
+                    left, told = (now - started) * (total - done) / done, now
+                    print(f"{title}: {done} of {total}, about {left:.0f} s left", file=sys.stderr, flush=True)
                 if task is not None and self._bars is not None:
                     self._bars.advance(task)
 

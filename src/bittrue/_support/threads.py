@@ -11,6 +11,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from bittrue._support.deadline import check_time
+
 _Arguments = ParamSpec("_Arguments")
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
@@ -46,6 +48,7 @@ def parallel_map(function: Callable[[_Item], _Value], items: Iterable[_Item]) ->
     with _blas().limit(limits=1), ThreadPoolExecutor(workers) as pool:
         try:
             for item in items:
+                check_time()
                 pending.append(pool.submit(function, item))
                 if len(pending) >= 2 * workers:
                     yield pending.popleft().result()

@@ -1,6 +1,7 @@
 """Load, time and audit a file on ONNX Runtime."""
 
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -8,13 +9,17 @@ import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Portability, Runnable
 from bittrue._backends.onnx_backend import OnnxBackend, as_runnable, open_unfused
+from bittrue._backends.onnxruntime.attention import fuse_attention
 from bittrue._backends.onnxruntime.audit import audit
 from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
+from bittrue._backends.onnxruntime.float_kernels import with_whole_operators
 from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Session, runtime_name
+from bittrue._graph.quantizers import Quantizer
 from bittrue._plan.plan import State
+from bittrue._plan.recipe import Recipe
 from bittrue._readers.models import read_model
 from bittrue._readers.source import SourceModel
 from bittrue._support.threads import meanwhile
@@ -24,6 +29,15 @@ class OnnxRuntime(OnnxBackend):
     target = TARGET
     dialect = OnnxRuntimeLowering
     optimization = "all"
+
+    def prepare(
+        self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
+    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+        return with_whole_operators(model), {}
+
+    def lower_for_file(self, state: State) -> ir.Model:
+        fuse_attention(state, lowered := self.lower(state))
+        return lowered
 
     def deploy(self, state: State, path: Path) -> Deployment:
         return _deployed(path)

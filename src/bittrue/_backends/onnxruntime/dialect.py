@@ -1,20 +1,26 @@
 """QDQ in the patterns that ONNX Runtime fuses, and its own operators where QDQ has no fast kernel."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._backends.onnxruntime.lookups import look_up_in_head, tied_heads
 from bittrue._backends.onnxruntime.prequantized import unsign_saturating_weights
 from bittrue._backends.onnxruntime.products import block_product, dynamic_product, packed_blocks
 from bittrue._graph.access import name_of, sole_reader
 from bittrue._graph.layers import as_layer, weight_values
 from bittrue._graph.traits import Kind, is_op, kind_of
-from bittrue._plan.plan import Mode, Placement
+from bittrue._plan.plan import Mode, Placement, State
 from bittrue._writers.qdq import Lowering
 
 
 class OnnxRuntimeLowering(Lowering):
+    def __init__(self, state: State, watched: Sequence[str] = ()) -> None:
+        self._tied_heads = tied_heads(state)
+        super().__init__(state, watched)
+
     def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:
         if placement.padding:
             self._read_padded(node, placement.padding)
@@ -32,7 +38,16 @@ class OnnxRuntimeLowering(Lowering):
 
     def _store_weight(self, node: ir.Node, index: int) -> None:
         name = name_of(node.inputs[index] or node)
-        if self._plan.specs[name].format.block:
+        if node.name in self._tied_heads:
+            head, factors = self._tied_heads[name_of(node)]
+            qparams = self._plan.specs[name := name_of(head.weight)].fitted
+            codes = (
+                self._blocks(name)
+                if qparams.format.block
+                else self._stored_codes(node, name, np.dtype(qparams.format.dtype))
+            )
+            look_up_in_head(self._editor, node, head, codes, qparams, factors)
+        elif self._plan.specs[name].format.block:
             self._multiply_blocks(node, name)
         else:
             super()._store_weight(node, index)
@@ -60,15 +75,19 @@ class OnnxRuntimeLowering(Lowering):
         first, self._scales[name] = dynamic_product(self._editor, layer, weights, qparams, by_row=placement.by_row)
         self.nodes[layer.name] = first
 
+    def _blocks(self, name: str) -> ir.Value:
+        if name not in self._stored:
+            self._packers[name] = partial(packed_blocks, self._plan.specs[name].format)
+            self._stored[name] = self._editor.constant(f"{name}_q", self._integers(name))
+        return self._stored[name]
+
     def _multiply_blocks(self, node: ir.Node, name: str) -> None:
         layer = as_layer(node)
         assert layer is not None
-        self._packers[name] = partial(packed_blocks, self._plan.specs[name].format)
-        self._stored[name] = self._editor.constant(f"{name}_q", self._integers(name))
         block_product(
             self._editor,
             layer,
-            self._stored[name],
+            self._blocks(name),
             self._plan.specs[name].fitted,
             dynamic=self._plan.mode(layer.name) is Mode.DYNAMIC,
         )

@@ -5,11 +5,12 @@ import onnx_ir as ir
 
 from bittrue._graph.access import attribute, input_at
 from bittrue._graph.editing import Editor, become
+from bittrue._graph.fused_operators import RUNTIME_DOMAIN
 from bittrue._graph.layers import Layer
 from bittrue._numerics.formats import Format, QParams
 from bittrue._support.arrays import Array
 
-_RUNTIME_DOMAIN = "com.microsoft"
+_LOWEST_RESULTS = {"Relu": 0.0, "Gelu": -0.17}  # the peak of their rows needs no pass for absolute values
 _SMALLEST_ROW_PEAK = 1e-20  # so that a row of zeros is not divided by zero
 _IN_INTEGER = 4  # the kernel then scales each block of its input to 8 bits, and is up to three times as fast
 
@@ -29,10 +30,13 @@ def dynamic_product(
 
     first = None
     if by_row:  # the kernel has one range for all rows, so each is brought to the same one
-        sizes = add("Abs", "sizes", source)
+        lowest = _LOWEST_RESULTS.get(maker.op_type) if (maker := source.producer()) and not maker.domain else None
+        sizes = add("Abs", "sizes", source) if lowest is None else source
         peaks = add("ReduceMax", "peaks", sizes, number("axis", np.array([-1])))
-        peaks = add("Max", "row_scale", peaks, number("floor", np.array(_SMALLEST_ROW_PEAK, np.float32)))
-        first, source = sizes.producer(), add("Mul", "levelled", source, add("Reciprocal", "row_gain", peaks))
+        first = (sizes if lowest is None else peaks).producer()
+        floor = np.array(max(-(lowest or 0), _SMALLEST_ROW_PEAK), np.float32)
+        peaks = add("Max", "row_scale", peaks, number("floor", floor))
+        source = add("Mul", "levelled", source, add("Reciprocal", "row_gain", peaks))
     measure = ir.node("DynamicQuantizeLinear", [source], num_outputs=3, name=editor.node_names.fresh(f"{name}_range"))
     for value, what in zip(measure.outputs, ("q", "scale", "zero_point"), strict=True):
         value.name = editor.value_names.fresh(f"{name}_input_{what}")
@@ -74,6 +78,6 @@ def block_product(editor: Editor, layer: Layer, weights: ir.Value, qparams: QPar
     sizes = {"K": layer.input_channels, "N": layer.output_channels, "bits": form.bits, "block_size": form.block or 0}
     sizes |= {"accuracy_level": _IN_INTEGER} if dynamic or form.bits == 8 else {}
     become(node, "MatMulNBits", layer.input, weights, scales, *([] if bias is None else [None, None, bias]))
-    node.domain, editor.model.opset_imports[_RUNTIME_DOMAIN] = _RUNTIME_DOMAIN, 1
+    node.domain, editor.model.opset_imports[RUNTIME_DOMAIN] = RUNTIME_DOMAIN, 1
     for name, size in sizes.items():
         node.attributes.add(ir.AttrInt64(name, size))

@@ -29,7 +29,12 @@ _OWN = {
         FORMATS,
         float,
     ),
-    "time_budget": option("SECONDS", "For --effort max: how long it may train.", FORMATS, float),
+    "time_budget": option(
+        "SECONDS",
+        "Give up the steps that would run past this time. For --effort max: how long it may train.",
+        FORMATS,
+        float,
+    ),
     "device": option("NAME", "For --effort max: the PyTorch device to train on, such as cuda.", FORMATS),
 }
 

@@ -1,0 +1,54 @@
+"""Give a range for each token to those dynamic products where one for all tokens loses more than that costs."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._calibration.rows import draw_rows
+from bittrue._graph.access import name_of
+from bittrue._graph.layers import Layer
+from bittrue._numerics.formats import Format, fit_qparams
+from bittrue._plan.plan import Mode, State
+from bittrue._steps.context import Context
+from bittrue._steps.dynamic import VARYING, first_dynamic_layers, row_noises
+from bittrue._steps.step import Step
+
+# The recipe's SQNR is for square layers of this width, which a range for each token slows by a third.
+_REFERENCE_WIDTH = 384
+
+
+def range_by_token(state: State, context: Context) -> State:
+    assert context.calibration is not None
+    plan, readers = state.plan, defaultdict[str, list[Layer]](list)
+    for layer in state.quantized_layers():
+        if plan.mode(layer.name) is Mode.DYNAMIC and name_of(layer.weight) in plan.fallbacks:
+            readers[name_of(layer.input)] += [] if plan.nodes[layer.name].by_row else [layer]
+    names = [name for name, layers in readers.items() if layers]
+    tolerable, chosen = 10 ** (-context.recipe.steps.per_token.sqnr / 10), []
+    for name, rows in draw_rows(state.model, names, context.calibration, only_tokens=True).items() if names else ():
+        # The rows of many samples share one range here, as they will in a batch.
+        shared, own = row_noises(rows, fit_qparams(Format(symmetric=False), rows.min(), rows.max()))
+        if shared - own > tolerable * _relative_cost(readers[name]):
+            chosen.append(name)
+    if not chosen:
+        return state
+    nodes = {one.name: replace(plan.nodes[one.name], by_row=True) for name in chosen for one in readers[name]}
+    fallbacks = {**plan.fallbacks, **dict.fromkeys(chosen, VARYING)}
+    return replace(state, plan=replace(plan, nodes={**plan.nodes, **nodes}, fallbacks=fallbacks))
+
+
+def _relative_cost(layers: list[Layer]) -> float:
+    """Scaling the rows takes time by the sizes of input and output, and the product by their product."""
+    inputs, outputs = layers[0].input_channels, sum(layer.output_channels for layer in layers)
+    return float(np.square(_REFERENCE_WIDTH * (inputs + outputs) / (2 * inputs * outputs)))
+
+
+def _applies(model: ir.Model, context: Context) -> bool:
+    return bool(first_dynamic_layers(model, context))
+
+
+STEP = Step(
+    "per_token", "Choosing ranges for each token", range_by_token, ("standard", "max"), _applies, once_per_search=True
+)
