@@ -154,7 +154,7 @@ def test_the_page_sorts_its_table_in_a_browser_and_runs_no_name(cli, project):
     arguments = ["model.onnx", "--data", "data.npz", "--eval", "data.npz", "--max-drop", "45dB", "--max-trials", 2]
     assert cli("tune", *arguments, "--report", "page.html", "-o", "q.onnx").status in (0, 3)
     page = (project / "page.html").read_text()
-    assert not re.search("https?:|src=", page)
+    assert not re.search("https?:|src=(?!.data:)", page)
     clicks = """<script>document.querySelectorAll("#layers th button")[5].click();
         document.body.dataset.seen = ["verdict", "advice", "along", "histograms", "stages", "trials"]
             .every(id => document.getElementById(id).getBoundingClientRect().height > 10);</script>"""

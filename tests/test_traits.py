@@ -20,7 +20,16 @@ MAY_NAME_OPERATORS = {
     "family files": ["_integer/ops", "_graph/clamps.py", "_differentiable/ops.py", "_differentiable/spatial.py"],
     "pattern rewrites": [
         f"_graph/{name}.py"
-        for name in ("constants", "device_form", "fused_operators", "opsets", "rescaling", "rewrites", "static")
+        for name in (
+            "constants",
+            "device_form",
+            "fused_operators",
+            "opsets",
+            "random_ops",
+            "rescaling",
+            "rewrites",
+            "static",
+        )
     ],
     "an option whose values are operators": ["torch/_preparation.py"],
 }

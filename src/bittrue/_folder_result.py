@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from bittrue._evaluation.verdict import GRADES
 from bittrue._folders.folder import ModelFolder
 from bittrue._folders.writing import MARK, replacing_folder
 from bittrue._reports.summary import Summary
@@ -55,5 +56,6 @@ def require_one_model(folder: ModelFolder, path: Path) -> None:
         )
 
 
-def _standing(summary: Summary) -> float:
-    return min((output.sqnr_db for output in summary.outputs.values()), default=float("-inf"))
+def _standing(summary: Summary) -> tuple[int, float]:
+    lowest = min((output.sqnr_db for output in summary.outputs.values()), default=float("-inf"))
+    return -GRADES.index(summary.verdict), lowest

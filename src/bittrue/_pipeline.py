@@ -1,18 +1,23 @@
 """One run from end to end: canonicalize, run an effort's steps, write, verify."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
 from bittrue._backends.registry import find_backend, native_backend
+from bittrue._backends.weight_share import integer_weight_share
 from bittrue._data.samples import Samples
 from bittrue._data.splits import Splits, split_samples
 from bittrue._evaluation.equivalence import changed_outputs
-from bittrue._evaluation.verification import verify
+from bittrue._evaluation.judging import Brief
+from bittrue._evaluation.preprocessing_check import unlike_training
+from bittrue._evaluation.verdict import Finding
+from bittrue._evaluation.verification import Verification, verify
 from bittrue._execution.session import Runner
 from bittrue._execution.streams import with_float_state
 from bittrue._graph.canonical import canonicalize
@@ -22,9 +27,12 @@ from bittrue._plan.specs import Terms
 from bittrue._readers.source import SourceModel
 from bittrue._reports.outcome import Outcome, Written, summarize
 from bittrue._reports.summary import Summary
+from bittrue._reports.verdict import decisive_finding
 from bittrue._steps.context import Context
 from bittrue._steps.draft import UserStep
 from bittrue._steps.efforts import run_effort
+from bittrue._steps.registry import EFFORTS
+from bittrue._steps.remedies import Remedy, try_remedies
 from bittrue._support.arrays import Tensors
 from bittrue._support.progress import Progress
 from bittrue._support.threads import meanwhile
@@ -44,6 +52,7 @@ class Job:
     started: float
     executor: Executor | None = None
     deadline: float | None = None
+    tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
 
 
 def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
@@ -55,7 +64,13 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
             some = splits.calibration or splits.verification if splits else None
             model, terms = starting_point(source, job.recipe, job.backend, some)
             context = Context(
-                terms, splits.calibration if splits else None, progress, job.seed, job.executor, deadline=job.deadline
+                terms,
+                splits.calibration if splits else None,
+                progress,
+                job.seed,
+                job.executor,
+                deadline=job.deadline,
+                tasks=job.tasks,
             )
             with meanwhile(
                 lambda: {} if terms.quantizers else _changed_outputs(source, loading.result(), model, some)
@@ -63,7 +78,10 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
                 state, splits, stages = run_effort(State(model), splits, context, job.effort, job.own_steps)
         finally:
             reference = loading.result()  # if the model is invalid, the runtime says best why
-    return Outcome(source, terms, job.effort, splits, state, stages, checking.result()), reference
+    odd_samples = unlike_training(model, splits.verification) if splits and reference else None
+    return Outcome(
+        source, terms, job.effort, splits, state, stages, checking.result(), job.tasks, odd_samples
+    ), reference
 
 
 def split_job(job: Job, reference: Callable[[], Runner | None]) -> Splits | None:
@@ -91,16 +109,52 @@ def conclude(
     samples, backend = outcome.splits.verification if outcome.splits else None, find_backend(outcome.terms.target.name)
     if reference and samples:
         baseline = baseline or backend.open_baseline(outcome.source)
+    brief = Brief(outcome.source.model, outcome.tasks)
     with backend.build(outcome.state) as artifact:
         verification = (
-            verify(artifact.deploy(), reference, baseline or reference, samples, progress) if reference else None
+            verify(artifact.deploy(), reference, baseline or reference, samples, brief, progress) if reference else None
         )
         portability = artifact.portability()
+        share = integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
+    calibration = outcome.splits.calibration if outcome.splits else None
+    is_calibrated = calibration is not None and bool(outcome.terms.recipe.widest_activations)
+    finding = decisive_finding(verification, calibration_alike=is_calibrated and _are_alike(calibration))
+    remedies = _remedies(outcome, verification, finding, progress)
     written = Written(
-        artifact.bytes, verification, artifact.footprint(), backend.warnings + portability.warnings, portability
+        artifact.bytes,
+        verification,
+        artifact.footprint(),
+        backend.warnings + portability.warnings,
+        portability,
+        share,
+        finding,
+        remedies,
     )
     examples = [] if samples is None else backend.examples(outcome.state, samples)
     return summarize(outcome, written, time.perf_counter() - started), examples
+
+
+def _are_alike(samples: Samples | None) -> bool:
+    if samples is None or len(samples) < 2:
+        return False
+    batches = samples.batches()
+    first = next(batches).feeds
+    return len(samples) > len(next(samples.batches()).rows) and all(
+        np.array_equal(array, batch.feeds[name]) for batch in batches for name, array in first.items()
+    )
+
+
+def _remedies(
+    outcome: Outcome, verification: Verification | None, finding: Finding, progress: Progress
+) -> list[Remedy]:
+    """A model that was trained with its quantizers has no other formats to fall back on."""
+    splits, judgement = outcome.splits, verification.judgement if verification else None
+    is_open = finding.grade in ("degraded", "broken") and outcome.effort in EFFORTS and not outcome.odd_samples
+    if not is_open or finding.task is None or splits is None or judgement is None:
+        return []
+    context = Context(outcome.terms, splits.calibration, Progress(), 0)
+    with progress.stage("Trying wider formats"):
+        return try_remedies(outcome.state, context, finding.task, judgement.first, splits.verification)
 
 
 def _changed_outputs(

@@ -1,14 +1,19 @@
 """Compare a float model with a quantized one, from a result or from any tool's file."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from bittrue._api.inputs import DataOptions, finite_samples, loaded_result, open_inputs
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Kernels
 from bittrue._backends.registry import native_backend
+from bittrue._backends.weight_share import integer_weight_share
 from bittrue._data.inputs import model_inputs
 from bittrue._data.samples import Samples
+from bittrue._evaluation.judging import Brief
+from bittrue._evaluation.preprocessing_check import unlike_training
+from bittrue._evaluation.tasks.registry import TaskOption, read_task_option
 from bittrue._evaluation.verification import verify
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Runner
@@ -36,6 +41,7 @@ def compare(
     quantized: ModelSource | Result,
     data: Any,
     *,
+    task: TaskOption = None,
     progress: bool = False,
     **options: Unpack[DataOptions],
 ) -> Report:
@@ -44,18 +50,25 @@ def compare(
     Args:
         model: The float model.
         quantized: A result, a run file, or a QDQ or TFLite file that any tool wrote.
+        task: As for `quantize`.
     """
     opened, other = open_inputs(model, data, None, options), loaded_result(quantized)
     if opened.data is None:
         raise InputError("A comparison needs samples. Give some with --data.")
-    samples = finite_samples(opened.data)
+    samples, tasks = finite_samples(opened.data), read_task_option(task, opened.source.model)
     if isinstance(other, Result):
-        return compare_result(opened.source, other, samples, Progress(progress))
-    return _compare_file(opened.source, read_model(other), samples, Progress(progress))
+        return compare_result(opened.source, other, samples, Progress(progress), tasks)
+    return _compare_file(opened.source, read_model(other), samples, Progress(progress), tasks)
 
 
 def compare_result(
-    source: SourceModel, result: Result, samples: Samples, progress: Progress, *, own_verdict: bool = False
+    source: SourceModel,
+    result: Result,
+    samples: Samples,
+    progress: Progress,
+    tasks: Mapping[str, str],
+    *,
+    own_verdict: bool = False,
 ) -> Report:
     """With `own_verdict`, the page opens with the figures of the result's summary, not those of these samples."""
     backend, summary = result._backend, result.summary
@@ -67,7 +80,9 @@ def compare_result(
     samples = with_float_state(samples, reference, progress)
     errors = layer_errors(pair_state(result._state, backend), samples, dict, progress)
     with backend.build(result._state) as written:
-        verification = verify(written.deploy(), reference, reference, samples, progress)
+        verification = verify(
+            written.deploy(), reference, reference, samples, Brief(source.model, tasks), progress, keep_worst=True
+        )
     title = f"{summary.model} for {summary.target}"
     return comparison_report(
         title,
@@ -77,26 +92,39 @@ def compare_result(
         summary,
         integer_only=backend.target.integer_only,
         own_verdict=own_verdict,
+        odd_samples=None if own_verdict else unlike_training(canonicalize(source.model), samples),
     )
 
 
-def _compare_file(source: SourceModel, quantized: SourceModel, samples: Samples, progress: Progress) -> Report:
+def _compare_file(
+    source: SourceModel, quantized: SourceModel, samples: Samples, progress: Progress, tasks: Mapping[str, str]
+) -> Report:
     backend = native_backend(quantized)
     reference = _reference(source, backend)
     samples = with_float_state(samples, reference, progress)
     if not quantized.converted:
         open_user_model(quantized.loadable, quantized.name)  # if it is invalid, the runtime says best why
-    pairing = pair_graphs(canonicalize(source.model), canonicalize(quantized.model), backend.optimization)
+    canonical = canonicalize(source.model)
+    pairing = pair_graphs(canonical, canonicalize(quantized.model), backend.optimization)
     floats = Counter(pair.layer.node.op_type for pair in pairing.pairs if "float" in pair.format)
     planned = Kernels(len(pairing.pairs), len(pairing.pairs) - floats.total(), {}, dict(floats), 0)
     deployed = backend.deploy_file(quantized, planned)
     adapter = Adapter(source, quantized, reference.run(next(samples.batches()).feeds))
     errors = layer_errors(pairing, samples, adapter.feeds, progress)
-    stored = sum(pair.layer.weights.size for pair in pairing.pairs if not pair.format.startswith("float"))
-    size = Size(source.size, quantized.size, stored / max(sum(pair.layer.weights.size for pair in pairing.pairs), 1))
-    verification = verify(adapter.adapted(deployed), reference, reference, samples, progress)
+    size = Size(source.size, quantized.size, integer_weight_share(quantized.model))
+    verification = verify(
+        adapter.adapted(deployed), reference, reference, samples, Brief(source.model, tasks), progress, keep_worst=True
+    )
     title = f"{quantized.name} against {source.name}"
-    return comparison_report(title, errors, verification, size, None, integer_only=backend.target.integer_only)
+    return comparison_report(
+        title,
+        errors,
+        verification,
+        size,
+        None,
+        integer_only=backend.target.integer_only,
+        odd_samples=unlike_training(canonical, samples),
+    )
 
 
 def _reference(source: SourceModel, backend: Backend) -> Runner:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+import numpy as np
 import onnx_ir as ir
 
+from bittrue._data.annotations import Transcripts, holds_annotations
 from bittrue._data.first_sample import example_feeds, first_sample
 from bittrue._data.inputs import ModelInput, model_inputs
 from bittrue._data.labels import ClassesOption, LabelsOption, read_classes
@@ -27,7 +29,7 @@ from bittrue._support.errors import InputError, suggest
 from bittrue._support.files import StrPath
 from bittrue._support.progress import Progress
 
-_PREPROCESSING = ("size", "crop", "channels", "divisor", "offset", "mean", "std")
+_PREPROCESSING = ("size", "crop", "channels", "divisor", "offset", "mean", "std", "letterbox", "letterbox_align")
 
 
 class DataOptions(TypedDict, total=False):
@@ -44,6 +46,8 @@ class DataOptions(TypedDict, total=False):
     offset: float | None
     mean: NumbersOption
     std: NumbersOption
+    letterbox: int | None
+    letterbox_align: str | None
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,21 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
         return Opened(source, None, None, device)
     reader = sample_reader(model_inputs(source.model), [*map(name_of, source.model.graph.outputs)], options)
     _check_classes(list(reader.classes or ()), source)
-    return Opened(source, *_open_sources(reader, data, evaluation, options.get("labels")), device)
+    return Opened(source, *_open_sources(reader, data, evaluation, _labels(options, source)), device)
+
+
+def _labels(options: DataOptions, source: SourceModel) -> LabelsOption | Transcripts:
+    """A model that gives names, or scores for each frame, is labelled with texts."""
+    labels, outputs = options.get("labels"), source.model.graph.outputs
+    is_file = isinstance(labels, str | os.PathLike)
+    if labels is None or holds_annotations(labels) or (is_file and Path(str(labels)).suffix.lower() == ".npy"):
+        return labels
+    gives_names = any(value.dtype == ir.DataType.STRING for value in outputs) and options.get("classes") is None
+    has_frames = all(
+        value.shape is not None and len(value.shape) == 3 and 1 not in value.shape[1:] for value in outputs
+    )
+    is_text = is_file or np.asarray(labels).dtype.kind == "U"
+    return Transcripts(labels, options.get("classes")) if is_text and (gives_names or has_frames) else labels
 
 
 def _check_classes(names: list[str], source: SourceModel) -> None:
@@ -115,7 +133,7 @@ def _read_module(
 
 
 def _open_sources(
-    reader: SourceReader, data: Any, evaluation: Any, labels: LabelsOption
+    reader: SourceReader, data: Any, evaluation: Any, labels: LabelsOption | Transcripts
 ) -> tuple[Samples | None, Samples | None]:
     if evaluation is None:
         return open_samples(data, reader, "the data", labels, store=True), None

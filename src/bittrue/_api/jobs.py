@@ -7,6 +7,7 @@ from typing import Any
 from bittrue._api.compare import compare_result
 from bittrue._api.inputs import DataOptions, open_inputs
 from bittrue._backends.registry import find_backend
+from bittrue._evaluation.tasks.registry import TaskOption, read_task_option
 from bittrue._graph.traits import Trait, has
 from bittrue._pipeline import Job
 from bittrue._plan.recipe import Recipe, with_training_options
@@ -30,6 +31,7 @@ def open_job(
     report: StrPath | None,
     seed: int,
     progress: bool,
+    task: TaskOption = None,
 ) -> Job:
     started, backend = time.perf_counter(), find_backend(target)
     if effort not in EFFORTS:
@@ -48,7 +50,17 @@ def open_job(
         )
     recipe = with_training_options(recipe, None, recipe.steps.reconstruction.device or opened.device)
     return Job(
-        opened.source, opened.data, opened.evaluation, recipe, backend, effort, (), seed, Progress(progress), started
+        opened.source,
+        opened.data,
+        opened.evaluation,
+        recipe,
+        backend,
+        effort,
+        (),
+        seed,
+        Progress(progress),
+        started,
+        tasks=read_task_option(task, opened.source.model),
     )
 
 
@@ -56,5 +68,5 @@ def with_report(result: Result, job: Job, path: StrPath | None) -> Result:
     if path is not None and (samples := job.evaluation or job.data) is not None:
         samples = samples.without(row for row in samples.rows if samples.name(row) in result.summary.samples.left_out)
         some = samples.select(samples.rows[:: 1 if samples.links else -(-len(samples) // _REPORT_SAMPLES)])
-        compare_result(job.source, result, some, job.progress, own_verdict=True).save(path)
+        compare_result(job.source, result, some, job.progress, job.tasks, own_verdict=True).save(path)
     return result

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 from bittrue._api.folder import quantize_folder
 from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
+from bittrue._evaluation.tasks.registry import TaskOption
 from bittrue._folders.folder import names_folder, open_folder
 from bittrue._pipeline import conclude, run_steps
 from bittrue._plan.recipe import RecipeSource, read_recipe, with_training_options
@@ -37,6 +38,7 @@ def quantize(
     time_budget: float | None = None,
     device: str | None = None,
     eval: Any = None,
+    task: TaskOption = None,
     report: StrPath | None = None,
     executor: Executor | None = None,
     seed: int = 0,
@@ -63,14 +65,17 @@ def quantize(
         device: Where it trains: by default where the module is, or on the CPU.
         example: For a module, the arguments of one call, if the first sample does not show them.
         eval: Samples to verify on. Without them, an eighth of `data` is held out.
+        task: What the outputs are for, as `"detection"`, `"OUTPUT=NAME"`, a list of those or a dict. By default it is
+            recognised.
         state: For a streaming model, `{output: input}` or `"OUTPUT=INPUT"`. Samples are then frames in order.
-        labels: Class numbers or a label file, for `eval` if that is given and else for `data`.
+        labels: Classes, masks, texts, or a file or folder of labels, for `eval` if that is given and else for `data`.
         classes: Class names in the order of the model's outputs, or a file with one on each line.
         collate: Turns each item of an iterable into an array, a tuple or a dict of arrays.
         report: Also write an HTML report to this file.
         executor: A `concurrent.futures.Executor` to calibrate on. The result is the same.
         tokenizer: For text files: a folder with tokenizer.json, or a name to fetch from Hugging Face.
         size, crop, channels: How image files are resized, centre-cropped and coloured.
+        letterbox, letterbox_align: Keep their proportions and pad with this value, at `"center"` or `"top-left"`.
         divisor, offset, mean, std: Samples become `(x / divisor + offset - mean) / std`.
         seed: Decides which samples are held out.
         progress: Show progress bars on standard error.
@@ -91,7 +96,7 @@ def quantize(
         read_recipe(recipe).with_options(weights, activations, skip, min_qsnr), time_budget, device
     )
     job = replace(
-        open_job(model, data, eval, options, target, effort, stated, report, seed, progress),
+        open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task),
         own_steps=steps,
         executor=executor,
     )

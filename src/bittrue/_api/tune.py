@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
+from bittrue._evaluation.tasks.registry import TaskOption
 from bittrue._plan.recipe import RecipeSource, read_recipe
 from bittrue._readers.models import ModelSource
 from bittrue._reports.board import Board
@@ -52,6 +53,7 @@ def tune(
     activations: str | None = None,
     skip: str | Sequence[str] = (),
     recipe: RecipeSource | None = None,
+    task: TaskOption = None,
     report: StrPath | None = None,
     seed: int = 0,
     progress: bool = False,
@@ -88,7 +90,7 @@ def tune(
         require(module, extra, f"The strategy {strategy}")
     board = None if tensorboard is None else Board(Path(tensorboard))
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
-    job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress)
+    job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)
     judge = Metric.parse(metric, job.evaluation, higher_is_better=higher_is_better)
     if str(max_drop).lower().strip().endswith("db") and (judge.name != "sqnr" or judge.function):
         raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")

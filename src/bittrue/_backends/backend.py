@@ -12,7 +12,9 @@ from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable
 from bittrue._data.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
+from bittrue._graph.canonical import canonicalize
 from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.random_ops import draws_noise
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
@@ -44,7 +46,8 @@ class Backend(ABC):
         """The user's model, against which errors are taken. None if the runtime lacks one of its operators."""
         if unknown_nodes(source.model):
             return None
-        return open_user_model(source.loadable, source.name, "float" if source.rounds else "all")
+        loadable = canonicalize(source.model) if draws_noise(source.model) else source.loadable
+        return open_user_model(loadable, source.name, "float" if source.rounds else "all")
 
     def open_baseline(self, source: SourceModel) -> Runner | None:
         """The user's model for timing, where that is not the reference."""

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import onnx_ir as ir
+
 from bittrue._data.inputs import ModelInput
 from bittrue._execution.session import Runner
 from bittrue._support.arrays import Array, Tensors
@@ -65,6 +67,7 @@ class Artifact:
     deploy: Callable[[], Deployment]
     footprint: Callable[[], Footprint | None] = lambda: None
     portability: Callable[[], Portability] = Portability
+    graph: Callable[[], ir.Model] | None = None  # reads an ONNX file back
 
 
 @dataclass(frozen=True)

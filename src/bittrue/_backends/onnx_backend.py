@@ -14,6 +14,7 @@ from bittrue._data.inputs import model_inputs
 from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.session import Runner, Session
 from bittrue._graph.access import name_of
+from bittrue._graph.random_ops import draws_noise, with_fixed_noise
 from bittrue._graph.serial import is_huge
 from bittrue._plan.plan import State
 from bittrue._readers.onnx_file import read_onnx
@@ -35,7 +36,12 @@ class OnnxBackend(Backend):
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
             self.export(state, (), path := Path(folder, "model.onnx"))
             size = sum(file.stat().st_size for file in path.parent.iterdir())
-            yield Artifact(size, lambda: self.deploy(state, path), portability=lambda: self.portability(path))
+            yield Artifact(
+                size,
+                lambda: self.deploy(state, _comparable(state, path)),
+                portability=lambda: self.portability(path),
+                graph=lambda: read_onnx(path).model,
+            )
 
     def check_export(self, path: Path, protected: Sequence[Path]) -> None:
         check_output(_weights_file(path), (), protected)
@@ -48,8 +54,18 @@ class OnnxBackend(Backend):
         return self.lower(state)
 
     def runnable(self, state: State) -> Runnable:
-        with self.build(state) as written:
-            return as_runnable(state.model, written.deploy().runner)
+        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
+            self.export(state, (), path := Path(folder, "model.onnx"))
+            return as_runnable(state.model, self.deploy(state, path).runner)
+
+
+def _comparable(state: State, path: Path) -> Path:
+    """The file; or if it draws random numbers, a copy that draws the same ones as the float model."""
+    if not draws_noise(state.model):
+        return path
+    copy = path.with_name("fixed-noise.onnx")
+    write_onnx(with_fixed_noise(read_onnx(path).model), copy, side_file=is_huge(state.model))
+    return copy
 
 
 def as_runnable(model: ir.Model, runner: Runner) -> Runnable:

@@ -14,7 +14,7 @@ from typer import Argument, Option
 from bittrue._cli.printing import Printer
 
 # The panels of --help.
-FORMATS = "Quantization"
+FORMATS, _VERDICT = "Quantization", "Verdict"
 _READING, _PREPROCESSING, _LABELS, _PRINTING = "Samples", "Preprocessing, applied in this order", "Labels", "Printing"
 
 
@@ -97,6 +97,12 @@ READING = {
         "N|HxW", "Resize images; by default to the model's size. With --crop, N is the shorter side.", _PREPROCESSING
     ),
     "crop": option("N|HxW", "Centre-crop images to this size.", _PREPROCESSING),
+    "letterbox": option(
+        "FILL", "Keep an image's proportions, and pad it with this pixel value, such as 114.", _PREPROCESSING, int
+    ),
+    "letterbox_align": option(
+        "center|top-left", "Where the image lies in the padding. The default is center.", _PREPROCESSING
+    ),
     "channels": option(
         "rgb|bgr|gray", "Channel order of images. The default is rgb, or gray for one channel.", _PREPROCESSING
     ),
@@ -107,9 +113,25 @@ READING = {
 }
 LABELS = {
     "labels": option(
-        "FILE", "True classes, to measure accuracy: a .npy, or lines of LABEL or FILE,LABEL.", _LABELS, Path
+        "PATH",
+        "The truth, to score both models: a .npy, or lines of LABEL or FILE,LABEL; a COCO .json; or a folder of YOLO "
+        ".txt files or of masks.",
+        _LABELS,
+        Path,
     ),
     "classes": option("FILE", "Class names in the order of the model's outputs, one on each line.", _LABELS, Path),
+}
+JUDGING = {
+    "task": option(
+        "[OUTPUT=]NAME",
+        "What the outputs are for, if Bittrue does not see it: classification, detection, segmentation, keypoints, "
+        "embedding, language, transcription, audio, image or regression. Repeatable.",
+        _VERDICT,
+        list[str],
+    ),
+    "strict": switch(
+        "--strict", "Exit with 3 unless the verdict is good. The files are written all the same.", _VERDICT
+    ),
 }
 _EVERY_COMMAND = {
     "as_json": switch("--json", "Print the result as one JSON object.", _PRINTING),

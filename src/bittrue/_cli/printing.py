@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import typer
+
 from bittrue._reports.text import printable
 
 GOAL_MISSED = 3  # the exit status of a command that wrote its model, but missed what was asked
@@ -24,6 +26,13 @@ class Printer:
 
     def warn(self, message: str) -> None:
         complain("warning", message)
+
+
+def exit_unless_good(verdict: str) -> None:
+    """For --strict."""
+    if verdict != "good":
+        complain("error", f"The verdict is {verdict}, and --strict asks for good.")
+        raise typer.Exit(GOAL_MISSED)
 
 
 def complain(kind: str, message: str) -> None:

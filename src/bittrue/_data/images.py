@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from bittrue._data.columns import Column
+from bittrue._data.geometry import letterbox, placement
 from bittrue._data.inputs import ModelInput
-from bittrue._data.preprocessing import Preprocessing, resize_image
+from bittrue._data.preprocessing import Preprocessing
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError, one_line
 
@@ -28,7 +29,7 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
     mode = "L" if order == "gray" else "RGBA" if colours == 4 else "RGB"
 
     def read(index: int) -> Array:
-        pixels = np.asarray(resize_image(_decode(paths[index], mode), area, options, paths[index]))
+        pixels = np.asarray(_fitted(_decode(paths[index], mode), area, options, paths[index]))
         pixels = pixels.reshape(*pixels.shape[:2], -1)
         if order == "bgr":
             pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]]
@@ -45,6 +46,18 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
         return sample
 
     return Column(len(paths), read, lambda index: str(paths[index]), images=True, decodes=True)
+
+
+def _fitted(image: Image.Image, area: Sequence[int | None], options: Preprocessing, path: Path) -> Image.Image:
+    if options.letterbox is not None:
+        return letterbox(image, area, options)
+    height, width, top, left, kept = placement(image.height, image.width, area, options)
+    if kept[0] > height or kept[1] > width:
+        raise InputError(
+            f"The image {path} is {height}x{width}, too small for a crop of {kept[0]}x{kept[1]}. "
+            "Give a size of at least the crop."
+        )
+    return image.resize((width, height), Image.Resampling.BILINEAR).crop((-left, -top, kept[1] - left, kept[0] - top))
 
 
 def _decode(path: Path, mode: str) -> Image.Image:

@@ -46,6 +46,22 @@ def as_labels(values: Any, classes: dict[str, int] | None, where: str) -> Array 
     return np.asarray(rows.argmax(axis=1)) if one_hot else None
 
 
+def as_targets(values: Any, classes: dict[str, int] | None, where: str) -> Array | None:
+    """Class indices; or else a zero or a one for each of several labels; or masks of class numbers."""
+    if (labels := as_labels(values, classes, where)) is not None or (
+        array := np.asarray(values)
+    ).dtype.kind not in "iufb":
+        return labels
+    if array.ndim == 2 and array.size and np.isin(array, (0, 1)).all():
+        return array.astype(bool)
+    is_mask = array.ndim == 3 or (array.ndim == 4 and 1 in (array.shape[1], array.shape[3]))
+    return array if is_mask and array.size and (array.dtype.kind != "f" or not (array % 1).any()) else None
+
+
+def are_classes(labels: Array | None) -> bool:
+    return labels is not None and labels.ndim == 1 and labels.dtype.kind == "i"
+
+
 def folder_labels(files: Sequence[Path], classes: dict[str, int] | None) -> Array | None:
     """Labels from the folders that hold the files: by `classes`, by number, or else in alphabetical order."""
     names = [file.parent.name for file in files]
@@ -62,10 +78,10 @@ def folder_labels(files: Sequence[Path], classes: dict[str, int] | None) -> Arra
 def given_labels(option: LabelsOption, files: Sequence[Path], count: int, classes: dict[str, int] | None) -> Array:
     where, labels = "the labels", None
     if not isinstance(option, str | os.PathLike):
-        labels = as_labels(option, classes, where)
+        labels = as_targets(option, classes, where)
     elif (path := Path(option)).suffix.lower() == ".npy":
         where = str(path)
-        labels = as_labels(open_npy(path), classes, where)
+        labels = as_targets(open_npy(path), classes, where)
     else:
         where = str(path)
         labels = label_indices(_read_label_file(path, files, count), classes, where)

@@ -3,12 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image
 
 from bittrue._data.inputs import ModelInput
 from bittrue._support import limits
@@ -19,11 +17,12 @@ SizeOption = int | str | Sequence[int] | None
 NumbersOption = float | str | Sequence[float] | None
 
 _CHANNEL_ORDERS = ("rgb", "bgr", "gray")
+_ALIGNMENTS = ("center", "top-left")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """None means not given. `size`, `crop` and `channels` are for image files only."""
+    """None means not given. `size`, `crop`, `letterbox` and `channels` are for image files only."""
 
     size: tuple[int, ...] | None = None
     crop: tuple[int, ...] | None = None
@@ -32,6 +31,9 @@ class Preprocessing:
     offset: float | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    # Not in the repr, from which a tuning history that began without them has its digest.
+    letterbox: int | None = field(default=None, repr=False)
+    letterbox_align: str | None = field(default=None, repr=False)
 
     @classmethod
     def parse(
@@ -43,6 +45,8 @@ class Preprocessing:
         offset: float | None = None,
         mean: NumbersOption = None,
         std: NumbersOption = None,
+        letterbox: float | None = None,
+        letterbox_align: str | None = None,
     ) -> Self:
         if channels is not None and channels.lower() not in _CHANNEL_ORDERS:
             raise InputError(f"channels cannot be {channels!r}. {suggest(channels, _CHANNEL_ORDERS)}")
@@ -58,6 +62,7 @@ class Preprocessing:
             offsets[0] if offsets else None,
             _numbers(mean, "mean"),
             deviations,
+            *_letterbox(letterbox, letterbox_align, crop),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -83,29 +88,19 @@ class Preprocessing:
         return values
 
 
-def resize_image(image: Image.Image, area: Sequence[int | None], options: Preprocessing, path: Path) -> Image.Image:
-    """`area` is the height and width of the model's input, which serve if neither size nor crop is given."""
-    size, crop = options.size, options.crop
-    height, width = image.height, image.width
-    if size is not None and len(size) == 1 and crop is not None:
-        shorter = min(height, width)
-        height, width = height * size[0] // shorter, width * size[0] // shorter
-    elif size is not None:
-        height, width = size[0], size[-1]
-    elif crop is None and area:
-        # Where the model fixes only one side, the other follows the image's proportions.
-        ratio = area[0] / height if area[0] else area[1] / width if area[1] else 1
-        height, width = area[0] or max(1, round(height * ratio)), area[1] or max(1, round(width * ratio))
-    image = image.resize((width, height), Image.Resampling.BILINEAR)
-    if crop is None:
-        return image
-    if crop[0] > height or crop[-1] > width:
-        raise InputError(
-            f"The image {path} is {height}x{width}, too small for a crop of {crop[0]}x{crop[-1]}. "
-            "Give a size of at least the crop."
-        )
-    top, left = (height - crop[0]) // 2, (width - crop[-1]) // 2
-    return image.crop((left, top, left + crop[-1], top + crop[0]))
+def _letterbox(fill: float | None, align: str | None, crop: SizeOption) -> tuple[int | None, str | None]:
+    if fill is None:
+        if align is not None:
+            raise InputError("letterbox-align needs a letterbox. Give its pixel value, as in --letterbox 114.")
+        return None, None
+    if isinstance(fill, bool) or fill not in range(256):
+        raise InputError(f"letterbox cannot be {fill!r}. Give a pixel value from 0 to 255, such as 114.")
+    if crop is not None:
+        raise InputError("A letterbox keeps the whole image, and a crop does not. Give one of them.")
+    name = align and align.lower().replace("centre", "center").replace("_", "-")
+    if name not in (None, *_ALIGNMENTS):
+        raise InputError(f"letterbox-align cannot be {align!r}. {suggest(str(align), _ALIGNMENTS)}")
+    return int(fill), name
 
 
 def _along_channels(numbers: tuple[float, ...], name: str, batch: Array, model_input: ModelInput) -> Array:

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from bittrue._data.annotations import Transcripts, holds_annotations, read_annotations
 from bittrue._data.columns import Column
 from bittrue._data.fitting import Fitter, batches_to_fill, fill_batch
 from bittrue._data.inputs import ModelInput
@@ -168,7 +170,7 @@ def open_samples(
     source: Any,
     reader: SourceReader,
     where: str,
-    labels: LabelsOption = None,
+    labels: LabelsOption | Transcripts = None,
     defaults: Mapping[str, Column] | None = None,
     *,
     store: bool = False,
@@ -190,7 +192,11 @@ def open_samples(
         found = " and ".join(f"{length} for {name!r}" for name, length in lengths.items())
         raise InputError(f"The inputs have unequal numbers of samples in {where}: {found}. Give each the same.")
     count = next(iter(lengths.values()), 1)
-    if labels is not None:
+    if isinstance(labels, Transcripts):
+        table.labels = labels.read(table.files, count)
+    elif holds_annotations(labels):
+        table.labels = read_annotations(Path(str(labels)), table.files, reader.preprocessing)
+    elif labels is not None:
         table.labels = given_labels(labels, table.files, count, reader.classes)
     elif table.labels is not None and len(table.labels) != count:
         raise InputError(f"There are {count} samples but {len(table.labels)} labels in {where}. Give one for each.")

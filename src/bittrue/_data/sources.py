@@ -15,7 +15,7 @@ from bittrue._data.decoding import MEDIA_SUFFIXES, media_table
 from bittrue._data.finding import find_files
 from bittrue._data.inputs import ModelInput, with_caches
 from bittrue._data.iterables import spool_items
-from bittrue._data.labels import as_labels, folder_labels
+from bittrue._data.labels import as_targets, folder_labels
 from bittrue._data.preprocessing import Preprocessing
 from bittrue._data.tables import Rows, Table, array_column, label_key, match_arrays, to_array
 from bittrue._data.text import TEXT_SUFFIXES, text_table
@@ -125,7 +125,7 @@ class SourceReader:
             if (key := keys.get(model_input.name)) is not None:
                 table.columns[model_input.name] = array_column(arrays[key], model_input, f"{key!r} in {where}")
         if (key := label_key(arrays, keys)) is not None:
-            table.labels = as_labels(arrays[key], self.classes, where)
+            table.labels = as_targets(arrays[key], self.classes, where)
         return table
 
     def _from_files(self, sources: list[Any], inputs: Sequence[ModelInput]) -> Table:

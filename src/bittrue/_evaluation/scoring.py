@@ -28,6 +28,15 @@ class Metric:
     high: float
     beside: dict[str, float] = field(default_factory=dict)
 
+    def text(self) -> str:
+        value, low, high = (metric_text(self.name, one) for one in (self.value, self.low, self.high))
+        beside = "".join(f", {name.replace('_', ' ')} {figure:.3f}" for name, figure in self.beside.items())
+        return f"{self.name} {value} ({low} to {high}){beside}"
+
+
+def metric_text(name: str, value: float) -> str:
+    return f"{value:.1f}" if name.endswith("_db") else f"{value:.4f}" if name == "cosine" else f"{value:.3f}"
+
 
 @dataclass(frozen=True)
 class Scored:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from bittrue._graph import serial
 from bittrue._graph.access import all_nodes, name_of, reads, subgraphs
+from bittrue._graph.random_ops import with_fixed_noise
 from bittrue._support.arrays import Array
 from bittrue._support.errors import one_line
 from bittrue._support.threads import first_call_alone
@@ -62,7 +63,7 @@ class Session:
         *,
         frugal: bool = False,
     ) -> None:
-        """A `frugal` session gives its working memory back after each run."""
+        """A graph gets fixed noise, and a file runs as it is. A `frugal` session frees its memory after each run."""
         ort = runtime()
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.logid = 1, OWN_LOG_ID
@@ -78,6 +79,7 @@ class Session:
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", side_file)
 
         source: str | bytes
+        model = model if isinstance(model, Path) else with_fixed_noise(model)
         if isinstance(model, Path):
             source = str(model)
         elif serial.constant_bytes(model) <= _IN_MEMORY_BYTES:

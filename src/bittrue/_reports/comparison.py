@@ -10,8 +10,9 @@ from bittrue._numerics.metrics import Energy
 from bittrue._reports import figures, warnings
 from bittrue._reports.page import Page
 from bittrue._reports.report import Report
-from bittrue._reports.summary import Size, Summary
+from bittrue._reports.summary import OutputQuality, Size, Summary, verified_text
 from bittrue._reports.tables import Column, Table
+from bittrue._reports.verdict import Verdict, decisive_finding, verdict_of, works_in_float
 from bittrue._support.errors import counted, listing
 
 _DOMINANT_SHARE = 0.25
@@ -38,13 +39,14 @@ def comparison_report(
     *,
     integer_only: bool,
     own_verdict: bool = False,
+    odd_samples: str | None = None,
 ) -> Report:
     """`summary` adds the stages and trials of a run to the page."""
     comparison = verification.comparison
     assert comparison is not None
     rows = sorted(_rows(errors), key=lambda row: (-(row["own_nsr"] or 0), row["sqnr_db"]))
-    qualities = figures.output_qualities(comparison)
-    outputs = [{"output": name, **dataclasses.asdict(quality)} for name, quality in qualities.items()]
+    qualities = figures.output_qualities(verification)
+    outputs = [_output_row(name, quality) for name, quality in qualities.items()]
     samples = [{"sample": name, "sqnr_db": decibels} for name, decibels in comparison.worst_samples()]
     sqnr = Column("sqnr_db", "SQNR dB", ".1f")
     tables = [
@@ -52,20 +54,38 @@ def comparison_report(
         Table(
             "outputs",
             "Outputs",
-            [Column("output", "Output"), sqnr, Column("top1_agreement", "Top-1 agreement", ".1%")],
+            [
+                Column("output", "Output"),
+                Column("task", "Task"),
+                Column("summary", "Metric (95% interval)"),
+                sqnr,
+                Column("top1_agreement", "Top-1 agreement", ".1%"),
+            ],
             outputs,
         ),
         Table("samples", "Samples with the largest error", [Column("sample", "Sample"), sqnr], samples),
     ]
     findings = list(_findings(rows, errors, verification, integer_only=integer_only))
-    accuracy, speed = figures.accuracy_of(comparison), figures.speed_of(verification)
+    accuracy, speed = figures.accuracy_of(qualities), figures.speed_of(verification)
     parts = {"accuracy": accuracy, "size": size, "speed": speed, "kernels": verification.kernels}
     fields = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
+    finding = decisive_finding(verification)
+    verdict = verdict_of(finding, None, None if works_in_float(verification) else odd_samples)
+    headline = {"verdict": verdict.grade, "verdict_reason": verdict.reason, "verified_by": verification.verified_by}
     if own_verdict and summary is not None:
+        verdict = Verdict(summary.verdict, summary.verdict_reason)
         qualities, accuracy, speed = summary.outputs, summary.accuracy, summary.speed
         tables = [table for table in tables if table.key != "outputs"]
-    page = Page(title, qualities, accuracy, size, speed, verification.runtime, findings, errors, tables, summary)
-    return Report(tables, findings, fields, page.html)
+    assert verification.judgement is not None
+    verified, judgement = verified_text(verification.verified_by, verification.runtime), verification.judgement
+    page = Page(
+        title, verdict, verified, qualities, accuracy, size, speed, findings, errors, tables, summary, judgement
+    )
+    return Report(tables, findings, fields, page.html, headline)
+
+
+def _output_row(name: str, quality: OutputQuality) -> dict[str, Any]:
+    return {"output": name, **dataclasses.asdict(quality), "summary": quality.metric and quality.metric.text()}
 
 
 def _rows(errors: Sequence[LayerError]) -> Iterator[dict[str, Any]]:

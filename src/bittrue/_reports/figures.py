@@ -1,30 +1,47 @@
 """The figures of a summary, from a state and its verification."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 
-from bittrue._evaluation.verification import Comparison, Verification
+from bittrue._evaluation.judging import Judgement
+from bittrue._evaluation.verification import Verification
 from bittrue._execution.session import unknown_nodes
-from bittrue._graph.access import all_nodes, constant, name_of
-from bittrue._graph.layers import weight_values
+from bittrue._graph.access import name_of
+from bittrue._numerics.metrics import Energy
 from bittrue._plan.plan import Mode, State
 from bittrue._reports.summary import Accuracy, OutputQuality, Speed
 
 
-def output_qualities(comparison: Comparison) -> dict[str, OutputQuality]:
-    return {
-        name: OutputQuality(
-            energy.sqnr_db,
-            comparison.agreements[name] / comparison.decisions[name] if comparison.decisions[name] else None,
+def output_qualities(verification: Verification | None) -> dict[str, OutputQuality]:
+    if verification is None or verification.comparison is None or verification.judgement is None:
+        return {}
+    comparison, judgement, qualities = verification.comparison, verification.judgement, {}
+    for name in judgement.first[0].wanted:
+        decisions = comparison.decisions[name]
+        energy = comparison.energy.get(name)
+        qualities[name] = OutputQuality(
+            energy.sqnr_db if energy else _names_sqnr(judgement, name),
+            comparison.agreements[name] / decisions if decisions else None,
         )
-        for name, energy in comparison.energy.items()
-    }
+    for scorer in judgement.scorers:
+        labelled = judgement.labelled
+        score = labelled.score() if labelled is not None and labelled.task is scorer.task else None
+        metric = scorer.metric() if scorer.task.is_decoded else None
+        for name in scorer.task.outputs:
+            qualities[name] = replace(qualities[name], task=scorer.task.name, metric=metric, score=score)
+    return qualities
 
 
-def accuracy_of(comparison: Comparison) -> Accuracy | None:
-    if not comparison.labelled:
-        return None
-    after = comparison.float_correct + comparison.gained - comparison.lost
-    return Accuracy(comparison.float_correct / comparison.labelled, after / comparison.labelled)
+def _names_sqnr(judgement: Judgement, name: str) -> float:
+    """Names have no energy, so each wrong one counts as its whole signal lost."""
+    metrics = [scorer.metric() for scorer in judgement.scorers if name in scorer.task.outputs]
+    return Energy(1, 1 - metrics[0].value if metrics and metrics[0] else 0).sqnr_db
+
+
+def accuracy_of(qualities: Mapping[str, OutputQuality]) -> Accuracy | None:
+    scores = [one.score for one in qualities.values() if one.score is not None and one.score.name == "accuracy"]
+    return Accuracy(scores[0].float_value, scores[0].quantized_value) if scores else None
 
 
 def speed_of(verification: Verification) -> Speed | None:
@@ -32,16 +49,6 @@ def speed_of(verification: Verification) -> Speed | None:
         return None
     before, after = verification.seconds
     return Speed(1000 * before, 1000 * after, before / after)
-
-
-def integer_weight_share(state: State) -> float:
-    total = integer = 0
-    for node in all_nodes(state.model.graph):
-        for weight in weight_values(node):
-            if (array := constant(weight)) is not None:
-                total += array.size
-                integer += array.size * (weight.name in state.plan.specs)
-    return integer / total if total else 0.0
 
 
 def left_in_float(state: State) -> dict[str, list[str]]:

@@ -1,19 +1,21 @@
 """Assemble the summary of a finished run."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from bittrue._backends.deployment import Portability
 from bittrue._data.splits import Splits
 from bittrue._evaluation.noise import Stage
+from bittrue._evaluation.verdict import Finding
 from bittrue._evaluation.verification import Verification
 from bittrue._execution.session import runtime_name
-from bittrue._graph.watching import cache_outputs
 from bittrue._plan.plan import Origin, State
 from bittrue._plan.specs import Terms
 from bittrue._readers.source import SourceModel
 from bittrue._reports import figures, warnings
 from bittrue._reports.summary import SampleCounts, Size, Summary
+from bittrue._reports.verdict import verdict_of, works_in_float
+from bittrue._steps.remedies import Remedy
 from bittrue._support.errors import counted
 from bittrue._writers.c.files import Footprint
 
@@ -25,6 +27,9 @@ class Written:
     footprint: Footprint | None
     warnings: tuple[str, ...]  # of its backend
     portability: Portability
+    integer_weight_share: float
+    finding: Finding  # that decides the verdict
+    remedies: Sequence[Remedy]  # that were tried on it
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Outcome:
     state: State
     stages: list[Stage]
     changed_outputs: Mapping[str, float]  # SQNR of the canonical float graph, where it differs
+    tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
+    odd_samples: str | None = None  # how they are unlike what the model expects
 
 
 def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
@@ -48,7 +55,13 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         calibrated, verified = len(splits.calibration or ()), len(splits.verification) if comparison else 0
         guarding = len(splits.guard or ()) if splits.guard_held_out else 0
         samples = SampleCounts(calibrated, verified, splits.held_out, splits.left_out, guarding)
-    size = Size(run.source.size, written.bytes, figures.integer_weight_share(run.state))
+    size = Size(run.source.size, written.bytes, written.integer_weight_share)
+    odd_samples = None if works_in_float(verification) else run.odd_samples
+    verdict, outputs = (
+        verdict_of(written.finding, written.remedies, odd_samples),
+        figures.output_qualities(verification),
+    )
+    notices = [*filter(None, [odd_samples]), *warnings.verdict_warnings(written.finding, verdict)]
     return Summary(
         model=run.source.name,
         target=run.terms.target.name,
@@ -58,16 +71,18 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         activations=run.terms.recipe.activations.description,
         preprocessing=splits.verification.preprocessing.to_dict() if splits else {},
         samples=samples,
-        outputs=figures.output_qualities(comparison) if comparison else {},
-        accuracy=figures.accuracy_of(comparison) if comparison else None,
+        outputs=outputs,
+        accuracy=figures.accuracy_of(outputs),
         size=size,
         speed=figures.speed_of(verification) if verification else None,
         kernels=verification.kernels if verification else None,
         left_in_float=figures.left_in_float(run.state),
-        warnings=list(_warnings(run, written, samples, size)),
+        warnings=[*notices, *_warnings(run, written, samples, size)],
         seconds=seconds,
         stages=run.stages,
         footprint=written.footprint,
+        verdict=verdict.grade,
+        verdict_reason=verdict.reason,
         verified_by=verification.verified_by if verification and comparison else None,
         minimum_runtime=written.portability.minimum_runtime,
         npu=written.portability.npu,
@@ -101,10 +116,7 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
     if run.splits is not None:
         yield from warnings.preprocessing_warnings(run.splits)
     if verification is not None and size.integer_weight_share:
-        carried = [*(run.splits.verification.links if run.splits else ()), *cache_outputs(run.state.model)]
-        yield from warnings.verification_warnings(
-            run.state, verification, carried, integer_only=run.terms.target.integer_only
-        )
+        yield from warnings.verification_warnings(run.state, verification)
         integer = verification.kernels.integer_layers > 0
         if not run.terms.target.integer_only:  # a phone's speed cannot be told from this machine's
             yield from warnings.benefit_warnings(size, figures.speed_of(verification), computes_in_integer=integer)

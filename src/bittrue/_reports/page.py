@@ -4,29 +4,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+from bittrue._evaluation.judging import Judgement
+from bittrue._evaluation.scoring import metric_text
 from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.charts import Axis, Histograms
+from bittrue._reports.pictures import worst_pictures
 from bittrue._reports.summary import Accuracy, OutputQuality, Size, Speed, Summary
 from bittrue._reports.tables import Table
 from bittrue._reports.text import bytes_text, printable, ratio_text
+from bittrue._reports.verdict import Verdict
 
-_MOST_HISTOGRAMS = 12
+_MOST_HISTOGRAMS, _MOST_METRICS = 12, 3
 _CEILING_DB = 80.0
 
 
 @dataclass(frozen=True)
 class Page:
     title: str
+    verdict: Verdict
+    verified: str
     outputs: Mapping[str, OutputQuality]
     accuracy: Accuracy | None
     size: Size
     speed: Speed | None
-    runtime: str
     findings: Sequence[str]
     errors: Sequence[LayerError]
     tables: Sequence[Table]
     summary: Summary | None
+    judgement: Judgement
 
     def html(self) -> str:
         import jinja2
@@ -52,6 +58,7 @@ class Page:
             page=self,
             cards=list(self._cards()),
             advice=list(dict.fromkeys([*(self.summary.warnings if self.summary else ()), *self.findings])),
+            pictures=list(worst_pictures(self.judgement.worst, bgr=self.judgement.preprocessing.channels == "bgr")),
             points=points,
             decibels=Axis.over([value for _, *values in points for value in values]),
             histograms=[
@@ -78,7 +85,19 @@ class Page:
                 f"{accuracy.quantized_top1:.1%}",
                 f"{change:+.1f} points against {accuracy.float_top1:.1%} in float",
             )
-        if self.outputs:
+        judged = {(one.task, one.metric.text()): (name, one) for name, one in self.outputs.items() if one.metric}
+        for name, quality in list(judged.values())[:_MOST_METRICS]:
+            assert quality.metric is not None
+            metric, score = quality.metric, quality.score
+            value, low, high = (metric_text(metric.name, one) for one in (metric.value, metric.low, metric.high))
+            yield f"{quality.task}".capitalize(), value, f"{metric.name} of {name} against float; {low} to {high}"
+            if score is not None and accuracy is None:
+                yield (
+                    "With labels",
+                    f"{score.quantized_value:.3f}",
+                    f"{score.name}, against {score.float_value:.3f} in float",
+                )
+        if self.outputs and not judged:
             name, worst = min(self.outputs.items(), key=lambda item: item[1].sqnr_db)
             agreement = "" if worst.top1_agreement is None else f"; top-1 agreement {worst.top1_agreement:.1%}"
             yield "Fidelity", f"{worst.sqnr_db:.1f} dB", f"SQNR of {name}{agreement}"

@@ -24,7 +24,10 @@ class Report:
         findings: Sequence[str],
         fields: Mapping[str, Any],
         page: Callable[[], str] | None = None,
+        headline: Mapping[str, Any] | None = None,
     ) -> None:
+        """`headline` has a comparison's verdict, which comes first."""
+        self._headline = headline or {}
         self._tables, self._findings, self._fields, self._page = tables, findings, fields, page
 
     def __getitem__(self, key: str) -> Any:
@@ -32,10 +35,17 @@ class Report:
 
     def __str__(self) -> str:
         parts = [table.text() for table in self._tables if table.rows]
-        return "\n\n".join([*parts, "\n".join(map(printable, self._findings))]).strip()
+        return "\n\n".join(
+            [*map(printable, self._verdict_lines()), *parts, "\n".join(map(printable, self._findings))]
+        ).strip()
 
     def to_dict(self) -> dict[str, Any]:
-        return {**{table.key: table.rows for table in self._tables}, **self._fields, "findings": list(self._findings)}
+        tables = {table.key: table.rows for table in self._tables}
+        return {**self._headline, **tables, **self._fields, "findings": list(self._findings)}
+
+    def _verdict_lines(self) -> list[str]:
+        text = "Verdict: {verdict} (verified by {verified_by}). {verdict_reason}"
+        return [text.format_map(self._headline)] if self._headline else []
 
     def save(self, path: StrPath) -> None:
         """As .json, .csv, .md or .xlsx; a comparison also as .html."""
@@ -46,6 +56,7 @@ class Report:
                 write_xlsx(tables, draft)
             elif suffix == ".md":
                 parts = [
+                    *(f"{escape_markdown(line)}\n" for line in self._verdict_lines()),
                     *(table.markdown() for table in tables),
                     *(f"- {escape_markdown(line)}" for line in self._findings),
                 ]

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bittrue._backends.deployment import Kernels, Npu, VerifiedBy
+from bittrue._evaluation.labelled import Score
 from bittrue._evaluation.noise import Stage
+from bittrue._evaluation.scoring import Metric
+from bittrue._evaluation.verdict import Grade
 from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
 from bittrue._support.errors import counted, listing
@@ -28,6 +31,20 @@ class SampleCounts:
 class OutputQuality:
     sqnr_db: float
     top1_agreement: float | None  # None where the output does not look like class scores
+    task: str | None = None  # None for a cache or a state
+    metric: Metric | None = None  # against the float model; outputs that are decoded together share it
+    score: Score | None = None  # against the labels
+
+    def text(self) -> str:
+        sqnr = "exact" if self.sqnr_db >= SQNR_LIMIT_DB else f"SQNR {self.sqnr_db:.1f} dB"
+        if self.task is None:
+            return sqnr + ("" if self.top1_agreement is None else f", top-1 agreement {self.top1_agreement:.1%}")
+        if self.metric is None:
+            return f"{self.task}, not judged"
+        figure = f"{self.task}, {self.metric.text()}"
+        # Boxes change places, and class numbers are no quantities.
+        is_meaningless = self.task == "detection" or (self.task == "classification" and self.top1_agreement is None)
+        return figure if is_meaningless else f"{figure}; {sqnr}"
 
 
 @dataclass(frozen=True)
@@ -118,12 +135,14 @@ class Summary:
     stages: list[Stage] = field(default_factory=list)
     footprint: Footprint | None = None
     tuning: Tuning | None = None
+    verdict: Grade = "unknown"
+    verdict_reason: str = "This run was saved before Bittrue gave verdicts. Run bittrue compare on it."
     verified_by: VerifiedBy | None = None
     minimum_runtime: str | None = None
     npu: Npu | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dict.fromkeys(("verdict", "verdict_reason", "verified_by")) | dataclasses.asdict(self)
 
     def __str__(self) -> str:
         return self.text(with_warnings=True)
@@ -131,8 +150,10 @@ class Summary:
     def text(self, *, with_warnings: bool) -> str:
         title = f"{self.model}: {self.weights} weights, {self.activations} activations, effort {self.effort}"
         rows = [
-            *(("Tuning", line) for line in (self.tuning.lines() if self.tuning else ())),
+            ("Verdict", f"{self.verdict}. {self.verdict_reason}"),
+            *(("Verified", verified_text(self.verified_by, self.runtime)),) * (self.verified_by is not None),
             *self._quality_rows(),
+            *(("Tuning", line) for line in (self.tuning.lines() if self.tuning else ())),
             *self._cost_rows(),
             *self._npu_rows(),
             *self._float_rows(),
@@ -144,19 +165,28 @@ class Summary:
         return "\n".join([printable(title), "", *labelled_lines(rows)])
 
     def _quality_rows(self) -> Iterator[tuple[str, str]]:
-        worst_first = sorted(self.outputs.items(), key=lambda item: item[1].sqnr_db)
-        shown = worst_first[:_MOST_ROWS] if len(worst_first) > _MOST_ROWS else self.outputs.items()
-        for name, quality in shown:
-            sqnr = "exact" if quality.sqnr_db >= SQNR_LIMIT_DB else f"SQNR {quality.sqnr_db:.1f} dB"
-            agreement = "" if quality.top1_agreement is None else f", top-1 agreement {quality.top1_agreement:.1%}"
-            yield "Output", f"{name}: {sqnr}{agreement}"
-        if len(worst_first) > _MOST_ROWS:
-            yield (
-                "Output",
-                f"{len(worst_first) - _MOST_ROWS} more, at {worst_first[_MOST_ROWS][1].sqnr_db:.1f} dB or better",
-            )
+        # Outputs that are decoded together, as boxes and their scores are, share a row.
+        groups: list[tuple[list[str], OutputQuality]] = []
+        for name, quality in self.outputs.items():
+            shared = quality.task in ("detection", "keypoints")
+            same = [
+                names for names, one in groups if shared and (one.task, one.metric) == (quality.task, quality.metric)
+            ]
+            if same:
+                same[0].append(name)
+            else:
+                groups.append(([name], quality))
+        if len(groups) > _MOST_ROWS:
+            groups.sort(key=lambda group: (group[1].task is None, group[1].sqnr_db))
+        for names, quality in groups[:_MOST_ROWS]:
+            yield "Output", f"{listing(names)}: {quality.text()}"
+        if rest := groups[_MOST_ROWS:]:
+            yield "Output", f"{len(rest)} more, at {min(one.sqnr_db for _, one in rest):.1f} dB or better"
+        score = next((one.score for one in self.outputs.values() if one.score is not None), None)
         if self.accuracy is not None:
             yield "Accuracy", f"{self.accuracy.float_top1:.1%} -> {self.accuracy.quantized_top1:.1%} top-1"
+        elif score is not None:
+            yield "Accuracy", f"{score.name} {score.float_value:.3f} -> {score.quantized_value:.3f}, against the labels"
 
     def _cost_rows(self) -> Iterator[tuple[str, str]]:
         size, speed, kernels = self.size, self.speed, self.kernels
@@ -175,7 +205,8 @@ class Summary:
             yield "As C", f"{cost.macs:,} multiply-accumulates"
         if kernels is not None:
             conversions = counted(kernels.conversions, "conversion")
-            yield ("Kernels", f"{kernels.integer_layers} of {kernels.layers} layers ran in integer; {conversions}")
+            verb = "are planned" if self.verified_by == "estimate" else "ran" if self.verified_by else "run"
+            yield ("Kernels", f"{kernels.integer_layers} of {kernels.layers} layers {verb} in integer; {conversions}")
             for kind, counts in (("integer", kernels.integer), ("float", kernels.float)):
                 if counts:
                     yield ("Kernels", f"{kind}: {listing([f'{count} {name}' for name, count in counts.items()], 6)}")
@@ -216,4 +247,13 @@ class Summary:
             yield "Samples", f"read with {options_text(self.preprocessing)}"
         if self.minimum_runtime:
             yield "Needs", f"{self.minimum_runtime} or newer"
-        yield "Run", f"{self.seconds:.1f} s; target {self.target}, on {self.runtime}"
+        yield "Run", f"{self.seconds:.1f} s; target {self.target}{'' if self.verified_by else f', on {self.runtime}'}"
+
+
+def verified_text(verified_by: VerifiedBy | None, runtime: str) -> str:
+    return {
+        "file": f"the written file ran on {runtime}",
+        "reference": f"by {runtime}, which has the same bits as the written file",
+        "estimate": f"an estimate: the target's runtime did not run, and {runtime} stood in",
+        None: "nothing was run",
+    }[verified_by]

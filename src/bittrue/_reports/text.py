@@ -51,4 +51,4 @@ def options_text(options: Mapping[str, Any]) -> str:
             part if isinstance(part, str) else f"{part:g}" for part in parts
         )
 
-    return " ".join(f"--{key} {shown(key, value)}" for key, value in options.items())
+    return " ".join(f"--{key.replace('_', '-')} {shown(key, value)}" for key, value in options.items())

@@ -2,26 +2,31 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from bittrue._data.samples import Samples
 from bittrue._data.splits import Splits
-from bittrue._evaluation.verification import Comparison, Verification
+from bittrue._evaluation.judging import Judgement
+from bittrue._evaluation.labelled import Accuracy
+from bittrue._evaluation.tasks.classification import Classification
+from bittrue._evaluation.tasks.evidence import sums_to_one
+from bittrue._evaluation.tasks.maps import softmax
+from bittrue._evaluation.verdict import Finding
+from bittrue._evaluation.verification import Verification
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.layers import weight_inputs
 from bittrue._plan.plan import Mode, State
-from bittrue._reports.figures import output_qualities
 from bittrue._reports.summary import SampleCounts, Size, Speed
+from bittrue._reports.verdict import Verdict
 from bittrue._support.errors import counted, listing
 
-_INACCURATE_DB = 15.0
-_SMALL_CHANNELS_DB = 6.0
+# ImageNet models give their best class over a half on the right pictures.
+_UNSURE, _FEWEST_CLASSES_TO_DOUBT = 0.15, 50
 # Rounding differs between kernels, and deep networks amplify that; saturation costs far more.
 _KERNEL_LOSS_DB = 3.0
 _CLOSE_ENOUGH_DB = 50.0
-_SHARE_AGREEING = 0.9
 _RANGE_RATIO = 16
 _SLOWER = 0.97
 _WORTHWHILE_SPEEDUP = 1.05
@@ -63,12 +68,9 @@ def _typical_magnitudes(samples: Samples) -> dict[str, float]:
     return {name: float(np.median(values)) for name, values in peaks.items()}
 
 
-def verification_warnings(
-    state: State, verification: Verification, carried: Collection[str], *, integer_only: bool
-) -> Iterator[str]:
-    """The error of `carried` state outputs matters only where it shows in the others."""
-    if verification.comparison is not None:
-        yield from _accuracy_warnings(verification.comparison, carried, integer_only=integer_only)
+def verification_warnings(state: State, verification: Verification) -> Iterator[str]:
+    if verification.judgement is not None:
+        yield from float_model_warnings(verification.judgement)
     yield from kernel_loss_warnings(verification)
     planned = sum(
         state.plan.mode(name_of(node)) in (Mode.INTEGER, Mode.DYNAMIC) and bool(weight_inputs(node))
@@ -108,34 +110,43 @@ def benefit_warnings(size: Size, speed: Speed | None, *, computes_in_integer: bo
         )
 
 
-def _accuracy_warnings(comparison: Comparison, carried: Collection[str], *, integer_only: bool) -> Iterator[str]:
-    wider = "use --activations int16" if integer_only else "keep sensitive layers in float with --skip"
-    remedy = f"Check the preprocessing, give more typical samples, or {wider}."
-    faults = []
-    for name, quality in output_qualities(comparison).items():
-        if name in carried:
+def verdict_warnings(finding: Finding, verdict: Verdict) -> Iterator[str]:
+    """Warnings show even where the summary does not. A lack of samples has its own."""
+    if verdict.grade in ("degraded", "broken"):
+        yield f"The result is inaccurate: {finding.text}."
+    elif finding.grade == "unknown" and not finding.needs_samples:
+        yield f"The result was not judged: {finding.text}."
+
+
+def float_model_warnings(judgement: Judgement) -> Iterator[str]:
+    """What hints that the float model itself gets the wrong samples or labels."""
+    first, labelled = judgement.first[0], judgement.labelled
+    if labelled is None and first.batch.labels is not None and first.batch.labels.dtype.hasobject:
+        yield (
+            "The labels were not used, since they fit no output that could be decoded. "
+            "Check --task. Boxes also need a model that applies its own anchors."
+        )
+    for task in (scorer.task for scorer in judgement.scorers):
+        if not isinstance(task, Classification) or task.form != "scores":
             continue
-        decisions = comparison.decisions[name]
-        error_margin = 2 * math.sqrt(_SHARE_AGREEING * (1 - _SHARE_AGREEING) / max(decisions, 1))
-        if quality.sqnr_db < _INACCURATE_DB:
-            faults.append(f"output {name!r} has only {quality.sqnr_db:.1f} dB")
-        elif (weak := comparison.weak_energy[name].sqnr_db) < _SMALL_CHANNELS_DB:
-            faults.append(
-                f"the small channels of output {name!r} have only {weak:.1f} dB, and need an output of their own"
-            )
-        elif quality.top1_agreement is not None and quality.top1_agreement < _SHARE_AGREEING - error_margin:
-            faults.append(f"output {name!r} has only {quality.top1_agreement:.0%} top-1 agreement with float")
-    drop = comparison.lost - comparison.gained
-    if drop > max(0.01 * comparison.labelled, 2 * math.sqrt(comparison.lost + comparison.gained)):
-        faults.append(f"accuracy falls by {100 * drop / comparison.labelled:.1f} points")
-    if faults:
-        yield f"The result is inaccurate: {listing(faults)}. {remedy}"
-    if comparison.labelled:
-        chance = 1 / comparison.classes
-        spread = math.sqrt(chance * (1 - chance) / comparison.labelled)
-        accuracy = comparison.float_correct / comparison.labelled
-        if accuracy <= min(chance + max(2 * spread, 0.05), (1 + 2 * chance) / 3):
+        classes = first.wanted[task.outputs[0]].size // max(len(task.decode(first.wanted, first.batch)), 1)
+        if isinstance(labelled, Accuracy) and labelled.task is task and (score := labelled.score()):
+            chance = 1 / classes
+            spread = math.sqrt(chance * (1 - chance) / labelled.sums[0, 1])
+            if score.float_value <= min(chance + max(2 * spread, 0.05), (1 + 2 * chance) / 3):
+                yield (
+                    f"The float model scores {score.float_value:.1%}, which is near chance. "
+                    "Check the labels, their order (--classes) and the preprocessing."
+                )
+        elif classes >= _FEWEST_CLASSES_TO_DOUBT and (sureness := _sureness(task, judgement, classes)) < _UNSURE:
             yield (
-                f"The float model scores {accuracy:.1%}, which is near chance. "
-                "Check the labels, their order (--classes) and the preprocessing."
+                f"The float model is unsure of every sample: its best class typically gets {sureness:.1%}. "
+                "Check the preprocessing, such as --divisor, --mean and --std."
             )
+
+
+def _sureness(task: Classification, judgement: Judgement, classes: int) -> float:
+    arrays = [run.wanted[task.outputs[0]] for run in judgement.first]
+    rows = np.concatenate([array.reshape(-1, classes) for array in arrays if array.size % classes == 0])
+    with np.errstate(all="ignore"):
+        return float(np.median((rows if sums_to_one(rows) else softmax(rows)).max(axis=1)))

@@ -1,5 +1,6 @@
 """What every step may consult besides the state."""
 
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
@@ -28,6 +29,7 @@ class Context:
     outputs: tuple[str, ...] = ()  # the same, but after a softmax
     thorough: bool = False  # whether calibration also gathers what the guarded steps need
     deadline: float | None = None  # the `time.perf_counter()` at which the run should be over
+    tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
     _last_scan: list[Scan] = field(default_factory=list, init=False)
 
     @property

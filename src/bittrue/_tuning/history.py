@@ -109,6 +109,8 @@ def samples_digest(samples: Samples | None) -> str:
     digest = hashlib.sha256(
         repr((samples.preprocessing, dict(samples.links), None if labels is None else labels.tolist())).encode()
     )
+    if (fill := samples.preprocessing.letterbox) is not None:
+        digest.update(repr((fill, samples.preprocessing.letterbox_align)).encode())
     for row in samples.rows:
         for column in samples.columns.values():
             digest.update(np.asarray(column.read(row)).tobytes())

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bittrue._data.labels import are_classes
 from bittrue._data.samples import Batch, Samples, open_samples
 from bittrue._data.sources import SourceReader
 from bittrue._execution.outputs import collect_outputs, comparable
@@ -36,10 +37,10 @@ class Metric:
             return cls(getattr(given, "__name__", type(given).__name__), higher_is_better, given)
         if samples is None:
             raise InputError("The built-in metrics need samples to judge on. Give some with --eval.")
-        name = (given or ("sqnr" if samples.labels is None else "top1")).lower().replace("-", "")
+        name = (given or ("top1" if are_classes(samples.labels) else "sqnr")).lower().replace("-", "")
         if name not in _BUILT_IN and not re.fullmatch("top[1-9][0-9]*", name):
             raise InputError(f"There is no metric {given!r}. {suggest(name, _BUILT_IN)}")
-        if name.startswith("top") and samples.labels is None:
+        if name.startswith("top") and not are_classes(samples.labels):
             raise InputError(
                 f"The metric {name} needs labels, and --eval has none. Add them, or choose agreement or sqnr."
             )

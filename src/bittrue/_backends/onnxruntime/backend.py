@@ -17,7 +17,9 @@ from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Session, runtime_name
+from bittrue._graph.canonical import canonicalize
 from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.random_ops import draws_noise
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.models import read_model
@@ -50,7 +52,7 @@ class OnnxRuntime(OnnxBackend):
         return as_runnable(source.model, open_user_model(source.loadable, source.name))
 
     def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:
-        return _deployed(source.loadable)
+        return _deployed(canonicalize(source.model) if draws_noise(source.model) else source.loadable)
 
 
 def _deployed(written: Path | ir.Model) -> Deployment:

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from typer import Argument
 
 import bittrue
-from bittrue._cli.options import LABELS, READING, ReportFile, TableFile, data_option, files_read, taking
-from bittrue._cli.printing import Printer
+from bittrue._cli.options import JUDGING, LABELS, READING, ReportFile, TableFile, data_option, files_read, taking
+from bittrue._cli.printing import Printer, exit_unless_good
 from bittrue._cli.writing import write_report
 from bittrue._reports.report import check_report
 from bittrue._support.files import check_output
 
 
-@taking(READING, LABELS)
+@taking(READING, LABELS, JUDGING)
 def compare(
     printer: Printer,
     model: Annotated[Path, Argument(metavar="FLOAT", help="The float model.")],
@@ -30,5 +30,8 @@ def compare(
         check_report(output, files_read(data, options), pages=True)
     if report is not None:
         check_output(report, (".html",))
+    strict = options.pop("strict", False)
     comparison = bittrue.compare(model, quantized, data, progress=not printer.quiet, **options)
     write_report(printer, comparison, output, report)
+    if strict:
+        exit_unless_good(comparison["verdict"])

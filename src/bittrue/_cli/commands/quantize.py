@@ -8,6 +8,7 @@ from typer import Argument
 import bittrue
 from bittrue._cli.options import (
     FORMATS,
+    JUDGING,
     LABELS,
     QUANTIZING,
     READING,
@@ -18,7 +19,7 @@ from bittrue._cli.options import (
     output_option,
     taking,
 )
-from bittrue._cli.printing import Printer
+from bittrue._cli.printing import Printer, exit_unless_good
 from bittrue._cli.writing import quantize_to_file
 
 _MODEL_HELP = "An .onnx, .tflite or .pt2 model, or a Hugging Face folder or Hub name. Loading a .pt2 can run code."
@@ -39,7 +40,7 @@ _OWN = {
 }
 
 
-@taking(WRITING, QUANTIZING, _OWN, READING, LABELS)
+@taking(WRITING, QUANTIZING, _OWN, READING, LABELS, JUDGING)
 def quantize(
     printer: Printer,
     model: Annotated[Path, Argument(metavar="MODEL", help=_MODEL_HELP)],
@@ -63,4 +64,7 @@ def quantize(
     if names_folder(model):
         quantize_to_folder(printer, model, output, **options)
     else:
-        quantize_to_file(printer, bittrue.quantize, model, output, **options)
+        strict = options.pop("strict", False)
+    result = quantize_to_file(printer, bittrue.quantize, model, output, **options)
+    if strict:
+        exit_unless_good(result.summary.verdict)

@@ -7,6 +7,7 @@ import typer
 
 import bittrue
 from bittrue._cli.options import (
+    JUDGING,
     LABELS,
     QUANTIZING,
     READING,
@@ -18,7 +19,7 @@ from bittrue._cli.options import (
     option,
     taking,
 )
-from bittrue._cli.printing import GOAL_MISSED, Printer
+from bittrue._cli.printing import GOAL_MISSED, Printer, exit_unless_good
 from bittrue._cli.writing import quantize_to_file
 
 _GOAL, _SEARCH = "Goal", "Search"
@@ -51,7 +52,7 @@ _OWN = {
 }
 
 
-@taking(WRITING, _OWN, QUANTIZING, READING, LABELS)
+@taking(WRITING, _OWN, QUANTIZING, READING, LABELS, JUDGING)
 def tune(
     printer: Printer,
     model: Model,
@@ -65,6 +66,9 @@ def tune(
     If no trial meets the goal, the nearest is written and the exit status is 3.
     """
     options.setdefault("workdir", output.with_name(f"{output.name}.tuning"))
+    strict = options.pop("strict", False)
     result = quantize_to_file(printer, bittrue.tune, model, output, data=data, eval=evaluation, **options)
     if (tuning := result.summary.tuning) is not None and not tuning.met:
         raise typer.Exit(GOAL_MISSED)
+    if strict:
+        exit_unless_good(result.summary.verdict)

@@ -10,7 +10,7 @@ import numpy as np
 from bittrue._data.samples import Batch
 from bittrue._evaluation.tasks.evidence import Evidence, is_named
 from bittrue._evaluation.tasks.task import Task
-from bittrue._graph.traits import traits_of
+from bittrue._graph.traits import Kind, kind_of, traits_of
 from bittrue._support.arrays import Array
 
 _NAMES = "logit|score|prob|class|label"
@@ -63,6 +63,9 @@ class Classification(Task[Array]):
         is_single = array.ndim < 2 or array.shape[-1] == 1
         makers = evidence.makers(name)
         is_gated = all(traits_of(node).gate for node in makers) and bool(makers)
+        is_gated |= is_single and any(
+            kind_of(node) is Kind.CONTROL for node in makers
+        )  # whose branches hide their ends
         if evidence.is_unit(name) and (is_told or (is_gated and not rebuilds_input and array.ndim <= 2)):
             return cls((name,), "threshold", 0.5)
         if is_single:
@@ -91,6 +94,10 @@ class Classification(Task[Array]):
         attempts = np.maximum((wanted | actual).sum(axis=1), 1).sum() if wanted.shape[1] > 1 else len(wanted)
         uncommon = sum(_key(row) != self.commonest for row in wanted)
         return np.array([attempts - np.sum(wanted != actual), attempts, uncommon], np.float64)
+
+    @property
+    def shows_errors_blindly(self) -> bool:
+        return True
 
     def blind_spot(self, sums: Array) -> str | None:
         if sums[2]:

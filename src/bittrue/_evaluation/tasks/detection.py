@@ -51,7 +51,11 @@ class Detection(Task[list[Boxes]]):
     def tally(self, wanted: list[Boxes], actual: list[Boxes]) -> Array:
         """The boxes that match, the mean of both models' counts, and the float model's count."""
         before, after = sum(map(len, wanted)), sum(map(len, actual))
-        return np.array([sum(map(_matches, wanted, actual)), (before + after) / 2, before], np.float64)
+        return np.array([sum(map(np.sum, map(matched, wanted, actual))), (before + after) / 2, before], np.float64)
+
+    @property
+    def is_decoded(self) -> bool:
+        return self.head is not None
 
     def blind_spot(self, sums: Array) -> str | None:
         if self.head is None:
@@ -71,12 +75,12 @@ def _find_head(evidence: Evidence, name: str, *, forced: bool) -> Head | None:
     return find_raw_head(evidence, name, forced=forced) or listed
 
 
-def _matches(wanted: Boxes, actual: Boxes) -> int:
-    if not len(wanted) or not len(actual):
-        return 0
-    overlaps = iou(wanted.corners, actual.corners) * (wanted.classes[:, None] == actual.classes)
-    taken = match(overlaps, _SAME_IOU)
-    ours, theirs = wanted.extras[taken >= 0], actual.extras[taken[taken >= 0]]
-    if ours.shape[1] < 2:
-        return len(ours)
-    return int(np.sum(np.sqrt(np.square(ours - theirs).mean(axis=1)) <= _EXTRAS_TOLERANCE * ours.std(axis=1)))
+def matched(ours: Boxes, theirs: Boxes) -> Array:
+    """Whether each of our boxes has one of theirs to itself."""
+    if not len(ours) or not len(theirs):
+        return np.zeros(len(ours), bool)
+    taken = match(iou(ours.corners, theirs.corners) * (ours.classes[:, None] == theirs.classes), _SAME_IOU)
+    if ours.extras.shape[1] < 2:
+        return np.asarray(taken >= 0)
+    errors = np.sqrt(np.square(ours.extras - theirs.extras[taken]).mean(axis=1))
+    return np.asarray((taken >= 0) & (errors <= _EXTRAS_TOLERANCE * ours.extras.std(axis=1)))

@@ -73,12 +73,15 @@ class Keypoints(Task[Points]):
         return Points(points[..., :2], points[..., -1] > self.least_confidence, None)
 
     def tally(self, wanted: Points, actual: Points) -> Array:
+        return np.array([np.sum(self.near(wanted, actual) & wanted.visible), wanted.visible.sum()], np.float64)
+
+    @staticmethod
+    def near(wanted: Points, actual: Points) -> Array:
         diagonals = np.linalg.norm(np.ptp(wanted.positions, axis=1), axis=1, keepdims=True)
         if wanted.positions.shape[1] == 1:
             diagonals = np.linalg.norm(wanted.extent or wanted.positions[:, 0], axis=-1, keepdims=True)
-        tolerance = np.maximum(_TOLERANCE * diagonals, 0 if self.columns else _LEAST_TOLERANCE)
-        near = np.linalg.norm(wanted.positions - actual.positions, axis=2) <= tolerance
-        return np.array([np.sum(near & wanted.visible), wanted.visible.sum()], np.float64)
+        tolerance = np.maximum(_TOLERANCE * diagonals, 0 if wanted.extent is None else _LEAST_TOLERANCE)
+        return np.asarray(np.linalg.norm(wanted.positions - actual.positions, axis=2) <= tolerance)
 
     def blind_spot(self, sums: Array) -> str | None:
         return (

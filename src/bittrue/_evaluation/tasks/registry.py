@@ -43,7 +43,7 @@ TASKS = {kind.name: kind for kind in _KINDS}
 TaskOption = str | Sequence[str] | Mapping[str, str] | None
 
 _EVERY_OUTPUT = ""
-_MOST_EVIDENCE, _MOST_EVIDENCE_BYTES = 16, 64 << 20
+MOST_EVIDENCE, _MOST_EVIDENCE_BYTES = 16, 64 << 20
 
 
 def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
@@ -71,7 +71,7 @@ def task_outputs(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
 def enough_evidence(outputs: Iterable[Tensors], count: int) -> bool:
     """Whether the outputs of these `count` batches are all that `recognise` should be given."""
     size = sum(array.nbytes for found in outputs for array in found.values())
-    return count >= _MOST_EVIDENCE or size >= _MOST_EVIDENCE_BYTES
+    return count >= MOST_EVIDENCE or size >= _MOST_EVIDENCE_BYTES
 
 
 def recognise(

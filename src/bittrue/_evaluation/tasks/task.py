@@ -65,6 +65,26 @@ class Task(ABC, Generic[Decoded]):
         """The same task with a smaller decoded form, for those who keep that of many samples."""
         return self
 
+    def harm(self, value: float) -> float:
+        """A value of the metric as a loss: zero if nothing differs, and about proportional to the error."""
+        if self.metric.endswith("_db"):
+            return float(10 ** (-value / 10))
+        return 1 - value if self.sign > 0 else value
+
+    def sample_harm(self, tally: Array) -> float:
+        """By which the worst samples are picked. Of hits, it is the number of errors."""
+        return self.harm(float(self.value(tally))) * (float(tally[1]) if self.counts_hits else 1)
+
+    @property
+    def is_decoded(self) -> bool:
+        """False if the outputs are known to be for this task, but cannot be read."""
+        return True
+
+    @property
+    def shows_errors_blindly(self) -> bool:
+        """Whether a bad metric still means something where `blind_spot` gives a reason."""
+        return False
+
     @property
     def sign(self) -> int:
         """1 if a higher metric is better, and else -1."""

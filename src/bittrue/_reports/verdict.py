@@ -1,0 +1,89 @@
+"""The verdict of a run: the worst finding over its outputs and its samples, and what to try."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from bittrue._evaluation.labelled import Accuracy
+from bittrue._evaluation.scoring import metric_text
+from bittrue._evaluation.tasks.regression import Regression
+from bittrue._evaluation.verdict import Finding, Grade, worst
+from bittrue._evaluation.verification import Verification
+from bittrue._steps.remedies import Remedy
+from bittrue._support.errors import counted
+
+_SMALL_CHANNELS_DB = 6.0
+_GOOD_LOSS, _BROKEN_LOSS = 0.01, 0.1  # of the labelled accuracy
+_PROVEN_ACCURACY = 0.8  # a float model that reaches this gets the samples that it needs
+_NO_OUTPUTS = Finding("unknown", "the model has no output that can be compared. Give tune your own metric")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    grade: Grade
+    reason: str
+
+
+def decisive_finding(verification: Verification | None, *, calibration_alike: bool = False) -> Finding:
+    if verification is None:
+        return Finding("unknown", "the runtime cannot run this model. Test the file on your own runtime", None, True)
+    if verification.judgement is None:
+        return Finding("unknown", "no samples were run. Give some with --eval", None, True)
+    found = worst([*verification.judgement.findings(), *_other_findings(verification)] or [_NO_OUTPUTS])
+    if calibration_alike:
+        seen = f", and {found.text.partition(' (good')[0]}" if found.grade in ("degraded", "broken") else ""
+        cause = f"all calibration samples are alike, so the ranges mean nothing{seen}"
+        return Finding("unknown", f"{cause}. Give typical inputs with --data")
+    return found
+
+
+def _other_findings(verification: Verification) -> Iterator[Finding]:
+    judgement, comparison = verification.judgement, verification.comparison
+    assert judgement is not None
+    assert comparison is not None
+    for task in (scorer.task for scorer in judgement.scorers if isinstance(scorer.task, Regression)):
+        if (weak := comparison.weak_energy[task.outputs[0]].sqnr_db) < _SMALL_CHANNELS_DB:
+            text = f"the small channels of output {task.outputs[0]!r} have only {weak:.1f} dB"
+            yield Finding("broken", f"{text}, and need an output of their own")
+    if isinstance(labelled := judgement.labelled, Accuracy) and (score := labelled.score()):
+        loss = 1 - score.quantized_value / (score.float_value or 1)
+        # McNemar's test: more answers are lost than chance explains.
+        if loss > _GOOD_LOSS and labelled.lost - labelled.gained > 2 * (labelled.lost + labelled.gained) ** 0.5:
+            text = f"accuracy falls from {score.float_value:.1%} to {score.quantized_value:.1%}"
+            yield Finding("broken" if loss > _BROKEN_LOSS else "degraded", text, labelled.task)
+
+
+def works_in_float(verification: Verification | None) -> bool:
+    """Whether labels prove that the preprocessing is right."""
+    labelled = verification.judgement.labelled if verification and verification.judgement else None
+    score = labelled.score() if isinstance(labelled, Accuracy) else None
+    return score is not None and score.float_value >= _PROVEN_ACCURACY
+
+
+def verdict_of(finding: Finding, remedies: Sequence[Remedy] | None, odd_samples: str | None) -> Verdict:
+    """`remedies` is None in a comparison.
+
+    `odd_samples` says how the samples are unlike what the model expects. Agreeing on those proves nothing.
+    """
+    if odd_samples is not None:
+        if finding.grade in ("good", "unknown"):
+            return Verdict("unknown", odd_samples)
+        return Verdict(finding.grade, f"{_sentence(finding.text)} {odd_samples}")
+    if finding.grade in ("degraded", "broken"):
+        finding = replace(finding, text=f"{finding.text}; {_advice(finding, remedies)}")
+    return Verdict(finding.grade, _sentence(finding.text))
+
+
+def _advice(finding: Finding, remedies: Sequence[Remedy] | None) -> str:
+    if remedies is None:
+        return "try more precision for the most sensitive layers, which are listed first"
+    if not remedies or finding.task is None:
+        return "try bittrue compare, to see which layers cause it"
+    last, name = remedies[-1], finding.task.metric
+    change = f"{metric_text(name, last.before)} to {metric_text(name, last.after)} on {counted(last.samples, 'sample')}"
+    if last.helps:
+        return f"try {last.options}, which took it from {change}"
+    return f"wider formats are not enough ({change} at best), so try bittrue compare, to see which layers cause it"
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
