@@ -56,10 +56,10 @@ def start(project, *arguments, **options):
 @pytest.mark.parametrize(
     ("number", "where"),
     [
-        (signal.SIGINT, "_covariances"),
+        (signal.SIGINT, "compensate_rounding"),
         (signal.SIGINT, "audit"),
         (signal.SIGTERM, "fit_weights"),
-        (signal.SIGTERM, "_uninterrupted"),
+        (signal.SIGTERM, "uninterrupted"),
     ],
 )
 def test_an_interruption_leaves_everything_as_it_was(number, where, project, earlier):
@@ -69,7 +69,7 @@ def test_an_interruption_leaves_everything_as_it_was(number, where, project, ear
 
 
 def test_a_kill_while_writing_leaves_the_earlier_output(project, earlier):
-    assert start(project, "-c", INTERRUPTED, int(signal.SIGKILL), "_uninterrupted").returncode == -signal.SIGKILL
+    assert start(project, "-c", INTERRUPTED, int(signal.SIGKILL), "uninterrupted").returncode == -signal.SIGKILL
     assert contents(project).items() >= earlier.items()
 
 

@@ -18,6 +18,7 @@ from bittrue._evaluation.judging import Brief
 from bittrue._evaluation.preprocessing_check import unlike_training
 from bittrue._evaluation.verdict import Finding
 from bittrue._evaluation.verification import Verification, verify
+from bittrue._execution.running import owning_failures
 from bittrue._execution.session import Runner
 from bittrue._execution.streams import with_float_state
 from bittrue._graph.canonical import canonicalize
@@ -72,9 +73,12 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
                 deadline=job.deadline,
                 tasks=job.tasks,
             )
-            with meanwhile(
-                lambda: {} if terms.quantizers else _changed_outputs(source, loading.result(), model, some)
-            ) as checking:
+            with (
+                owning_failures(model, loading.result),
+                meanwhile(
+                    lambda: {} if terms.quantizers else _changed_outputs(source, loading.result(), model, some)
+                ) as checking,
+            ):
                 state, splits, stages = run_effort(State(model), splits, context, job.effort, job.own_steps)
         finally:
             reference = loading.result()  # if the model is invalid, the runtime says best why

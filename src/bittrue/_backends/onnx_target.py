@@ -14,7 +14,8 @@ class OnnxCpuTarget(Target):
 
 def _kernel_takes_attributes(node: ir.Node) -> bool:
     if is_op(node, "Resize"):
-        return bool(attribute(node, "mode", "nearest") == "nearest" and not attribute(node, "extrapolation_value"))
+        is_plain = "axes" not in node.attributes and not attribute(node, "extrapolation_value")
+        return bool(attribute(node, "mode", "nearest") == "nearest" and is_plain)
     if is_op(node, "MaxPool"):
         return len(node.outputs) == 1
     if is_op(node, "AveragePool"):

@@ -68,6 +68,7 @@ class Spool:
         return self._entries[index][1]
 
     def append(self, array: Array) -> None:
+        array = array.astype(str) if array.dtype.hasobject else array  # as the runtime gives strings
         try:
             with self._reader.lock:
                 offset = self._stream.seek(0, 2)

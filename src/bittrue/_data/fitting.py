@@ -42,7 +42,11 @@ def fill_batch(
 def _inputs_to_normalize(inputs: Sequence[ModelInput]) -> Sequence[ModelInput]:
     """Of several inputs, the images if there are any; never masks, token numbers or scalars."""
     floats = [model_input for model_input in inputs if model_input.real_dtype.kind == "f" and model_input.shape != ()]
-    return [model_input for model_input in floats if len(model_input.sizes) == 4] or floats or inputs[:1]
+    return (
+        [model_input for model_input in floats if len(model_input.sizes) == 4]
+        or floats
+        or [one for one in inputs if not one.takes_text][:1]
+    )
 
 
 def _stack(singles: Sequence[Tensors], model_input: ModelInput, name: str) -> Array:

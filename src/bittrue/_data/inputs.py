@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import name_of
+from bittrue._graph.caches import head_sizes, is_cache
 from bittrue._graph.variables import initial_value
 from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array, shape_text
@@ -23,6 +24,7 @@ class ModelInput:
     dtype: np.dtype[np.generic]
     shape: tuple[int | str | None, ...] | None  # None if even the rank is unknown
     qparams: QParams | None = None  # of an integer input that stands for real values
+    is_cache: bool = False  # a decoder's keys or values of earlier tokens
     initial: Array | None = field(default=None, compare=False)  # of a variable that does not start from zeros
 
     def __str__(self) -> str:
@@ -34,9 +36,8 @@ class ModelInput:
         return "mask" in self.name.lower() and len(self.sizes) == 2
 
     @property
-    def is_cache(self) -> bool:
-        """A decoder's keys or values of earlier tokens."""
-        return self.name.lower().startswith("past") and None in self.sizes[1:]
+    def takes_text(self) -> bool:
+        return self.dtype.kind == "U"
 
     @property
     def real_dtype(self) -> np.dtype[np.generic]:
@@ -69,6 +70,9 @@ class ModelInput:
         if first in _COLOUR_COUNTS and not (first == 1 and len(self.sizes) == 3 and last == 3):
             return -3
         return -1 if last in _COLOUR_COUNTS else -3
+
+    def takes_type(self, dtype: np.dtype[np.generic]) -> bool:
+        return dtype.kind in ("USO" if self.takes_text else "iufb")
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
         """A single row also passes for a fixed batch; `Samples` fills the batch up."""
@@ -104,6 +108,8 @@ class ModelInput:
         return arranged
 
     def convert(self, values: Array, sample_name: str) -> Array:
+        if self.takes_text:
+            return values.astype(str)
         if self.qparams is not None and values.dtype != self.dtype:
             if not np.isfinite(values).all():
                 raise InputError(
@@ -130,14 +136,19 @@ def with_caches(
 def model_inputs(model: ir.Model) -> list[ModelInput]:
     inputs = []
     for value in model.graph.inputs:
-        if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING):
+        kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+        if not isinstance(kind, ir.TensorType):
             raise InputError(
-                f"The model's input {value.name!r} is {value.type}, and Bittrue feeds only tensors of numbers. "
+                f"The model's input {value.name!r} is {kind or 'a map'}, and Bittrue feeds only tensors. "
                 "Export the part of the model after that input's decoding."
             )
         shape = None
         if value.shape is not None:
             # Some exporters write -1 or 0 for a dynamic axis.
             shape = tuple((size if size > 0 else None) if isinstance(size, int) else size.value for size in value.shape)
-        inputs.append(ModelInput(name_of(value), value.type.dtype.numpy(), shape, initial=initial_value(value)))
+        if (cache := is_cache(value, model.graph)) and shape:
+            heads = head_sizes(value)
+            shape = tuple(size if isinstance(size, int) else heads.get(axis, size) for axis, size in enumerate(shape))
+        dtype = np.dtype(str) if kind.dtype == ir.DataType.STRING else kind.dtype.numpy()
+        inputs.append(ModelInput(name_of(value), dtype, shape, is_cache=cache, initial=initial_value(value)))
     return inputs

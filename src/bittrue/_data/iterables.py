@@ -8,7 +8,7 @@ import numpy as np
 from bittrue._data.columns import Column, Spool
 from bittrue._data.inputs import ModelInput, with_caches
 from bittrue._data.labels import as_labels
-from bittrue._data.tables import Rows, Table, label_key, match_arrays, require_numbers, to_array
+from bittrue._data.tables import Rows, Table, label_key, match_arrays, require_type, to_array
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 
@@ -68,8 +68,8 @@ def _unpack(item: Any, inputs: Sequence[ModelInput], name: str) -> tuple[dict[Mo
                 "Give one array for each input, or a dict by input name, or pass collate=."
             )
         fed = {model_input: to_array(part, name) for model_input, part in zip(inputs, parts, strict=True)}
-    for array in fed.values():
-        require_numbers(array, name)
+    for model_input, array in fed.items():
+        require_type(array, model_input, name)
     return {model_input: np.asarray(array) for model_input, array in fed.items()}, label
 
 
@@ -88,6 +88,10 @@ def _batch_size(arrays: Mapping[ModelInput, Array]) -> int | None:
     lengths = {len(array) if array.ndim else None for array in batched.values()}
     if len(lengths) != 1 or None in lengths:
         return None
+    if all(
+        len(one.sizes) == array.ndim == 1 and "batch" not in str(one.shape).lower() for one, array in batched.items()
+    ):
+        return None  # a waveform or a feature vector, which is one sample
     for model_input, array in batched.items():
         if model_input.shape is not None and array.ndim < len(model_input.shape):
             rows_fit = len(array) and model_input.arrange(np.asarray(array[0])) is not None

@@ -136,7 +136,7 @@ class Samples:
         return progress.track(results, title, len(groups))
 
     def non_finite_rows(self) -> list[int]:
-        checked = [model_input for model_input in self.inputs if not self.columns[model_input.name].images]
+        checked = [one for one in self.inputs if not (self.columns[one.name].images or one.takes_text)]
 
         def is_finite(row: int, model_input: ModelInput) -> bool:
             column = self.columns[model_input.name]

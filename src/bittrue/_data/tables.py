@@ -36,14 +36,15 @@ def to_array(value: Any, where: str) -> Rows:
         raise InputError(f"{where} is not an array of one shape. Give samples of unequal length as a list.") from error
 
 
-def require_numbers(array: Rows, where: str) -> None:
-    if array.dtype.kind not in "iufb":
-        raise InputError(f"{where} holds values of type {array.dtype}, not numbers. Give arrays of numbers.")
+def require_type(array: Rows, model_input: ModelInput, where: str) -> None:
+    if not model_input.takes_type(array.dtype):
+        wanted = "strings" if model_input.takes_text else "numbers"
+        raise InputError(f"{where} holds values of type {array.dtype}, not {wanted}. Give arrays of {wanted}.")
 
 
 def array_column(array: Rows, model_input: ModelInput, where: str) -> Column:
     """Samples lie along axis 0. An array that fits only as a whole is a single sample."""
-    require_numbers(array, where)
+    require_type(array, model_input, where)
     if array.shape[:1] == (0,):
         raise InputError(f"Expected samples in {where}, but there are none. Give about 100.")
     if array.ndim == 0 or (not _row_fits(array, model_input) and _fits(array.shape, model_input)):
@@ -91,7 +92,7 @@ def describe_arrays(arrays: Mapping[str, Rows]) -> str:
 
 
 def _could_feed(array: Rows, model_input: ModelInput) -> bool:
-    return array.dtype.kind in "iufb" and (_row_fits(array, model_input) or _fits(array.shape, model_input))
+    return model_input.takes_type(array.dtype) and (_row_fits(array, model_input) or _fits(array.shape, model_input))
 
 
 def _row_fits(array: Rows, model_input: ModelInput) -> bool:

@@ -7,6 +7,7 @@ from bittrue._execution.layerwise import open_model
 from bittrue._execution.outputs import comparable
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
+from bittrue._graph.traits import Trait, has
 from bittrue._numerics.metrics import Energy
 
 # Folding reorders float arithmetic, and a float16 model gains precision; anything worse is a change.
@@ -19,5 +20,12 @@ def changed_outputs(reference: Runner, rewritten: ir.Model, batch: Batch) -> dic
     actual = comparable(open_model(rewritten, "none").run(batch.feeds), batch)
     sqnr = {name: Energy.between(wanted[name], actual[name]).sqnr_db for name in wanted}
     changed = {name: decibels for name, decibels in sqnr.items() if decibels < _LEAST_SQNR_DB}
+    if changed and any(
+        has(node, Trait.DEQUANTIZES) for node in rewritten.graph
+    ):  # the reference runs optimized, and fused kernels round otherwise
+        actual = comparable(open_model(rewritten, "all").run(batch.feeds), batch)
+        changed = {
+            name: sqnr[name] for name in changed if Energy.between(wanted[name], actual[name]).sqnr_db < _LEAST_SQNR_DB
+        }
     again = comparable(reference.run(batch.feeds), batch) if changed else {}
     return {name: decibels for name, decibels in changed.items() if not Energy.between(wanted[name], again[name]).noise}

@@ -11,6 +11,7 @@ from bittrue._execution.session import Optimization, Runner, Session
 from bittrue._execution.timing import median_seconds
 from bittrue._graph.access import constant, name_of, reads
 from bittrue._graph.extract import extract
+from bittrue._graph.protos import from_proto
 from bittrue._graph.serial import is_huge, skeleton
 from bittrue._graph.shapes import infer_shapes
 from bittrue._support.arrays import Array
@@ -40,9 +41,7 @@ class LayerwiseSession:
         for part in _cut(model):
             light, lifted = skeleton(part)
             weights = {name: tensor.numpy() for name, tensor in lifted.items()}
-            self._parts.append(
-                _Part(part, Session(ir.serde.deserialize_model(light), optimization, frugal=True), weights)
-            )
+            self._parts.append(_Part(part, Session(from_proto(light), optimization, frugal=True), weights))
         self._last_read = {name_of(one): part for part in self._parts for one in part.model.graph.inputs}
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Run the user's own model, where a refusal by the runtime is the input's fault and not ours."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import onnx_ir as ir
 
+from bittrue._data.inputs import model_inputs
 from bittrue._data.samples import Batch
 from bittrue._execution.layerwise import open_model
 from bittrue._execution.session import Optimization, Runner, RuntimeRefusalError, Session
@@ -13,6 +15,10 @@ from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError
 
 _Outputs = TypeVar("_Outputs")
+
+
+class _SampleError(InputError):
+    batch: Batch
 
 
 def open_user_model(model: ir.Model | Path, name: str, optimization: Optimization = "all") -> Runner:
@@ -29,6 +35,21 @@ def run_batch(run: Callable[[Mapping[str, Array]], _Outputs], batch: Batch) -> _
         return run(batch.feeds)
     except RuntimeRefusalError as error:
         fed = ", ".join(f"{name!r} of {shape_text(array.shape)}" for name, array in batch.feeds.items())
-        raise InputError(
+        failure = _SampleError(
             f"The model fails on {batch.name} (fed as {fed}): {error}. Give samples that it accepts."
-        ) from error
+        )
+        failure.batch = batch
+        raise failure from error
+
+
+@contextmanager
+def owning_failures(ours: ir.Model, theirs: Callable[[], Runner | None]) -> Iterator[None]:
+    """Where a graph of ours fails on a sample that fits it and that the user's own model runs, that is a bug."""
+    try:
+        yield
+    except _SampleError as error:
+        feeds, reference = error.batch.feeds, theirs()
+        if reference is None or not all(one.accepts(feeds[one.name].shape) for one in model_inputs(ours)):
+            raise
+        run_batch(reference.run, error.batch)
+        raise RuntimeRefusalError(f"the converted graph fails on {error.batch.name}: {error.__cause__}") from error

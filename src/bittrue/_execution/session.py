@@ -83,7 +83,7 @@ class Session:
         if isinstance(model, Path):
             source = str(model)
         elif serial.constant_bytes(model) <= _IN_MEMORY_BYTES:
-            source = ir.serde.serialize_model(model).SerializeToString()
+            source = serial.to_bytes(model)
         else:
             self._folder = tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True)
             source = str(Path(self._folder.name, "model.onnx"))

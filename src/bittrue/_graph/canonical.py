@@ -8,9 +8,10 @@ from bittrue._graph.editing import prune
 from bittrue._graph.fused_operators import unfuse_runtime_operators
 from bittrue._graph.naming import name_everything
 from bittrue._graph.opsets import upgrade_opset
-from bittrue._graph.precision import widen_half_precision
+from bittrue._graph.precision import narrow_double_layers, widen_half_precision
 from bittrue._graph.rewrites import simplify
 from bittrue._graph.shapes import forget_shapes, infer_shapes
+from bittrue._graph.unfusing import unfuse_layers
 
 
 def canonicalize(source: ir.Model) -> ir.Model:
@@ -18,7 +19,6 @@ def canonicalize(source: ir.Model) -> ir.Model:
     model = source.clone()
     if model.functions:
         common.InlinePass()(model)
-        common.RemoveUnusedOpsetsPass()(model)
     forget_shapes(model)
     name_everything(model)
     gather_constants(model)
@@ -28,11 +28,15 @@ def canonicalize(source: ir.Model) -> ir.Model:
     unfuse_runtime_operators(model)
     infer_shapes(model)
     widen_half_precision(model)
+    unfuse_layers(model)
     fold_constants(model)
     prune(model.graph)
     infer_shapes(model)
+    narrow_double_layers(model)
+    prune(model.graph)
     simplify(model)
     prune(model.graph)
+    common.RemoveUnusedOpsetsPass()(model)
     _restore_interface(source, model)
     return model
 
@@ -42,5 +46,6 @@ def _restore_interface(source: ir.Model, model: ir.Model) -> None:
     declared = [*source.graph.inputs, *source.graph.outputs]
     for old, new in zip(declared, [*model.graph.inputs, *model.graph.outputs], strict=True):
         new.doc_string = old.doc_string
+        new.metadata_props.update(old.metadata_props)
         if old.shape is not None:
             new.shape = old.shape.copy()

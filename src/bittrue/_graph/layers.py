@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, sole_reader, static_shape
-from bittrue._graph.traits import Kind, Trait, has, kind_of
+from bittrue._graph.traits import Kind, Trait, has, kind_of, traits_of
 from bittrue._support.arrays import Array
 
 # Rows over width: 40 and 65 for the words of DistilBERT and GPT-2, and 0.7 and 1.3 for their positions.
 _WORDS_PER_WIDTH = 4
-_NARROWEST_EMBEDDING = 32  # narrower tables hold anchors or coordinates more often, and would save little
+_WIDE_EMBEDDING = 32  # narrower tables can also hold anchors or coordinates, which the model's own decisions pick
+_NARROWEST_EMBEDDING = 4  # below this, a scale for each row costs most of what the integers save
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,8 @@ def weight_inputs(node: ir.Node) -> dict[int, int | None]:
     if is_embedding(node):
         return {0: 0}
     if kind_of(node) is not Kind.LINEAR:
-        return {}
+        found = {index: (_float_constant(input_at(node, index)), axis) for index, axis in traits_of(node).weights}
+        return {index: axis % one.ndim for index, (one, axis) in found.items() if one is not None and one.ndim > 1}
     axes: dict[int, int | None] = {}
     for index in (0, 1):
         if (weights := _float_constant(input_at(node, index))) is not None:
@@ -179,7 +181,21 @@ def weight_inputs(node: ir.Node) -> dict[int, int | None]:
 
 def is_embedding(node: ir.Node) -> bool:
     table = _float_constant(node.inputs[0]) if has(node, Trait.LOOKS_UP) and attribute(node, "axis", 0) == 0 else None
-    return table is not None and table.ndim == 2 and table.shape[1] >= _NARROWEST_EMBEDDING
+    if table is None or table.ndim != 2 or table.shape[1] < _NARROWEST_EMBEDDING:
+        return False
+    return table.shape[1] >= _WIDE_EMBEDDING or _is_given(node.inputs[1])
+
+
+def _is_given(indices: ir.Value | None) -> bool:
+    """Whether they come from the model's inputs, with no layer or decision on the way."""
+    waiting, seen = [indices], set[ir.Node]()
+    while waiting:
+        if (value := waiting.pop()) is not None and (node := value.producer()) is not None and node not in seen:
+            if kind_of(node) in (Kind.LINEAR, Kind.RECURRENT, Kind.DECISION, Kind.CONTROL):
+                return False
+            seen.add(node)
+            waiting += node.inputs
+    return True
 
 
 def vocabularies(model: ir.Model) -> set[int]:
@@ -190,6 +206,13 @@ def vocabularies(model: ir.Model) -> set[int]:
 
 def weight_values(node: ir.Node) -> list[ir.Value]:
     return [value for index in weight_inputs(node) if (value := node.inputs[index]) is not None]
+
+
+def has_other_weights(node: ir.Node) -> bool:
+    """Whether it reads float matrices that are not known as weights. Beside integer ones, those are scales."""
+    arrays = [array for array in map(constant, node.inputs) if array is not None]
+    kinds = {array.dtype.kind for array in arrays if sum(size > 1 for size in array.shape) > 1}
+    return kinds == {"f"} and (kind_of(node) is Kind.OTHER or has(node, Trait.LOOKS_UP)) and not weight_inputs(node)
 
 
 def _float_constant(value: ir.Value | None) -> Array | None:

@@ -1,15 +1,17 @@
-"""Raise a model to the operator set that the rest of Bittrue assumes."""
+"""Bring a model to an operator set that the rest of Bittrue assumes."""
 
 import onnx_ir as ir
 from onnx import defs, helper, version_converter
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at
-from bittrue._graph.serial import flesh_out, skeleton
+from bittrue._graph.naming import name_everything
+from bittrue._graph.serial import NEWEST_QDQ_OPSET, flesh_out, skeleton
 from bittrue._graph.traits import is_op
 from bittrue._support.errors import InputError, one_line
 
 OLDEST_OPSET = 7
 CANONICAL_OPSET = 21
+_UNBATCHED_SCAN_OPSET = 9
 _ASIDE = "bittrue.aside"
 
 
@@ -22,17 +24,69 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
         )
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", CANONICAL_OPSET)])
     model.ir_version = max(model.ir_version, needed)
+    if version > NEWEST_QDQ_OPSET and all(_is_unchanged(node, version) for node in all_nodes(model.graph)):
+        model.opset_imports[""] = NEWEST_QDQ_OPSET
     if version >= CANONICAL_OPSET:
         return model
+    if version < _UNBATCHED_SCAN_OPSET and any(is_op(node, "Scan") for node in all_nodes(model.graph)):
+        _convert(model, _UNBATCHED_SCAN_OPSET, sparing="Scan")
+        for node in all_nodes(model.graph):
+            if is_op(node, "Scan"):
+                _scan_each_sample(node)
+        name_everything(model)
+    _convert(model, CANONICAL_OPSET)
+    if version < 11:
+        _keep_old_resizing(model)
+    return model
 
+
+def _is_unchanged(node: ir.Node, version: int) -> bool:
+    """Since the newest opset with quantizers. Cast and Einsum only gained types."""
+    if node.domain or not defs.has(node.op_type, version) or is_op(node, "Cast", "Einsum"):
+        return True
+    return bool(defs.get_schema(node.op_type, version).since_version <= NEWEST_QDQ_OPSET)
+
+
+def _scan_each_sample(scan: ir.Node) -> None:
+    """Opset 8's Scan has a batch axis, which the converter drops. Here an outer Scan goes along it."""
+    lengths, *operands = scan.inputs
+    if lengths is not None:
+        raise InputError(
+            f"{scan.name} is a Scan of opset 8 with sequence lengths, which later opsets cannot express. "
+            "Export the model again at a newer opset."
+        )
+
+    def one_sample(value: ir.Value | None, twin: ir.Value) -> ir.Value:
+        assert value is not None
+        twin.name, twin.type = f"{value.name}_of_sample", value.type
+        return twin
+
+    attributes = {name: attr.value for name, attr in scan.attributes.items()}
+    attributes["scan_input_directions"] = attributes.pop("directions", None)
+    body = scan.attributes["body"].as_graph()
+    rows = [one_sample(value, ir.Value()) for value in operands]
+    inner = ir.node("Scan", rows, attributes, num_outputs=len(scan.outputs))
+    results = list(map(one_sample, scan.outputs, inner.outputs))
+    for value, of_step in zip((*rows, *results), (*body.inputs, *body.outputs), strict=True):
+        value.type = value.type or of_step.type
+    scan.attributes.clear()
+    scan.attributes.add(ir.AttrGraph("body", ir.Graph(rows, results, nodes=[inner], name="sample")))
+    scan.attributes.add(ir.AttrInt64("num_scan_inputs", len(rows)))
+    for index, operand in enumerate(operands):
+        scan.replace_input_with(index, operand)
+    scan.resize_inputs(len(operands))
+
+
+def _convert(model: ir.Model, newer: int, sparing: str = "") -> None:
+    version = model.opset_imports[""]
     # The converter stops at an operator that it does not know, unless that is in another domain.
     for node in all_nodes(model.graph):
-        if node.domain == "" and not defs.has(node.op_type, version):
+        if node.domain == "" and (node.op_type == sparing or not defs.has(node.op_type, version)):
             node.domain = _ASIDE
     model.opset_imports[_ASIDE] = 1
     proto, lifted = skeleton(model)
     try:
-        converted = flesh_out(version_converter.convert_version(proto, CANONICAL_OPSET), lifted)
+        converted = flesh_out(version_converter.convert_version(proto, newer), lifted)
     except Exception as error:  # the converter raises several unrelated types
         raise InputError(
             f"Cannot convert the model from opset {version} to {CANONICAL_OPSET}: {one_line(error)}. "
@@ -42,12 +96,9 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
     for node in all_nodes(converted.graph):
         if node.domain == _ASIDE:
             node.domain = ""
-    if version < 11:
-        _keep_old_resizing(converted)
     # The converter drops some of the model's descriptive fields, so only its graph is taken.
     converted.graph.metadata_props.update(model.graph.metadata_props)
     model.graph = converted.graph
-    return model
 
 
 def _keep_old_resizing(model: ir.Model) -> None:

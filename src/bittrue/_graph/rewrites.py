@@ -5,14 +5,24 @@ import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, rank_of, sole_reader
 from bittrue._graph.editing import Editor, absorb, remember, remove, retype
+from bittrue._graph.einsum import einsum_as_product
 from bittrue._graph.layers import Layer, as_layer, weight_inputs
+from bittrue._graph.plain_attributes import spell_plainly
 from bittrue._graph.traits import is_op
 from bittrue._support.arrays import Array
 
 
 def simplify(model: ir.Model) -> None:
     editor = Editor(model)
-    for rewrite in (_drop_no_op, _pool_instead_of_mean, _fold_padding, standardize_layer, _fold_into_layer):
+    for rewrite in (
+        _drop_no_op,
+        spell_plainly,
+        einsum_as_product,
+        _pool_instead_of_mean,
+        _fold_padding,
+        standardize_layer,
+        _fold_into_layer,
+    ):
         for node in all_nodes(model.graph):
             if node.graph is not None:  # not absorbed by an earlier node
                 rewrite(editor, node)

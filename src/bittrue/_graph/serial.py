@@ -5,9 +5,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from bittrue._graph.protos import from_proto, graph_protos, restore_maps
+from bittrue._graph.traits import RUNTIME_DOMAIN
+
 # Smaller constants stay inside the message, because shape inference reads them.
 SMALL_CONSTANT_BYTES = 1024
 _SINGLE_FILE_BYTES = 1_900_000_000
+NEWEST_QDQ_OPSET = 27  # for which ONNX Runtime 1.32 has kernels of QuantizeLinear and DequantizeLinear
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def constant_bytes(model: ir.Model, dtype: ir.DataType | None = None) -> int:
@@ -31,12 +36,12 @@ def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProto
             del light.graph.initializers[name]
             value.const_value = None
             light.graph.inputs.append(value)
-    return ir.serde.serialize_model(light), lifted
+    return restore_maps(ir.serde.serialize_model(light)), lifted
 
 
 def flesh_out(proto: onnx.ModelProto, lifted: dict[str, ir.TensorProtocol]) -> ir.Model:
     """Undo `skeleton`."""
-    model = ir.serde.deserialize_model(proto)
+    model = from_proto(proto)
     inputs = list(model.graph.inputs)
     model.graph.inputs.clear()
     for value in inputs:
@@ -54,5 +59,33 @@ def save(model: ir.Model, path: Path, *, side_file: bool = False) -> None:
     if side_file or constant_bytes(model) > _SINGLE_FILE_BYTES:
         threshold = SMALL_CONSTANT_BYTES + 1
         ir.save(model, path, "protobuf", external_data=f"{path.name}.data", size_threshold_bytes=threshold)
+        path.write_bytes(_finished(_read(path)))
     else:
-        path.write_bytes(ir.serde.serialize_model(model).SerializeToString(deterministic=True))
+        path.write_bytes(to_bytes(model))
+
+
+def to_bytes(model: ir.Model) -> bytes:
+    return _finished(ir.serde.serialize_model(model))
+
+
+def load(path: Path) -> ir.Model:
+    """Side files are not opened yet."""
+    model = from_proto(_read(path))
+    ir.external_data.set_base_dir(model.graph, path.absolute().parent)
+    return model
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, "protobuf", load_external_data=False)
+
+
+def _finished(proto: onnx.ModelProto) -> bytes:
+    """A model that needs a newer opset than ONNX's quantizers have kernels for gets ONNX Runtime's own."""
+    versions = {entry.domain: entry.version for entry in proto.opset_import}
+    if versions.get("", 0) > NEWEST_QDQ_OPSET:
+        for node in (node for graph in graph_protos(proto.graph) for node in graph.node):
+            if node.op_type in _QUANTIZERS and not node.domain:
+                node.domain = RUNTIME_DOMAIN
+        if RUNTIME_DOMAIN not in versions:
+            proto.opset_import.add(domain=RUNTIME_DOMAIN, version=1)
+    return bytes(restore_maps(proto).SerializeToString(deterministic=True))

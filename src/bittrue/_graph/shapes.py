@@ -4,6 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, name_of, values_by_name
+from bittrue._graph.protos import from_proto
 from bittrue._graph.serial import skeleton
 
 
@@ -21,7 +22,7 @@ def infer_shapes(model: ir.Model) -> None:
         inferred = onnx.shape_inference.infer_shapes(skeleton(model)[0], data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return
-    found = values_by_name(ir.serde.deserialize_model(inferred))
+    found = values_by_name(from_proto(inferred))
     interface = set(model.graph.outputs)
     for node in all_nodes(model.graph):
         for value in node.outputs:

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from bittrue._graph.access import attribute
 
+RUNTIME_DOMAIN = "com.microsoft"  # of ONNX Runtime's own operators
+
 
 class Kind(Enum):
     LINEAR = auto()  # multiplies by weights and may add a bias
@@ -65,6 +67,8 @@ class Traits:
     channelwise: Channelwise | None = None  # f(s * x) = s * f(x) for a positive factor on each channel
     gain: Channelwise | None = None  # inputs 1 and 2 are a gain and a bias for each channel
     foldable: bool = True  # may be computed ahead of time when its inputs are constant
+    # Inputs that are weights, each with its axis of channels, where the operator is no plain layer.
+    weights: tuple[tuple[int, int], ...] = ()
 
 
 def _all(names: str, traits: Traits) -> dict[str, Traits]:
@@ -78,6 +82,8 @@ _TRAITS = {
     "ConvTranspose": Traits(Kind.LINEAR, Trait.CONVOLVES | Trait.TRANSPOSED),
     "Gemm": Traits(Kind.LINEAR),
     "MatMul": Traits(Kind.LINEAR, Trait.NO_BIAS_INPUT),
+    "DeformConv": Traits(Kind.OTHER, weights=((1, 0),)),
+    "Einsum": Traits(Kind.OTHER, weights=((0, -1), (1, -1), (2, -1))),
     **_all("LSTM GRU RNN", Traits(Kind.RECURRENT)),
     "Reshape": Traits(Kind.MOVE, Trait.RESHAPES | Trait.TAKES_SHAPE),
     "Flatten": Traits(Kind.MOVE, Trait.RESHAPES | Trait.FLATTENS),
@@ -120,6 +126,18 @@ _TRAITS = {
 }
 _UNLISTED = Traits(Kind.OTHER)
 _OTHER_DOMAIN = Traits(Kind.OTHER, foldable=False)
+# Those of ONNX Runtime's own operators that `unfusing.py` may leave in place, by their weights.
+_RUNTIME_TRAITS = {
+    name: Traits(Kind.OTHER, foldable=False, weights=weights)
+    for names, weights in {
+        "Attention GemmFastGelu FusedMatMul": ((1, -1),),
+        "NhwcConv CausalConvWithState": ((1, 0),),
+        "ConvTransposeWithDynamicPads AttnLSTM": ((1, 1),),
+        "EmbedLayerNormalization": ((2, 0), (3, 0), (4, 0)),
+        "MoE": ((2, 1), (4, 1), (6, 1)),
+    }.items()
+    for name in names.split()
+}
 
 RESHAPES = tuple(name for name, traits in _TRAITS.items() if Trait.RESHAPES in traits.flags)
 
@@ -129,6 +147,8 @@ def traits_named(op_type: str) -> Traits:
 
 
 def traits_of(node: ir.Node) -> Traits:
+    if node.domain == RUNTIME_DOMAIN:
+        return _RUNTIME_TRAITS.get(node.op_type, _OTHER_DOMAIN)
     return traits_named(node.op_type) if node.domain == "" else _OTHER_DOMAIN
 
 

@@ -95,7 +95,7 @@ class _Placer:
         return {name_of(node): self._placed[node] for node in self._nodes if node in self._placed}
 
     def _place_weighted(self, node: ir.Node) -> Placement | None:
-        if kind_of(node) not in (Kind.LINEAR, Kind.RECURRENT) and not is_embedding(node):
+        if kind_of(node) not in (Kind.LINEAR, Kind.RECURRENT) and not weight_values(node):
             return None
         settings, layer = self._settings[name_of(node)], as_layer(node)
         if not weight_values(node):

@@ -16,6 +16,23 @@ from bittrue._support.reading import require_file
 
 ModelSource = StrPath | onnx.ModelProto | ir.Model
 
+_KERAS = (
+    "a Keras model. Convert it first: keras.models.load_model(PATH).export('model.onnx', format='onnx'), "
+    "or with tf.lite.TFLiteConverter."
+)
+_CHECKPOINT = (
+    "a PyTorch checkpoint. Export it: load it into its module, and call torch.onnx.export or bittrue.quantize."
+)
+_OTHER_FORMATS = {
+    **dict.fromkeys((".h5", ".hdf5", ".keras"), _KERAS),
+    **dict.fromkeys((".pt", ".pth", ".ckpt"), _CHECKPOINT),
+    ".safetensors": "a safetensors file, which has weights but no graph. Convert a Hugging Face model with "
+    "`optimum-cli export onnx`, or load the weights into their module and call torch.onnx.export.",
+    ".gguf": "a GGUF file, for llama.cpp. Export the model that it was made from with `optimum-cli export onnx`.",
+    ".ort": "in ONNX Runtime's own format. Give the .onnx file that it was made from.",
+    ".bittrue": "a run file. Export it with `bittrue export`, or give the float model.",
+}
+
 
 def read_model(source: ModelSource) -> SourceModel:
     if isinstance(source, onnx.ModelProto | ir.Model):
@@ -26,8 +43,8 @@ def read_model(source: ModelSource) -> SourceModel:
         )
     path = Path(source)
     require_file(path, "a model")
-    if path.suffix.lower() in (".pt", ".pth", ".bittrue"):
-        raise InputError(f"Expected an .onnx, .tflite or .pt2 model, but {path} is a {path.suffix} file. Export it.")
+    if (other := _OTHER_FORMATS.get(path.suffix.lower())) is not None:
+        raise InputError(f"Expected an .onnx, .tflite or .pt2 model, but {path} is {other}")
     if path.suffix.lower() == ".pt2":
         require_torch("Reading .pt2 files")
         from bittrue._readers.torch_module import read_pt2

@@ -11,19 +11,21 @@ import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes
 from bittrue._graph.editing import set_constant
-from bittrue._graph.serial import skeleton
+from bittrue._graph.protos import from_proto
+from bittrue._graph.serial import load, skeleton
 from bittrue._readers.onnx_checks import check_size, check_structure, external_tensors, leaves_folder
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.mapping import mapping_of
+from bittrue._support.reading import refuse_pointer
 
 
 def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
     path = source if isinstance(source, Path) else None
     name = str(path or "the model")
     try:
-        model = ir.load(path.absolute(), format="protobuf") if path else _copy(source)
+        model = load(path) if path else _copy(source)
         if not model.graph.outputs or not model.opset_imports:
             raise _damaged(name, "it has no graph with outputs")
         check_size(model, name)
@@ -61,7 +63,7 @@ def _is_valid(source: Path | onnx.ModelProto | ir.Model) -> bool:
 def _copy(source: object) -> ir.Model:
     if isinstance(source, ir.Model):
         return source.clone()
-    return ir.serde.deserialize_model(copy.deepcopy(cast(onnx.ModelProto, source)))
+    return from_proto(copy.deepcopy(cast(onnx.ModelProto, source)))
 
 
 def _load_constants(model: ir.Model, name: str) -> list[Path]:
@@ -72,7 +74,11 @@ def _load_constants(model: ir.Model, name: str) -> list[Path]:
         try:
             if leaves_folder(str(external.location)):
                 raise ValueError("that lies outside the model's folder")
+            if Path(external.path) not in side_files:
+                refuse_pointer(Path(external.path))
             arrays[id(external)] = _mapped(external, side_files)
+        except InputError:
+            raise
         except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot read the weights of {name} from {external.location}: {one_line(error)}. "

@@ -7,7 +7,8 @@ from dataclasses import replace
 from bittrue._evaluation.judging import Judgement
 from bittrue._evaluation.verification import Verification
 from bittrue._execution.session import unknown_nodes
-from bittrue._graph.access import name_of
+from bittrue._graph.access import all_nodes, name_of
+from bittrue._graph.layers import has_other_weights
 from bittrue._numerics.metrics import Energy
 from bittrue._plan.plan import Mode, State
 from bittrue._reports.summary import Accuracy, OutputQuality, Speed
@@ -55,6 +56,10 @@ def left_in_float(state: State) -> dict[str, list[str]]:
     names = defaultdict(list)
     for node in unknown_nodes(state.model):
         names[f"{node.op_type} is an unknown operator"].append(name_of(node))
+    named = {*state.plan.nodes, *(name for some in names.values() for name in some)}
+    for node in all_nodes(state.model.graph):
+        if node.name not in named and has_other_weights(node):
+            names[f"Bittrue does not know the weights of {node.op_type} in this form"].append(name_of(node))
     for name, placement in state.plan.nodes.items():
         if placement.reason:
             stored = " (weights stored as integers)" if placement.mode is Mode.WEIGHTS else ""

@@ -118,5 +118,5 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
     if verification is not None and size.integer_weight_share:
         yield from warnings.verification_warnings(run.state, verification)
         integer = verification.kernels.integer_layers > 0
-        if not run.terms.target.integer_only:  # a phone's speed cannot be told from this machine's
+        if specs and not run.terms.target.integer_only:  # a phone's speed cannot be told from this machine's
             yield from warnings.benefit_warnings(size, figures.speed_of(verification), computes_in_integer=integer)

@@ -17,7 +17,7 @@ from bittrue._evaluation.verdict import Finding
 from bittrue._evaluation.verification import Verification
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.layers import weight_inputs
-from bittrue._plan.plan import Mode, State
+from bittrue._plan.plan import Mode, Role, State
 from bittrue._reports.summary import SampleCounts, Size, Speed
 from bittrue._reports.verdict import Verdict
 from bittrue._support.errors import counted, listing
@@ -71,16 +71,16 @@ def _typical_magnitudes(samples: Samples) -> dict[str, float]:
 def verification_warnings(state: State, verification: Verification) -> Iterator[str]:
     if verification.judgement is not None:
         yield from float_model_warnings(verification.judgement)
-    yield from kernel_loss_warnings(verification)
+    if state.plan.specs:  # else the file is the user's own model, kernel for kernel
+        yield from kernel_loss_warnings(verification)
     planned = sum(
         state.plan.mode(name_of(node)) in (Mode.INTEGER, Mode.DYNAMIC) and bool(weight_inputs(node))
         for node in all_nodes(state.model.graph)
     )
     if (missing := planned - verification.kernels.integer_layers) > 0:
-        yield (
-            f"{counted(missing, 'quantized layer')} ran on float kernels. The runtime has integer kernels only "
-            "for weights and activations of up to 8 bits."
-        )
+        is_wide = any(spec.format.bits > 8 and spec.role is not Role.BIAS for spec in state.plan.specs.values())
+        cause = "has integer kernels only for weights and activations of up to 8 bits" if is_wide else "chose those"
+        yield f"{counted(missing, 'quantized layer')} ran on float kernels. The runtime {cause}."
 
 
 def kernel_loss_warnings(verification: Verification) -> Iterator[str]:

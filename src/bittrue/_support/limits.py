@@ -3,6 +3,7 @@
 NODES = 1_000_000  # of a model, with its functions inlined
 NESTING = 24  # of bodies and functions
 TENSOR_VALUES = 1 << 33
+SPARSE_VALUES = 1 << 28  # of a sparse tensor, with its zeros
 INPUT_VALUES = 1 << 30  # of one call
 IMAGE_SIDE = 16384  # that a sample is resized to
 TEXT_BYTES = 1 << 28

@@ -3,11 +3,14 @@
 import struct
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from bittrue._support import limits
 from bittrue._support.errors import InputError, one_line
+
+_POINTER, _POINTER_BYTES = b"version https://git-lfs", 1024
 
 
 def check_unpacked_size(members: Sequence[zipfile.ZipInfo]) -> None:
@@ -22,6 +25,17 @@ def require_file(path: Path, what: str) -> None:
         raise InputError(f"Expected {what} at {path}, but found a folder. Name the file itself.")
     if not path.exists():
         raise InputError(f"Expected {what} at {path}, but there is no such file. Check the path.")
+    refuse_pointer(path)
+
+
+def refuse_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    with suppress(OSError):  # whoever reads the file says so
+        if path.is_file() and path.stat().st_size < _POINTER_BYTES and path.read_bytes().startswith(_POINTER):
+            raise InputError(
+                f"{path} is a Git LFS pointer, and not the file itself. Fetch it with `git lfs install` and "
+                "`git lfs pull` in its repository."
+            )
 
 
 def read_text(path: Path, what: str, limit: int = limits.TEXT_BYTES) -> str:

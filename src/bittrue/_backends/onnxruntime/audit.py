@@ -6,13 +6,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Kernels
+from bittrue._graph import serial
 from bittrue._graph.access import all_nodes, attribute
 from bittrue._graph.traits import Kind, kind_of
 
 _INTEGER_LAYERS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
 _INTEGER_LAYERS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"}
 _FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
-_FLOAT_LAYERS |= {"LSTM", "GRU", "RNN", "MatMulNBits"}
+_FLOAT_LAYERS |= {"LSTM", "GRU", "RNN", "MatMulNBits", "DeformConv"}
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _LAYOUT = {"ReorderInput", "ReorderOutput", "Cast"}
 _GIVES_INTEGERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
@@ -20,7 +21,7 @@ _GIVES_INTEGERS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def audit(optimized_copy: Path) -> Kernels:
-    model = ir.load(optimized_copy)
+    model = serial.load(optimized_copy)
     model.graph.sort()
     integer: Counter[str] = Counter()
     floating: Counter[str] = Counter()

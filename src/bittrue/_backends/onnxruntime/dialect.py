@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._backends.onnxruntime.fences import fence_off_clamp, fence_off_input
 from bittrue._backends.onnxruntime.lookups import look_up_in_head, tied_heads
 from bittrue._backends.onnxruntime.prequantized import unsign_saturating_weights
 from bittrue._backends.onnxruntime.products import block_product, dynamic_product, packed_blocks
@@ -21,11 +22,19 @@ class OnnxRuntimeLowering(Lowering):
         self._tied_heads = tied_heads(state)
         super().__init__(state, watched)
 
+    def _lower_nodes(self) -> None:
+        super()._lower_nodes()
+        for name, node in self.nodes.items() if self._codes else ():
+            if node.graph is not None and self._plan.mode(name) is not Mode.INTEGER:
+                fence_off_input(self._editor, node)
+
     def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:
         if placement.padding:
             self._read_padded(node, placement.padding)
         elif placement.mode is Mode.INTEGER:
             _keep_bias_apart(node)
+            if placement.float_output:
+                fence_off_clamp(self._editor, node)
             self._read_integers(node)
         elif placement.mode is Mode.DYNAMIC:
             self._compute_dynamically(node, placement)

@@ -1,0 +1,29 @@
+"""Operators that change nothing, placed where ONNX Runtime's optimizer would break a valid quantized graph."""
+
+import onnx_ir as ir
+
+from bittrue._graph.access import attribute, input_at, rank_of, sole_reader
+from bittrue._graph.editing import Editor
+from bittrue._graph.traits import is_op
+
+
+def fence_off_input(editor: Editor, node: ir.Node) -> None:
+    """Around integer convolutions it turns operators channels-last, and fuses poolings, without minding these forms."""
+    is_mishandled = (
+        (is_op(node, "Resize") and (attribute(node, "mode") == "cubic" or "axes" in node.attributes))
+        or (is_op(node, "Pad") and input_at(node, 3) is not None)
+        or (is_op(node, "AveragePool") and "dilations" in node.attributes)
+    )
+    if is_mishandled and (source := node.inputs[0]) is not None and source.dtype == ir.DataType.FLOAT:
+        rank = rank_of(source) or len(attribute(node, "kernel_shape", ())) + 2
+        if 3 <= rank <= 5:
+            window = [1] * (rank - 2)
+            node.replace_input_with(
+                0, editor.before(node, "AveragePool", [source], f"{node.name}_in", kernel_shape=window)
+            )
+
+
+def fence_off_clamp(editor: Editor, layer: ir.Node) -> None:
+    """It runs a layer in float if a clamp follows with no quantizer after it. A Sum of one input hides the clamp."""
+    if is_op(sole_reader(layer.outputs[0]), "Relu", "Clip"):
+        editor.append_to(layer.outputs[0], "Sum")
