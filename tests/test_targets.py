@@ -200,10 +200,11 @@ def test_scores_that_drown_beside_boxes_draw_a_warning():
         wide=200.0,
     )
     narrow, wide = (
-        bittrue.quantize(model, DATA, target="litert", activations=form).summary for form in ("int8", "int16")
+        bittrue.quantize(model, DATA, target="litert", activations=form, output_type=form).summary
+        for form in ("int8", "int16")
     )
     assert narrow.outputs["y"].sqnr_db > 30
-    assert "small channels of output 'y'" in narrow.warnings[0]
+    assert any("--stop-at b --stop-at s" in warning for warning in narrow.warnings)
     assert not wide.warnings
 
 

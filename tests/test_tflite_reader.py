@@ -278,10 +278,10 @@ def test_onnx_metadata_reaches_the_file(tmp_path):
     assert litert(path.read_bytes()).get_input_details()[0]["shape"].tolist() == [1, 8, 8, 3]
 
 
-def test_an_unknown_operator_is_named(tmp_path):
+def test_an_operator_that_onnx_lacks_is_named(tmp_path):
     net = Net()
-    net.op("L2_NORMALIZATION", [net.x], IMAGE, "L2Norm")
-    with pytest.raises(bittrue.InputError, match=r"does not read: L2_NORMALIZATION .at t4"):
+    net.op("REVERSE_V2", [net.x, [1]], IMAGE)
+    with pytest.raises(bittrue.InputError, match=r"ONNX lacks: REVERSE_V2 .at t5"):
         bittrue.quantize(net.save(tmp_path / "model.tflite"), DATA)
 
 

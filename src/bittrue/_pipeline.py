@@ -128,7 +128,7 @@ def conclude(
         artifact.bytes,
         verification,
         artifact.footprint(),
-        backend.warnings + portability.warnings,
+        backend.warnings + artifact.warnings + portability.warnings,
         portability,
         share,
         finding,

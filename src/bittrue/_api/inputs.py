@@ -22,6 +22,7 @@ from bittrue._data.tokenizer import open_tokenizer
 from bittrue._execution.running import open_user_model
 from bittrue._execution.streams import with_float_state
 from bittrue._graph.access import name_of
+from bittrue._readers.cutting import CutOption, cut_source
 from bittrue._readers.models import ModelSource, read_model
 from bittrue._readers.source import SourceModel
 from bittrue._result import RUN_SUFFIX, load
@@ -33,6 +34,8 @@ _PREPROCESSING = ("size", "crop", "channels", "divisor", "offset", "mean", "std"
 
 
 class DataOptions(TypedDict, total=False):
+    start_at: CutOption
+    stop_at: CutOption
     state: StateOption
     labels: LabelsOption
     classes: ClassesOption
@@ -82,6 +85,7 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
         source, data, device = _read_module(model, data, options.get("example"), preprocessing, options.get("collate"))
     else:
         source = read_model(cast(ModelSource, model))
+    source = cut_source(source, options.get("start_at"), options.get("stop_at"))
     if data is None and evaluation is None:
         return Opened(source, None, None, device)
     reader = sample_reader(model_inputs(source.model), [*map(name_of, source.model.graph.outputs)], options)

@@ -42,6 +42,7 @@ def open_job(
         check_output(Path(report), (".html",))
     backend.require()
     opened = open_inputs(model, data, evaluation, options)
+    backend.check_job(opened.source.model, recipe)
     came_quantized = any(has(node, Trait.QUANTIZES) for node in opened.source.model.graph)
     if data is None and recipe.widest_activations and not (backend.target.integer_only and came_quantized):
         raise InputError(

@@ -33,6 +33,9 @@ def quantize(
     activations: str | None = None,
     min_qsnr: float | None = None,
     skip: str | Sequence[str] = (),
+    integer_only: bool | None = None,
+    input_type: str | None = None,
+    output_type: str | None = None,
     recipe: RecipeSource | None = None,
     steps: Sequence[UserStep] = (),
     time_budget: float | None = None,
@@ -59,6 +62,9 @@ def quantize(
         min_qsnr: For `pow2`: give each tensor the narrowest of 8, 16 and 32 bits that beats this many decibels,
             unless its format is stated.
         skip: Name patterns of operators to leave in float.
+        start_at, stop_at: Names of tensors at which to cut the model first. `data` is then for the cut model.
+        integer_only: Whether an operator without an integer kernel is refused. By default it is, except on `litert`.
+        input_type, output_type: For TFLite and C: `"int8"`, `"uint8"`, `"int16"` or `"float32"`.
         recipe: A TOML file, or the same tables as a dict.
         steps: Your own steps, which run last and under the guard. Each is a function that changes a `Draft`.
         time_budget: Seconds after which the remaining steps are given up; for the effort `"max"`, of training.
@@ -94,7 +100,7 @@ def quantize(
         raise InputError("A report needs samples to measure on. Give some with --eval.")
     stated = with_training_options(
         read_recipe(recipe).with_options(weights, activations, skip, min_qsnr), time_budget, device
-    )
+    ).with_device(integer_only=integer_only, input_type=input_type, output_type=output_type)
     job = replace(
         open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task),
         own_steps=steps,

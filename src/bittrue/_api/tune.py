@@ -52,6 +52,9 @@ def tune(
     weights: str | None = None,
     activations: str | None = None,
     skip: str | Sequence[str] = (),
+    integer_only: bool | None = None,
+    input_type: str | None = None,
+    output_type: str | None = None,
     recipe: RecipeSource | None = None,
     task: TaskOption = None,
     report: StrPath | None = None,
@@ -90,6 +93,7 @@ def tune(
         require(module, extra, f"The strategy {strategy}")
     board = None if tensorboard is None else Board(Path(tensorboard))
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
+    stated = stated.with_device(integer_only=integer_only, input_type=input_type, output_type=output_type)
     job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)
     judge = Metric.parse(metric, job.evaluation, higher_is_better=higher_is_better)
     if str(max_drop).lower().strip().endswith("db") and (judge.name != "sqnr" or judge.function):

@@ -13,6 +13,7 @@ from bittrue._data.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
 from bittrue._graph.canonical import canonicalize
+from bittrue._graph.passthrough import is_passthrough
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.random_ops import draws_noise
 from bittrue._plan.plan import State
@@ -20,6 +21,7 @@ from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
+from bittrue._support.errors import InputError, listing
 from bittrue._writers.qdq import Lowering
 
 
@@ -32,6 +34,19 @@ class Backend(ABC):
 
     def require(self) -> None:  # noqa: B027 (most need nothing)
         """Fail, before any work is done, if a library is missing."""
+
+    def check_job(self, model: ir.Model, recipe: Recipe) -> None:
+        """Refuse, before any work is done, what only the targets that write TFLite or C can do."""
+        if kinds := [f"{node.op_type} (at {node.name})" for node in model.graph if is_passthrough(node)]:
+            raise InputError(
+                f"The model has TFLite operators that ONNX lacks: {listing(kinds, 8)}. Cut them off with --start-at or "
+                "--stop-at, or write a .tflite file, to which they pass through."
+            )
+        for key in sorted(recipe.device.model_fields_set - {"budget_for"}):
+            if getattr(recipe.device, key):
+                raise InputError(
+                    f"--{key.replace('_', '-')} is for TFLite and C, and {self.target.name} writes ONNX. Drop it."
+                )
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe

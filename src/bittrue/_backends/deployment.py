@@ -68,6 +68,7 @@ class Artifact:
     footprint: Callable[[], Footprint | None] = lambda: None
     portability: Callable[[], Portability] = Portability
     graph: Callable[[], ir.Model] | None = None  # reads an ONNX file back
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from bittrue._execution.session import RuntimeRefusalError
 from bittrue._graph.variables import CONTINUES
 from bittrue._integer.executor import Executor
 from bittrue._integer.program import Program
+from bittrue._integer.unquantized import Dequantize, Quantize
 from bittrue._support.arrays import Array, Tensors, shape_text
+from bittrue._writers.tflite.floats.builder import Builtin
 
 
 class Engine(Protocol):
@@ -21,17 +23,25 @@ class Engine(Protocol):
 
 
 class Device:
-    def __init__(self, program: Program, engine: Engine | None = None) -> None:
+    def __init__(self, program: Program, engine: Engine | None = None, twin: Program | None = None) -> None:
+        """`twin` is the program at other sizes. An axis that differs there may have any length."""
+        self.shapes = {
+            port.name: tuple(
+                size if size == other else None for size, other in zip(port.shape, alike.shape, strict=True)
+            )
+            for port, alike in zip(program.inputs, (twin or program).inputs, strict=True)
+        }
         self.program, self._engine = program, engine or Executor(program)
         self.run_integers = self._engine.run
         self._has_variables = bool(program.variables)
 
     def quantize(self, feeds: Mapping[str, Array]) -> Tensors:
-        return {port.name: port.tensor.qparams.quantize(feeds[port.name]) for port in self.program.inputs}
+        return {port.name: port.qparams.quantize(feeds[port.name]) for port in self.program.inputs}
 
     def arrange(self, codes: Mapping[str, Array]) -> Tensors:
         for port in self.program.inputs:
-            if codes[port.name].shape != port.shape:
+            given, shape = codes[port.name].shape, self.shapes[port.name]
+            if len(given) != len(shape) or any(size not in (None, one) for size, one in zip(shape, given, strict=True)):
                 raise RuntimeRefusalError(f"the input {port.name!r} is fixed at {shape_text(port.shape)}")
         return {port.name: port.to_device(codes[port.name]) for port in self.program.inputs}
 
@@ -47,6 +57,14 @@ class Device:
         return {port.name: port.tensor.qparams.dequantize(codes[port.name]) for port in self.program.outputs}
 
     def kernels(self) -> Kernels:
-        counts = Counter(op.label for op in self.program.ops if op.computes)
-        layers = len(self.program.layers)
-        return Kernels(layers, layers, dict(counts.most_common()), {}, 0)
+        ops = [op for op in self.program.ops if op.computes and op.label != "DEQUANTIZE"]
+        floats = [op for op in ops if isinstance(op, Builtin) and not op.is_hybrid]
+        integer, in_float = (Counter(op.label for op in part) for part in (ops, floats))
+        layers = len(self.program.layers) + sum(isinstance(op, Builtin) and op.macs > 0 for op in ops)
+        return Kernels(
+            layers,
+            layers - sum(op.macs > 0 for op in floats),
+            dict((integer - in_float).most_common()),
+            dict(in_float.most_common()),
+            sum(isinstance(op, Quantize | Dequantize) for op in self.program.ops),
+        )

@@ -1,7 +1,8 @@
 """What the backends that lower to the integer program share. By default the executor verifies, and C is written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +11,46 @@ import onnx_ir as ir
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Artifact, Deployment, Runnable
 from bittrue._backends.device import Device
+from bittrue._backends.device_preparation import (
+    anchor_integer_ports,
+    byte_quantizer,
+    leave_in_float,
+    port_types,
+    raw_bytes,
+    refusal,
+)
+from bittrue._backends.device_warnings import device_warnings
 from bittrue._backends.layer_formats import layer_formats
 from bittrue._backends.litert.interpreter import open_source
 from bittrue._backends.streaming import as_stream
 from bittrue._data.inputs import ModelInput
 from bittrue._data.samples import Samples
-from bittrue._execution.session import Runner
+from bittrue._execution.session import Runner, unknown_nodes
+from bittrue._graph.access import name_of, values_by_name
 from bittrue._graph.device_form import to_device_form
+from bittrue._graph.device_options import DeviceOptions
+from bittrue._graph.other_sizes import probe_sizes
 from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.tflite_extras import FILE_NAMES
 from bittrue._graph.variables import variable_names
 from bittrue._integer.arithmetic import Arithmetic
 from bittrue._integer.executor import execute
 from bittrue._integer.lowering import lower_program
 from bittrue._integer.program import Program
-from bittrue._integer.support import refuse_unsupported
+from bittrue._integer.support import check_ports, unsupported_nodes
+from bittrue._integer.unquantized import is_quantized
+from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
+from bittrue._support.errors import InputError
 from bittrue._support.extras import has_module, tflite_schema
 from bittrue._support.files import check_output
 from bittrue._writers.c.files import c_side_files, check_c_name, footprint, write_c
+from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.tflite import tflite_bytes
+from bittrue._writers.tflite.floats import lower_float
 
 _MAX_EXAMPLES = 3
 _EXAMPLE_BYTES = 64_000  # so that the self-test fits a small device's flash
@@ -39,9 +58,19 @@ _EXAMPLE_BYTES = 64_000  # so that the self-test fits a small device's flash
 
 class ProgramBackend(Backend):
     arithmetic: Arithmetic
+    # Whether its files are for apps on phones. Operators then stay float by default where they must, and the file keeps
+    # its subgraphs, its dynamic sizes and the types that MediaPipe needs.
+    for_apps = False
 
     def program(self, state: State) -> Program:
-        return lower_program(state, self.arithmetic)
+        return lower_program(state, self.arithmetic, lower_float)
+
+    def tflite(self, program: Program, state: State) -> bytes:
+        return tflite_bytes(program, state.model)
+
+    def check_job(self, model: ir.Model, recipe: Recipe) -> None:
+        if recipe.device.integer_only is False and ".tflite" not in self.target.suffixes:
+            raise InputError(f"{self.target.name} writes only C, which has no float kernels. Drop --no-integer-only.")
 
     def device(self, program: Program, state: State) -> Device:
         return Device(program)
@@ -53,13 +82,42 @@ class ProgramBackend(Backend):
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, Quantizer]]:
         hard_swish = recipe.widest_activations <= 8 or not self.target.is_byte_only(ir.node("HardSwish", []))
-        model, quantizers = to_device_form(model, shapes, hard_swish=hard_swish)
-        refuse_unsupported(model, self.target, self.arithmetic)
-        return model, quantizers
+        to_form, wanted = partial(to_device_form, model, hard_swish=hard_swish), recipe.device
+        names = model.graph.meta.get(FILE_NAMES) or {name: name for name in values_by_name(model)}
+        prepared, quantizers = to_form(shapes)
+        other_sizes = probe_sizes(model, prepared, lambda sizes: to_form(sizes)[0]) if self.for_apps else []
+        float_fallback = self.for_apps if wanted.integer_only is None else not wanted.integer_only
+        self._settle_operators(prepared, quantizers, names, float_fallback=float_fallback)
+        types = port_types(prepared, wanted, for_apps=self.for_apps)
+        pixels = raw_bytes(prepared, types)
+        if recipe.activations.bits == 8:
+            quantizers |= {name_of(behind_cast(port)): byte_quantizer() for port in pixels}
+        if float_fallback:
+            anchor_integer_ports(prepared, wanted)
+        DeviceOptions(
+            float_fallback,
+            types,
+            dict.fromkeys(map(name_of, pixels), (1.0, 0)),
+            packs_weights=self.for_apps or wanted.max_flash is not None,
+            splits_signatures=self.for_apps,
+            other_sizes=other_sizes,
+        ).attach(prepared)
+        return prepared, quantizers
+
+    def _settle_operators(
+        self, model: ir.Model, quantizers: Collection[str], names: Mapping[str, str], *, float_fallback: bool
+    ) -> None:
+        faults, name = unsupported_nodes(model, self.target, self.arithmetic), self.target.name
+        if float_fallback:
+            leave_in_float(model, faults, quantizers, name, names)
+        elif faults:
+            other = "drop --integer-only" if self.for_apps else "use the target litert"
+            raise refusal(model, f"{name} has no integer kernel for", faults, names, f"{other} to leave it in float")
+        check_ports(model, float_fallback=float_fallback)
 
     def open_reference(self, source: SourceModel) -> Runner | None:
         """A float TFLite file runs on LiteRT, so that speeds compare, unless its variables must be seen."""
-        if source.tflite and not source.rounds and not variable_names(source.model):
+        if source.tflite and not (source.rounds or variable_names(source.model) or unknown_nodes(source.model)):
             return open_source(source)
         return super().open_reference(source)
 
@@ -70,8 +128,16 @@ class ProgramBackend(Backend):
     def build(self, state: State) -> Iterator[Artifact]:
         program = self.program(state)
         as_tflite = ".tflite" in self.target.suffixes and has_module("ai_edge_litert")
-        size = len(tflite_bytes(program, state.model)) if as_tflite else footprint(program).flash_bytes
-        yield Artifact(size, lambda: self.deploy(self.device(program, state)), lambda: footprint(program))
+        size = len(self.tflite(program, state)) if as_tflite else footprint(program).flash_bytes
+        yield Artifact(
+            size,
+            lambda: self.deploy(self.device(program, state)),
+            lambda: footprint(program) if compiles_to_c(program) else None,
+            warnings=tuple(self.file_warnings(program, state)),
+        )
+
+    def file_warnings(self, program: Program, state: State) -> Iterator[str]:
+        return device_warnings(program, state)
 
     def check_export(self, path: Path, protected: Sequence[Path]) -> None:
         if _is_c(path):
@@ -83,27 +149,30 @@ class ProgramBackend(Backend):
 
     def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
         if _is_c(path):
-            write_c(self.program(state), examples, path)
+            if not compiles_to_c(program := self.program(state)):
+                raise InputError(f"Cannot write {path}: C has no float kernels. Quantize with --integer-only.")
+            write_c(program, examples, path)
         else:
-            path.write_bytes(tflite_bytes(self.program(state), state.model))
+            path.write_bytes(self.tflite(self.program(state), state))
 
     def side_files(self, path: Path) -> Sequence[Path]:
         return c_side_files(path) if _is_c(path) else ()
 
     def runnable(self, state: State) -> Runnable:
-        program = self.program(state)
+        device = self.device(program := self.program(state), state)
+        inputs = [(port, port.qparams if is_quantized(port.tensor) else None) for port in program.inputs]
         runnable = Runnable(
-            [ModelInput(port.name, port.tensor.dtype, port.shape, port.tensor.qparams) for port in program.inputs],
+            [ModelInput(port.name, port.tensor.dtype, device.shapes[port.name], qparams) for port, qparams in inputs],
             [port.name for port in program.outputs],
-            self.device(program, state).run_codes,
+            device.run_codes,
             lambda outputs: {port.name: port.to_device(outputs[port.name]) for port in program.outputs},
         )
         return as_stream(runnable) if variable_names(state.model) else runnable
 
     def examples(self, state: State, samples: Samples) -> list[Tensors]:
-        if ".c" not in self.target.suffixes:
+        if ".c" not in self.target.suffixes or not compiles_to_c(program := self.program(state)):
             return []
-        device = Device(program := self.program(state))
+        device = Device(program)
         size = sum(port.tensor.nbytes for port in (*program.inputs, *program.outputs))
         some = samples.select(samples.rows[: min(_EXAMPLE_BYTES // size, _MAX_EXAMPLES)])
         return [device.arrange(device.quantize(batch.feeds)) for batch in some.batches()]
@@ -115,6 +184,10 @@ class ProgramBackend(Backend):
 
     def layer_formats(self, state: State) -> list[dict[str, Any]]:
         return layer_formats(self.program(state), q_formats=False)
+
+
+def compiles_to_c(program: Program) -> bool:
+    return all(type(op) in KERNELS for op in program.ops)
 
 
 def _is_c(path: Path) -> bool:

@@ -80,6 +80,29 @@ QUANTIZING = {
     ),
     "seed": option("N", "Random seed, which picks the held-out samples. The default is 0.", FORMATS, int),
 }
+DEVICES = "TFLite and C"
+DEVICE = {
+    "integer_only": switch(
+        "--integer-only/--no-integer-only",
+        "Refuse an operator that has no integer kernel, or leave it in float. Only litert leaves it by default.",
+        DEVICES,
+    ),
+    "input_type": option(
+        "TYPE",
+        "int8, uint8, int16 or float32. With uint8, pictures go in as raw pixels, without normalization.",
+        DEVICES,
+    ),
+    "output_type": option("TYPE", "int8, uint8, int16 or float32.", DEVICES),
+}
+CUTTING = {
+    "start_at": option(
+        "TENSOR",
+        "Cut the model, and make this tensor an input. Samples are for the cut model. Repeatable.",
+        None,
+        list[str],
+    ),
+    "stop_at": option("TENSOR", "Cut the model, and make this tensor an output. Repeatable.", None, list[str]),
+}
 READING = {
     "tokenizer": option(
         "NAME_OR_FOLDER",

@@ -7,10 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from bittrue._execution.passthrough import SplitSession
 from bittrue._execution.session import Optimization, Runner, Session
 from bittrue._execution.timing import median_seconds
 from bittrue._graph.access import constant, name_of, reads
 from bittrue._graph.extract import extract
+from bittrue._graph.passthrough import runs_on_litert
 from bittrue._graph.protos import from_proto
 from bittrue._graph.serial import is_huge, skeleton
 from bittrue._graph.shapes import infer_shapes
@@ -21,6 +23,8 @@ _PART_BYTES = 128 << 20  # as floats
 
 
 def open_model(model: ir.Model, optimization: Optimization = "all") -> Runner:
+    if any(map(runs_on_litert, model.graph)):
+        return SplitSession(model, optimization)
     return LayerwiseSession(model, optimization) if is_huge(model) else Session(model, optimization)
 
 

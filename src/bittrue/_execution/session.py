@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from bittrue._graph import serial
 from bittrue._graph.access import all_nodes, name_of, reads, subgraphs
+from bittrue._graph.passthrough import runs_on_litert
 from bittrue._graph.random_ops import with_fixed_noise
 from bittrue._support.arrays import Array
 from bittrue._support.errors import one_line
@@ -112,7 +113,7 @@ def unknown_nodes(model: ir.Model) -> list[ir.Node]:
     from onnx import defs
 
     unusual = [node for node in all_nodes(model.graph) if not defs.has(node.op_type, node.domain)]
-    if not unusual:
+    if not (unusual := [node for node in unusual if not runs_on_litert(node)]):
         return []
     kernels = runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
     known = {(kernel.domain, kernel.op_name) for kernel in kernels}

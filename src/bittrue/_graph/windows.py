@@ -25,6 +25,7 @@ class Window:
     strides: Pair = (1, 1)
     dilations: Pair = (1, 1)
     before: Pair = (0, 0)
+    always_same: bool = False  # its padding is SAME at any size, even if this size needs none
 
     @property
     def reach(self) -> Pair:
@@ -64,7 +65,7 @@ def window_of(node: ir.Node) -> Window:
     shape = pair(area), pair(stops), pair(kernel), pair(attribute(node, "strides")), pair(attribute(node, "dilations"))
     mode, window = attribute(node, "auto_pad", "NOTSET"), Window(*shape)
     if mode == "SAME_UPPER":
-        return Window(*shape, window.centred())
+        return Window(*shape, window.centred(), always_same=True)
     if mode == "SAME_LOWER" or "output_shape" in node.attributes:
         return Window(*shape, tuple((max(0, window.span[axis] - window.area[axis]) + 1) // 2 for axis in (0, 1)))
     return Window(*shape, pair(attribute(node, "pads"), 0))

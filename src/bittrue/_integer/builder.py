@@ -12,6 +12,7 @@ from bittrue._graph.traits import data_inputs
 from bittrue._integer.arithmetic import Arithmetic
 from bittrue._integer.layout import Memory, View, as_image, channels_last, plain
 from bittrue._integer.operation import Head, Op, Requantize, Shape, Tensor
+from bittrue._integer.unquantized import FLOAT, Dequantize, Quantize, is_quantized
 from bittrue._numerics.formats import QParams
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import State
@@ -26,6 +27,7 @@ class Builder:
         self._plan, self.arithmetic = state.plan, arithmetic
         self.memory = Memory([name_of(value) for value in (*graph.inputs, *graph.outputs)])
         self.views: dict[ir.Value, View] = {}
+        self._converted: dict[tuple[Tensor, QParams], Tensor] = {}
 
     def written(self, node: ir.Node) -> list[ir.Value]:
         """The node's outputs, or those of the last clamp that is fused into it."""
@@ -65,7 +67,9 @@ class Builder:
             return View(tensor, tensor.shape, plain(len(tensor.shape)))
         return self.requantized(self.views[value], self._plan.reading(name_of(value), name_of(node)).fitted, node)
 
-    def requantized(self, view: View, qparams: QParams, node: ir.Node, limits: tuple[int, int] | None = None) -> View:
+    def requantized(
+        self, view: View, qparams: QParams, node: ir.Node | ir.Value, limits: tuple[int, int] | None = None
+    ) -> View:
         source, full_range = view.tensor, (qparams.format.lowest, qparams.format.highest)
         if source.qparams.same_as(qparams) and limits in (None, full_range):
             return view
@@ -76,10 +80,22 @@ class Builder:
                     source, qparams=qparams, codes=qparams.quantize(source.qparams.dequantize(source.codes))
                 ),
             )
+        if FLOAT in (source.qparams, qparams):
+            converted = replace(view, tensor=self._convert(source, qparams))
+            return self.requantized(converted, qparams, node, limits)
         result = self.memory.tensor(f"{source.name}_requantized", source.shape, qparams)
         scaling = self.arithmetic.scaling(source.scale / result.scale)
         op = Requantize(name_of(node), (source,), (result,), limits or full_range, scaling)
         return replace(view, tensor=self.memory.emit(op))
+
+    def _convert(self, source: Tensor, qparams: QParams) -> Tensor:
+        """Between codes and floats, once for all readers."""
+        if (source, qparams) not in self._converted:
+            result = self.memory.tensor(f"{source.name}_{qparams.format.name}", source.shape, qparams)
+            ends, limits = (source.name, (source,), (result,)), (qparams.format.lowest, qparams.format.highest)
+            op = Dequantize(*ends) if is_quantized(source) else Quantize(*ends, limits)
+            self._converted[source, qparams] = self.memory.emit(op)
+        return self._converted[source, qparams]
 
     def aligned(self, operand: View, lead: View) -> Tensor:
         """An operand with the rank and the order of another, for broadcasting."""

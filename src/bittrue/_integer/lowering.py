@@ -1,46 +1,44 @@
 """From a state to the integer program. `support.py` has refused whatever `ops/` cannot lower."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import onnx_ir as ir
 
 from bittrue._graph.access import constant, name_of, rank_of, static_shape
+from bittrue._graph.variables import variable_links
 from bittrue._integer.arithmetic import Arithmetic
 from bittrue._integer.builder import Builder
-from bittrue._integer.layout import View, channels_last, permuted, plain
-from bittrue._integer.operation import Reshape, Shape, Tensor
+from bittrue._integer.layout import channels_last, plain
+from bittrue._integer.operation import Shape
 from bittrue._integer.ops import LOWERINGS
 from bittrue._integer.ops.elementwise import cap_channels
-from bittrue._integer.program import Port, Program
+from bittrue._integer.ports import Ports
+from bittrue._integer.program import Program
 from bittrue._integer.state import with_variables
 from bittrue._integer.tidying import tidy
 from bittrue._plan.integer_only import behind_cast
-from bittrue._plan.plan import State
+from bittrue._plan.plan import Mode, State
 
 
-def lower_program(state: State, arithmetic: Arithmetic) -> Program:
+def lower_program(
+    state: State, arithmetic: Arithmetic, lower_float: Callable[[Builder, ir.Node], None] | None = None
+) -> Program:
+    """`lower_float` is for the nodes that do not compute in integer, where the target has such."""
     graph, builder = state.model.graph, Builder(state, arithmetic)
-    images = _images(graph)
+    images, ports = _images(graph), Ports(state, builder)
 
     def order(value: ir.Value) -> Shape:
-        return (channels_last if value in images else plain)(len(static_shape(value)))
+        return (channels_last if behind_cast(value) in images else plain)(len(static_shape(value)))
 
-    inputs = []
-    for value in graph.inputs:
-        inner, shape = behind_cast(value), static_shape(value)
-        tensor = Tensor(name_of(value), permuted(shape, order(inner)), builder.qparams(inner))
-        builder.views[inner] = View(tensor, shape, order(inner))
-        inputs.append(Port(name_of(value), tensor, order(inner)))
-    for node in graph:
-        if node.name in state.plan.nodes:
+    inputs = {name_of(value): ports.input(value, order(value)) for value in graph.inputs}
+    for node in (node for node in graph if node.name in state.plan.nodes):
+        if lower_float is None or state.plan.mode(name_of(node)) is Mode.INTEGER:
             _lower(builder, node)
-    outputs = []
-    for value in graph.outputs:
-        inner = behind_cast(value)
-        tensor = builder.memory.arranged(builder.views[inner], order(inner))
-        named = builder.memory.emit(Reshape(name_of(value), (tensor,), (replace(tensor, name=name_of(value)),)))
-        outputs.append(Port(name_of(value), named, order(inner)))
-    return tidy(with_variables(Program(tuple(inputs), tuple(outputs), tuple(builder.memory.ops)), graph))
+        else:
+            lower_float(builder, node)
+    fed = {output: inputs[name] for output, name in variable_links(map(name_of, graph.outputs)).items()}
+    outputs = tuple(ports.output(value, order(value), fed.get(name_of(value))) for value in graph.outputs)
+    return tidy(with_variables(Program(tuple(inputs.values()), outputs, tuple(builder.memory.ops)), graph))
 
 
 def _lower(builder: Builder, node: ir.Node) -> None:
@@ -62,7 +60,7 @@ def _images(graph: ir.Graph) -> set[ir.Value]:
 
     def keeps_axes(node: ir.Node) -> bool:
         moves = node in entries and entries[node].moves_axes
-        return not moves and rank_of(node.inputs[0]) == rank_of(node.outputs[0])
+        return not moves and bool(node.inputs) and rank_of(node.inputs[0]) == rank_of(node.outputs[0])
 
     found: set[ir.Value] = set()
     waiting = [node for node, entry in entries.items() if entry.reads_images]

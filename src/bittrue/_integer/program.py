@@ -9,6 +9,7 @@ import numpy as np
 
 from bittrue._integer.operation import Op, Shape, Tensor
 from bittrue._integer.ops.linear import Layer
+from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array
 
 
@@ -19,6 +20,11 @@ class Port:
     name: str
     tensor: Tensor
     order: Shape
+    encoding: QParams | None = None  # from the values of the user's model, where the device takes other ones
+
+    @property
+    def qparams(self) -> QParams:
+        return self.encoding or self.tensor.qparams
 
     @property
     def shape(self) -> Shape:

@@ -1,40 +1,36 @@
 """Which operators, in which forms, the integer program can express."""
 
 import math
-from collections import defaultdict
 
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import constant, is_static, name_of, static_shape
+from bittrue._graph.access import constant, is_static, static_shape
 from bittrue._graph.device_form import REWRITTEN_OPS
 from bittrue._graph.editing import op_types
 from bittrue._graph.traits import Kind, data_inputs, kind_of
 from bittrue._integer.arithmetic import Arithmetic, Tflite
 from bittrue._integer.ops import LOWERINGS
-from bittrue._plan.integer_only import behind_cast, edge_casts
+from bittrue._plan.integer_only import behind_cast, edge_nodes
 from bittrue._plan.target import Target
 from bittrue._support import limits
-from bittrue._support.errors import InputError, listing
+from bittrue._support.errors import InputError
 
 # These have no lowering: they are decomposed into the others before planning, where their operands allow it.
 SPELT_OUT_OPS = REWRITTEN_OPS.difference(LOWERINGS)
 PROGRAM_OPS = SPELT_OUT_OPS.union(LOWERINGS)
 
 
-def refuse_unsupported(model: ir.Model, target: Target, arithmetic: Arithmetic) -> None:
-    names, casts = defaultdict(list), edge_casts(model.graph)
-    for node in model.graph:
-        if node not in casts and (what := _unsupported(node, target, arithmetic)) is not None:
-            names[what].append(name_of(node))
-    if names:
-        faults = [f"{what} (at {listing(nodes, 2)})" for what, nodes in names.items()]
-        raise InputError(
-            f"{target.name} has no integer kernel for {listing(faults, 8)}. Cut that part off the model, or use the "
-            "target onnxruntime, which leaves it in float. `bittrue targets --json` lists the operators."
-        )
+def unsupported_nodes(model: ir.Model, target: Target, arithmetic: Arithmetic) -> dict[ir.Node, str]:
+    """What is wrong with each, in words that follow "no integer kernel for"."""
+    edges = edge_nodes(model.graph)
+    found = {node: _unsupported(node, target, arithmetic) for node in model.graph if node not in edges}
+    return {node: fault for node, fault in found.items() if fault is not None}
+
+
+def check_ports(model: ir.Model, *, float_fallback: bool) -> None:
     for value in model.graph.inputs:
-        if not behind_cast(value).uses():
+        if not float_fallback and not behind_cast(value).uses():
             raise InputError(
                 f"No operator reads the input {value.name!r}, so it has no scale. Remove it from the model."
             )

@@ -105,7 +105,7 @@ class _Placer:
         if self._sizes.issuperset(node.outputs) and not is_embedding(node):
             return Placement(Mode.FLOAT, "it computes from sizes, not from data")
         for weight in weight_values(node):
-            if not _is_finite(weight):
+            if not is_finite(weight):
                 return Placement(Mode.FLOAT, "its weights hold NaN or infinity")
             if name_of(weight) in self._fallbacks and not self._fallbacks[name_of(weight)].dynamic:
                 return Placement(Mode.FLOAT, self._fallbacks[name_of(weight)].reason)
@@ -115,7 +115,7 @@ class _Placer:
             return Placement(Mode.WEIGHTS, WEIGHTS_ONLY)
         if not self._target.has_integer_kernel(node):
             return Placement(Mode.WEIGHTS, f"{self._target.name} has no integer {node.op_type}")
-        if layer is None or not _is_finite(layer.bias):
+        if layer is None or not is_finite(layer.bias):
             return Placement(Mode.WEIGHTS, "no integer kernel takes its weights or bias in this form")
         if layer.is_transposed and layer.groups > 1 and not layer.is_depthwise:
             return Placement(Mode.WEIGHTS, "in groups, its weights have no axis of output channels to scale")
@@ -202,7 +202,7 @@ def _place_weightless(node: ir.Node) -> Placement | None:
     return Placement(Mode.FLOAT, "its weights are not a constant float32 matrix")
 
 
-def _is_finite(value: ir.Value | None) -> bool:
+def is_finite(value: ir.Value | None) -> bool:
     array = constant(value)
     finite = array is None or bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
     release(array)
@@ -211,7 +211,7 @@ def _is_finite(value: ir.Value | None) -> bool:
 
 def _is_float_constant(value: ir.Value) -> bool:
     array = constant(value)
-    return array is not None and array.dtype == np.float32 and array.size > 0 and _is_finite(value)
+    return array is not None and array.dtype == np.float32 and array.size > 0 and is_finite(value)
 
 
 def _is_gate(value: ir.Value, gated: list[ir.Value]) -> bool:

@@ -76,6 +76,7 @@ class Fallback:
 
     reason: str  # for the summary
     dynamic: bool = False  # matrix products that read it take its range at run time; all else stays float
+    wide: bool = False  # instead, it keeps a static range and gets 16 bits
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from bittrue._support import limits
 from bittrue._support.errors import InputError, listing, one_line, suggest
 from bittrue._support.files import StrPath
 from bittrue._support.reading import read_text
+from bittrue._support.sizes import parse_bytes
 
 RECIPE_VERSION = 1
 RecipeSource = StrPath | Mapping[str, Any]
@@ -201,6 +202,21 @@ class GuardSettings(_Table):
     watch: _Patterns = ()
 
 
+_PortType = Literal["int8", "uint8", "int16", "float32"]
+_Bytes = Annotated[int, BeforeValidator(parse_bytes)]
+
+
+class DeviceSettings(_Table):
+    """For the targets that write TFLite or C. None leaves it to the target."""
+
+    integer_only: bool | None = None
+    input_type: _PortType | None = None
+    output_type: _PortType | None = None
+    max_flash: _Bytes | None = None
+    max_ram: _Bytes | None = None
+    budget_for: Literal["c", "tflite"] = "c"  # the form of the model that the two budgets are for
+
+
 class Recipe(_Table):
     version: int = RECIPE_VERSION
     weights: Weights = Weights()
@@ -208,6 +224,7 @@ class Recipe(_Table):
     rule: tuple[Rule, ...] = ()
     steps: Steps = Steps()
     guard: GuardSettings = GuardSettings()
+    device: DeviceSettings = DeviceSettings()
 
     @property
     def widest_activations(self) -> int:
@@ -234,6 +251,11 @@ class Recipe(_Table):
                 tables[key] = {**tables.get(key, {}), "min_qsnr": min_qsnr}
         tables["rule"] = [*tables.get("rule", []), *({"name": pattern, "skip": True} for pattern in patterns)]
         return _validated(tables, "the options")
+
+    def with_device(self, **options: Any) -> "Recipe":
+        given = {key: value for key, value in options.items() if value is not None}
+        tables = self.to_dict()
+        return _validated(tables | {"device": {**tables.get("device", {}), **given}}, "the options") if given else self
 
 
 def with_training_options(recipe: Recipe, time_budget: float | None, device: str | None) -> Recipe:

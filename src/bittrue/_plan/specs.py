@@ -13,15 +13,16 @@ from bittrue._graph.layers import as_layer, vocabularies, weight_inputs
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.serial import is_huge
 from bittrue._graph.traits import data_inputs
-from bittrue._numerics.formats import Format, QParams
+from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.ranges import RangeMethod
-from bittrue._plan.integer_only import place_all
+from bittrue._plan.integer_only import place_all, widened
 from bittrue._plan.placement import place_nodes, preset_qparams, written_values
 from bittrue._plan.plan import Fallback, Mode, Origin, Placement, Plan, Role, Spec
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.rules import NodeSettings, resolve_rules
 from bittrue._plan.sharing import sharing_groups
 from bittrue._plan.target import Target
+from bittrue._plan.tied_weights import tied_weights
 from bittrue._plan.weight_formats import ModelFacts, weight_format
 from bittrue._support.errors import InputError
 
@@ -43,22 +44,24 @@ class Terms:
 def make_plan(model: ir.Model, terms: Terms, fallbacks: Mapping[str, Fallback]) -> Plan:
     """A plan with formats, but only with the quantization parameters that are given."""
     by_node, target = resolve_rules(model, terms.recipe), terms.target
+    by_node, wide_joins = widened(model, by_node, fallbacks)
     if target.integer_only:
         placements = place_all(model, by_node, target, fallbacks, terms.quantizers)
     else:
         placements = place_nodes(model, by_node, target, fallbacks)
     placed = [(node, placements[name_of(node)]) for node in all_nodes(model.graph) if node.name in placements]
     integer = {node: placement for node, placement in placed if placement.mode is Mode.INTEGER}
-    specs, overrides = _ActivationPlanner(integer, by_node, terms).plan(model.graph)
+    specs, overrides = _ActivationPlanner(integer, by_node, terms).plan(model.graph, wide_joins)
     facts = ModelFacts(vocabularies(model), is_huge(model), terms.recipe.weights)
+    tied = tied_weights(model) if target.integer_only else set()
     for node, placement in placed:
         if placement.mode in (Mode.INTEGER, Mode.DYNAMIC, Mode.WEIGHTS):
-            specs.update(_parameter_specs(node, placement, by_node[name_of(node)], terms, facts))
+            specs.update(_parameter_specs(node, placement, by_node[name_of(node)], terms, facts, tied))
     return Plan(placements, specs, overrides, fallbacks=fallbacks)
 
 
 def _parameter_specs(
-    node: ir.Node, placement: Placement, settings: NodeSettings, terms: Terms, facts: ModelFacts
+    node: ir.Node, placement: Placement, settings: NodeSettings, terms: Terms, facts: ModelFacts, tied: set[str]
 ) -> dict[str, Spec]:
     specs = {}
     layer = as_layer(node) if placement.mode is Mode.INTEGER else None
@@ -72,6 +75,10 @@ def _parameter_specs(
         specs[name] = Spec(Role.WEIGHT, form, Origin.OBSERVED, (name,), method)
         if (qparams := _held(terms.quantizers.get(name), form)) is not None:
             specs[name] = Spec(Role.WEIGHT, qparams.format, Origin.GIVEN, qparams=qparams)
+        elif name in tied and method.min_qsnr is None and (array := constant(weight)) is not None:
+            # No step may fit it to one of its uses.
+            qparams = fit_qparams(form, form.reduce(np.minimum, array), form.reduce(np.maximum, array))
+            specs[name] = Spec(Role.WEIGHT, form, Origin.GIVEN, qparams=qparams)
     if layer is not None and layer.bias is not None and layer.bias in node.inputs:
         per_channel = specs[name_of(layer.weight)].format.axis is not None
         if (bias := terms.target.bias_format(per_channel=per_channel)) is not None:
@@ -106,7 +113,9 @@ class _ActivationPlanner:
                 self._users[value] += [name_of(node), *placement.fused]
                 self._writers[value] = node
 
-    def plan(self, graph: ir.Graph) -> tuple[dict[str, Spec], dict[tuple[str, str], Spec]]:
+    def plan(self, graph: ir.Graph, wide_joins: set[ir.Node]) -> tuple[dict[str, Spec], dict[tuple[str, str], Spec]]:
+        """The inputs of `wide_joins` keep their own formats and scales."""
+        sharing = {node: placement for node, placement in self._integer.items() if node not in wide_joins}
         specs: dict[str, Spec] = {}
         overrides: dict[tuple[str, str], Spec] = {}
         settled = {value: spec for value in self._users if (spec := self._settled(value)) is not None}
@@ -115,7 +124,7 @@ class _ActivationPlanner:
         links = [pair for pair in self._terms.links.items() if self._target.integer_only and ports.keys() >= set(pair)]
         ties = [(ports[output], ports[name]) for output, name in links]
         for group, sinks in sharing_groups(
-            self._integer, list(self._users), settled, ties, integer_only=self._target.integer_only
+            sharing, list(self._users), settled, ties, integer_only=self._target.integer_only
         ):
             owner = next((value for value in group if value in settled), group[0])
             spec = settled.get(owner) or self._observed(self._decider(group), sinks)

@@ -14,8 +14,9 @@ class SourceModel:
     name: str
     files: tuple[Path, ...]  # the model file and its side files; none for a model in memory
     size: int  # in bytes
-    converted: bool = False  # whether the file has another format than ONNX
+    converted: bool = False  # whether the file has another format than ONNX, or the graph was cut from it
     rounds: bool = False  # whether its own runtime computes in integer what the graph computes in float
+    rewritten: bytes | None = None  # a TFLite file as the graph has it, where that was cut or merged
 
     @property
     def loadable(self) -> Path | ir.Model:
@@ -24,4 +25,4 @@ class SourceModel:
 
     @property
     def tflite(self) -> Path | None:
-        return self.files[0] if self.converted and self.files[0].suffix.lower() == ".tflite" else None
+        return self.files[0] if self.converted and self.files and self.files[0].suffix.lower() == ".tflite" else None

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import constant
+from bittrue._graph.access import constant, name_of
 from bittrue._graph.editing import Editor, Names, hand_over
 from bittrue._graph.opsets import CANONICAL_OPSET
+from bittrue._graph.passthrough import PASSTHROUGH_DOMAIN
+from bittrue._graph.tflite_extras import FILE_NAMES
+from bittrue._graph.tflite_objects import indices
 from bittrue._graph.variables import set_initial_value, variable_ports
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
@@ -25,6 +28,7 @@ class Operator:
     inputs: list[int]  # -1 where one is left out
     outputs: list[int]
     options: Any
+    stored: Any = None  # as the schema's object
 
 
 def text(raw: bytes | None) -> str:
@@ -33,10 +37,6 @@ def text(raw: bytes | None) -> str:
 
 def names_by_number(enumeration: type) -> dict[int, str]:
     return {number: name for name, number in vars(enumeration).items() if name.isupper()}
-
-
-def _indices(numbers: Any) -> list[int]:
-    return [] if numbers is None else list(map(int, numbers))
 
 
 class Builder:
@@ -54,15 +54,19 @@ class Builder:
             for code in flat.operatorCodes or ()
         ]
         self.operators = [
-            Operator(codes[op.opcodeIndex], _indices(op.inputs), _indices(op.outputs), op.builtinOptions)
+            Operator(codes[op.opcodeIndex], indices(op.inputs), indices(op.outputs), op.builtinOptions, op)
             for op in subgraph.operators or ()
         ]
-        self.outputs = _indices(subgraph.outputs)
-        ports, names = list(dict.fromkeys([*_indices(subgraph.inputs), *self.outputs])), Names()
+        self.outputs = indices(subgraph.outputs)
+        self._takes_any_size = any(
+            -1 in indices(self._tensors[at].shapeSignature)[1:] for at in indices(subgraph.inputs)
+        )
+        ports, names = list(dict.fromkeys([*indices(subgraph.inputs), *self.outputs])), Names()
         self._port_names = {index: names.fresh(text(self._tensors[index].name) or f"tensor_{index}") for index in ports}
         graph = ir.Graph([], [], nodes=[], opset_imports={"": CANONICAL_OPSET}, name=text(subgraph.name) or "main")
         self._editor = Editor(ir.Model(graph, ir_version=_IR_VERSION))
-        self._editor.value_names = names
+        self._editor.value_names, self.nodes = names, graph
+        self._file_names = graph.meta[FILE_NAMES] = dict[str, str]()
         self.rounds = False
         self.aliases: dict[int, int] = {}  # constants that an operator only converts
         self.flattened: dict[int, int] = {}  # the image that a matrix was reshaped from
@@ -71,7 +75,7 @@ class Builder:
         self.initial_values: dict[str, Array] = {}  # of variables, by name
         self.variables: dict[str, ir.Value] = {}  # what each now holds
         self._variable_inputs: dict[str, ir.Value] = {}
-        for index in _indices(subgraph.inputs):
+        for index in indices(subgraph.inputs):
             graph.inputs.append(self._declared(index))
             self.define(index, graph.inputs[-1], first=False)
 
@@ -117,9 +121,27 @@ class Builder:
         return () if shape is None else tuple(map(int, shape))
 
     def open_shape(self, index: int) -> tuple[int, ...]:
-        """With -1 for a dynamic batch."""
-        signature, shape = self._tensors[index].shapeSignature, self.shape(index)
-        return (-1, *shape[1:]) if signature is not None and len(signature) and signature[0] < 0 else shape
+        """With -1 for each dynamic axis."""
+        signature, shape = indices(self._tensors[index].shapeSignature), self.shape(index)
+        if self._takes_any_size and signature:
+            return tuple(signature)
+        return (-1, *shape[1:]) if signature and signature[0] < 0 else shape
+
+    def varies(self, index: int) -> bool:
+        """Whether it has a dynamic axis, in a model whose inputs have one besides the batch."""
+        return self._takes_any_size and -1 in self.open_shape(index)
+
+    def type_name(self, index: int) -> str:
+        return self._types[self._tensors[index].type]
+
+    def data_type(self, index: int) -> ir.DataType:
+        """In the graph, which has real values for codes. Types that ONNX lacks travel as bytes."""
+        if self.is_quantized(index) or "FLOAT" in self.type_name(index):
+            return ir.DataType.FLOAT
+        return ir.DataType.__members__.get(self.type_name(index), ir.DataType.UINT8)
+
+    def is_constant(self, index: int) -> bool:
+        return bool(self.buffer(self._tensors[self.aliases.get(index, index)].buffer))
 
     def is_quantized(self, index: int) -> bool:
         parameters = self._tensors[index].quantization
@@ -132,8 +154,6 @@ class Builder:
 
     def buffer(self, number: int) -> memoryview:
         buffer = self._flat.buffers[number]
-        if buffer.offset > 1:
-            return memoryview(self._content)[buffer.offset : buffer.offset + buffer.size]
         return memoryview(b"" if buffer.data is None else buffer.data)
 
     def stored(self, index: int) -> Array | None:
@@ -148,7 +168,11 @@ class Builder:
             )
         if (kind := self._types[tensor.type]) == "INT4":
             packed = np.frombuffer(data, np.int8)
-            return np.stack([(packed << 4) >> 4, packed >> 4], axis=1).ravel()[: math.prod(shape)].reshape(shape)
+            codes = np.stack([(packed << 4) >> 4, packed >> 4], axis=1).ravel()[: math.prod(shape)].reshape(shape)
+            if not hasattr(blocks := tensor.quantization and tensor.quantization.details, "blockSize"):
+                return codes
+            scales = np.asarray(self.stored(blocks.scales), np.float32).reshape(-1, 1)
+            return np.asarray(codes.reshape(-1, blocks.blockSize) * scales).reshape(shape)
         return np.frombuffer(data, kind.lower(), math.prod(shape)).reshape(shape)
 
     def numbers(self, operator: Operator, position: int) -> Array:
@@ -188,9 +212,11 @@ class Builder:
         other = self._values[index, not first]
         other = self.reshape(other, wide, index) if len(shape) < 4 else other
         self._values[index, first] = self.node("Transpose", [other], index, perm=TO_FIRST if first else TO_LAST)
+        self._file_names[name_of(self._values[index, first])] = self.name(index)
         return self._values[index, first]
 
     def define(self, index: int, value: ir.Value, *, first: bool) -> None:
+        self._file_names[name_of(value)] = self.name(index)
         if self.is_quantized(index):
             self.rounds = True
             dtype = np.dtype(self._types[self._tensors[index].type].lower())
@@ -201,7 +227,7 @@ class Builder:
             value = self.node(
                 "DequantizeLinear", [self.node("QuantizeLinear", [value, *parameters], index), *parameters], index
             )
-        self._values[index, first] = value
+        self._values[index, first], self._file_names[name_of(value)] = value, self.name(index)
         if first:
             self._computed_first.add(index)
 
@@ -209,6 +235,14 @@ class Builder:
         node = self._editor.node(op_type, inputs, self.name(index), **attributes)
         self._editor.model.graph.append(node)
         return node.outputs[0]
+
+    def append(self, node: ir.Node, results: Sequence[int]) -> None:
+        """Add an operator that passes through, under the names of the tensors that it gives."""
+        node.name = self._editor.node_names.fresh(self.name(results[0]))
+        for value, index in zip(node.outputs, results, strict=True):
+            value.name = self._editor.value_names.fresh(self.name(index))
+        self.nodes.opset_imports[PASSTHROUGH_DOMAIN] = 1
+        self.nodes.append(node)
 
     def constant(self, index: int, array: Array | Sequence[int]) -> ir.Value:
         return self._editor.constant(self.name(index), np.asarray(array, order="C"))
@@ -227,11 +261,6 @@ class Builder:
         return (scale.reshape(()), zero_point.reshape(())) if scale.size == 1 else (scale, zero_point)
 
     def _declared(self, index: int) -> ir.Value:
-        signature, kind = self._tensors[index].shapeSignature, self._types[self._tensors[index].type]
-        if signature is not None and (np.asarray(signature)[1:] < 0).any():
-            raise InputError(
-                f"{self.name(index)!r} has a dynamic axis besides the batch. Convert the model with a fixed size."
-            )
-        dtype = ir.DataType.FLOAT if self.is_quantized(index) or "FLOAT" in kind else ir.DataType[kind]
-        shape = ir.Shape(["batch" if size < 0 else size for size in self.open_shape(index)])
-        return ir.Value(name=self.name(index), type=ir.TensorType(dtype), shape=shape)
+        # No name says that two other axes are equal, since the file does not.
+        sizes = [size if size >= 0 else None if axis else "batch" for axis, size in enumerate(self.open_shape(index))]
+        return ir.Value(name=self.name(index), type=ir.TensorType(self.data_type(index)), shape=ir.Shape(sizes))

@@ -17,6 +17,7 @@ from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, fit_qparams
 from bittrue._numerics.ranges import choose_qparams, expected_qsnr
 from bittrue._numerics.statistics import TensorStatistics
+from bittrue._plan.mixed_outputs import joined_parts, mixed_output_fallbacks
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, Spec, State
 from bittrue._plan.specs import make_plan
@@ -41,6 +42,7 @@ def calibrate(state: State, context: Context) -> State:
         # A layer in a branch may read an outer tensor, so only its output shows whether it ever ran.
         nested = _branch_nodes(model, plan) if context.calibration is not None else {}
         wanted = [*(source for spec in _observed(plan) for source in spec.sources), *nested.values()]
+        wanted += joined_parts(model, plan) if context.terms.target.integer_only else []
         if context.thorough:
             wanted += [name_of(layer.input) for layer in layers]
             wanted += [effect.tensor for effect in effects(layers).values()]
@@ -55,7 +57,9 @@ def calibrate(state: State, context: Context) -> State:
         if not (discovered := _unmeasurable(state, nested)):
             state = replace(state, plan=_with_qparams(state))
             state = replace(state, plan=context.terms.target.legalize_scales(state))
-            if context.terms.target.integer_only or not (discovered := _drowning_operands(state)):
+            target = context.terms.target
+            discovered = mixed_output_fallbacks(state, target) if target.integer_only else _drowning_operands(state)
+            if not discovered:
                 return state
         fallbacks.update(discovered)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from bittrue._support.errors import InputError, suggest
+from bittrue._support.sizes import parse_bytes
 
 OBJECTIVES = ("latency", "size")
 _NUMBER = r"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*"
-_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ class Goal:
             raise InputError(f"There is no objective {objective!r}. {suggest(objective, OBJECTIVES)}")
         size = None
         if max_size is not None:
-            found = re.fullmatch(f"{_NUMBER}([a-z]*)", str(max_size).lower().strip())
-            if found is None or found[2] not in _UNITS or (size := int(float(found[1]) * _UNITS[found[2]])) < 1:
-                raise InputError(f"The size cannot be {max_size!r}. Give bytes, as in 500000 or 500kB.")
+            try:
+                size = parse_bytes(max_size)
+            except ValueError as error:
+                raise InputError(f"The size cannot be {max_size!r}. Give bytes, as in 500000 or 500kB.") from error
         if max_drop is None:
             return cls(None if size else 0.01, True, size, objective)
         if (found := re.fullmatch(f"{_NUMBER}(%|db|)", str(max_drop).lower().strip())) is None:

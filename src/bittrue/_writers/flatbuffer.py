@@ -1,43 +1,70 @@
 """Assemble a TFLite file from tensors and operators."""
 
-import io
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from bittrue._graph.tflite_extras import Extras
+from bittrue._graph.tflite_objects import Copier, builtin_code, code_index, empty_model, indices, unpack
 from bittrue._integer.operation import Tensor
 from bittrue._integer.program import Program
+from bittrue._integer.unquantized import is_quantized
 from bittrue._support.arrays import Array
-from bittrue._support.extras import require, tflite_schema
+from bittrue._support.extras import tflite_schema
 
-_ALIGNMENT = 16
 _USUAL_VERSIONS = (2, 3)  # of most operators, the first versions that take int8 and int16
 
 
 class FlatModel:
-    def __init__(self) -> None:
-        self.schema = schema = tflite_schema()
-        self._graph = schema.SubGraphT(tensors=[], operators=[], name="main")
-        self._model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[self._graph], buffers=[schema.BufferT()])
+    def __init__(self, *, packs_weights: bool = False) -> None:
+        self.schema = tflite_schema()
+        self.model = empty_model()
+        self._graph, self._packs_weights = self.model.subgraphs[0], packs_weights
         self._indices: dict[Tensor, int] = {}
-        self._codes: dict[tuple[str, int], int] = {}
         self._handles: dict[tuple[int, Tensor], int] = {}
         self._initializer: Any = None
 
-    def index(self, tensor: Tensor, axis: int = 0, dtype: np.dtype[np.integer] | None = None) -> int:
+    def index(
+        self, tensor: Tensor, axis: int = 0, dtype: np.dtype[np.integer] | None = None, *, packs: bool = False
+    ) -> int:
+        """`packs` says that its reader also takes 4-bit weights two to a byte."""
         if tensor not in self._indices:
-            scale = np.ravel(tensor.qparams.scale).astype(np.float32)
-            zero_point = np.broadcast_to(tensor.qparams.zero_point, scale.shape).astype(np.int64)
-            parameters = self.schema.QuantizationParametersT(scale=scale, zeroPoint=zero_point, quantizedDimension=axis)
-            self._indices[tensor] = self._add(
-                tensor.name, tensor.shape, dtype or tensor.dtype, tensor.codes, parameters
-            )
+            parameters = self._quantization(tensor, axis) if is_quantized(tensor) else None
+            codes, kind = tensor.codes, None
+            if codes is not None and packs and self.can_pack(tensor):
+                nibbles = np.append(codes.ravel(), [0] * (codes.size % 2)).astype(np.uint8) & 15
+                codes, kind = (nibbles[::2] | nibbles[1::2] << 4).view(np.int8), "INT4"
+            self._indices[tensor] = self._add(tensor.name, tensor.shape, dtype or tensor.dtype, codes, parameters, kind)
             self._graph.tensors[-1].isVariable = tensor.variable
         return self._indices[tensor]
+
+    def can_pack(self, weights: Tensor) -> bool:
+        return self._packs_weights and weights.qparams.format.bits <= 4
+
+    def _quantization(self, tensor: Tensor, axis: int) -> Any:
+        schema, scale = self.schema, tensor.qparams.scale
+        if (block := tensor.qparams.format.block) is not None:
+            scales = self._add(f"{tensor.name}_scales", scale.shape, np.dtype(np.float16), scale, None)
+            details = schema.BlockwiseQuantizationT(scales, -1, block)
+            return schema.QuantizationParametersT(
+                detailsType=schema.QuantizationDetails.BlockwiseQuantization, details=details
+            )
+        scale = np.ravel(scale).astype(np.float32)
+        zero_point = np.broadcast_to(tensor.qparams.zero_point, scale.shape).astype(np.int64)
+        return schema.QuantizationParametersT(scale=scale, zeroPoint=zero_point, quantizedDimension=axis)
+
+    def inline(self, content: bytes, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Copy the operators of another TFLite model, with these tensors as its inputs and outputs."""
+        other = unpack(content)
+        graph = other.subgraphs[0]
+        ports = [*indices(graph.inputs), *indices(graph.outputs)]
+        places = dict(zip(ports, map(self.index, (*inputs, *outputs)), strict=True))
+        for theirs in indices(graph.outputs):  # the graph has no type for a resource or a list
+            self._graph.tensors[places[theirs]].type = graph.tensors[theirs].type
+        copier = Copier(other, graph, self.model, self._graph, places)
+        for operator in graph.operators:
+            copier.operator(operator)
 
     def numbers(self, values: Any) -> int:
         array = np.array(values, np.int32)
@@ -58,9 +85,9 @@ class FlatModel:
         main = self._graph
         if self._initializer is None:
             self._initializer = self.schema.SubGraphT([], [], [], [], "initialize")
-            self.add("CALL_ONCE", [], [], "CallOnce", (1, 1), initSubgraphIndex=len(self._model.subgraphs))
+            self.add("CALL_ONCE", [], [], "CallOnce", (1, 1), initSubgraphIndex=len(self.model.subgraphs))
             main.operators.insert(0, main.operators.pop())
-            self._model.subgraphs.append(self._initializer)
+            self.model.subgraphs.append(self._initializer)
         self._graph = self._initializer
         yield
         self._graph = main
@@ -77,61 +104,35 @@ class FlatModel:
         """`versions` are those to write for int8 and for int16. `fields` fill the table that `options` names."""
         schema, results = self.schema, [outputs] if isinstance(outputs, Tensor) else outputs
         version = versions[any(tensor.dtype.itemsize > 1 for tensor in results)]
-        if (kind, version) not in self._codes:
-            self._codes[kind, version], number = len(self._codes), getattr(schema.BuiltinOperator, kind)
-            self._model.operatorCodes.append(schema.OperatorCodeT(min(number, 127), None, version, number))
+        if not any(map(is_quantized, (*results, *(one for one in inputs if isinstance(one, Tensor))))):
+            version = version if versions[0] == versions[1] else 1
         sources = [self.index(one) if isinstance(one, Tensor) else one for one in inputs]
-        operator = schema.OperatorT(self._codes[kind, version], sources, [self.index(one) for one in results])
+        operator = schema.OperatorT(
+            code_index(self.model, builtin_code(kind, version)), sources, [self.index(one) for one in results]
+        )
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)
         self._graph.operators.append(operator)
 
-    def to_bytes(self, program: Program, extras: Extras, description: str) -> bytes:
-        schema, model = self.schema, self._model
-        ports = [{port.name: self.index(port.tensor) for port in side} for side in (program.inputs, program.outputs)]
-        self._graph.inputs, self._graph.outputs = (list(side.values()) for side in ports)
-        model.description, model.signatureDefs = description, []
-        for key, sides in (
-            extras.signatures or {"serving_default": [{name: name for name in side} for side in ports]}
-        ).items():
-            maps = [
-                [schema.TensorMapT(name, known[tensor]) for name, tensor in side.items() if tensor in known]
-                for side, known in zip(sides, ports, strict=True)
-            ]
-            model.signatureDefs.append(schema.SignatureDefT(*maps, key, 0))
-        model.metadata = [schema.MetadataT(name, self._buffer(content)) for name, content in extras.metadata.items()]
-        builder = require("flatbuffers", "tflite", "Writing TFLite files").Builder(1024)
-        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        file = io.BytesIO(builder.Output())
-        if extras.files:
-            with zipfile.ZipFile(file, "a") as archive:
-                for name, content in extras.files.items():
-                    archive.writestr(zipfile.ZipInfo(name), content)
-        return file.getvalue()
+    def finish(self, program: Program) -> Any:
+        """The model as the schema's objects, without signatures and metadata."""
+        ports = ([self.index(port.tensor) for port in side] for side in (program.inputs, program.outputs))
+        self._graph.inputs, self._graph.outputs = ports
+        return self.model
 
     def _add(
-        self, name: str, shape: tuple[int, ...], dtype: np.dtype[np.integer], codes: Array | None, quantization: Any
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        codes: Array | None,
+        quantization: Any,
+        kind: str | None = None,
     ) -> int:
-        buffer = 0 if codes is None else self._buffer(codes.astype(dtype).tobytes())
-        kind = getattr(self.schema.TensorType, dtype.name.upper())
-        self._graph.tensors.append(self.schema.TensorT(list(shape), kind, buffer, name, quantization, hasRank=True))
+        if codes is not None:
+            self.model.buffers.append(self.schema.BufferT(codes.astype(dtype).tobytes()))
+        buffer = 0 if codes is None else len(self.model.buffers) - 1
+        number = getattr(self.schema.TensorType, kind or ("STRING" if dtype.hasobject else dtype.name.upper()))
+        self._graph.tensors.append(self.schema.TensorT(list(shape), number, buffer, name, quantization, hasRank=True))
         return len(self._graph.tensors) - 1
-
-    def _buffer(self, content: bytes) -> int:
-        self._model.buffers.append(_AlignedBuffer(self.schema, content))
-        return len(self._model.buffers) - 1
-
-
-class _AlignedBuffer:
-    """Kernels read weights in place, and the generated code ignores the alignment that the schema asks for."""
-
-    def __init__(self, schema: Any, content: bytes) -> None:
-        self._schema, self._content = schema, content
-
-    def Pack(self, builder: Any) -> Any:  # noqa: N802 (the name that flatbuffers calls)
-        builder.Prep(_ALIGNMENT, len(self._content))
-        data = builder.CreateByteVector(self._content)
-        self._schema.BufferStart(builder)
-        self._schema.BufferAddData(builder, data)
-        return self._schema.BufferEnd(builder)

@@ -1,19 +1,14 @@
 """The LiteRT interpreter, with its default kernels."""
 
-import functools
-import os
-import subprocess
-import sys
-import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bittrue._execution.litert import load_interpreter
 from bittrue._execution.session import RuntimeRefusalError
 from bittrue._graph.access import name_of
 from bittrue._graph.variables import CONTINUES
@@ -21,44 +16,22 @@ from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._readers.source import SourceModel
 from bittrue._readers.tflite_ops.state import operator_kinds
+from bittrue._readers.tflite_trial import try_on_litert
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, one_line
-from bittrue._support.extras import require
 from bittrue._support.threads import first_call_alone
-
-_REDIRECTION = threading.Lock()
-_TRIAL = """
-import sys
-from ai_edge_litert.interpreter import Interpreter
-interpreter = Interpreter(model_content=sys.stdin.buffer.read(), num_threads=1)
-interpreter.allocate_tensors()
-for port in interpreter.get_input_details():
-    interpreter.tensor(port["index"])().fill(1)
-interpreter.invoke()
-"""
 
 
 def litert_name() -> str:
     return f"LiteRT {metadata.version('ai-edge-litert')}"
 
 
-@functools.lru_cache(maxsize=1)
-def _crashes(content: bytes) -> bool:
-    """LiteRT trusts a file's indices and sizes, so a user's file is first tried in a process of its own."""
-    return subprocess.run([sys.executable, "-P", "-c", _TRIAL], input=content, capture_output=True).returncode not in (
-        0,
-        1,
-    )
-
-
 class Interpreter:
     """Inputs and outputs go by position, under the names given. Each thread gets an interpreter of its own."""
 
     def __init__(self, content: bytes, inputs: list[str] | None = None, outputs: list[str] | None = None) -> None:
-        self._module = require("ai_edge_litert.interpreter", "tflite", "Running TFLite files")
         self.content, self._local = content, threading.local()
-        with _without_notices():
-            first = self._interpreter()
+        first = self._interpreter()
         try:
             self.inputs: dict[str, Mapping[str, Any]] = _named(first.get_input_details(), inputs)
             self.outputs = _named(first.get_output_details(), outputs)
@@ -66,12 +39,18 @@ class Interpreter:
             raise RuntimeRefusalError(one_line(error)) from error
         if not self.inputs or not self.outputs:
             raise RuntimeRefusalError("it has no inputs or no outputs")
+        self._is_resizable = any((port["shape_signature"] < 0).any() for port in self.inputs.values())
         self._has_resources = "VAR_HANDLE" in operator_kinds(content)
 
     @first_call_alone
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         interpreter = self._interpreter()
         try:
+            if self._is_resizable and (shapes := [feeds[name].shape for name in self.inputs]) != self._local.shapes:
+                for name, details in self.inputs.items():
+                    interpreter.resize_tensor_input(details["index"], feeds[name].shape, strict=True)
+                interpreter.allocate_tensors()
+                self._local.shapes = shapes
             for name, details in self.inputs.items():
                 interpreter.set_tensor(details["index"], np.asarray(feeds[name]))
             interpreter.invoke()
@@ -105,18 +84,36 @@ class Interpreter:
 
     def _interpreter(self) -> Any:
         if not hasattr(self._local, "interpreter"):
-            try:
-                interpreter = self._module.Interpreter(model_content=self.content, num_threads=1)
-                interpreter.allocate_tensors()
-            except (ValueError, RuntimeError) as error:
-                raise RuntimeRefusalError(one_line(error)) from error
-            self._local.interpreter = interpreter
+            self._local.interpreter = load_interpreter(self.content)
+            self._local.shapes = None
         return self._local.interpreter
 
 
-def open_user_tflite(path: Path, inputs: list[str] | None = None, outputs: list[str] | None = None) -> Interpreter:
+class Signatures(Interpreter):
+    """Runs every signature of a file, whose ports go by their names in the graph that holds them all."""
+
+    def __init__(self, content: bytes, signatures: Mapping[str, list[dict[str, str]]]) -> None:
+        super().__init__(content)
+        self._signatures = signatures
+
+    @first_call_alone
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        interpreter, results = self._interpreter(), dict[str, Array]()
+        try:
+            for key, (inputs, outputs) in self._signatures.items():
+                found = interpreter.get_signature_runner(key)(**{own: feeds[name] for own, name in inputs.items()})
+                results |= {name: found[own] for own, name in outputs.items()}
+        except (ValueError, RuntimeError) as error:
+            raise RuntimeRefusalError(one_line(error)) from error
+        return results
+
+
+def open_user_tflite(
+    path: Path, inputs: list[str] | None = None, outputs: list[str] | None = None, content: bytes | None = None
+) -> Interpreter:
+    """`content` stands in for the file's own."""
     try:
-        if _crashes(content := path.read_bytes()):
+        if try_on_litert(content := content or path.read_bytes()).crashes:
             raise RuntimeRefusalError("it is damaged, and crashes the interpreter")
         return Interpreter(content, inputs, outputs)
     except RuntimeRefusalError as error:
@@ -127,7 +124,9 @@ def open_source(source: SourceModel) -> Interpreter:
     """Under the names of the converted graph."""
     assert source.tflite is not None
     graph = source.model.graph
-    return open_user_tflite(source.tflite, [*map(name_of, graph.inputs)], [*map(name_of, graph.outputs)])
+    return open_user_tflite(
+        source.tflite, [*map(name_of, graph.inputs)], [*map(name_of, graph.outputs)], source.rewritten
+    )
 
 
 def qparams_of(port: Mapping[str, Any]) -> QParams | None:
@@ -136,21 +135,6 @@ def qparams_of(port: Mapping[str, Any]) -> QParams | None:
         return None
     form = Format(8 * dtype.itemsize, dtype.kind == "i", symmetric=False, rounding=Rounding.HALF_AWAY_FROM_ZERO)
     return QParams(form, np.asarray(scale, np.float32), np.asarray(zero_point, dtype))
-
-
-@contextmanager
-def _without_notices() -> Iterator[None]:
-    """LiteRT announces its delegate on the process's standard error, and has no switch for that."""
-    with _REDIRECTION, tempfile.TemporaryFile() as log:
-        original = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
-            log.seek(0)
-            os.write(2, b"".join(line for line in log if not line.startswith(b"INFO: ")))
 
 
 def _named(details: list[Mapping[str, Any]], names: list[str] | None) -> dict[str, Mapping[str, Any]]:

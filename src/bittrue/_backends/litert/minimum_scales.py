@@ -11,7 +11,7 @@ from bittrue._graph.layers import as_layer
 from bittrue._graph.traits import data_inputs, is_op
 from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._plan.placement import written_values
-from bittrue._plan.plan import Origin, Plan, State
+from bittrue._plan.plan import Mode, Origin, Plan, State
 
 # Of an output's scale to its input's. LiteRT's default kernels refuse 1 / 256 and less; this leaves a margin.
 _MIN_SCALE_RATIO = 1 / 100
@@ -27,7 +27,7 @@ def with_minimum_scales(state: State) -> Plan:
         override = plan.overrides.get((name_of(value), name_of(reader)))
         return override.fitted if override else raised.get(owners[name_of(value)], plan.specs[name_of(value)].fitted)
 
-    for node in (node for node in state.model.graph if node.name in plan.nodes):
+    for node in (node for node in state.model.graph if plan.mode(name_of(node)) is Mode.INTEGER):
         scales = [float(qparams(value, node).scale) for value in data_inputs(node)]
         minimum = math.prod(scales) if is_op(node, "Mul") else max(scales) * _MIN_SCALE_RATIO
         if (layer := as_layer(node)) is not None:

@@ -6,12 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.litert.minimum_scales import with_minimum_scales
+from bittrue._graph.layers import Layer
 from bittrue._graph.traits import is_op
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
-from bittrue._plan.plan import Mode, Plan, State
+from bittrue._plan.plan import Mode, Placement, Plan, State
 from bittrue._plan.target import Target
 from bittrue._writers.operators import lowered_operators
+
+_BLOCK_MULTIPLE = 32
 
 
 class TfliteTarget(Target):
@@ -46,6 +49,13 @@ class TfliteTarget(Target):
 
     def reads_type_of_output(self, node: ir.Node) -> bool:
         return True
+
+    def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
+        """Only the dynamic dense kernel takes blocks: whole ones, of a multiple of 32 weights with 4 bits."""
+        fits = block and block % _BLOCK_MULTIPLE == 0 and layer.input_channels % block == 0 and form.bits == 4
+        if fits and placement.mode is Mode.DYNAMIC and not layer.is_convolution and form.axis is not None:
+            return replace(form, axis=1 - form.axis, block=block)
+        return form
 
     def legalize_scales(self, state: State) -> Plan:
         return with_minimum_scales(state)

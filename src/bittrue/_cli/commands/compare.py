@@ -6,14 +6,24 @@ from typing import Annotated, Any
 from typer import Argument
 
 import bittrue
-from bittrue._cli.options import JUDGING, LABELS, READING, ReportFile, TableFile, data_option, files_read, taking
+from bittrue._cli.options import (
+    CUTTING,
+    JUDGING,
+    LABELS,
+    READING,
+    ReportFile,
+    TableFile,
+    data_option,
+    files_read,
+    taking,
+)
 from bittrue._cli.printing import Printer, exit_unless_good
 from bittrue._cli.writing import write_report
 from bittrue._reports.report import check_report
 from bittrue._support.files import check_output
 
 
-@taking(READING, LABELS, JUDGING)
+@taking(CUTTING, READING, LABELS, JUDGING)
 def compare(
     printer: Printer,
     model: Annotated[Path, Argument(metavar="FLOAT", help="The float model.")],

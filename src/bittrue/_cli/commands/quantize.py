@@ -7,6 +7,8 @@ from typer import Argument
 
 import bittrue
 from bittrue._cli.options import (
+    CUTTING,
+    DEVICE,
     FORMATS,
     JUDGING,
     LABELS,
@@ -40,7 +42,7 @@ _OWN = {
 }
 
 
-@taking(WRITING, QUANTIZING, _OWN, READING, LABELS, JUDGING)
+@taking(WRITING, QUANTIZING, _OWN, DEVICE, CUTTING, READING, LABELS, JUDGING)
 def quantize(
     printer: Printer,
     model: Annotated[Path, Argument(metavar="MODEL", help=_MODEL_HELP)],

@@ -7,6 +7,8 @@ import typer
 
 import bittrue
 from bittrue._cli.options import (
+    CUTTING,
+    DEVICE,
     JUDGING,
     LABELS,
     QUANTIZING,
@@ -52,7 +54,7 @@ _OWN = {
 }
 
 
-@taking(WRITING, _OWN, QUANTIZING, READING, LABELS, JUDGING)
+@taking(WRITING, _OWN, QUANTIZING, DEVICE, CUTTING, READING, LABELS, JUDGING)
 def tune(
     printer: Printer,
     model: Model,

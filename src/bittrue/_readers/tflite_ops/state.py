@@ -33,12 +33,6 @@ def is_streaming(content: bytes) -> bool:
     return "ASSIGN_VARIABLE" in kinds or "SVDF" in kinds
 
 
-def initializers(flat: Any) -> set[int]:
-    """The subgraphs that CALL_ONCE runs."""
-    options = (operator.builtinOptions for graph in flat.subgraphs for operator in graph.operators or ())
-    return {one.initSubgraphIndex for one in options if hasattr(one, "initSubgraphIndex")}
-
-
 def _variable_name(graph: Builder, handle: int) -> str:
     options = next(op.options for op in graph.operators if op.outputs == [handle])
     return text(options.container) + text(options.sharedName)

@@ -1,25 +1,50 @@
 """Write an integer program as TFLite operators that compute the same bits."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import onnx_ir as ir
 
+from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.tflite_extras import Extras
+from bittrue._graph.tflite_objects import with_shared_constants
 from bittrue._integer.operation import Computation
 from bittrue._integer.program import Program
 from bittrue._writers.flatbuffer import FlatModel
 from bittrue._writers.tflite.clamps import write_clamped
+from bittrue._writers.tflite.dynamic_sizes import open_sizes
 from bittrue._writers.tflite.ops import WRITERS
+from bittrue._writers.tflite.signatures import add_signatures, joined_signatures, signature_part, with_metadata
 from bittrue._writers.tflite.writer import Writer
 
 
-def tflite_bytes(program: Program, model: ir.Model) -> bytes:
-    """`model` supplies the signatures and the metadata."""
-    flat = FlatModel()
+def tflite_bytes(program: Program, model: ir.Model, twin: Program | None = None) -> bytes:
+    """`model` supplies the signatures and the metadata. `twin` is the program at other sizes."""
+    options, extras = DeviceOptions.of(model), Extras.from_properties(model.metadata_props)
+
+    def written(part: Callable[[Program], Program]) -> Any:
+        flat = flat_model(part(program), options)
+        if twin is not None:
+            open_sizes(flat, flat_model(part(twin), options))
+        return with_shared_constants(flat)
+
+    if options.splits_signatures and extras.subgraphs:
+        parts = {key: written(partial(signature_part, *ports[1:])) for key, ports in extras.subgraphs.items()}
+        flat = joined_signatures(parts, extras)
+    else:
+        flat = written(lambda whole: whole)
+        add_signatures(flat, extras)
+    flat.description = model.doc_string or "Quantized by Bittrue"
+    return with_metadata(flat, extras)
+
+
+def flat_model(program: Program, options: DeviceOptions) -> Any:
+    flat = FlatModel(packs_weights=options.packs_weights)
     for op in program.ops:
         entry = WRITERS[type(op)]
         if isinstance(op, Computation):
             write_clamped(flat, entry, op)
         else:
             entry.write(Writer(flat), op)
-    return flat.to_bytes(
-        program, Extras.from_properties(model.metadata_props), model.doc_string or "Quantized by Bittrue"
-    )
+    return flat.finish(program)

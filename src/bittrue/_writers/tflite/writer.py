@@ -17,7 +17,7 @@ class Writer:
     activation: int = 0  # the ActivationFunctionType to fuse into the operator
 
     def window_options(self, window: Window) -> dict[str, Any]:
-        padding = getattr(self.flat.schema.Padding, window.named_padding or "VALID")
+        padding = getattr(self.flat.schema.Padding, "SAME" if window.always_same else window.named_padding or "VALID")
         return {
             "padding": padding,
             "strideH": window.strides[0],

@@ -4,6 +4,7 @@ from bittrue._integer.operation import Op
 from bittrue._writers.tflite.ops import (
     activations,
     elementwise,
+    floats,
     linear,
     movement,
     pooling,
@@ -16,6 +17,7 @@ from bittrue._writers.tflite.writer import Entry
 WRITERS: dict[type[Op], Entry] = {
     **activations.WRITERS,
     **elementwise.WRITERS,
+    **floats.WRITERS,
     **linear.WRITERS,
     **movement.WRITERS,
     **pooling.WRITERS,

@@ -1,0 +1,96 @@
+"""What is settled before a device's plan is made: which operators stay float, and the types at the edges."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._graph.access import name_of, reads
+from bittrue._graph.cuts import cut_advice
+from bittrue._graph.device_options import keep_float, keep_integer
+from bittrue._graph.editing import Editor
+from bittrue._graph.passthrough import is_passthrough
+from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.tflite_extras import MEDIAPIPE_METADATA, Extras
+from bittrue._graph.variables import variable_names
+from bittrue._plan.integer_only import behind_cast
+from bittrue._plan.recipe import DeviceSettings
+from bittrue._support.errors import InputError, listing
+from bittrue._writers.tflite.floats import float_refusals
+
+
+def refusal(
+    model: ir.Model, opening: str, faults: Mapping[ir.Node, str], names: Mapping[str, str], other: str
+) -> InputError:
+    """Names every operator at once, and the cut that leaves them out. `other` is another remedy.
+
+    `names` gives the name in the user's file for each tensor that has one.
+    """
+    by_fault = defaultdict(list)
+    for node, fault in faults.items():
+        by_fault[fault].append(name_of(node))
+    listed = ", ".join(f"{fault} (at {listing(nodes, 2)})" for fault, nodes in by_fault.items())
+    starts, stops = cut_advice(model.graph, faults, names)
+    flags = cut_flags(*(dict.fromkeys(names[name] for name in side) for side in (starts, stops)))
+    advice = f"Cut that part off with {flags}" if flags else "No cut keeps most of the layers. Replace that part"
+    return InputError(f"{opening} {listed}. {advice}, or {other}.")
+
+
+def cut_flags(starts: Collection[str], stops: Collection[str]) -> str:
+    sides = {"--start-at": starts, "--stop-at": stops}
+    return " ".join(f"{flag} {shlex.quote(name)}" for flag, names in sides.items() for name in names)
+
+
+def leave_in_float(
+    model: ir.Model, faults: Mapping[ir.Node, str], quantizers: Collection[str], target: str, names: Mapping[str, str]
+) -> None:
+    if impossible := float_refusals(model, list(faults)):
+        raise refusal(model, f"{target} has no kernel for", impossible, names, "use the target onnxruntime")
+    for node, fault in faults.items():
+        keep_float(
+            node, f"{fault} passes through unchanged" if is_passthrough(node) else f"no integer kernel for {fault}"
+        )
+    if not faults or not any(name_of(value) in quantizers for node in model.graph for value in reads(node)):
+        return
+    quantized: set[ir.Value] = set()
+    for node in model.graph:
+        if any(value in quantized or value.name in quantizers for value in reads(node)):
+            quantized.update(node.outputs)
+        elif node not in faults and any(value.name in quantizers for value in model.graph.initializers.values()):
+            keep_float(node, "it comes before the model's own first quantizer")
+
+
+def port_types(model: ir.Model, wanted: DeviceSettings, *, for_apps: bool) -> dict[str, str]:
+    """`for_apps` keeps the types of the user's TFLite file where an app relies on them.
+
+    MediaPipe Tasks takes only uint8 and float32, and its metadata describes the ones that the file had.
+    """
+    extras, hidden, types = Extras.from_properties(model.metadata_props), variable_names(model), {}
+    for ports, stated in ((model.graph.inputs, wanted.input_type), (model.graph.outputs, wanted.output_type)):
+        for port in (port for port in ports if port.name not in hidden):
+            own = extras.types.get(name_of(port)) if for_apps else None
+            kept = own in ("uint8", "float32") and MEDIAPIPE_METADATA in extras.metadata
+            if chosen := stated or (own if kept or port.dtype == ir.DataType.UINT8 else None):
+                types[name_of(port)] = chosen
+    return types
+
+
+def raw_bytes(model: ir.Model, types: Mapping[str, str]) -> list[ir.Value]:
+    """The inputs that are uint8 in the model and on the device, where a code is then its own value."""
+    inputs = [port for port in model.graph.inputs if port.dtype == ir.DataType.UINT8 and behind_cast(port) is not port]
+    return [port for port in inputs if types.get(name_of(port)) == "uint8"]
+
+
+def byte_quantizer(scale: float = 1, zero_point: int = 0) -> Quantizer:
+    return Quantizer(np.asarray(scale, np.float32), np.asarray(zero_point, np.uint8), None)
+
+
+def anchor_integer_ports(model: ir.Model, wanted: DeviceSettings) -> None:
+    """An integer type needs a calibrated range, even where the operator beside it stays float."""
+    editor, hidden = Editor(model), variable_names(model)
+    for ports, stated in ((model.graph.inputs, wanted.input_type), (model.graph.outputs, wanted.output_type)):
+        for port in list(ports) if stated not in (None, "float32") else ():
+            if port.name not in hidden and (inner := behind_cast(port)).dtype == ir.DataType.FLOAT:
+                keep_integer(editor.append_to(inner, "Identity"))

@@ -1,0 +1,44 @@
+"""What a user must know about a device's file that its figures do not show."""
+
+from collections.abc import Iterator
+
+from bittrue._backends.device_preparation import cut_flags
+from bittrue._graph.access import constant, name_of
+from bittrue._integer.program import Program
+from bittrue._integer.unquantized import Dequantize, Quantize, is_quantized
+from bittrue._plan.mixed_outputs import mixed_joins
+from bittrue._plan.plan import Mode, State
+from bittrue._support.errors import counted, listing
+from bittrue._writers.tflite.floats.builder import Builtin
+
+
+def device_warnings(program: Program, state: State) -> Iterator[str]:
+    yield from _float_cost(program, state)
+    for join in mixed_joins(state)[-1:]:
+        parts = [name_of(value) for value in join.inputs if value is not None and constant(value) is None]
+        yield (
+            f"An output joins values of very different sizes (at {join.name}), and one 8-bit scale wipes out the small "
+            f"ones. Give each part an output of its own: {cut_flags((), parts)}."
+        )
+    widened = [port for port in program.outputs if port.name in state.plan.fallbacks]
+    if widened:
+        kinds = [f"{port.name!r} is {port.tensor.dtype.name}" for port in widened]
+        yield f"Output {listing(kinds)}, because {state.plan.fallbacks[widened[0].name].reason}."
+
+
+def _float_cost(program: Program, state: State) -> Iterator[str]:
+    floats = [op for op in program.ops if isinstance(op, Builtin) and op.kind != "DEQUANTIZE"]
+    if not floats or not any(placement.mode is Mode.INTEGER for placement in state.plan.nodes.values()):
+        return
+    computed = [op for op in program.ops if op.computes and not (isinstance(op, Builtin) and op.kind == "DEQUANTIZE")]
+    values, in_float = (sum(tensor.size for op in ops for tensor in op.outputs) for ops in (computed, floats))
+    macs = sum(op.macs for op in floats if not any(map(is_quantized, op.inputs)))
+    total = sum(op.macs for op in floats) + sum(layer.macs for layer in program.layers)
+    conversions = sum(isinstance(op, Quantize | Dequantize) for op in program.ops)
+    kinds = listing(sorted({op.kind for op in floats}), 4)
+    yield (
+        f"The file keeps {counted(len(floats), 'operator')} in float ({kinds}): "
+        f"{macs / max(total, 1):.0%} of its multiply-accumulates, {in_float / values:.0%} of the values that it "
+        f"computes, and {counted(conversions, 'conversion')}. An integer-only accelerator leaves these to the CPU; "
+        "--integer-only names the cut that avoids them."
+    )

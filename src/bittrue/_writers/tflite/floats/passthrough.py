@@ -1,0 +1,22 @@
+"""Operators that are copied from the user's TFLite file as they are."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from bittrue._graph.access import name_of, static_shape
+from bittrue._graph.passthrough import passthrough_model
+from bittrue._integer.layout import View
+from bittrue._writers.tflite.floats.builder import Builtin, FloatBuilder, as_view, native
+
+
+@dataclass(frozen=True, eq=False)
+class Passthrough(Builtin):
+    content: bytes = b""  # a TFLite model of the operator alone
+
+
+def lower_passthrough(floats: FloatBuilder, node: ir.Node) -> list[View]:
+    inputs = tuple(floats.plain(floats.read(node, at)) for at in range(len(node.inputs)))
+    outputs = tuple(floats.memory.tensor(name_of(one), static_shape(one), native(one)) for one in node.outputs)
+    floats.memory.emit(Passthrough(name_of(node), inputs, outputs, node.op_type, "", {}, 1, 0, passthrough_model(node)))
+    return list(map(as_view, outputs))

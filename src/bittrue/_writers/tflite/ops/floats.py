@@ -1,0 +1,42 @@
+"""Float operators, and the conversions around them, as TFLite operators."""
+
+from bittrue._integer.operation import Op
+from bittrue._integer.unquantized import Dequantize, Quantize
+from bittrue._writers.tflite.floats.builder import Builtin
+from bittrue._writers.tflite.floats.passthrough import Passthrough
+from bittrue._writers.tflite.writer import Entry, Writer
+
+_ENUMERATIONS = {"padding": "Padding", "outputType": "TensorType"}
+
+
+def _builtin(writer: Writer, op: Builtin) -> None:
+    flat = writer.flat
+    fields = {
+        name: getattr(getattr(flat.schema, _ENUMERATIONS[name]), value) if name in _ENUMERATIONS else value
+        for name, value in op.fields.items()
+    }
+    # Of the kernels for weights, only the dense layer's reads them packed as fast as unpacked.
+    packs = op.kind == "FULLY_CONNECTED"
+    inputs = [flat.index(tensor, tensor.qparams.format.axis or 0, packs=packs) for tensor in op.inputs]
+    flat.add(op.kind, inputs, op.outputs, op.options, (op.version, op.version), **fields)
+
+
+def _passthrough(writer: Writer, op: Passthrough) -> None:
+    writer.flat.inline(op.content, op.inputs, op.outputs)
+
+
+def _quantize(writer: Writer, op: Quantize) -> None:
+    writer.flat.add("QUANTIZE", op.inputs, op.output, versions=(1, 2))
+
+
+def _dequantize(writer: Writer, op: Dequantize) -> None:
+    version = {"uint8": 1, "int8": 2}.get(op.inputs[0].dtype.name, 3)
+    writer.flat.add("DEQUANTIZE", op.inputs, op.output, versions=(version, version))
+
+
+WRITERS: dict[type[Op], Entry] = {
+    Builtin: Entry(_builtin),
+    Passthrough: Entry(_passthrough),
+    Quantize: Entry(_quantize),
+    Dequantize: Entry(_dequantize),
+}
