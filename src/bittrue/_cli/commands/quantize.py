@@ -63,10 +63,11 @@ def quantize(
     from bittrue._folders.folder import names_folder
 
     options |= {"data": data or None, "eval": evaluation or None}
-    if names_folder(model):
+    strict = options.pop("strict", False)
+    result = (
         quantize_to_folder(printer, model, output, **options)
-    else:
-        strict = options.pop("strict", False)
-    result = quantize_to_file(printer, bittrue.quantize, model, output, **options)
+        if names_folder(model)
+        else quantize_to_file(printer, bittrue.quantize, model, output, **options)
+    )
     if strict:
         exit_unless_good(result.summary.verdict)
