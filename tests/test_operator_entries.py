@@ -52,7 +52,7 @@ def guide_entries():
     """Each block of the guide runs with the names of the file that it belongs in."""
     blocks, found = re.findall("```python\n(.*?)```", GUIDE.read_text(), re.DOTALL), [{}]
     for block, family in zip(blocks, (integer_family, tflite_family, c_family), strict=True):
-        found.append(found[-1] | vars(family))
+        found.append(vars(family) | found[-1])
         exec(block, found[-1])
     return found[-1]["LOWERINGS"], found[-1]["WRITERS"], found[-1]["KERNELS"]
 

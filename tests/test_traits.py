@@ -24,6 +24,7 @@ MAY_NAME_OPERATORS = {
             "constants",
             "device_form",
             "fused_operators",
+            "normalizations",
             "opsets",
             "random_ops",
             "rescaling",

@@ -5,17 +5,20 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._graph import normalizations
 from bittrue._graph.access import attribute, constant, input_at, is_static, name_of, sole_reader, static_shape
-from bittrue._graph.clamps import clamp_limits
-from bittrue._graph.editing import Editor, become, prune, remember, retype
+from bittrue._graph.clamps import clamp_limits, clamps_after
+from bittrue._graph.constants import fold_constants
+from bittrue._graph.decomposition import Inserter
+from bittrue._graph.editing import become, prune, retype
 from bittrue._graph.layers import as_layer
 from bittrue._graph.quantizers import Quantizer, strip_quantizers
 from bittrue._graph.rewrites import simplify, standardize_layer
 from bittrue._graph.shapes import infer_shapes
 from bittrue._graph.static import fix_shapes
-from bittrue._graph.traits import data_inputs, is_op
+from bittrue._graph.traits import data_inputs_by_position, is_op
+from bittrue._graph.wide_values import mark_wide
 from bittrue._graph.windows import window_of
-from bittrue._support.arrays import Array
 
 
 def to_device_form(
@@ -27,6 +30,7 @@ def to_device_form(
     rewriter = _Rewriter(model, hard_swish=hard_swish)
     for node in _static_nodes(model):
         rewriter.decompose(node)
+    fold_constants(model)
     prune(model.graph)
     infer_shapes(model)
     simplify(model)
@@ -36,6 +40,7 @@ def to_device_form(
         rewriter.prepare(node, quantizers)
     prune(model.graph)
     infer_shapes(model)
+    normalizations.widen_normalizations(model.graph, quantizers)
     return model, {
         **quantizers,
         **{copy: quantizers[name] for copy, name in rewriter.copies.items() if name in quantizers},
@@ -51,11 +56,10 @@ def _static_nodes(model: ir.Model) -> list[ir.Node]:
     ]
 
 
-class _Rewriter:
-    """A node is always rewritten into the last of its replacements, so that its name and output stay."""
-
+class _Rewriter(Inserter):
     def __init__(self, model: ir.Model, *, hard_swish: bool) -> None:
-        self._editor, self._has_hard_swish = Editor(model), hard_swish
+        super().__init__(model)
+        self._has_hard_swish = hard_swish
         self.copies: dict[str, str] = {}
 
     def decompose(self, node: ir.Node) -> None:
@@ -67,30 +71,25 @@ class _Rewriter:
     def prepare(self, node: ir.Node, quantized: Collection[str]) -> None:
         if node.op_type in _PREPARATIONS:
             _PREPARATIONS[node.op_type](self, node, quantized)
-        standardize_layer(self._editor, node)
-        parameters = node.inputs if as_layer(node) else data_inputs(node)
-        for index, value in enumerate(parameters):  # each use gets a format of its own
+        standardize_layer(self.editor, node)
+        parameters = enumerate(node.inputs) if as_layer(node) else data_inputs_by_position(node).items()
+        for index, value in parameters:  # each use gets a format of its own
             if value is not None and (array := constant(value)) is not None:
-                self._editor.set_input(node, index, array, name_of(value))
+                self.editor.set_input(node, index, array, name_of(value))
                 self.copies[name_of(node.inputs[index] or value)] = name_of(value)
 
     def _hard_sigmoid(self, node: ir.Node) -> None:
         if not (self._has_hard_swish and _only_gates_its_input(node)):
             shifted = self._affine(node, attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5))
-            become(node, "Clip", shifted, *self._numbers(node, 0, 1))
+            become(node, "Clip", shifted, *self.numbers(node, 0, 1))
 
     def _hard_swish(self, node: ir.Node) -> None:
         if not self._has_hard_swish:
-            gate = self._before(node, "Clip", self._affine(node, 1 / 6, 0.5), *self._numbers(node, 0, 1))
+            gate = self.before(node, "Clip", self._affine(node, 1 / 6, 0.5), *self.numbers(node, 0, 1))
             become(node, "Mul", node.inputs[0], gate)
 
-    def _divide_by_mul(self, node: ir.Node) -> None:
-        divisor = constant(node.inputs[1])
-        if divisor is not None and divisor.dtype == np.float32 and divisor.all():
-            become(node, "Mul", node.inputs[0], *self._numbers(node, 1 / divisor))
-
     def _negate_by_mul(self, node: ir.Node) -> None:
-        become(node, "Mul", node.inputs[0], *self._numbers(node, -1))
+        become(node, "Mul", node.inputs[0], *self.numbers(node, -1))
 
     def _sum_by_add(self, node: ir.Node) -> None:
         if len(node.inputs) == 2:
@@ -106,8 +105,8 @@ class _Rewriter:
         elif attribute(node, "count_include_pad") and window.named_padding != "VALID":
             rank = len(static_shape(node.inputs[0])) - 2
             sides = np.reshape(attribute(node, "pads") or [window.before[-rank:], window.after[-rank:]], (2, rank))
-            pads = self._editor.constant(f"{node.name}_pads", np.pad(sides, ((0, 0), (2, 0))).ravel().astype(np.int64))
-            node.replace_input_with(0, self._editor.before(node, "Pad", [node.inputs[0], pads], f"{node.name}_padded"))
+            pads = self.editor.constant(f"{node.name}_pads", np.pad(sides, ((0, 0), (2, 0))).ravel().astype(np.int64))
+            node.replace_input_with(0, self.editor.before(node, "Pad", [node.inputs[0], pads], f"{node.name}_padded"))
             for name in ("pads", "auto_pad", "count_include_pad"):
                 node.attributes.pop(name, None)
 
@@ -116,16 +115,21 @@ class _Rewriter:
         if layer is None or len(static_shape(node.inputs[0])) == 2:
             return
         shape, adder = static_shape(layer.output), layer.output.producer()
-        rows = self._editor.before(
-            node, "Reshape", [layer.input, self._sizes(node, -1, layer.input_channels)], f"{node.name}_rows"
+        rows = self.editor.before(
+            node, "Reshape", [layer.input, self.sizes(node, -1, layer.input_channels)], f"{node.name}_rows"
         )
         if adder is None or adder is node or node.outputs[0].name in quantized:
             become(node, "Gemm", rows, layer.weight)
-            self._editor.append_to(flat := node.outputs[0], "Reshape", self._sizes(node, *shape))
+            self.editor.append_to(flat := node.outputs[0], "Reshape", self.sizes(node, *shape))
         else:
             become(node, "Gemm", rows, layer.weight, layer.bias)
-            become(adder, "Reshape", flat := node.outputs[0], self._sizes(node, *shape))
+            become(adder, "Reshape", flat := node.outputs[0], self.sizes(node, *shape))
         flat.shape = None
+
+    def _widen_cell(self, node: ir.Node, _: Collection[str]) -> None:
+        cells = [value for value in (input_at(node, 6), *node.outputs[2:]) if value is not None]
+        for value in (*cells, *(clamp.outputs[0] for cell in cells for clamp in clamps_after(cell))):
+            mark_wide(value)
 
     def _normalize_by_layer(self, node: ir.Node) -> None:
         """A depthwise layer keeps each channel's gain exactly, where a Mul would round it."""
@@ -135,10 +139,10 @@ class _Rewriter:
         gain, shift, mean, variance = vectors
         factors, rank = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5)), len(static_shape(node.inputs[0]))
         if rank == 2:
-            scaled = self._before(node, "Mul", node.inputs[0], *self._numbers(node, factors))
-            become(node, "Add", scaled, *self._numbers(node, shift - mean * factors))
+            scaled = self.before(node, "Mul", node.inputs[0], *self.numbers(node, factors))
+            become(node, "Add", scaled, *self.numbers(node, shift - mean * factors))
             return
-        parameters = self._numbers(node, factors.reshape(-1, *[1] * (rank - 1)), shift - mean * factors)
+        parameters = self.numbers(node, factors.reshape(-1, *[1] * (rank - 1)), shift - mean * factors)
         become(node, "Conv", node.inputs[0], *parameters)
         node.attributes.add(ir.AttrInt64("group", len(factors)))
 
@@ -150,13 +154,13 @@ class _Rewriter:
         groups = node.attributes.pop("group").as_int()
         blocks = weights.reshape(groups, -1, *weights.shape[1:])
         dense = np.einsum("gio...,gh->giho...", blocks, np.eye(groups, dtype=weights.dtype))
-        self._editor.set_input(node, 1, dense.reshape(len(weights), -1, *weights.shape[2:]), f"{node.name}_weight")
+        self.editor.set_input(node, 1, dense.reshape(len(weights), -1, *weights.shape[2:]), f"{node.name}_weight")
 
     def _reduce_by_pool(self, node: ir.Node) -> None:
         axes = constant(input_at(node, 1))
         if axes is not None and sorted(axes % 4) == [2, 3] and len(static_shape(node.inputs[0])) == 4:
-            pooled = self._before(node, "GlobalMaxPool", node.inputs[0])
-            become(node, "Reshape", pooled, self._sizes(node, *static_shape(node.outputs[0])))
+            pooled = self.before(node, "GlobalMaxPool", node.inputs[0])
+            become(node, "Reshape", pooled, self.sizes(node, *static_shape(node.outputs[0])))
 
     def _gather_by_slice(self, node: ir.Node) -> None:
         indices = constant(node.inputs[1])
@@ -166,31 +170,20 @@ class _Rewriter:
         places = np.ravel(indices) % static_shape(node.inputs[0])[axis]
         steps = set(np.diff(places).tolist()) or {1}
         if len(steps) == 1 and min(steps) > 0:
-            bounds = [self._sizes(node, number) for number in (places[0], places[-1] + 1, axis, min(steps))]
-            part = self._editor.before(node, "Slice", [node.inputs[0], *bounds], f"{node.name}_part")
-            become(node, "Reshape", part, self._sizes(node, *shape))
+            bounds = [self.sizes(node, number) for number in (places[0], places[-1] + 1, axis, min(steps))]
+            part = self.editor.before(node, "Slice", [node.inputs[0], *bounds], f"{node.name}_part")
+            become(node, "Reshape", part, self.sizes(node, *shape))
 
     def _affine(self, node: ir.Node, factor: float, offset: float) -> ir.Value:
-        scaled = self._before(node, "Mul", node.inputs[0], *self._numbers(node, factor))
-        return self._before(node, "Add", scaled, *self._numbers(node, offset))
-
-    def _before(self, node: ir.Node, op_type: str, *inputs: ir.Value | None) -> ir.Value:
-        value = self._editor.before(node, op_type, inputs, f"{node.name}_{op_type.lower()}")
-        remember(value.producer() or node, node)
-        return value
-
-    def _numbers(self, node: ir.Node, *arrays: Array | float) -> list[ir.Value]:
-        return [self._editor.constant(f"{node.name}_constant", np.asarray(array, np.float32)) for array in arrays]
-
-    def _sizes(self, node: ir.Node, *sizes: int) -> ir.Value:
-        return self._editor.constant(f"{node.name}_sizes", np.array(sizes, np.int64))
+        scaled = self.before(node, "Mul", node.inputs[0], *self.numbers(node, factor))
+        return self.before(node, "Add", scaled, *self.numbers(node, offset))
 
 
 # Each leaves a node as it is if the operands do not allow the rewrite.
 _DECOMPOSITIONS: dict[str, Callable[[_Rewriter, ir.Node], None]] = {
     "HardSigmoid": _Rewriter._hard_sigmoid,
     "HardSwish": _Rewriter._hard_swish,
-    "Div": _Rewriter._divide_by_mul,
+    **normalizations.DECOMPOSITIONS,
     "Neg": _Rewriter._negate_by_mul,
     "Sum": _Rewriter._sum_by_add,
     "ConvTranspose": _Rewriter._ungroup,
@@ -202,6 +195,7 @@ _DECOMPOSITIONS: dict[str, Callable[[_Rewriter, ir.Node], None]] = {
 _PREPARATIONS: dict[str, Callable[[_Rewriter, ir.Node, Collection[str]], None]] = {
     "AveragePool": _Rewriter._prepare_pool,
     "MatMul": _Rewriter._flatten_product,
+    "LSTM": _Rewriter._widen_cell,
 }
 REWRITTEN_OPS = frozenset({*_DECOMPOSITIONS, *_PREPARATIONS})
 

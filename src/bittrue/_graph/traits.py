@@ -5,7 +5,7 @@ from enum import Enum, Flag, auto
 
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute
+from bittrue._graph.access import attribute, constant, input_at
 
 RUNTIME_DOMAIN = "com.microsoft"  # of ONNX Runtime's own operators
 
@@ -38,6 +38,7 @@ class Trait(Flag):
     RESIZES = auto()  # can change the length of any axis, and interpolates by the attribute `mode`
     POOLS = auto()
     COPIES = auto()  # computes no new values, but is not a MOVE that algorithms may look through
+    FILLS = auto()  # and adds values that equal its third input
     BLENDS = auto()  # gives the means of a sliding window
     CAPS = auto()  # a clamp whose upper limit is an input
     ADDS = auto()  # its two inputs, with broadcasting
@@ -63,6 +64,7 @@ class Traits:
     kind: Kind
     flags: Trait = Trait.NONE
     data_inputs: int | None = 1  # leading inputs that hold values rather than sizes or indices; None: all
+    state_inputs: tuple[int, ...] = ()  # later inputs that hold values too: the state that it starts from
     gate: bool = False  # its output lies in [0, 1]
     channelwise: Channelwise | None = None  # f(s * x) = s * f(x) for a positive factor on each channel
     gain: Channelwise | None = None  # inputs 1 and 2 are a gain and a bias for each channel
@@ -84,18 +86,19 @@ _TRAITS = {
     "MatMul": Traits(Kind.LINEAR, Trait.NO_BIAS_INPUT),
     "DeformConv": Traits(Kind.OTHER, weights=((1, 0),)),
     "Einsum": Traits(Kind.OTHER, weights=((0, -1), (1, -1), (2, -1))),
-    **_all("LSTM GRU RNN", Traits(Kind.RECURRENT)),
+    **_all("LSTM GRU RNN", Traits(Kind.RECURRENT, state_inputs=(5, 6))),
     "Reshape": Traits(Kind.MOVE, Trait.RESHAPES | Trait.TAKES_SHAPE),
     "Flatten": Traits(Kind.MOVE, Trait.RESHAPES | Trait.FLATTENS),
     **_all("Squeeze Unsqueeze", Traits(Kind.MOVE, Trait.RESHAPES)),
     **_all("Transpose Identity Expand Tile Slice Split DepthToSpace SpaceToDepth", Traits(Kind.MOVE)),
     "Gather": Traits(Kind.MOVE, Trait.LOOKS_UP),
     "Resize": Traits(Kind.MOVE, Trait.RESIZES, channelwise=_SECOND_AXIS),
-    "Pad": Traits(Kind.OTHER, Trait.COPIES),
+    "Pad": Traits(Kind.OTHER, Trait.COPIES | Trait.FILLS),
     "Concat": Traits(Kind.JOIN, data_inputs=None),
     "MaxPool": Traits(Kind.MOVE, Trait.POOLS, channelwise=_SECOND_AXIS),
     "AveragePool": Traits(Kind.ARITHMETIC, Trait.POOLS | Trait.BLENDS, channelwise=_SECOND_AXIS),
     "GlobalMaxPool": Traits(Kind.ARITHMETIC, Trait.POOLS | Trait.COPIES, channelwise=_SECOND_AXIS),
+    "ReduceMax": Traits(Kind.OTHER, Trait.COPIES),
     "GlobalAveragePool": Traits(Kind.ARITHMETIC, Trait.POOLS, channelwise=_SECOND_AXIS),
     "Relu": Traits(Kind.CLAMP, channelwise=_ANYWHERE),
     **_all("Clip Min", Traits(Kind.CLAMP, Trait.CAPS)),
@@ -165,6 +168,11 @@ def copies_values(node: ir.Node) -> bool:
     return kind_of(node) in (Kind.MOVE, Kind.JOIN) or has(node, Trait.COPIES)
 
 
+def fills_beyond_zero(node: ir.Node) -> bool:
+    fill = constant(input_at(node, 2)) if has(node, Trait.FILLS) else None
+    return fill is not None and bool(fill.any())
+
+
 def blends_neighbours(node: ir.Node) -> bool:
     """Whether each result is a weighted mean of nearby values, and so lies within their range."""
     return has(node, Trait.BLENDS) or (has(node, Trait.RESIZES) and attribute(node, "mode") == "linear")
@@ -176,4 +184,15 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs[: traits_of(node).data_inputs] if value is not None]
+    return list(data_inputs_by_position(node).values())
+
+
+def data_inputs_by_position(node: ir.Node) -> dict[int, ir.Value]:
+    traits = traits_of(node)
+    multiplies_activations = has(node, Trait.NO_BIAS_INPUT) and constant(node.inputs[1]) is None
+    count = len(node.inputs) if traits.data_inputs is None or multiplies_activations else traits.data_inputs
+    return {
+        at: value
+        for at, value in enumerate(node.inputs)
+        if value is not None and (at < count or at in traits.state_inputs)
+    }

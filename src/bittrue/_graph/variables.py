@@ -30,8 +30,12 @@ def variable_links(outputs: Iterable[str]) -> dict[str, str]:
     return {name: name.removesuffix(_SUFFIX) for name in outputs if is_variable_output(name)}
 
 
+def is_variable(name: str) -> bool:
+    return name.startswith(_PREFIX)
+
+
 def is_variable_output(name: str) -> bool:
-    return name.startswith(_PREFIX) and name.endswith(_SUFFIX)
+    return is_variable(name) and name.endswith(_SUFFIX)
 
 
 def variable_names(model: ir.Model) -> set[str]:

@@ -11,6 +11,9 @@ from bittrue._numerics.fixed_point import Scaling, short_scaling, split_factor, 
 class Tflite:
     """The reference kernels of TFLite Micro."""
 
+    # Functions for which the runtime has an integer kernel that TFLite Micro lacks.
+    more_functions: frozenset[str] = frozenset()
+
     def scaling(self, factor: ArrayLike) -> Scaling:
         return twice_rounding(*split_factor(factor))
 

@@ -1,6 +1,6 @@
-"""TFLite's exponential, sigmoid, tanh and hard-swish, bit for bit. "Qm" is a 32-bit number with m integer bits.
+"""TFLite's fixed-point functions, bit for bit. "Qm" is a 32-bit number with m integer bits.
 
-Only `reciprocal` and `interpolate` are needed at run time. The rest fills tables.
+The exponential and hard-swish only fill tables. The others have twins in the C helpers.
 """
 
 import math
@@ -52,6 +52,40 @@ def _doubled_reciprocal(values: Array) -> Array:
 def reciprocal(values: Array) -> Array:
     """1 / (1 + x), from Q0 to Q0."""
     return _saturated(_doubled_reciprocal(values) << 1)
+
+
+def _bit_length(values: Array) -> Array:
+    return np.asarray(np.frexp(values)[1], np.int64)
+
+
+def reciprocal_root(values: Array) -> Array:
+    """2**20 / sqrt(x) for whole numbers from 1 to 2**16, by five Newton steps in Q3."""
+    pairs = (31 - _bit_length(values)) // 2 - 1
+    half, guess = (values << 2 * pairs) >> 2, np.full_like(values, _raw(1, 3))
+    for _ in range(5):
+        cube = _saturated(high_product(high_product(guess, guess), guess) << 6)
+        guess = _saturated((high_product(_raw(1.5, 3), guess) - high_product(half, cube)) << 3)
+    root = shift_half_up(high_product(guess, _raw(math.sqrt(0.5))), 22 - pairs)
+    return np.where(values > 1, root, 1 << 20)
+
+
+# Of the rational function that stands for the logarithm near the fourth root of a half.
+LOG_COEFFICIENTS = tuple(_raw(factor * 2**0.25) for factor in (11 / 240, 1 / 20, math.sqrt(2) - 1, 1 / 4))
+
+
+def logarithm(values: Array) -> Array:
+    """Q5 from Q12 values of one or more. A power of the root of two is taken out first."""
+    root_half, centre, quarter = _raw(math.sqrt(0.5)), _raw(0.5**0.25), _raw(1 / 4, 6)
+    length, shorter = _bit_length(values), _bit_length(high_product(values, root_half))
+    first = _saturated(high_product(values << (31 - length), root_half) << 1)
+    rest = np.minimum(first, _saturated(values << (31 - shorter)))
+    exponent = np.maximum(((length - 20) << 25) + quarter, ((shorter - 19) << 25) - quarter)
+    mean, offset = (rest + centre + 1) >> 1, 2 * (rest - centre)
+    square, (cubic, quadratic, constant, linear) = high_product(offset, offset), LOG_COEFFICIENTS
+    above = high_product(offset, rest) + high_product(high_product(offset, square), cubic)
+    below = high_product(mean, constant + offset + high_product(quadratic, square)) + high_product(linear, offset)
+    fraction = high_product(shift_half_away(above, 6), reciprocal(below))
+    return _saturated((high_product(exponent, _raw(math.log(2))) + fraction) << 1)
 
 
 def _byte_inputs(source: QParams) -> tuple[Array, Array]:
@@ -110,6 +144,17 @@ def wide_sigmoid_table() -> Array:
     """In steps of 1/24, as Q0.16, with the same allowance for interpolation."""
     exact = 65536 / (1 + np.exp(-np.arange(-1, 256) / 24))
     return np.append(np.rint(exact[1:-1] - np.diff(exact, 2) / 16), 65535).astype(np.uint16)
+
+
+def wide_sigmoid(table: Array, places: Array, *, tanh: bool) -> Array:
+    """Q0.15, from inputs in steps of 1 / (3 * 4096)."""
+    shift, table = 8 if tanh else 9, table.astype(np.int64)
+    index, rest = np.divmod(np.abs(places), 1 << shift)
+    inner = np.minimum(index, len(table) - 2)
+    upper = (table[inner] << shift) + rest * (table[inner + 1] - table[inner])
+    upper = np.where(index > inner, 0xFFFF << 8 if tanh else 0x7FFF << 10, upper)
+    mirrored = np.where(places < 0, (1 << (16 + shift)) - 1 - upper, upper)
+    return shift_half_up(mirrored, 8) - (1 << 15) if tanh else shift_half_up(mirrored, 10)
 
 
 def interpolate(table: Array, offsets: Array, shift: int) -> Array:

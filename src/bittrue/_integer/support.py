@@ -60,7 +60,7 @@ def _unsupported(node: ir.Node, target: Target, arithmetic: Arithmetic) -> str |
 
 def _unsupported_form(node: ir.Node, arithmetic: Arithmetic, rank: int) -> str | None:
     lowering = LOWERINGS[node.op_type]
-    parameters = [value for value in node.inputs[len(data_inputs(node)) :] if value is not None]
+    parameters = [value for value in node.inputs if value is not None and value not in data_inputs(node)]
     # Layers and clamps have messages of their own for this.
     if kind_of(node) not in (Kind.LINEAR, Kind.CLAMP) and any(constant(value) is None for value in parameters):
         return "with computed sizes or indices"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from bittrue._graph.access import constant
-from bittrue._graph.traits import Kind, blends_neighbours, copies_values, data_inputs, kind_of
+from bittrue._graph.traits import Kind, blends_neighbours, copies_values, data_inputs, fills_beyond_zero, kind_of
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Placement
 
@@ -42,7 +42,7 @@ def sharing_groups(
         for source in data_inputs(node):
             only_copied = set(source.consumers()) == {node} and not source.is_graph_output() and not blends
             # Sharing with the input would bend its other readers to this node's range, or that to a fixed one.
-            alters_range = kind_of(node) is Kind.JOIN or bool(placement.fused)
+            alters_range = kind_of(node) is Kind.JOIN or bool(placement.fused) or fills_beyond_zero(node)
             is_bound = integer_only and any(value in settled for value in groups[source])
             if constant(source) is not None or (alters_range and (is_bound or not only_copied)):
                 continue

@@ -13,6 +13,8 @@ from bittrue._graph.layers import as_layer, vocabularies, weight_inputs
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.serial import is_huge
 from bittrue._graph.traits import data_inputs
+from bittrue._graph.variables import is_variable
+from bittrue._graph.wide_values import is_wide
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._plan.integer_only import place_all, widened
@@ -127,7 +129,7 @@ class _ActivationPlanner:
             sharing, list(self._users), settled, ties, integer_only=self._target.integer_only
         ):
             owner = next((value for value in group if value in settled), group[0])
-            spec = settled.get(owner) or self._observed(self._decider(group), sinks)
+            spec = settled.get(owner) or self._widened(self._observed(self._decider(group), sinks), group)
             readers = [reader for value in group for reader in value.consumers()]
             if spec.origin is Origin.OBSERVED:
                 spec = replace(spec, format=reduce(self._target.input_format, readers, spec.format))
@@ -162,6 +164,17 @@ class _ActivationPlanner:
                 else:
                     overrides[name_of(value), name_of(node)] = spec
 
+    def _widened(self, spec: Spec, group: list[ir.Value]) -> Spec:
+        """Inputs and outputs keep the width that was asked for, unless they only carry state."""
+        if spec.format.bits >= 16 or self._target.widest_bits < 16 or not any(map(is_wide, group)):
+            return spec
+        ports = {name_of(value) for value in group if value.is_graph_input() or value.is_graph_output()}
+        ports -= {*self._terms.links, *self._terms.links.values()}
+        writers = [self._writers[value] for value in group if value in self._writers]
+        if not all(map(is_variable, ports)) or any(map(self._target.is_byte_only, writers)):
+            return spec
+        return replace(spec, format=replace(spec.format, bits=16, symmetric=True))
+
     def _decider(self, values: list[ir.Value]) -> str:
         users = [user for value in values for user in self._users[value] if self._settings[user].activations.bits]
         return max(users, key=lambda user: self._settings[user].precedence)
@@ -178,7 +191,10 @@ class _ActivationPlanner:
         if not self._target.integer_only:
             qparams = preset_qparams(value)
             return None if qparams is None else Spec(_role(value), qparams.format, Origin.FIXED, qparams=qparams)
-        form, writer = self._observed(self._decider([value]), [value]).format, self._writers.get(value)
+        form, writer = (
+            self._widened(self._observed(self._decider([value]), [value]), [value]).format,
+            self._writers.get(value),
+        )
         dictated = writer and self._target.output_qparams(writer, form)
         qparams = dictated or _held(self._terms.quantizers.get(name_of(value)), form)
         return None if qparams is None else Spec(_role(value), qparams.format, Origin.GIVEN, qparams=qparams)

@@ -94,16 +94,27 @@ class Builder:
     def subgraph(self, number: int) -> "Builder":
         return Builder(self._flat, self._content, self._schema, number)
 
-    def declare_variable(self, name: str, index: int, shape: Sequence[int]) -> ir.Value:
-        """An input for a variable's value at the start of a call. It defines the tensor `index`."""
+    def declare_variable(self, name: str, index: int | None, shape: Sequence[int]) -> ir.Value:
+        """An input for a variable's value at the start of a call. It defines the tensor `index`, if there is one."""
         port_name = self._editor.value_names.fresh(variable_ports(name)[0])
         port = ir.Value(name=port_name, type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape(shape))
         if name in self.initial_values and self.initial_values[name].any():
             set_initial_value(port, self.initial_values[name])
         self._editor.model.graph.inputs.append(port)
-        self.define(index, port, first=False)
-        self._variable_inputs[name], self.variables[name] = port, self.value(index, first=False)
+        self._variable_inputs[name] = self.variables[name] = port
+        if index is not None:
+            self.define(index, port, first=False)
+            self.variables[name] = self.value(index, first=False)
         return self.variables[name]
+
+    def more_outputs(self, node: ir.Node, count: int) -> Sequence[ir.Value]:
+        node.resize_outputs(1 + count)
+        for value in node.outputs[1:]:
+            value.name = self._editor.value_names.fresh(f"{node.name}_state")
+        return node.outputs[1:]
+
+    def scale(self, index: int) -> Array:
+        return self._quantization(index, np.dtype(np.int64))[0]
 
     def real_numbers(self, index: int) -> Array | None:
         """Of a constant."""

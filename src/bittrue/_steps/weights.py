@@ -42,7 +42,10 @@ def _fit_node(node: ir.Node, state: State) -> dict[str, Spec]:
         array = constant(weight)
         assert array is not None
         spec = state.plan.specs[name_of(weight)]
-        qparams, codes = _fit(array, spec, None, np.zeros(()), None)
+        if spec.origin is Origin.GIVEN:
+            qparams, codes = spec.fitted, spec.fitted.quantize(array)
+        else:
+            qparams, codes = _fit(array, spec, None, np.zeros(()), None)
         specs[name_of(weight)] = replace(spec, qparams=qparams, codes=codes)
     return specs
 

@@ -99,6 +99,7 @@ class FlatModel:
         outputs: Tensor | Sequence[Tensor],
         options: str = "",
         versions: tuple[int, int] = _USUAL_VERSIONS,
+        intermediates: Sequence[Tensor] = (),
         **fields: Any,
     ) -> None:
         """`versions` are those to write for int8 and for int16. `fields` fill the table that `options` names."""
@@ -110,6 +111,7 @@ class FlatModel:
         operator = schema.OperatorT(
             code_index(self.model, builtin_code(kind, version)), sources, [self.index(one) for one in results]
         )
+        operator.intermediates = [self.index(one) for one in intermediates] or None
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)

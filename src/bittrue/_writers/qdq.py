@@ -12,7 +12,7 @@ from bittrue._graph.access import all_nodes, constant, name_of, values_by_name
 from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.editing import Editor, become, forget_history, hand_over, prune, remove, set_constant
 from bittrue._graph.layers import is_embedding, weight_inputs
-from bittrue._graph.traits import Kind, data_inputs, kind_of
+from bittrue._graph.traits import Kind, data_inputs_by_position, kind_of, traits_of
 from bittrue._numerics.formats import QParams
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Mode, Origin, Placement, Plan, Role, Spec, State
@@ -119,11 +119,12 @@ class Lowering:
             self._views[name, qparams, node.graph] = restored.outputs[0]
 
     def _read_integers(self, node: ir.Node) -> None:
-        data = data_inputs(node)
+        data = data_inputs_by_position(node)
         for index, value in enumerate(node.inputs):
             if value is None or value.name not in self._plan.specs:
                 continue
-            if index >= len(data) and kind_of(node) is not Kind.LINEAR:
+            is_read = index in data or index in weight_inputs(node) or kind_of(node) is Kind.LINEAR
+            if not is_read or index in traits_of(node).state_inputs:  # whoever wrote the state has rounded it
                 continue
             spec = self._plan.reading(name_of(value), name_of(node))
             if not _has_no_quantizer(spec):

@@ -19,7 +19,7 @@ from bittrue._backends.litert.interpreter import (
     open_user_tflite,
     qparams_of,
 )
-from bittrue._backends.litert.target import TfliteTarget
+from bittrue._backends.litert.target import LITERT_FUNCTIONS, TfliteTarget
 from bittrue._backends.program_backend import ProgramBackend
 from bittrue._backends.streaming import as_stream
 from bittrue._data.inputs import ModelInput
@@ -44,7 +44,7 @@ class LiteRt(ProgramBackend):
     target = TfliteTarget(
         "litert", "LiteRT on phones and desktops: int8, or int16 activations with int8 weights", (".tflite",)
     )
-    arithmetic = Tflite()
+    arithmetic = Tflite(LITERT_FUNCTIONS)
     dialect = LiteRtDialect
     for_apps = True
 

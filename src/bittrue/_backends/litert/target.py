@@ -7,7 +7,9 @@ import onnx_ir as ir
 
 from bittrue._backends.litert.minimum_scales import with_minimum_scales
 from bittrue._graph.layers import Layer
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._integer.ops.functions import is_table
+from bittrue._integer.ops.reductions import LOG_SOFTMAX_SCALE, LOG_SOFTMAX_ZERO_POINT
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.plan import Mode, Placement, Plan, State
@@ -15,6 +17,8 @@ from bittrue._plan.target import Target
 from bittrue._writers.operators import lowered_operators
 
 _BLOCK_MULTIPLE = 32
+# LiteRT has kernels for these at 8 and 16 bits. TFLite Micro has none.
+LITERT_FUNCTIONS = frozenset({"Exp", "Gelu", "Log", "Sqrt"})
 
 
 class TfliteTarget(Target):
@@ -36,6 +40,9 @@ class TfliteTarget(Target):
         )
 
     def output_qparams(self, node: ir.Node, form: Format) -> QParams | None:
+        if is_op(node, "LogSoftmax") and form.bits <= 8:
+            form = replace(form, bits=8, narrow=False, symmetric=False, power_of_two=False)
+            return QParams(form, np.asarray(LOG_SOFTMAX_SCALE, np.float32), np.asarray(LOG_SOFTMAX_ZERO_POINT, np.int8))
         if not is_op(node, "Softmax", "Sigmoid", "Tanh"):
             return None
         bits = 8 if form.bits <= 8 else 16
@@ -45,10 +52,12 @@ class TfliteTarget(Target):
         return QParams(form, scale, np.asarray(-128 * unsigned, form.dtype))
 
     def is_byte_only(self, node: ir.Node) -> bool:
-        return is_op(node, "PRelu", "HardSwish")
+        return is_op(node, "PRelu", "HardSwish", "LogSoftmax") or (
+            is_table(node) and not is_op(node, *LITERT_FUNCTIONS)
+        )
 
     def reads_type_of_output(self, node: ir.Node) -> bool:
-        return True
+        return kind_of(node) is not Kind.RECURRENT
 
     def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
         """Only the dynamic dense kernel takes blocks: whole ones, of a multiple of 32 weights with 4 bits."""

@@ -7,11 +7,13 @@ from bittrue._backends.program_backend import ProgramBackend
 from bittrue._graph.access import attribute
 from bittrue._graph.traits import is_op
 from bittrue._integer.arithmetic import Tflite
+from bittrue._integer.ops.functions import is_table
 
 
 class _Rules(TfliteTarget):
     def is_byte_only(self, node: ir.Node) -> bool:
-        return super().is_byte_only(node) or (is_op(node, "Resize") and attribute(node, "mode") == "linear")
+        blends = is_op(node, "Resize") and attribute(node, "mode") == "linear"
+        return super().is_byte_only(node) or blends or is_table(node)
 
 
 class TfliteMicro(ProgramBackend):

@@ -1,14 +1,32 @@
 """A file for each family of operators: its operations, their exact arithmetic, and how ONNX nodes become them."""
 
 from bittrue._integer.builder import Lowering
-from bittrue._integer.ops import activations, elementwise, linear, movement, pooling, resampling, softmax
+from bittrue._integer.ops import (
+    activations,
+    elementwise,
+    functions,
+    linear,
+    movement,
+    padding,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    softmax,
+)
 
 LOWERINGS: dict[str, Lowering] = {
     **activations.LOWERINGS,
     **elementwise.LOWERINGS,
+    **functions.LOWERINGS,
     **linear.LOWERINGS,
     **movement.LOWERINGS,
+    **padding.LOWERINGS,
     **pooling.LOWERINGS,
+    **products.LOWERINGS,
+    **recurrent.LOWERINGS,
+    **reductions.LOWERINGS,
     **resampling.LOWERINGS,
     **softmax.LOWERINGS,
 }

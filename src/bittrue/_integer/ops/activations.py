@@ -13,7 +13,7 @@ from bittrue._integer.arithmetic import Arithmetic, FixedPoint
 from bittrue._integer.builder import Lowering
 from bittrue._integer.operation import Computation, Head
 from bittrue._integer.ops.elementwise import elementwise
-from bittrue._numerics.fixed_point import Scaling, once_rounding, shift_half_up
+from bittrue._numerics.fixed_point import Scaling, once_rounding
 from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array
 
@@ -69,32 +69,30 @@ class WideSigmoid(Computation):
 
     def run(self, *inputs: Array) -> Array:
         (codes,) = inputs
-        places, tanh = self.scaling.apply(codes.astype(np.int64)), self.function == "Tanh"
-        shift, table = 8 if tanh else 9, self.table.astype(np.int64)
-        index, rest = np.divmod(np.abs(places), 1 << shift)
-        inner = np.minimum(index, len(table) - 2)
-        upper = (table[inner] << shift) + rest * (table[inner + 1] - table[inner])
-        upper = np.where(index > inner, 0xFFFF << 8 if tanh else 0x7FFF << 10, upper)
-        mirrored = np.where(places < 0, (1 << (16 + shift)) - 1 - upper, upper)
-        return shift_half_up(mirrored, 8) - (1 << 15) if tanh else shift_half_up(mirrored, 10)
+        places = self.scaling.apply(codes.astype(np.int64))
+        return fixed_point_functions.wide_sigmoid(self.table, places, tanh=self.function == "Tanh")
 
 
 def _activation(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Computation:
-    (source,), function = head.inputs, node.op_type
+    return activation(arithmetic, node.op_type, head)
+
+
+def activation(arithmetic: Arithmetic, function: str, head: Head) -> Computation:
+    (source,) = head.inputs
     if isinstance(arithmetic, FixedPoint):
-        return _sampled_table(function, head)
+        return sampled_table(function, _FUNCTIONS[function].real, head)
     if source.dtype.itemsize > 1:
         return _wide_sigmoid(function, head)
     table = _FUNCTIONS[function].tflite_int8_table(source.qparams, head.output.qparams)
     return Lookup(*head, function, table.astype(np.int8), 0)
 
 
-def _sampled_table(function: str, head: Head) -> Lookup:
+def sampled_table(function: str, real: Callable[[Array], Array], head: Head) -> Lookup:
     (source,), result = head.inputs, head.output
     bits = 8 * source.dtype.itemsize
     shift = max(bits - _TABLE_INDEX_BITS, 0)
     codes = (np.arange((1 << (bits - shift)) + bool(shift)) << shift) - (1 << (bits - 1))
-    return Lookup(*head, function, result.qparams.quantize(_FUNCTIONS[function].real(codes * source.scale)), shift)
+    return Lookup(*head, function, result.qparams.quantize(real(codes * source.scale)), shift)
 
 
 def _wide_sigmoid(function: str, head: Head) -> WideSigmoid:

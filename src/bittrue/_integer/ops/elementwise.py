@@ -96,6 +96,10 @@ def elementwise(make: Callable[[Arithmetic, ir.Node, Head], Op]) -> Callable[[Bu
 
 
 def _add(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Add:
+    return addition(arithmetic, head, subtract=is_op(node, "Sub"))
+
+
+def addition(arithmetic: Arithmetic, head: Head, *, subtract: bool) -> Add:
     first, second, result = *(tensor.scale for tensor in head.inputs), head.output.scale
     if isinstance(arithmetic, FixedPoint):
         common = max(min(first, second), max(first, second) / _MAX_ADD_SCALE_RATIO)
@@ -105,7 +109,7 @@ def _add(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Add:
         headroom, common = _TFLITE_ADD_HEADROOM[head.output.dtype.itemsize], 2 * max(first, second)
         left, right = (twice_rounding(*split_factor(scale / common), headroom) for scale in (first, second))
         scaling = arithmetic.scaling(common / (2**headroom * result))
-    return Add(*head, (left, right), scaling, is_op(node, "Sub"))
+    return Add(*head, (left, right), scaling, subtract)
 
 
 def _mul(arithmetic: Arithmetic, _: ir.Node, head: Head) -> Mul:

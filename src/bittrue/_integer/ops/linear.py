@@ -127,13 +127,8 @@ def _layer(builder: Builder, node: ir.Node, head: Head, window: Window, columns:
     codes = layer.to_matrix(weights.values)[..., columns].reshape(layer.output_channels, *window.kernel, -1)
     weights = replace(weights, shape=codes.shape, codes=codes)
     shift = round(math.log2(bias.qparams.scale.flat[0] / (source.scale * weights.qparams.scale.flat[0].item())))
-    limits = np.iinfo(source.dtype)
-    swing = max(limits.max - source.zero_point, source.zero_point - limits.min)
-    sums = np.abs(codes.reshape(len(codes), -1).astype(np.int64)).sum(axis=1).tolist()
-    largest = max(
-        swing * total + (abs(start) << shift) for total, start in zip(sums, bias.values.tolist(), strict=True)
-    )
-    scaling = _scaling(builder.arithmetic, source, weights, head.output, dense=not layer.is_convolution)
+    largest = largest_sum(source, weights, bias, shift)
+    scaling = product_scaling(builder.arithmetic, source, weights, head.output)
     if not layer.is_convolution:
         return Layer(*head, "Dense", window, weights, bias, shift, largest, scaling)
     if layer.is_transposed:
@@ -142,13 +137,19 @@ def _layer(builder: Builder, node: ir.Node, head: Head, window: Window, columns:
     return Layer(*head, "DepthwiseConv" if depthwise else "Conv", window, weights, bias, shift, largest, scaling)
 
 
-def _scaling(arithmetic: Arithmetic, source: Tensor, weights: Tensor, result: Tensor, *, dense: bool) -> Scaling:
-    scales = weights.qparams.scale
+def largest_sum(source: Tensor, weights: Tensor, bias: Tensor, bias_shift: int = 0) -> int:
+    limits = np.iinfo(source.dtype)
+    swing: int = max(limits.max - source.zero_point, source.zero_point - limits.min)
+    sums: list[int] = np.abs(weights.values.reshape(weights.shape[0], -1).astype(np.int64)).sum(axis=1).tolist()
+    starts: list[int] = bias.values.tolist()
+    return max(swing * total + (abs(start) << bias_shift) for total, start in zip(sums, starts, strict=True))
+
+
+def product_scaling(arithmetic: Arithmetic, source: Tensor, weights: Tensor, result: Tensor) -> Scaling:
+    factor = source.scale * weights.qparams.scale.astype(np.float64) / result.scale
     if isinstance(arithmetic, FixedPoint):
-        return arithmetic.scaling(source.scale * scales.astype(np.float64) / result.scale)
-    # TFLite multiplies the two scales in single precision if a dense layer's weights have only one.
-    combined = (source.qparams.scale * scales) if dense and scales.size == 1 else source.scale * scales.astype(float)
-    multiplier, exponent = split_factor(np.asarray(combined, np.float64) / result.scale)
+        return arithmetic.scaling(factor)
+    multiplier, exponent = split_factor(factor)
     if source.dtype.itemsize == 1:
         return twice_rounding(multiplier, exponent)
     return once_rounding(shorten(multiplier), 15 - exponent)

@@ -101,17 +101,6 @@ def _lower_split(builder: Builder, node: ir.Node) -> list[View]:
     return views
 
 
-def _lower_pad(builder: Builder, node: ir.Node) -> View:
-    view, shape = builder.read(node), static_shape(node.outputs[0])
-    pads, axes, before = constant(node.inputs[1]), constant(input_at(node, 3)), np.zeros(len(shape), int)
-    assert pads is not None
-    before[slice(None) if axes is None else axes] = pads[: len(pads) // 2]
-    source = builder.memory.arranged(view, view.order)
-    result = builder.moved(source, node.outputs[0], permuted(shape, view.order))
-    op = Pad(name_of(node), (source,), (result,), permuted(before.tolist(), view.order))
-    return View(builder.memory.emit(op), shape, view.order)
-
-
 def _lower_concat(builder: Builder, node: ir.Node) -> View:
     (views, lead), qparams = builder.operands(node), builder.qparams(builder.written(node)[0])
     parts = tuple(builder.aligned(builder.requantized(view, qparams, node), lead) for view in views)
@@ -128,13 +117,6 @@ def _slice_refusal(node: ir.Node, arithmetic: Arithmetic) -> str | None:
     return None
 
 
-def _pad_refusal(node: ir.Node, _: Arithmetic) -> str | None:
-    pads, fill = constant(node.inputs[1]), constant(input_at(node, 2))
-    if attribute(node, "mode", "constant") != "constant" or np.any(fill) or (pads is not None and pads.min() < 0):
-        return "that does not add zeros"
-    return None
-
-
 LOWERINGS = {
     **dict.fromkeys(RESHAPES, Lowering(_lower_reshape, keeps_scale=True, moves_axes=True, max_tflite_axes=None)),
     "Identity": Lowering(_lower_reshape, keeps_scale=True, max_tflite_axes=None),
@@ -142,6 +124,5 @@ LOWERINGS = {
     "Transpose": Lowering(_lower_transpose, keeps_scale=True, moves_axes=True),
     "Slice": Lowering(_lower_slice, (Slice,), _slice_refusal, keeps_scale=True),
     "Split": Lowering(_lower_split, (Slice,), keeps_scale=True),
-    "Pad": Lowering(_lower_pad, (Pad,), _pad_refusal, keeps_scale=True),
     "Concat": Lowering(_lower_concat, (Concat,), keeps_scale=True),
 }

@@ -12,7 +12,7 @@ from bittrue._integer import fixed_point_functions
 from bittrue._integer.arithmetic import Arithmetic, FixedPoint, Tflite
 from bittrue._integer.builder import Builder, Lowering
 from bittrue._integer.layout import View
-from bittrue._integer.operation import Computation, Head
+from bittrue._integer.operation import Computation, Head, Tensor
 from bittrue._numerics.fixed_point import Scaling, divide_half_away, high_product, shift_half_away, shift_half_up
 from bittrue._support.arrays import Array
 
@@ -54,14 +54,19 @@ class Softmax(Computation):
         return shift_half_up(powers * inverse, length - 1)
 
 
-def _lower_softmax(builder: Builder, node: ir.Node) -> View:
+def last_axis_input(builder: Builder, node: ir.Node) -> View:
+    """The input, arranged with the node's axis last."""
     view = builder.read(node)
     last = attribute(node, "axis", -1) % len(view.shape)
     order = (*(axis for axis in view.order if axis != last), last)
-    source = builder.memory.arranged(view, order)
-    head, arithmetic = builder.head(node, (source,), source.shape), builder.arithmetic
+    return View(builder.memory.arranged(view, order), view.shape, order)
+
+
+def _lower_softmax(builder: Builder, node: ir.Node) -> View:
+    view = last_axis_input(builder, node)
+    head, arithmetic = builder.head(node, (view.tensor,), view.tensor.shape), builder.arithmetic
     op = _by_division(arithmetic, head) if isinstance(arithmetic, FixedPoint) else _as_tflite(arithmetic, head)
-    return View(builder.memory.emit(op), view.shape, order)
+    return View(builder.memory.emit(op), view.shape, view.order)
 
 
 def _as_tflite(arithmetic: Tflite, head: Head) -> Softmax:
@@ -73,10 +78,16 @@ def _as_tflite(arithmetic: Tflite, head: Head) -> Softmax:
         )
         scaling = arithmetic.scaling(source.scale / (10 / 65535))
         return Softmax(*head, "tables", scaling, tuple(table.astype(np.int16) for table in tables))
-    scaling = arithmetic.scaling(min(source.scale * 2.0**26, 2.0**30 - 1))
+    scaling, powers = byte_powers(source)
+    return Softmax(*head, "newton", scaling, (powers,))
+
+
+def byte_powers(source: Tensor) -> tuple[Scaling, Array]:
+    """From a distance in codes to Q5, and the exponential of minus each distance as Q0."""
+    scaling = Tflite().scaling(min(source.scale * 2.0**26, 2.0**30 - 1))
     farthest = min(31 * 2**26 >> int(scaling.left), 255)
     table = fixed_point_functions.exponential(scaling.apply(-np.arange(farthest + 1)), 5)
-    return Softmax(*head, "newton", scaling, (np.pad(table, (0, 255 - farthest)).astype(np.int32),))
+    return scaling, np.pad(table, (0, 255 - farthest)).astype(np.int32)
 
 
 def _by_division(arithmetic: FixedPoint, head: Head) -> Softmax:

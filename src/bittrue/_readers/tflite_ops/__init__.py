@@ -1,6 +1,6 @@
 """A file for each family of TFLite operators, with the functions that add their ONNX counterparts."""
 
-from bittrue._readers.tflite_ops import elementwise, linear, movement, pooling, resampling, state
+from bittrue._readers.tflite_ops import elementwise, linear, movement, pooling, recurrent, resampling, state
 from bittrue._readers.tflite_ops.common import Converter
 
 CONVERTERS: dict[str, Converter] = {
@@ -8,6 +8,7 @@ CONVERTERS: dict[str, Converter] = {
     **linear.CONVERTERS,
     **movement.CONVERTERS,
     **pooling.CONVERTERS,
+    **recurrent.CONVERTERS,
     **resampling.CONVERTERS,
     **state.CONVERTERS,
 }

@@ -2,14 +2,33 @@
 
 from bittrue._integer.operation import Op
 from bittrue._writers.c.kernel import KernelWriter
-from bittrue._writers.c.ops import activations, elementwise, linear, movement, pooling, resampling, softmax, variables
+from bittrue._writers.c.ops import (
+    activations,
+    elementwise,
+    functions,
+    linear,
+    movement,
+    padding,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    softmax,
+    variables,
+)
 
 KERNELS: dict[type[Op], KernelWriter] = {
     **activations.KERNELS,
     **elementwise.KERNELS,
+    **functions.KERNELS,
     **linear.KERNELS,
     **movement.KERNELS,
+    **padding.KERNELS,
     **pooling.KERNELS,
+    **products.KERNELS,
+    **recurrent.KERNELS,
+    **reductions.KERNELS,
     **resampling.KERNELS,
     **softmax.KERNELS,
     **variables.KERNELS,

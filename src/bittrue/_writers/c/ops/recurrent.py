@@ -1,0 +1,56 @@
+"""The fused LSTM in C. A step reads the output of the one before, so it needs no scratch memory."""
+
+from bittrue._integer.fixed_point_functions import wide_sigmoid_table
+from bittrue._integer.operation import Op
+from bittrue._integer.ops.lstm import CELL_GATE, Lstm
+from bittrue._numerics.fixed_point import Scaling
+from bittrue._writers.c.kernel import Kernel, KernelWriter
+from bittrue._writers.c.syntax import loop, plus
+
+_GATES = ("admit", "keep", "candidate", "emit")
+
+
+def _lstm(kernel: Kernel, op: Lstm) -> str:
+    (batch, steps, width), units, zero_point = op.inputs[0].shape, op.output.shape[2], op.output.zero_point
+    source, hidden, cell = kernel.inputs
+    start = [f"int8_t *state = {hidden} + b * {units};\nint16_t *cell = {cell} + b * {units};"]
+    if op.restarts:
+        start.append(loop("u", units, f"state[u] = {zero_point};\ncell[u] = 0;"))
+    step = f"const int8_t *row = {source} + (b * {steps} + t) * {width}, *last = t ? y - {units} : state;"
+    sequence = loop("t", steps, f"{step}\n{loop('u', units, _unit(kernel, op))}\ny += {units};")
+    return loop("b", batch, "\n".join([*start, sequence, loop("u", units, f"state[u] = y[u - {units}];")]))
+
+
+def _unit(kernel: Kernel, op: Lstm) -> str:
+    def short(scaling: Scaling, value: str) -> str:
+        return f"clamp({kernel.scaled(scaling, value)}, -32768, 32767)"
+
+    table, gates, lines = kernel.constant("table", wide_sigmoid_table()), dict(zip(_GATES, op.gates, strict=True)), []
+    for name, gate in gates.items():
+        lines.append(f"int32_t {name}_row = {kernel.constant(f'{name}_bias', gate.bias.values)}[u], {name}_last = 0;")
+    for at, vector in enumerate(("row", "last")):
+        size = op.inputs[at].shape[-1]
+        products = [f"const int32_t value = {plus(f'{vector}[i]', -op.inputs[at].zero_point)};"]
+        for name, gate in gates.items():
+            weights = kernel.constant(f"{name}_{vector}_weights", gate.weights[at].values)
+            products.append(f"{name}_{vector} += value * {weights}[u * {size} + i];")
+        lines.append(loop("i", size, "\n".join(products)))
+    for at, (name, gate) in enumerate(gates.items()):
+        lines += [
+            f"{name}_row = {short(gate.scalings[0], f'{name}_row')};",
+            f"{name}_row = clamp({name}_row + {short(gate.scalings[1], f'{name}_last')}, -32768, 32767);",
+            f"const int32_t {name} = gate_activation({table}, 3 * {name}_row, {int(at == CELL_GATE)});",
+        ]
+    (kept, added, to_tanh, to_output), (low, high), zero_point = op.scalings, op.cell_limits, op.output.zero_point
+    return "\n".join(
+        [
+            *lines,
+            f"const int32_t kept = {short(kept, 'keep * cell[u]')};",
+            f"cell[u] = (int16_t)clamp(kept + {short(added, 'admit * candidate')}, {low}, {high});",
+            f"const int32_t squashed = gate_activation({table}, (int32_t){kernel.scaled(to_tanh, 'cell[u]')}, 1);",
+            f"y[u] = (int8_t)clamp({plus(kernel.scaled(to_output, 'squashed * emit'), zero_point)}, -128, 127);",
+        ]
+    )
+
+
+KERNELS: dict[type[Op], KernelWriter] = {Lstm: _lstm}

@@ -1,0 +1,12 @@
+"""Matrix products of two activations as TFLite operators."""
+
+from bittrue._integer.operation import Op
+from bittrue._integer.ops.products import MatMul
+from bittrue._writers.tflite.writer import Entry, Writer
+
+
+def _product(writer: Writer, op: MatMul) -> None:
+    writer.flat.add("BATCH_MATMUL", op.inputs, op.output, "BatchMatMul", adjY=True)
+
+
+WRITERS: dict[type[Op], Entry] = {MatMul: Entry(_product)}
