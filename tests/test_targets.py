@@ -143,8 +143,8 @@ def test_the_suffix_picks_the_target_and_a_run_offers_its_writers(cli, project):
 @pytest.mark.parametrize(
     ("body", "options", "message"),
     [
-        ("[odd] e = Erf(x) y = Cos(e)", {}, r"no integer kernel for Erf .at odd., Cos"),
-        ("[odd] y = Div(x, x)", {}, "Div with these operands .at odd"),
+        ("[odd] e = Sinh(x) y = Tan(e)", {}, r"no integer kernel for Sinh .at odd., Tan"),
+        ("[odd] y = Max(x, x)", {}, "Max with these operands .at odd"),
         ("y = ConvTranspose<dilations=[2,2]>(x, w)", {}, "with dilation"),
         ("y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)", {}, "uneven padding"),
         ("[slope] y = PRelu(x, one)", {"activations": "int16"}, "no 16-bit kernel for PRelu .at slope"),
