@@ -104,10 +104,17 @@ def starting_point(
 
 
 def conclude(
-    outcome: Outcome, reference: Runner | None, progress: Progress, started: float, baseline: Runner | None = None
+    outcome: Outcome,
+    reference: Runner | None,
+    progress: Progress,
+    started: float,
+    baseline: Runner | None = None,
+    *,
+    advise: bool = True,
 ) -> tuple[Summary, list[Tensors]]:
     """Write and verify. Errors are taken against `reference`, and speed against `baseline` if that is given.
 
+    To `advise`, wider formats are tried on a result that is not good.
     The last part is a few inputs for the self-test of a C file.
     """
     samples, backend = outcome.splits.verification if outcome.splits else None, find_backend(outcome.terms.target.name)
@@ -123,7 +130,7 @@ def conclude(
     calibration = outcome.splits.calibration if outcome.splits else None
     is_calibrated = calibration is not None and bool(outcome.terms.recipe.widest_activations)
     finding = decisive_finding(verification, calibration_alike=is_calibrated and _are_alike(calibration))
-    remedies = _remedies(outcome, verification, finding, progress)
+    remedies = _remedies(outcome, verification, finding, progress) if advise else []
     written = Written(
         artifact.bytes,
         verification,

@@ -66,14 +66,16 @@ def tune(
 
     Args:
         eval: Samples that a built-in metric judges on.
-        max_drop: Relative, as `"1%"` (the default), or absolute, as `0.01`. For `"sqnr"` also a level: `"30dB"`.
+        max_drop: Relative, as `"1%"`, or absolute, as `0.01`. For `"sqnr"` also a level: `"30dB"`. By default, what
+            a good verdict allows; or 1% if the metric is not the task's own.
         max_size: A budget in bytes, or as `"500kB"`.
-        metric: `"top1"` (the default where there are labels), another `"topK"`, `"agreement"` or `"sqnr"`; or
-            a function. That gets a callable which runs the candidate on samples, and returns a number or their scores.
+        metric: `"top1"` (the default with class labels), `"task"` (the default without), another `"topK"`,
+            `"agreement"` or `"sqnr"`; or a function. That gets a callable which runs the candidate on samples, and
+            returns a number or their scores.
         higher_is_better: Of your own metric.
         objective: `"latency"` or `"size"`.
         strategy: `"sensitivity"`, `"milp"`, `"tpe"`, `"gp"`, `"random"` or `"exhaustive"`.
-        max_trials, time_budget: The search ends after so many trials or seconds.
+        max_trials, time_budget: The search ends after so many trials or seconds. The first trial always finishes.
         workdir: A folder for the history. The same call resumes from it.
         tensorboard: A folder for TensorBoard runs.
         workers, scheduler, executor: Run shards and trials in so many processes, on a Dask cluster that you trust, or
@@ -95,8 +97,9 @@ def tune(
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
     stated = stated.with_device(integer_only=integer_only, input_type=input_type, output_type=output_type)
     job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)
-    judge = Metric.parse(metric, job.evaluation, higher_is_better=higher_is_better)
-    if str(max_drop).lower().strip().endswith("db") and (judge.name != "sqnr" or judge.function):
+    in_decibels = str(max_drop).lower().strip().endswith("db")
+    judge = Metric.parse(metric or ("sqnr" if in_decibels else None), job.evaluation, higher_is_better=higher_is_better)
+    if in_decibels and (not judge.name.endswith(("sqnr", "_db")) or judge.function):
         raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")
     with ExitStack() as stack:
         pool, width = (

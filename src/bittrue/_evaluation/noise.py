@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +26,8 @@ _MASK_SAMPLES = 4  # on which channel groups of different magnitude are told apa
 _ROUGH_SHARE = 3
 # A nearly silent sample is measured against this share of the mean energy, or it alone would decide.
 _QUIETEST_SHARE = 0.1
+_RESHAPED = -1.0  # in place of a ratio
+_MOST_RESHAPED = 0.75  # of the samples; beyond this, the signal counts as lost
 
 _Part = tuple[str, bool]  # a tensor's name, and whether these are its weak channels
 
@@ -40,6 +42,15 @@ class Stage:
     kept: bool
     seconds: float
     out_of_time: bool = False  # the time budget ended before the step did
+    judged_by: str = "noise"  # or the name of the task's metric that decided
+    samples: int = 0  # on which it was judged
+
+
+class Listener(NamedTuple):
+    """Also hears these outputs of each batch that a meter runs, on any thread."""
+
+    outputs: Sequence[str]
+    hear: Callable[[Batch, Tensors], None]
 
 
 @dataclass(frozen=True)
@@ -52,12 +63,13 @@ class _Reference:
     def power(self) -> float:
         return float(np.square(self.values).mean())
 
-    def noise_power(self, array: Array | None) -> float:
-        """An output of another shape, or one that is no longer finite, has lost its whole signal."""
-        if array is None or array.shape != self.shape:
-            return self.power
-        actual = array.ravel()[self.positions]
-        return float(np.square(actual - self.values).mean()) if np.isfinite(actual).all() else self.power
+    def ratio(self, array: Array | None, floor: float) -> float:
+        """An output that is missing, or no longer finite, has lost its whole signal."""
+        if array is not None and array.shape != self.shape:
+            return _RESHAPED
+        actual = np.full(1, np.nan) if array is None else array.ravel()[self.positions]
+        noise = float(np.square(actual - self.values).mean()) if np.isfinite(actual).all() else self.power
+        return noise / max(self.power, floor)
 
 
 class NoiseMeter:
@@ -66,18 +78,20 @@ class NoiseMeter:
     A tensor with two channel groups of different magnitude counts as two parts, so that the weak one is not overlooked.
     """
 
-    def __init__(self, model: ir.Model, watched: Sequence[str], samples: Samples, seed: int) -> None:
+    def __init__(
+        self, model: ir.Model, watched: Sequence[str], samples: Samples, seed: int, listener: Listener | None = None
+    ) -> None:
         self.watched, self._samples = list(watched), samples
         self._vocabularies = vocabularies(model)
-        taps = self._taps(model, "float")
-        first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found)))
+        taps = self._taps(model, "float", listener)
+        first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found), listener))
         masks = {name: weak_channels([found[name] for found in first.values() if name in found]) for name in watched}
 
         def remember(batch: Batch, found: Tensors) -> tuple[int, dict[_Part, _Reference]]:
             rng = np.random.default_rng([seed, batch.rows[0]])
             return batch.rows[0], dict(_references(found, masks, rng))
 
-        self._references = dict(self._map(taps, samples, remember, {} if samples.links else first))
+        self._references = dict(self._map(taps, samples, remember, listener, {} if samples.links else first))
         powers = _gathered([{part: ref.power for part, ref in found.items()} for found in self._references.values()])
         self._floors = {part: _QUIETEST_SHARE * np.mean(values) for part, values in powers.items() if any(values)}
         # A stream's error comes in rare bursts, so no share of its frames will do.
@@ -87,20 +101,23 @@ class NoiseMeter:
         """One ratio for each of `parts`."""
         return mean_ratios(self.by_sample(model, optimization))
 
-    def by_sample(self, model: ir.Model, optimization: Optimization, *, rough: bool = False) -> Array:
+    def by_sample(
+        self, model: ir.Model, optimization: Optimization, *, rough: bool = False, listener: Listener | None = None
+    ) -> Array:
         """[batch, part], and NaN where a batch lacks a part. If `rough`, of the first `rough_count` batches only."""
 
         def compare(batch: Batch, found: Tensors) -> list[float]:
             references = self._references[batch.rows[0]]
             return [
-                references[part].noise_power(found.get(part[0])) / max(references[part].power, floor)
-                if part in references
-                else np.nan
+                references[part].ratio(found.get(part[0]), floor) if part in references else np.nan
                 for part, floor in self._floors.items()
             ]
 
         samples = next(self._samples.shards(self.rough_count)) if rough else self._samples
-        return np.array(list(self._map(self._taps(model, optimization), samples, compare)))
+        ratios = np.array(list(self._map(self._taps(model, optimization, listener), samples, compare, listener)))
+        # Where a rounded length changes now and then, as a phoneme's does, values do not compare but are not lost.
+        reshaped = ratios == _RESHAPED
+        return np.where(reshaped, np.where(reshaped.mean(axis=0) > _MOST_RESHAPED, 1.0, np.nan), ratios)
 
     @property
     def parts(self) -> list[_Part]:
@@ -115,14 +132,15 @@ class NoiseMeter:
     def has_signal(self) -> bool:
         return bool(self._floors)
 
-    def _taps(self, model: ir.Model, optimization: Optimization) -> Taps:
-        return Taps(model, [*self.watched, *self._samples.links], optimization)
+    def _taps(self, model: ir.Model, optimization: Optimization, listener: Listener | None) -> Taps:
+        return Taps(model, [*self.watched, *self._samples.links, *(listener.outputs if listener else ())], optimization)
 
     def _map(
         self,
         taps: Taps,
         samples: Samples,
         work: Callable[[Batch, Tensors], _Value],
+        listener: Listener | None,
         known: Mapping[tuple[int, ...], Tensors] | None = None,
     ) -> Iterator[_Value]:
         """`work` gets the watched tensors. Those of the `known` batches are not computed again."""
@@ -134,6 +152,8 @@ class NoiseMeter:
             if known and batch.rows in known:
                 return known[batch.rows]
             found = run_batch(stream.runner(batch), batch)
+            if listener is not None:
+                listener.hear(batch, {name: found[name] for name in listener.outputs if name in found})
             return {
                 name: self._centred(batch.trim(batch.unpadded(found[name])))
                 for name in self.watched

@@ -12,10 +12,11 @@ from bittrue._evaluation.tasks.registry import has_nan
 from bittrue._evaluation.tasks.task import Task
 from bittrue._support.arrays import Array
 
+CONFIDENCE = 0.975  # at each end of a 95% interval
 _DRAWS = 1000
 _MOST_BLOCKS = 512  # beyond these, neighbouring batches are added up, so that memory does not grow
 _MOST_NOTES = 512
-_FRAMES_PER_BLOCK = 8  # neighbouring frames of a stream are alike, and are resampled together
+FRAMES_PER_BLOCK = 8  # neighbouring frames of a stream are alike, and are resampled together
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Scorer:
         self.is_exact = True
         self._fingerprints: set[int] = set()
         self._blocks: list[Array] = []
-        self._block_size = _FRAMES_PER_BLOCK if frames else 1
+        self._block_size = FRAMES_PER_BLOCK if frames else 1
         self._notes: list[Array] = []
 
     def add(self, sample: str, scored: Scored) -> None:
@@ -124,7 +125,7 @@ class Scorer:
             return None
         task, sums = self.task, self.sums
         value = float(task.value(sums))
-        low, high = np.percentile(resampled(task, np.array(self._blocks)), [2.5, 97.5])
+        low, high = np.quantile(resampled(task, np.array(self._blocks)), [1 - CONFIDENCE, CONFIDENCE])
         return Metric(
             task.metric, value, min(float(low), value), max(float(high), value), task.beside(sums, self._notes)
         )
@@ -142,6 +143,23 @@ def resampled(task: Task[Any], tallies: Array) -> Array:
         sums[:, 0] += hit
         sums[:, 1] += hit + miss
     return task.value(sums)
+
+
+def chance_of_less_harm(task: Task[Any], before: Array, after: Array, tolerance: float) -> float:
+    """That `after` is better by the factor `tolerance`, from two models' tallies of the same batches.
+
+    Hits get half a sample more that favours each model, or a single flip would seem certain.
+    """
+    rng = np.random.default_rng(0)
+    weights = rng.exponential(size=(_DRAWS, len(before)))
+    sums = [weights @ before, weights @ after]
+    if task.counts_hits:
+        flips = rng.gamma(0.5, size=(2, _DRAWS))
+        for side, flip in zip(sums, flips, strict=True):
+            side[:, 0] += flip
+            side[:, 1] += flips.sum(axis=0)
+    old, new = (task.harm(task.value(side)) for side in sums)
+    return float(np.mean(tolerance * new < old) + np.mean(tolerance * new == old) / 2)
 
 
 def score(task: Task[Any], runs: Sequence[tuple[Batch, Mapping[str, Array], Mapping[str, Array]]]) -> Metric | None:

@@ -11,7 +11,7 @@ from bittrue._support.errors import counted, listing
 Grade = Literal["good", "unknown", "degraded", "broken"]
 GRADES: tuple[Grade, ...] = ("good", "unknown", "degraded", "broken")  # best first
 
-_FEWEST_SAMPLES = 4  # under which an interval over samples means nothing
+FEWEST_SAMPLES = 4  # under which an interval over samples means nothing
 _MORE_SAMPLES = "Give more with --eval"
 
 
@@ -73,9 +73,9 @@ def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
     if not is_surely_bad:
         if scorer.not_finite is not None:
             return not_finite
-        if blind_spot is not None and (samples >= _FEWEST_SAMPLES or not task.is_decoded):
+        if blind_spot is not None and (samples >= FEWEST_SAMPLES or not task.is_decoded):
             return unknown(f"{where} cannot be judged: {blind_spot}")
-        if samples < _FEWEST_SAMPLES or ends == {"good", "broken"}:
+        if samples < FEWEST_SAMPLES or ends == {"good", "broken"}:
             cause = f"{figure}, but {counted(samples, 'sample')} {'is' if samples == 1 else 'are'} too few to tell"
             return unknown(f"{cause}. {_MORE_SAMPLES}", needs_samples=True)
     bound = f"{'at least' if task.sign > 0 else 'at most'} {task.good:g}"

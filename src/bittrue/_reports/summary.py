@@ -77,6 +77,7 @@ class Trial:
     bytes: int
     latency_ms: float | None
     meets_goal: bool = False
+    sqnr_db: float | None = None  # on a few samples, which breaks ties
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,13 @@ class Tuning:
     lowered: list[str]
     trials: list[Trial]
 
+    @property
+    def _in_decibels(self) -> bool:
+        return self.metric in ("sqnr", "snr_db", "psnr_db", "mel_snr_db")
+
     def shown(self, score: float) -> str:
-        """The score of the metric sqnr is the share of the signal's energy that survives."""
-        return f"{Energy(1, max(1 - score, 0)).sqnr_db:.1f} dB" if self.metric == "sqnr" else f"{score:.4g}"
+        """The score of a metric in decibels is the share of the signal's energy that survives."""
+        return f"{Energy(1, max(1 - score, 0)).sqnr_db:.1f} dB" if self._in_decibels else f"{score:.4g}"
 
     def lines(self) -> Iterator[str]:
         trial = self.trials[self.chosen - 1]
@@ -104,7 +109,7 @@ class Tuning:
         goals = [self.shown(self.goal)] if self.goal is not None else []
         goals += [bytes_text(self.max_bytes)] if self.max_bytes else []
         change = f"{self.baseline:.4g} -> {trial.score:.4g}, a drop of {trial.drop:.2g}{interval}"
-        yield f"{self.metric} {self.shown(trial.score) if self.metric == 'sqnr' else change}"
+        yield f"{self.metric} {self.shown(trial.score) if self._in_decibels else change}"
         outcome = f"{'met' if self.met else 'missed'} by trial {self.chosen} of {len(self.trials)}"
         yield f"goal of {' and '.join(goals)} {outcome}; {counted(self.metric_calls, 'metric call')}"
         yield from (
@@ -233,6 +238,7 @@ class Summary:
             change = "out of time" if stage.out_of_time else "nothing to change"
             if stage.error_after is not None:
                 change = f"-> {100 * stage.error_after:.3g}%, {'kept' if stage.kept else 'rolled back'}"
+                change += "" if stage.judged_by == "noise" else f" by {stage.judged_by}"
             noise = f"noise {100 * stage.error_before:.3g}%{',' if stage.error_after is None else ''}"
             yield "Stages", f"{stage.name:<{width}}  {noise} {change}, {stage.seconds:.1f} s"
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from bittrue._data.splits import Splits, draw_guard_samples
+from bittrue._evaluation.judging import Brief
 from bittrue._evaluation.noise import NoiseMeter, Stage
 from bittrue._graph.watching import before_softmax, smooth_outputs
 from bittrue._plan.plan import State
@@ -13,7 +14,7 @@ from bittrue._plan.rules import named_tensors
 from bittrue._steps.context import Context
 from bittrue._steps.draft import UserStep, apply_user_step
 from bittrue._steps.fitting import fit_plan
-from bittrue._steps.guard import Guard, error_of
+from bittrue._steps.guard import Gauge, Guard, error_of
 from bittrue._steps.registry import STEPS
 from bittrue._steps.step import SecondChance, Step
 from bittrue._steps.tying import tie_weights
@@ -49,15 +50,26 @@ def run_effort(
     assert guarded.guard is not None
     measuring = time.perf_counter()
     with context.progress.stage("Running the float model"):
-        meter = NoiseMeter(model, watched, guarded.guard, context.seed)
+        brief = Brief(model, context.tasks)
+        gauge = Gauge(brief, watched, guarded.guard, context.seed, () if recipe.guard.watch else None)
+        meter = gauge.meter
     if not meter.has_signal:
         return fit_plan(state, context), splits, []
 
     context = replace(
         context, calibration=guarded.calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True
     )
+    spare = guarded.calibration.without([*doubtful, *guarded.guard.rows])
+    can_add = bool(spare) and not spare.links
+
+    def more(count: int) -> Gauge:
+        """The last ones, since some steps fit themselves to the first few."""
+        return Gauge(brief, watched, spare.select(spare.rows[-count:]), context.seed, gauge.tasks)
+
     with context.progress.stage(_FITTING):
-        guard = Guard(fit_plan(state, context), partial(error_of, meter, context.backend), recipe.guard.tolerance)
+        guard = Guard(
+            fit_plan(state, context), gauge, context.backend, recipe.guard.tolerance, more if can_add else None
+        )
     loop = _Loop(guard, meter, context, guarded)
     # Writing and verifying come last, and take about as long as running the float model and fitting did.
     deadline = None if context.deadline is None else context.deadline - (time.perf_counter() - measuring)
@@ -105,7 +117,7 @@ class _Loop:
             left_out = {splits.calibration.name(row): reason for row, reason in doubtful.items()}
             context = replace(context, calibration=splits.calibration.without(doubtful))
             splits = replace(splits, calibration=context.calibration, left_out=splits.left_out | left_out)
-        is_accurate = guard.error < 10 ** (-step.enough_db(context, self._meter) / 10)
+        is_accurate = guard.error < 10 ** (-step.enough_db(context, self._meter) / 10) and not guard.fails_a_task
         idle = doubtful == {} or is_accurate or self._wins_second_chance(step)
         if guard.attempt(step.name, lambda state: state if idle else _run(step, state, context)):
             self._context, self.splits, self._waiting = context, splits, None

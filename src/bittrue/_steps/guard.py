@@ -1,36 +1,148 @@
-"""The guard keeps a step's work only if the error falls, on samples that no step sees."""
+"""The guard keeps a step's work only if the tasks' metrics improve, or if they cannot tell and the noise falls."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
 
 from bittrue._backends.backend import Backend
-from bittrue._evaluation.noise import NoiseMeter, Stage
+from bittrue._data.samples import Samples
+from bittrue._evaluation.judging import Brief
+from bittrue._evaluation.noise import Listener, NoiseMeter, Stage, mean_ratios
+from bittrue._evaluation.scoring import CONFIDENCE, chance_of_less_harm, resampled
+from bittrue._evaluation.task_meter import TaskMeter
+from bittrue._evaluation.tasks.task import Task
+from bittrue._evaluation.verdict import FEWEST_SAMPLES, grade_of
+from bittrue._graph.access import name_of
+from bittrue._graph.watching import cache_outputs
 from bittrue._plan.plan import State
+from bittrue._support.arrays import Array
+
+_ENOUGH_SAMPLES = 24  # where fewer are held out and cannot tell, calibration samples make up this many
+_TRIFLING_CHANGE = 0.05  # of the noise, which is 0.2 dB; no further samples are run for less
+_LEANING = 0.8  # the chance from which a metric that cannot tell yet is worth further samples
+_STANDARD_ERRORS = 2.5  # as Student's t asks of about six samples
+
+
+def noise_by_sample(meter: NoiseMeter, backend: Backend, state: State, listener: Listener | None = None) -> Array:
+    """Every measurement of a whole plan runs through here."""
+    return meter.by_sample(backend.lower(state, meter.watched), backend.optimization, listener=listener)
 
 
 def error_of(meter: NoiseMeter, backend: Backend, state: State) -> float:
-    return (
-        float(meter.measure(backend.lower(state, meter.watched), backend.optimization).mean())
-        if meter.has_signal
-        else 0.0
-    )
+    return float(mean_ratios(noise_by_sample(meter, backend, state)).mean()) if meter.has_signal else 0.0
+
+
+@dataclass(frozen=True)
+class Reading:
+    noise: Array  # [batch, part]
+    tallies: list[Array]  # for each task, [batch, sum]
+
+    @property
+    def error(self) -> float:
+        return float(mean_ratios(self.noise).mean())
+
+
+class Gauge:
+    """Measures the noise and the tasks' metrics of a state, in one run of its samples."""
+
+    def __init__(
+        self, brief: Brief, watched: Sequence[str], samples: Samples, seed: int, tasks: Sequence[Task[Any]] | None
+    ) -> None:
+        """With None for `tasks`, they are recognised."""
+        self._tasks, ignored = TaskMeter(samples), {*samples.links, *cache_outputs(brief.model)}
+        names = [
+            name for name in map(name_of, brief.model.graph.outputs) if name not in ignored or name in brief.chosen
+        ]
+        listener = Listener(names, self._tasks.remember) if tasks is None or tasks else None
+        self.meter = NoiseMeter(brief.model, watched, samples, seed, listener)
+        self._tasks.settle(brief, tasks)
+        self.tasks = self._tasks.tasks
+
+    def read(self, backend: Backend, state: State) -> Reading:
+        tallies: dict[int, list[Array]] = {}
+        names = [name for task in self.tasks for name in task.outputs]
+        listener = Listener(names, partial(self._tasks.tally, into=tallies)) if names else None
+        return Reading(noise_by_sample(self.meter, backend, state, listener), self._tasks.stacked(tallies))
 
 
 class Guard:
-    def __init__(self, state: State, measure: Callable[[State], float], tolerance: float) -> None:
-        self.state, self._measure, self._tolerance = state, measure, tolerance
-        self.error = measure(state)
+    def __init__(
+        self, state: State, gauge: Gauge, backend: Backend, tolerance: float, more: Callable[[int], Gauge] | None
+    ) -> None:
+        """`more` makes a gauge of as many further samples."""
+        self._gauge, self._backend, self._tolerance, self._more = gauge, backend, tolerance, more
+        self.state, self._readings = state, [gauge.read(backend, state)]
         self.stages: list[Stage] = []
         self.rejected: tuple[State, float] | None = None  # the last candidate, if it was rolled back, and its error
 
+    @property
+    def error(self) -> float:
+        return self._readings[0].error
+
+    @property
+    def fails_a_task(self) -> bool:
+        """Whether a metric is surely short of good, however small the noise is."""
+        for task, tallies in zip(self._gauge.tasks, self._readings[0].tallies, strict=True):
+            if len(tallies) >= FEWEST_SAMPLES and task.blind_spot(tallies.sum(axis=0)) is None:
+                best = task.sign * np.quantile(task.sign * resampled(task, tallies), CONFIDENCE)
+                if grade_of(task, best) != "good":
+                    return True
+        return False
+
     def attempt(self, name: str, step: Callable[[State], State]) -> bool:
         """States are never changed in place, so rolling back is keeping the earlier one."""
-        started, before = time.perf_counter(), self.error
-        candidate = step(self.state)
-        after = None if candidate is self.state else self._measure(candidate)
-        kept = after is not None and after * self._tolerance < before
-        if after is not None and kept:
-            self.state, self.error = candidate, after
-        self.rejected = None if kept or after is None else (candidate, after)
-        self.stages.append(Stage(name, before, after, kept, time.perf_counter() - started))
+        started, before, candidate = time.perf_counter(), self.error, step(self.state)
+        if candidate is self.state:
+            self.rejected = None
+            self.stages.append(Stage(name, before, None, False, time.perf_counter() - started))
+            return False
+        readings = [self._gauge.read(self._backend, candidate)]
+        kept, judge, is_clear = self._compare(readings)
+        if not is_clear and self._further is not None:
+            self._readings[1:] = self._readings[1:] or [self._further.read(self._backend, self.state)]
+            readings.append(self._further.read(self._backend, candidate))
+            kept, judge, _ = self._compare(readings)
+        if kept:
+            self.state, self._readings = candidate, readings
+        after, seconds = readings[0].error, time.perf_counter() - started
+        self.rejected = None if kept else (candidate, after)
+        samples = sum(len(reading.noise) for reading in readings)
+        self.stages.append(Stage(name, before, after, kept, seconds, judged_by=judge, samples=samples))
         return kept
+
+    @cached_property
+    def _further(self) -> Gauge | None:
+        lacking = _ENOUGH_SAMPLES - len(self._readings[0].noise)
+        gauge = self._more(lacking) if self._more is not None and lacking > 0 else None
+        return gauge if gauge is not None and gauge.meter.has_signal else None
+
+    def _compare(self, candidate: Sequence[Reading]) -> tuple[bool, str, bool]:
+        """Whether the candidate wins, by which measure, and whether further samples could hardly change that."""
+        sides, tolerance = (self._readings[: len(candidate)], candidate), self._tolerance
+        winner, leanings = None, []
+        for at, task in enumerate(self._gauge.tasks):
+            parts = [[reading.tallies[at] for reading in side if len(reading.tallies[at])] for side in sides]
+            if sum(map(len, parts[0])) >= FEWEST_SAMPLES:
+                before, after = map(np.concatenate, parts)
+                if chance_of_less_harm(task, after, before, 1 / min(tolerance, 1)) >= CONFIDENCE:
+                    return False, task.metric, True
+                leanings.append(chance := chance_of_less_harm(task, before, after, tolerance))
+                winner = winner or (task.metric if chance >= CONFIDENCE else None)
+        if winner is not None:
+            return True, winner, True
+        noise_before, noise_after = (np.concatenate([_by_batch(one.noise) for one in side]) for side in sides)
+        gains = noise_before - tolerance * noise_after
+        kept, margin = bool(gains.sum() > 0), _STANDARD_ERRORS * gains.std() / np.sqrt(max(len(gains) - 1, 1))
+        is_trifling = abs(gains.mean()) + margin <= _TRIFLING_CHANGE * noise_before.mean()
+        is_contested = any(chance < 1 - _LEANING if kept else chance > _LEANING for chance in leanings)
+        return kept, "noise", bool(is_trifling or (abs(gains.mean()) > margin and not is_contested))
+
+
+def _by_batch(noise: Array) -> Array:
+    """Each batch's share of the mean error, times their number."""
+    counts = np.maximum(np.count_nonzero(~np.isnan(noise), axis=0), 1)
+    return np.asarray(np.nan_to_num(noise / counts, posinf=1e200).mean(axis=1) * len(noise))

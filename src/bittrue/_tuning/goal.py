@@ -17,10 +17,11 @@ class Goal:
     relative: bool
     max_bytes: int | None
     objective: str
+    is_stated: bool = True
 
     @classmethod
     def parse(cls, max_drop: str | float | None, max_size: str | int | None, objective: str) -> Self:
-        """Without any goal, it is a drop of 1%."""
+        """Without any goal, it is a good verdict, or for a metric that is not the task's own a drop of 1%."""
         if objective not in OBJECTIVES:
             raise InputError(f"There is no objective {objective!r}. {suggest(objective, OBJECTIVES)}")
         size = None
@@ -30,7 +31,7 @@ class Goal:
             except ValueError as error:
                 raise InputError(f"The size cannot be {max_size!r}. Give bytes, as in 500000 or 500kB.") from error
         if max_drop is None:
-            return cls(None if size else 0.01, True, size, objective)
+            return cls(None if size else 0.01, True, size, objective, is_stated=False)
         if (found := re.fullmatch(f"{_NUMBER}(%|db|)", str(max_drop).lower().strip())) is None:
             raise InputError(
                 f"The drop cannot be {max_drop!r}. Give a relative one such as 1%, or an absolute one such as 0.01."
@@ -40,5 +41,10 @@ class Goal:
             {"%": number / 100, "db": 10 ** (-number / 10), "": number}[found[2]], found[2] == "%", size, objective
         )
 
-    def allowed_drop(self, baseline: float) -> float | None:
-        return None if self.drop is None else self.drop * (abs(baseline) if self.relative else 1)
+    def allowed_drop(self, baseline: float, good_drop: float | None) -> float | None:
+        """`good_drop` is given for a task's own metric, whose losses are shares of one."""
+        if self.drop is None:
+            return None
+        if good_drop is not None:
+            return self.drop if self.is_stated else good_drop
+        return self.drop * (abs(baseline) if self.relative else 1)

@@ -33,6 +33,8 @@ class Start:
     guard_held_out: bool
     left_out: dict[str, str]
     stages: list[Stage]
+    # Those of `quantize` itself, if its float fallback changed the model. That state is in quantized.bittrue.
+    fallback_stages: list[Stage] | None = None
 
 
 @dataclass
@@ -80,7 +82,12 @@ def open_history(folder: Path, settings: Mapping[str, str]) -> tuple[History, st
         return history, None
     aside = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}").exists())
     aside.mkdir()
-    for file in (folder / _NAME, *folder.glob("start.bittrue"), *folder.glob("trial-*.bittrue")):
+    for file in (
+        folder / _NAME,
+        *folder.glob("start.bittrue"),
+        *folder.glob("quantized.bittrue"),
+        *folder.glob("trial-*.bittrue"),
+    ):
         file.replace(aside / file.name)
     return History(
         dict(settings)

@@ -1,9 +1,8 @@
 """Score a model, with a built-in metric or the user's own."""
 
-import hashlib
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +11,14 @@ from numpy.typing import ArrayLike
 from bittrue._data.labels import are_classes
 from bittrue._data.samples import Batch, Samples, open_samples
 from bittrue._data.sources import SourceReader
+from bittrue._evaluation.judging import Brief, Run, first_runs, spread, tasks_of
+from bittrue._evaluation.labelled import Accuracy
+from bittrue._evaluation.scoring import Scorer, score_batch
+from bittrue._evaluation.tasks.classification import Classification
+from bittrue._evaluation.tasks.registry import TASKS, task_outputs
+from bittrue._evaluation.tasks.regression import Regression
+from bittrue._evaluation.tasks.task import Task
+from bittrue._evaluation.verdict import outputs_text
 from bittrue._execution.outputs import collect_outputs, comparable
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
@@ -20,9 +27,11 @@ from bittrue._numerics.metrics import Energy, top_classes
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.progress import Progress
+from bittrue._tuning.identity import code_digest
 
 MetricFunction = Callable[[Callable[[Any], Any]], ArrayLike]
-_BUILT_IN = ("top1", "top5", "agreement", "sqnr")
+_OWN = "task"
+_BUILT_IN = tuple(dict.fromkeys(["top1", "top5", "agreement", "sqnr", _OWN, *(task.metric for task in TASKS.values())]))
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Metric:
     name: str
     higher_is_better: bool = True
     function: MetricFunction | None = None
+    tasks: tuple[Task[Any], ...] = ()  # by which the outputs are decoded, if plain class scores will not do
 
     @classmethod
     def parse(cls, given: str | MetricFunction | None, samples: Samples | None, *, higher_is_better: bool) -> Self:
@@ -37,7 +47,7 @@ class Metric:
             return cls(getattr(given, "__name__", type(given).__name__), higher_is_better, given)
         if samples is None:
             raise InputError("The built-in metrics need samples to judge on. Give some with --eval.")
-        name = (given or ("top1" if are_classes(samples.labels) else "sqnr")).lower().replace("-", "")
+        name = (given or ("top1" if are_classes(samples.labels) else _OWN)).lower().replace("-", "")
         if name not in _BUILT_IN and not re.fullmatch("top[1-9][0-9]*", name):
             raise InputError(f"There is no metric {given!r}. {suggest(name, _BUILT_IN)}")
         if name.startswith("top") and not are_classes(samples.labels):
@@ -46,32 +56,87 @@ class Metric:
             )
         return cls(name)
 
+    def for_model(self, brief: Brief, reference: Runner, samples: Samples, *, has_goal: bool) -> Self:
+        """With the tasks that it needs. `has_goal` says whether the user stated a drop."""
+        if self.function is not None or self.name == "sqnr":
+            return self
+        runs = (
+            Run(batch, task_outputs(run_batch(reference.run, batch), batch), {}) for batch in spread(samples).batches()
+        )
+        first = first_runs(runs)
+        tasks = tasks_of(brief, first, samples)
+        if self.name.startswith("top") or self.name == "agreement":
+            classifier = next((task for task in tasks if isinstance(task, Classification)), None)
+            is_plain = classifier is None or classifier.form == "scores" or self.name not in ("top1", "agreement")
+            return self if is_plain or classifier is None else replace(self, tasks=(classifier,))
+        tasks = [task for task in tasks if self.name in (_OWN, task.metric)]
+        if not tasks:
+            raise InputError(
+                f"No output's task has the metric {self.name}. Name the task with --task, or drop --metric."
+            )
+        if undecoded := [task for task in tasks if not task.is_decoded]:
+            raise InputError(
+                f"The {outputs_text(undecoded[0])} cannot be decoded as a detector's. Name another task with --task, "
+                "choose --metric sqnr, or give your own metric."
+            )
+        # Without an offset, a regression's metric is the SQNR, whose trials a later goal in decibels can reuse.
+        is_sqnr = has_goal and all(isinstance(task, Regression) and not task.has_offset for task in tasks)
+        if self.name == _OWN and (is_sqnr or all(_is_blind(task, first) for task in tasks)):
+            return replace(self, name="sqnr")
+        return replace(self, name=tasks[0].metric, higher_is_better=tasks[0].sign > 0, tasks=tuple(tasks))
+
+    @property
+    def good_drop(self) -> float | None:
+        """The drop up to which the verdict is good, if this is the tasks' own metric."""
+        return self.tasks[0].harm(self.tasks[0].good) if self.tasks and self.name != "top1" else None
+
     @property
     def identity(self) -> str:
-        """It changes when the function's own code does."""
-        code = getattr(self.function, "__code__", None)
-        constants = [one for one in code.co_consts if not hasattr(one, "co_code")] if code else []
-        digest = hashlib.sha256(code.co_code + repr(constants).encode()).hexdigest()[:16] if code else ""
-        return f"{self.name} {self.higher_is_better} {digest}"
+        """It changes when the function's own code does, or the tasks."""
+        tasks = "".join(f" {task.name}{task.outputs}" for task in self.tasks)
+        return f"{self.name} {self.higher_is_better} {code_digest(self.function) if self.function else ''}{tasks}"
 
     def scores(self, model: Runner, reference: Runner, samples: Samples) -> Array:
         """One number, or one for each sample."""
         if self.function is not None:
             return _checked(self.function(_plain_runner(model, samples)), self.name)
         stream, needs_reference = Stream(model.run, samples), not self.name.startswith("top") and model is not reference
+        convert = task_outputs if self.tasks else comparable
 
         def both(batch: Batch) -> tuple[Batch, Tensors, Tensors]:
-            actual = comparable(run_batch(stream.runner(batch), batch), batch)
-            return batch, comparable(reference.run(batch.feeds), batch) if needs_reference else actual, actual
+            actual = convert(run_batch(stream.runner(batch), batch), batch)
+            return batch, convert(reference.run(batch.feeds), batch) if needs_reference else actual, actual
 
         results = samples.map(both, Progress(), "")
+        if self.tasks:
+            return self._task_scores(results)
         if self.name != "sqnr":
             return np.concatenate([self._hits(*result) for result in results])
         energies: dict[str, Energy] = {}
         for _, wanted, actual in results:
             for name in wanted.keys() - samples.links.keys():
                 energies[name] = energies.get(name, Energy()) + Energy.between(wanted[name], actual[name])
-        return np.asarray(1 - 10 ** (-min(energy.sqnr_db for energy in energies.values()) / 10))
+        return np.asarray(1 - 10 ** (-min(energy.sqnr_db for energy in energies.values() or [Energy()]) / 10))
+
+    def _task_scores(self, results: Iterator[tuple[Batch, Tensors, Tensors]]) -> Array:
+        """Of several tasks, the one that is furthest from good counts, on the scale of the first."""
+        if self.name == "top1":
+            accuracy = Accuracy(self.tasks[0])
+            right = np.concatenate([accuracy.right(batch, actual).ravel() for batch, _, actual in results])
+            if not right.size:
+                raise InputError("The labels do not fit the model's classes. Check them, or choose --metric task.")
+            return right.astype(float)
+        scorers = [Scorer(task) for task in self.tasks]
+        for run in results:
+            for scorer in scorers:
+                scorer.add(run[0].name, score_batch(scorer.task, *run))
+        shares = [
+            one.task.harm(float(one.task.value(one.sums))) / one.task.harm(one.task.good)
+            for one in scorers
+            if one.batches and not one.is_exact
+        ]
+        harm = max(shares, default=0.0) * (self.good_drop or 0)
+        return np.asarray(1 - harm if self.higher_is_better else harm)
 
     def _hits(self, batch: Batch, wanted: Tensors, actual: Tensors) -> Array:
         for name, scores in actual.items():
@@ -89,6 +154,14 @@ class Metric:
         raise InputError(
             f"The metric {self.name} needs an output of class scores, and the model has none. Choose sqnr."
         )
+
+
+def _is_blind(task: Task[Any], runs: Sequence[Run]) -> bool:
+    """Whether the float model decides nothing on these samples, so that every trial would tie."""
+    scorer = Scorer(task)
+    for batch, wanted, _ in runs:
+        scorer.add(batch.name, score_batch(task, batch, wanted, wanted))
+    return not scorer.batches or task.blind_spot(scorer.sums) is not None
 
 
 def _plain_runner(model: Runner, like: Samples) -> Callable[[Any], Any]:

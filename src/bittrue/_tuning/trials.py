@@ -56,13 +56,20 @@ class Order:
     effort: str
     seed: int
     tables: dict[str, Any]
+    tasks: dict[str, str]
 
 
 def fill(order: Order) -> tuple[bytes, list[Stage], Array | None]:
     start, calibration, scores = unpacked(order.start), order.calibration.unpack(), None
     terms = Terms(read_recipe(order.recipe), find_backend(order.target).target, order.quantizers, calibration.links)
     splits = Splits(calibration, calibration, False, guard=order.guard.unpack())
-    built = build(start, splits, Context(terms, calibration, Progress(), order.seed), order.effort, order.tables)
+    built = build(
+        start,
+        splits,
+        Context(terms, calibration, Progress(), order.seed, tasks=order.tasks),
+        order.effort,
+        order.tables,
+    )
     if order.metric is not None and order.evaluation is not None:
         with find_backend(order.target).build(built.state) as written:
             scores = order.metric.scores(

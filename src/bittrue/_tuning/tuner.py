@@ -14,9 +14,12 @@ import numpy as np
 
 from bittrue._data.packing import PackedSamples
 from bittrue._data.splits import Splits
+from bittrue._evaluation.judging import Brief
 from bittrue._execution.running import open_user_model
+from bittrue._execution.session import Runner
 from bittrue._execution.timing import median_seconds
 from bittrue._graph.access import name_of
+from bittrue._numerics.metrics import Energy
 from bittrue._pipeline import Job, conclude, run_steps, split_job, starting_point
 from bittrue._plan.plan import Mode, State
 from bittrue._plan.runfile import read_run, write_run
@@ -25,6 +28,8 @@ from bittrue._reports.outcome import Outcome
 from bittrue._reports.summary import Trial, Tuning
 from bittrue._result import Result
 from bittrue._steps.context import Context
+from bittrue._steps.mixed_precision import STEP as _FALLBACK
+from bittrue._support.deadline import OutOfTimeError, check_time, until
 from bittrue._support.errors import InputError
 from bittrue._support.workers import remote_map
 from bittrue._tuning.goal import Goal
@@ -36,6 +41,9 @@ from bittrue._tuning.trials import Built, Order, build, fill, packed, unpacked
 
 _TIMING_SECONDS = 0.4
 _NORMAL_95 = 1.96
+_TIE_SAMPLES = 8
+_TRIALS_TO_CONCLUDE = 2
+_QUANTIZED = "quantized.bittrue"
 
 
 @dataclass(frozen=True)
@@ -57,11 +65,24 @@ class _BudgetSpentError(Exception):
 class Tuner:
     def __init__(self, job: Job, options: SearchOptions) -> None:
         # Which layers to raise is for the metric to say.
-        recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, {"steps": {"care": False}})
-        self._job, self._options, self._calls = replace(job, recipe=recipe), options, 0
+        recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, _fallback(False))
+        self._job, self._calls = replace(job, recipe=recipe), 0
+        self._deadline = None if options.time_budget is None else job.started + options.time_budget
         self._reference = job.backend.open_reference(job.source) or open_user_model(
             job.source.loadable, job.source.name
         )
+        if job.evaluation is not None:
+            brief, samples = (
+                Brief(job.source.model, job.tasks),
+                job.evaluation.without(job.evaluation.non_finite_rows()),
+            )
+            options = replace(
+                options,
+                metric=options.metric.for_model(
+                    brief, self._reference, samples or job.evaluation, has_goal=options.goal.is_stated
+                ),
+            )
+        self._options = options
         settings = {
             "model": model_digest(job.source),
             "data": samples_digest(job.data),
@@ -71,42 +92,60 @@ class Tuner:
             "target": job.backend.target.name,
             "effort": job.effort,
             "seed": str(job.seed),
-        }
+        } | ({"task": json.dumps(job.tasks, sort_keys=True)} if job.tasks else {})
         self._history, self._notice = open_history(options.folder, settings)
-        self._outcome = self._start()
+        self._outcome = replace(self._start(job), tasks=job.tasks)
         assert self._outcome.splits is not None
         self._splits: Splits = self._outcome.splits
         self._samples = self._splits.verification
-        self._context = Context(self._outcome.terms, self._splits.calibration, job.progress, job.seed, thorough=True)
+        self._context = Context(
+            self._outcome.terms, self._splits.calibration, job.progress, job.seed, thorough=True, tasks=job.tasks
+        )
         self._baseline = self._float_scores()
-        self._allowed = options.goal.allowed_drop(float(self._baseline.mean()))
+        self._allowed = options.goal.allowed_drop(float(self._baseline.mean()), options.metric.good_drop)
 
     def run(self) -> Result:
+        assert self._history.start is not None
+        # What `quantize` gives is the first trial, so no search ends with less.
+        started = time.perf_counter()
+        self._trials([{} if self._history.start.fallback_stages is None else _fallback(True)])
+        # The chosen model is still to be verified, which takes about as long as scoring two.
+        self._deadline = self._deadline and self._deadline - _TRIALS_TO_CONCLUDE * (time.perf_counter() - started)
+        with suppress(OutOfTimeError, _BudgetSpentError), until(self._deadline):
+            self._search()
+        return self._result(self._best())
+
+    def _search(self) -> None:
         goal, (first,) = self._options.goal, self._trials([{}])
         sized = goal.objective == "size" or (goal.max_bytes or math.inf) < first.bytes
         # Every change makes the model slower, so a first trial that meets the goal is the fastest.
         if (sized and not self._job.backend.target.integer_only) or not self._judged(first).meets_goal:
-            with suppress(_BudgetSpentError):
-                space = self._space(may_lower=sized)
+            space = self._space(may_lower=sized)
 
-                def run(candidates: Sequence[Candidate]) -> list[Trial]:
-                    return self._trials([space.tables(*candidate) for candidate in candidates])
+            def run(candidates: Sequence[Candidate]) -> list[Trial]:
+                return self._trials([space.tables(*candidate) for candidate in candidates])
 
-                STRATEGIES[self._options.strategy](
-                    Search(space, goal, self._allowed, first, run, self._options.width, self._job.seed)
-                )
-        return self._result(self._best())
+            search = Search(space, goal, self._allowed, first, run, self._options.width, self._job.seed)
+            STRATEGIES[self._options.strategy](search)
 
-    def _start(self) -> Outcome:
+    def _start(self, given: Job) -> Outcome:
         job, path, known = self._job, self._options.folder / "start.bittrue", self._history.start
         if known is None or not path.exists():
-            outcome = run_steps(job)[0]
+            outcome, fallback_stages = run_steps(given)[0], None
+            if given.recipe != job.recipe and any(one.kept and one.name == _FALLBACK.name for one in outcome.stages):
+                write_run(self._options.folder / _QUANTIZED, outcome.state, {}, ())
+                # If time ends first, that result is the start, and the only trial.
+                with suppress(OutOfTimeError), until(self._deadline):
+                    outcome, fallback_stages = run_steps(job)[0], outcome.stages
+            outcome = replace(outcome, terms=replace(outcome.terms, recipe=job.recipe))
             splits = outcome.splits
             assert splits is not None
             assert splits.calibration is not None
             write_run(path, outcome.state, {}, ())
             rows = [list(map(int, part.rows if part else ())) for part in (splits.calibration, splits.guard)]
-            self._history.start = Start(rows[0], rows[1], splits.guard_held_out, splits.left_out, outcome.stages)
+            self._history.start = Start(
+                rows[0], rows[1], splits.guard_held_out, splits.left_out, outcome.stages, fallback_stages
+            )
             self._history.save(self._options.folder)
             return outcome
         splits = split_job(job, lambda: self._reference)
@@ -147,8 +186,8 @@ class Tuner:
         return self._history.spaces[key]
 
     def _check_budget(self) -> None:
-        late = time.perf_counter() - self._job.started > (self._options.time_budget or math.inf)
-        if self._history.trials and (late or len(self._history.trials) >= self._options.max_trials):
+        check_time()
+        if len(self._history.trials) >= self._options.max_trials:
             raise _BudgetSpentError
 
     def _trials(self, recipes: Sequence[dict[str, Any]]) -> list[Trial]:
@@ -171,7 +210,10 @@ class Tuner:
 
     def _build(self, recipes: Sequence[dict[str, Any]]) -> Iterator[Built]:
         job, start = self._job, self._outcome
-        if recipes == [{}]:
+        assert self._history.start is not None
+        if recipes == [_fallback(True)]:
+            yield Built(read_run(self._options.folder / _QUANTIZED)[0], self._history.start.fallback_stages or [])
+        elif recipes == [{}]:
             yield Built(start.state, [])
         elif job.executor is None:
             yield from (build(start.state, self._splits, self._context, job.effort, tables) for tables in recipes)
@@ -199,6 +241,7 @@ class Tuner:
             job.effort,
             job.seed,
             {},
+            dict(job.tasks),
         )
 
     def _record(self, tables: dict[str, Any], built: Built) -> None:
@@ -210,6 +253,7 @@ class Tuner:
             scores = (
                 metric.scores(deployed.runner, self._reference, self._samples) if built.scores is None else built.scores
             )
+            sqnr = self._sqnr(deployed.runner)
             seconds = median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)[0] if deployed.timed else None
         sign = 1 if metric.higher_is_better else -1
         score = float(np.nan_to_num(scores.mean(), nan=-sign * float(np.finfo(np.float32).max)))
@@ -218,7 +262,16 @@ class Tuner:
             float(_NORMAL_95 * np.std(scores - self._baseline, ddof=1) / math.sqrt(scores.size)) if paired else None
         )
         drop = sign * (float(self._baseline.mean()) - score) + 0.0
-        trial = Trial(len(history.trials) + 1, tables, score, drop, interval, written.bytes, seconds and 1000 * seconds)
+        trial = Trial(
+            len(history.trials) + 1,
+            tables,
+            score,
+            drop,
+            interval,
+            written.bytes,
+            seconds and 1000 * seconds,
+            sqnr_db=sqnr,
+        )
         history.trials.append(trial)
         history.stages[trial.number] = built.stages
         if (is_best := self._best().number == trial.number) and tables:
@@ -229,6 +282,10 @@ class Tuner:
                 file.unlink()
         if self._options.board is not None:
             self._options.board.add_run(trial.number, score, built.state, self._samples, self._job.backend)
+
+    def _sqnr(self, model: Runner) -> float:
+        scores = Metric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES))
+        return Energy(1, max(1 - float(scores), 0)).sqnr_db
 
     def _file_of(self, trial: Trial) -> Path:
         return self._options.folder / f"trial-{trial.number}.bittrue"
@@ -242,9 +299,12 @@ class Tuner:
 
         def rank(trial: Trial) -> tuple[float, ...]:
             if not trial.meets_goal or self._allowed is None:
-                return not trial.meets_goal, max(trial.bytes - (goal.max_bytes or math.inf), 0), trial.drop
+                excess = max(trial.bytes - (goal.max_bytes or math.inf), 0)
+                return not trial.meets_goal, excess, trial.drop, -(trial.sqnr_db or 0)
             # A simulated device has no latency, but it grows with the number of changes.
-            return 0, trial.bytes if goal.objective == "size" else trial.latency_ms or len(trial.recipe.get("rule", ()))
+            changes = len(trial.recipe.get("rule", ())) + ("steps" in trial.recipe)
+            cost = trial.bytes if goal.objective == "size" else trial.latency_ms or changes
+            return 0, cost, trial.drop, -(trial.sqnr_db or 0)
 
         return min(map(self._judged, self._history.trials), key=rank)
 
@@ -257,7 +317,7 @@ class Tuner:
         later = self._history.stages[best.number]
         stages = [stage for stage in start.stages if stage.name not in {one.name for one in later}] + later
         outcome = replace(start, terms=terms, state=state, stages=stages)
-        summary, examples = conclude(outcome, self._reference, job.progress, job.started)
+        summary, examples = conclude(outcome, self._reference, job.progress, job.started, advise=False)
         baseline = float(self._baseline.mean())
         target = (
             None if self._allowed is None else baseline - self._allowed * (1 if options.metric.higher_is_better else -1)
@@ -276,7 +336,8 @@ class Tuner:
             *_changed_layers(start.state, state),
             trials,
         )
-        warnings = [text for text in (self._notice, None if best.meets_goal else _MISSED) if text] + summary.warnings
+        overrun = _OVERRUN.format(summary.seconds) if summary.seconds > (options.time_budget or math.inf) else None
+        warnings = [*filter(None, (self._notice, None if best.meets_goal else _MISSED, overrun)), *summary.warnings]
         samples = replace(summary.samples, held_out=summary.samples.held_out and options.metric.function is not None)
         return Result(
             state,
@@ -288,6 +349,11 @@ class Tuner:
 
 
 _MISSED = "No trial met the goal, so this is the nearest one. Allow more trials or time, or a larger drop or size."
+_OVERRUN = "The run took {:.1f} s, over its time budget, since the first trial and the verification always finish."
+
+
+def _fallback(enabled: bool) -> dict[str, Any]:
+    return {"steps": {_FALLBACK.name: enabled}}
 
 
 def _changed_layers(before: State, after: State) -> tuple[list[str], list[str]]:

@@ -28,13 +28,14 @@ _GOAL, _SEARCH = "Goal", "Search"
 _OWN = {
     "max_drop": option(
         "DROP",
-        "The accuracy loss to allow: relative (1%, the default), absolute (0.01), or as a minimum SQNR (30dB).",
+        "The loss to allow: relative (1%), absolute (0.01), or as a minimum SQNR (30dB). The default is what a good "
+        "verdict allows, or 1% of top1.",
         _GOAL,
     ),
     "max_size": option("BYTES", "The largest file to allow, such as 500kB.", _GOAL),
     "metric": option(
         "NAME",
-        "top1, top5, agreement (with the float model) or sqnr. The default is top1 with labels, else sqnr.",
+        "task (the verdict's own), top1, top5, agreement or sqnr. The default is top1 with class labels, else task.",
         _GOAL,
     ),
     "objective": option(
@@ -42,7 +43,9 @@ _OWN = {
     ),
     "strategy": option("NAME", "sensitivity (default), milp, tpe, gp, random or exhaustive.", _SEARCH),
     "max_trials": option("N", "Stop after N trials. The default is 30.", _SEARCH, int),
-    "time_budget": option("SECONDS", "Start no new trial after this time.", _SEARCH, float),
+    "time_budget": option(
+        "SECONDS", "Finish within this time. The first trial always runs to its end.", _SEARCH, float
+    ),
     "workdir": option(
         "DIR", "Where trials are saved, so that the same command resumes. The default is OUTPUT.tuning.", _SEARCH, Path
     ),

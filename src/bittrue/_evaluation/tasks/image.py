@@ -21,6 +21,7 @@ _SMALLEST_SIDE = 16  # of a picture that is generated from something else
 @dataclass(frozen=True)
 class Image(Task[Array]):
     name, metric, good, broken = "image", "psnr_db", 35.0, 25.0
+    is_noise_ratio = True
 
     layout: MapLayout
     black: float

@@ -18,8 +18,10 @@ _TRACKED_VALUES = 64
 @dataclass(frozen=True)
 class Regression(Task[Array]):
     name, metric, good, broken = "regression", "snr_db", 20.0, 6.0
+    is_noise_ratio = True
 
     offset: Array = field(compare=False)  # of each value; one number if the output's shape varies
+    has_offset: bool  # whether that holds more energy than the variation
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
@@ -30,10 +32,11 @@ class Regression(Task[Array]):
             for array, batch in zip(evidence.arrays(name), evidence.batches, strict=True)
             for row in _rows(array, batch)
         ]
-        if len({row.shape for row in rows}) == 1 and len(rows) > 1:
-            return cls((name,), np.asarray(sum(map(_finite, rows))) / len(rows))
-        values = np.concatenate(rows)
-        return cls((name,), np.asarray(_finite(values).sum() / max(values.size, 1)))
+        count, values = sum(row.size for row in rows), map(_finite, rows)
+        is_fixed = len({row.shape for row in rows}) == 1 and len(rows) > 1
+        offset = np.asarray(sum(values) / len(rows) if is_fixed else sum(map(np.sum, values)) / max(count, 1))
+        power = sum(np.square(_finite(row)).sum() for row in rows)
+        return cls((name,), offset, bool(count and 2 * count * np.square(offset).mean() > power))
 
     def decode(self, outputs: Mapping[str, Array], batch: Batch) -> Array:
         return _rows(outputs[self.outputs[0]], batch)

@@ -13,6 +13,7 @@ from bittrue._numerics.metrics import SQNR_LIMIT_DB
 from bittrue._support.arrays import Array
 
 Decoded = TypeVar("Decoded")
+_Values = TypeVar("_Values", float, Array)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Task(ABC, Generic[Decoded]):
     good: ClassVar[float]
     broken: ClassVar[float]
     counts_hits: ClassVar[bool] = False  # whether a tally starts with the hits and the attempts
+    is_noise_ratio: ClassVar[bool] = False  # whether the metric ranks models as the SQNR does
     shapes_may_differ: ClassVar[bool] = False  # between the two models, on one sample
 
     outputs: tuple[str, ...]
@@ -65,10 +67,10 @@ class Task(ABC, Generic[Decoded]):
         """The same task with a smaller decoded form, for those who keep that of many samples."""
         return self
 
-    def harm(self, value: float) -> float:
+    def harm(self, value: _Values) -> _Values:
         """A value of the metric as a loss: zero if nothing differs, and about proportional to the error."""
         if self.metric.endswith("_db"):
-            return float(10 ** (-value / 10))
+            return 10 ** (-value / 10)
         return 1 - value if self.sign > 0 else value
 
     def sample_harm(self, tally: Array) -> float:
