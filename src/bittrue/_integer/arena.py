@@ -1,20 +1,31 @@
 """Place the program's tensors in one block of memory, by when they are needed."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from bittrue._integer.operation import Reshape, Tensor
+from bittrue._integer.operation import Op, Reshape, Tensor
 from bittrue._integer.program import Program
 
 ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
+class Needs:
+    """Of the code that runs an operation, in bytes."""
+
+    scratch: int = 0
+    lead: int | None = None  # the output may overlap the first input, if it starts at least this far before it
+
+
+@dataclass(frozen=True)
 class Arena:
-    """Inputs and outputs belong to the caller, and a reshape of one lives there too. Variables share with nothing."""
+    """Inputs and outputs have a place too, though the caller may keep them elsewhere. Variables share with nothing."""
 
     size: int
-    places: dict[Tensor, int | Tensor]  # an offset, or an input or output
+    offsets: dict[Tensor, int]
+    scratch: dict[Op, int]
+    ports: dict[Tensor, Tensor]  # the input or output that a tensor is, or is a reshape of
+    in_use: dict[Op, int]  # the bytes that hold something while it runs
 
 
 @dataclass(eq=False)
@@ -22,71 +33,91 @@ class _Buffer:
     size: int
     first: int
     last: int
-    port: Tensor | None = None
+    leads: dict["_Buffer", int] = field(default_factory=dict)  # over the buffer that it may overlap
 
 
-def plan_arena(source: Program) -> Arena:
-    buffers = _buffers(source)
-    inner = [buffer for buffer in dict.fromkeys(buffers.values()) if buffer.port is None]
+def plan_arena(program: Program, needs: Mapping[Op, Needs]) -> Arena:
+    buffers, ports = _buffers(program, needs)
+    scratch = {
+        op: _Buffer(_aligned(needs[op].scratch), at, at) for at, op in enumerate(program.ops) if needs[op].scratch
+    }
+    every = sorted([*dict.fromkeys(buffers.values()), *scratch.values()], key=lambda buffer: buffer.first)
     orders = [
-        sorted(inner, key=lambda buffer: -buffer.size),
-        sorted(inner, key=lambda buffer: -buffer.size * (buffer.last - buffer.first + 1)),
-        inner,
+        sorted(every, key=lambda buffer: -buffer.size),
+        sorted(every[::-1], key=lambda buffer: -buffer.size),
+        sorted(every, key=lambda buffer: -buffer.size * (buffer.last - buffer.first + 1)),
+        [*dict.fromkeys(buffers.values()), *scratch.values()],
+        [*reversed(dict.fromkeys(buffers.values())), *scratch.values()],
     ]
-    offsets = min(map(_first_fit, orders), key=_end)
+    offsets = min((_place(order, downwards=downwards) for order in orders for downwards in (False, True)), key=_end)
     return Arena(
-        max(_end(offsets), ALIGNMENT), {tensor: buffer.port or offsets[buffer] for tensor, buffer in buffers.items()}
+        max(_end(offsets), ALIGNMENT),
+        {tensor: offsets[buffer] for tensor, buffer in buffers.items()},
+        {op: offsets[buffer] for op, buffer in scratch.items()},
+        ports,
+        {op: _covered(offsets, at) for at, op in enumerate(program.ops)},
     )
 
 
-def _buffers(source: Program) -> dict[Tensor, _Buffer]:
-    buffers = {port.tensor: _Buffer(0, 0, 0, port.tensor) for port in source.inputs}
-    buffers |= {tensor: _Buffer(_aligned_size(tensor), 0, len(source.ops)) for tensor in source.variables}
-    outputs = {port.tensor for port in source.outputs}
-    last_read: dict[Tensor, int] = {}
-    for at, op in reversed(list(enumerate(source.ops))):
+def _buffers(program: Program, needs: Mapping[Op, Needs]) -> tuple[dict[Tensor, _Buffer], dict[Tensor, Tensor]]:
+    end, outputs = len(program.ops), {port.tensor for port in program.outputs}
+    last_read = dict.fromkeys(outputs, end)
+    for at, op in reversed(list(enumerate(program.ops))):
         for tensor in op.inputs:
             last_read.setdefault(tensor, at)
         if isinstance(op, Reshape):  # what reads the result reads the same memory
-            end = len(source.ops) if op.output in outputs else last_read[op.output]
-            last_read[op.inputs[0]] = max(last_read[op.inputs[0]], end)
-    for at, op in enumerate(source.ops):
-        sources = [(tensor, buffers[tensor]) for tensor in op.inputs if tensor.codes is None]
+            last_read[op.inputs[0]] = max(last_read[op.inputs[0]], last_read[op.output])
+    inputs = [port.tensor for port in program.inputs]
+    buffers = {tensor: _Buffer(_aligned(tensor.nbytes), -1, last_read.get(tensor, -1)) for tensor in inputs}
+    buffers |= {tensor: _Buffer(_aligned(tensor.nbytes), -1, end) for tensor in program.variables}
+    origins, named = {tensor: tensor for tensor in buffers}, {tensor: tensor for tensor in inputs}
+    for at, op in enumerate(program.ops):
+        ending = [tensor for tensor in op.inputs if tensor.codes is None and buffers[tensor].last == at]
         for result in op.outputs:
-            spare = [
-                buffer
-                for tensor, buffer in sources
-                if buffer.port is None
-                and buffer.last == at
-                and (tensor.shape, tensor.dtype) == (result.shape, result.dtype)
-            ]
-            if isinstance(op, Reshape) and not (result in outputs and sources[0][1].port):
-                buffer = sources[0][1]
-            elif op.in_place and spare and result is op.outputs[0] and result not in outputs:
-                buffer = spare[0]
-            else:
-                buffer = _Buffer(_aligned_size(result), at, at)
+            spare = [tensor for tensor in ending if (tensor.shape, tensor.dtype) == (result.shape, result.dtype)]
+            origins[result], buffer = result, _Buffer(_aligned(result.nbytes), at, at)
+            if isinstance(op, Reshape) and not (result in outputs and origins[op.inputs[0]] in named):
+                origins[result], buffer = origins[op.inputs[0]], buffers[op.inputs[0]]
+            elif op.in_place and spare and result is op.outputs[0]:
+                buffer = buffers[spare[0]]
+            elif (lead := needs[op].lead) is not None and op.inputs[0] in ending:
+                buffer.leads[buffers[op.inputs[0]]] = _aligned(lead)
             buffer.last = max(buffer.last, last_read.get(result, at))
-            buffer.port = result if result in outputs else buffer.port
             buffers[result] = buffer
-    return buffers
+            if result in outputs:
+                named[origins[result]] = result
+    return buffers, {tensor: named[origin] for tensor, origin in origins.items() if origin in named}
 
 
-def _aligned_size(tensor: Tensor) -> int:
-    return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _first_fit(buffers: Iterable[_Buffer]) -> dict[_Buffer, int]:
+def _place(buffers: Iterable[_Buffer], *, downwards: bool) -> dict[_Buffer, int]:
+    """Each goes to the lowest place that makes the block grow least. The block may also grow `downwards`."""
     offsets: dict[_Buffer, int] = {}
+    bottom = top = 0
     for buffer in buffers:
-        offset = 0
-        rivals = [other for other in offsets if other.first <= buffer.last and buffer.first <= other.last]
-        for other in sorted(rivals, key=offsets.__getitem__):
-            if offset + buffer.size <= offsets[other]:
-                break
-            offset = max(offset, offsets[other] + other.size)
-        offsets[buffer] = offset
-    return offsets
+        barred = [  # it may not start strictly between these
+            (start - buffer.leads.get(other, buffer.size), start + other.leads.get(buffer, other.size))
+            for other, start in offsets.items()
+            if other.first <= buffer.last and buffer.first <= other.last
+        ]
+        starts = {bottom, *(edge for edges in barred for edge in edges if downwards or edge >= 0)}
+        offsets[buffer] = min(
+            (start for start in starts if not any(low < start < high for low, high in barred)),
+            key=lambda start: (max(top, start + buffer.size) - min(bottom, start), start),
+        )
+        bottom, top = min(bottom, offsets[buffer]), max(top, offsets[buffer] + buffer.size)
+    return {buffer: offset - bottom for buffer, offset in offsets.items()}
+
+
+def _covered(offsets: dict[_Buffer, int], at: int) -> int:
+    total = reached = 0
+    for start, size in sorted((start, one.size) for one, start in offsets.items() if one.first <= at <= one.last):
+        total += max(start + size - max(start, reached), 0)
+        reached = max(reached, start + size)
+    return total
 
 
 def _end(offsets: dict[_Buffer, int]) -> int:

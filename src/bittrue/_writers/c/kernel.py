@@ -1,7 +1,7 @@
 """What the function that writes an operation's C works with. Sizes are literals, so that compilers can unroll.
 
 A body reads `x` (or `x0`, `x1` and so on) and writes `y` (or `y0`, `y1` and so on). It may also write to the inputs
-that are variables.
+that are variables. It may call the kernels in the C files of `kernels/`, which have paths for Cortex-M's extensions.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,10 @@ class Kernel:
     def __init__(self, op: Op, name: str) -> None:
         self.op, self.name = op, name
         self.constants: dict[str, Array] = {}
+        self.helium_constants: dict[str, Array] = {}
+        self.includes: list[str] = []
+        self.scratch_bytes = 0
+        self.lead: int | None = None  # as in `Needs`
         self.inputs = [
             ("x" if len(op.inputs) == 1 else f"x{at}")
             if tensor.codes is None
@@ -33,10 +37,22 @@ class Kernel:
         """Of the only output."""
         return type_name(self.op.output.dtype)
 
-    def constant(self, what: str, array: Array) -> str:
+    def constant(self, what: str, array: Array, with_helium: Array | None = None) -> str:
         """Put an array in flash, and return its name."""
-        self.constants[f"{self.name}_{what}"] = array
-        return f"{self.name}_{what}"
+        name = f"{self.name}_{what}"
+        self.constants[name] = array
+        if with_helium is not None:
+            self.helium_constants[name] = with_helium
+        return name
+
+    def include(self, file: str) -> None:
+        """One of `kernels/`."""
+        self.includes.append(file)
+
+    def scratch(self, size: int) -> str:
+        """The name of an aligned `int8_t *` to this many bytes, which last for the operation."""
+        self.scratch_bytes = size
+        return "scratch"
 
     def scaled(self, scaling: Scaling, value: str, channel: str = "") -> str:
         multiplier, shift = scaling.multiplier, scaling.left - scaling.right if scaling.twice else scaling.right

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +19,21 @@ def type_name(dtype: np.dtype[np.generic]) -> str:
 def comment(name: str) -> str:
     """Names come from the model. Without `*`, `?` and backslashes, none can end the comment."""
     return f"/* {re.sub(r'[^A-Za-z0-9_ ./:,()-]', '_', name)[:_MAX_COMMENT_LENGTH]} */"
+
+
+def string(text: str) -> str:
+    """In UTF-8, with octal escapes for all that could end it, start a comment or form a trigraph."""
+    escaped = re.sub(rb"[^A-Za-z0-9_ .:,()'+-]", lambda found: rb"\%03o" % found[0][0], text.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
+
+
+def structure(kind: str, name: str, fields: Mapping[str, int]) -> str:
+    values = " ".join(f".{field}={literal(int(value))}," for field, value in fields.items() if value)
+    return f"static const {kind} {name} = {{\n{textwrap.fill(values, _WIDTH - 30).replace('=', ' = ')}\n}};"
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 def literal(number: int) -> str:

@@ -2,11 +2,21 @@
 
 from bittrue._integer.operation import Op, Requantize
 from bittrue._integer.ops.elementwise import Add, Minimum, Mul, Rectify
+from bittrue._writers.c.affine import AffineForm, find_affine_form, real_factor
 from bittrue._writers.c.kernel import Kernel, KernelWriter
-from bittrue._writers.c.syntax import loop
+from bittrue._writers.c.syntax import loop, structure
+
+
+def _affine(kernel: Kernel, form: AffineForm) -> str:
+    kernel.include("affine.h")
+    call = f"bt_affine(&form, y, {kernel.inputs[0]}, {kernel.inputs[-1]}, {kernel.op.output.size});"
+    return f"{structure('bt_affine_form', 'form', form._asdict())}\n{call}"
 
 
 def _add(kernel: Kernel, op: Add) -> str:
+    left, right = (real_factor(operand) * real_factor(op.scaling) for operand in op.operands)
+    if form := find_affine_form(op, (left, -right if op.subtract else right)):
+        return _affine(kernel, form)
     loops, kind = kernel.broadcast(), "int32_t" if op.scaling.twice else "int64_t"
     first, second = (kernel.scaled(op.operands[at], kernel.centered(at, loops.at(at + 1))) for at in (0, 1))
     result = kernel.clamped(kernel.scaled(op.scaling, f"a {'-' if op.subtract else '+'} b"))
@@ -20,6 +30,8 @@ def _mul(kernel: Kernel, op: Mul) -> str:
 
 
 def _requantize(kernel: Kernel, op: Requantize) -> str:
+    if form := find_affine_form(op, (real_factor(op.scaling),)):
+        return _affine(kernel, form)
     return loop("i", op.output.size, f"y[i] = {kernel.clamped(kernel.scaled(op.scaling, kernel.centered(0, 'i')))};")
 
 

@@ -5,6 +5,7 @@ import math
 from bittrue._integer.operation import Op
 from bittrue._integer.ops.linear import Layer
 from bittrue._writers.c.kernel import Kernel, KernelWriter
+from bittrue._writers.c.layer_kernels import call_layer_kernel
 from bittrue._writers.c.syntax import loop, plus, type_name
 
 # Their sums stay in registers, and each input value is loaded once for all. Tried on ResNet-8 and DS-CNN on a
@@ -16,6 +17,11 @@ _CHANNELS_AT_ONCE = 16
 
 
 def _layer(kernel: Kernel, op: Layer) -> str:
+    return call_layer_kernel(kernel, op) or _general_loops(kernel, op)
+
+
+def _general_loops(kernel: Kernel, op: Layer) -> str:
+    """For transposed convolutions, wide weights or sums, and mixed widths."""
     total, bias = f"int{op.accumulator_bits}_t", kernel.constant("bias", op.bias.values)
     factor = f" * (INT64_C(1) << {op.bias_shift})" if op.bias_shift else ""
     source, weights, filters = op.inputs[0], op.weights, op.weights.shape[0]

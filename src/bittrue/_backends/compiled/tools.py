@@ -1,0 +1,29 @@
+"""Call compilers and emulators."""
+
+import subprocess
+from pathlib import Path
+
+_MAX_SECONDS = 1800
+_MESSAGE_LENGTH = 1500
+
+
+class ToolError(RuntimeError):
+    """A compiler or an emulator failed."""
+
+
+def call(folder: Path, *command: str) -> str:
+    """What it printed."""
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        timeout=_MAX_SECONDS,
+        check=False,
+    )
+    if done.returncode:
+        raise ToolError(f"{Path(command[0]).name} ended with status {done.returncode}: {done.stdout[:_MESSAGE_LENGTH]}")
+    return done.stdout

@@ -1,0 +1,61 @@
+"""The self-test that comes with the C."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bittrue._integer.executor import Executor
+from bittrue._integer.operation import Tensor
+from bittrue._support.arrays import Array, Tensors
+from bittrue._writers.c.interface import Interface
+from bittrue._writers.c.syntax import array_definition, indented, loop, type_name
+
+
+def self_test(interface: Interface, examples: Sequence[Tensors]) -> list[str]:
+    rng, prefix, name, program = np.random.default_rng(0), interface.prefix, interface.name, interface.program
+    noise = {port.name: noise_for(port.tensor, rng) for port in program.inputs}
+    executor = Executor(program)  # the cases form one sequence
+    cases = [feeds | executor.run(feeds) for feeds in (*examples, noise)]
+    vectors = [
+        array_definition(f"{label}_vectors", np.stack([case[port.name] for case in cases]))
+        for label, port in interface.ports.items()
+    ]
+    sizes = {label: f"{prefix}_{label.upper()}_SIZE" for label in interface.ports}
+    arguments = [*(f"{label}_vectors + test * {sizes[label]}" for label in interface.inputs), *interface.outputs]
+    buffers = "\n".join(
+        f"static {type_name(port.tensor.dtype)} {label}[{sizes[label]}];" for label, port in interface.outputs.items()
+    )
+    checks = "\n".join(
+        loop("i", sizes[label], f"wrong += {label}[i] != {label}_vectors[test * {sizes[label]} + i];")
+        for label in interface.outputs
+    )
+    test = f"""
+        long {name}_self_test(void) {{
+        static {prefix}_DEFINE_ARENA(arena);
+        {buffers}
+        long wrong = 0;
+        {f"{name}_reset(arena);" if program.variables else ""}
+        for (int32_t test = 0; test < {len(cases)}; ++test) {{
+        {name}_run({", ".join(arguments)}, arena);
+        {checks}
+        }}
+        return wrong;
+        }}"""
+    main = f"""
+        int main(void) {{
+        const long wrong = {name}_self_test();
+        printf("{name}: %s, %ld values differ\\n", wrong ? "FAILED" : "passed", wrong);
+        return wrong != 0;
+        }}"""
+    return [
+        interface.include,
+        *vectors,
+        f"/* The number of output values that differ from Bittrue's own. */\nlong {name}_self_test(void);",
+        indented(test),
+        f"#ifndef {prefix}_NO_MAIN\n#include <stdio.h>\n\n{indented(main)}\n#endif",
+    ]
+
+
+def noise_for(tensor: Tensor, rng: np.random.Generator) -> Array:
+    form = tensor.qparams.format
+    return rng.integers(form.lowest, form.highest, tensor.shape, endpoint=True).astype(tensor.dtype)

@@ -1,0 +1,94 @@
+"""The source file: kernels, constants, a function for each step, and the entry points."""
+
+from collections.abc import Sequence
+
+from bittrue._integer.arena import Arena
+from bittrue._integer.operation import Tensor
+from bittrue._support.arrays import Array
+from bittrue._writers.c.interface import Interface
+from bittrue._writers.c.library import helpers, kernel_files
+from bittrue._writers.c.steps import Step
+from bittrue._writers.c.syntax import array_definition, comment, indented, loop, string, type_name
+
+_MAX_NAME_LENGTH = 160
+_PRELUDE = """\
+#ifndef NET_WEIGHTS_SECTION
+#define NET_WEIGHTS_SECTION
+#endif
+#ifndef NET_BEFORE_LAYER
+#define NET_BEFORE_LAYER(index, name) (void)0
+#endif
+#ifndef NET_AFTER_LAYER
+#define NET_AFTER_LAYER(index, name) (void)0
+#endif
+#ifdef NET_PORTABLE
+#define BT_PORTABLE
+#endif
+
+/* Kernels load constants by words. A step that is not inlined has all the registers, and shows in a profile. */
+#ifdef __GNUC__
+#define BT_CONSTANT NET_WEIGHTS_SECTION __attribute__((aligned(4)))
+#define BT_STEP static __attribute__((noinline))
+#else
+#define BT_CONSTANT NET_WEIGHTS_SECTION
+#define BT_STEP static
+#endif
+
+typedef char right_shift_must_keep_the_sign[(-2 >> 1) == -1 ? 1 : -1];"""
+
+
+def source(interface: Interface, steps: Sequence[Step], arena: Arena) -> list[str]:
+    parts, calls, prefix = [], [], interface.prefix
+    labels = {port.tensor: label for label, port in interface.ports.items()}
+
+    def pointer(tensor: Tensor) -> str:
+        if tensor in arena.ports:
+            return labels[arena.ports[tensor]]
+        return f"({type_name(tensor.dtype)} *)(void *)(memory + {arena.offsets[tensor]})"
+
+    for number, step in enumerate(steps):
+        op, kernel, title = step.op, step.kernel, f"{step.op.label} {step.op.name}"[:_MAX_NAME_LENGTH]
+        inputs = [(name, tensor) for name, tensor in zip(kernel.inputs, op.inputs, strict=True) if tensor.codes is None]
+        arguments = [*inputs, *zip(kernel.outputs, op.outputs, strict=True)]
+        apart = "restrict " * all(_apart(arena, tensor, result) for _, tensor in inputs for result in op.outputs)
+        parameters = [
+            f"{'' if tensor.variable or tensor in op.outputs else 'const '}{type_name(tensor.dtype)} *{apart}{name}"
+            for name, tensor in arguments
+        ]
+        pointers = [pointer(tensor) for _, tensor in arguments]
+        if op in arena.scratch:
+            parameters.append("int8_t *scratch")
+            pointers.append(f"(int8_t *)(memory + {arena.scratch[op]})")
+        function = indented(f"BT_STEP void {kernel.name}({', '.join(parameters)}) {{\n{step.body}\n}}")
+        parts += [*_constants(step), f"{comment(title)}\n{function}"]
+        calls += [
+            f"{prefix}_BEFORE_LAYER({number}, {string(title)});",
+            f"{kernel.name}({', '.join(pointers)});",
+            f"{prefix}_AFTER_LAYER({number}, {string(title)});",
+        ]
+    start = "char *const memory = (char *)arena;"
+    parts.append(indented("\n".join([f"{interface.run_signature} {{", start, "(void)memory;", *calls, "}"])))
+    if fills := [
+        loop("i", tensor.size, f"({pointer(tensor)})[i] = {tensor.zero_point};")
+        for tensor in interface.program.variables
+    ]:
+        parts.append(indented("\n".join([f"{interface.reset_signature} {{", start, *fills, "}"])))
+    kernels = kernel_files(file for step in steps for file in step.kernel.includes)
+    small = helpers("".join(step.body for step in steps))
+    return [interface.include, _PRELUDE.replace("NET_", f"{prefix}_"), *small, *kernels, *parts]
+
+
+def _apart(arena: Arena, one: Tensor, other: Tensor) -> bool:
+    return not -one.nbytes < arena.offsets[one] - arena.offsets[other] < other.nbytes
+
+
+def _constants(step: Step) -> list[str]:
+    def definitions(arrays: dict[str, Array]) -> str:
+        return "\n".join(f"BT_CONSTANT {array_definition(name, array)}" for name, array in arrays.items())
+
+    constants, helium = step.kernel.constants, step.kernel.helium_constants
+    parts = [definitions({name: array}) for name, array in constants.items() if name not in helium]
+    if helium:
+        others = definitions({name: constants[name] for name in helium})
+        parts.append(f"#if BT_HELIUM\n{definitions(helium)}\n#else\n{others}\n#endif")
+    return parts
