@@ -44,7 +44,7 @@ def plan_arena(program: Program, needs: Mapping[Op, Needs]) -> Arena:
     every = sorted([*dict.fromkeys(buffers.values()), *scratch.values()], key=lambda buffer: buffer.first)
     orders = [
         sorted(every, key=lambda buffer: -buffer.size),
-        sorted(every[::-1], key=lambda buffer: -buffer.size),
+        sorted(every, key=lambda buffer: (-buffer.size, -buffer.first)),
         sorted(every, key=lambda buffer: -buffer.size * (buffer.last - buffer.first + 1)),
         [*dict.fromkeys(buffers.values()), *scratch.values()],
         [*reversed(dict.fromkeys(buffers.values())), *scratch.values()],

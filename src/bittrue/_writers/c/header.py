@@ -15,7 +15,8 @@ _SCRATCH_ARENA = (
 _STATEFUL_ARENA = (
     "/* Scratch memory, and the model's state. Pass the same arena to every call, and leave it unchanged in between. */"
 )
-_OVERLAP = """/* No two of the arrays may overlap, except that any input or output may be at its own place in the arena. An input
+_OVERLAP = """\
+/* No two of the arrays may overlap, except that any input or output may be at its own place in the arena. An input
    there is overwritten, and an output there lasts until the next input is written. */"""
 # When `steps` is rounded up from the whole number `below` it.
 _ROUNDS_UP = {

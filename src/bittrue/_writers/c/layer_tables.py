@@ -1,4 +1,4 @@
-"""Lay a layer's weights, biases and multipliers out as the kernels read them. `kernels/layer.h` and `products.h` say how."""
+"""Lay a layer's weights, biases and multipliers out as `kernels/layer.h` and `kernels/products.h` describe."""
 
 from dataclasses import dataclass
 
