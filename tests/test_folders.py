@@ -202,4 +202,15 @@ def test_a_speech_model_needs_only_sound(cli, tmp_path):
         assert summary["size"]["integer_weight_share"] == 1
         assert min(output["sqnr_db"] for output in summary["outputs"].values()) > 20
         assert summary["samples"]["held_out"] == ("decoder" in name)
+    assert done.json["generation"]["identical"] == done.json["generation"]["samples"] == 2
     assert "one model" in cli("quantize", "float", "-o", "one.onnx", "--data", "clips").err
+
+
+def test_a_speech_model_is_judged_by_its_text(tmp_path):
+    folder = speech_folder(tmp_path / "float")
+    for name in ("decoder_model", "decoder_with_past_model"):
+        (folder / f"onnx/{name}.onnx").unlink()
+    clips = write_clips(tmp_path / "clips", 8)
+    summary = bittrue.quantize(folder, eval=clips, weights="int2", activations="float", effort="fast").summary
+    assert summary.verdict == "broken"
+    assert "'generated text' has cer" in summary.verdict_reason

@@ -6,6 +6,7 @@ from support import build, exported, formats, outputs, session, sqnr, stored, we
 from tiny_folders import decoders
 
 import bittrue
+from bittrue._evaluation import decoding_speed
 
 WORDS, WIDTH = 400, 48  # which is no whole number of blocks
 TOKENS = {"input_ids": np.random.default_rng(0).integers(WORDS, size=(16, 12))}
@@ -88,3 +89,38 @@ def test_both_branches_of_a_merged_decoder_keep_one_set_of_weights(rng):
     assert sum(array.size for array in stored(written).values() if array.dtype == np.int8) == (600 + 3 * 128) * 128
     for feeds in (call(False), call(True)):
         assert sqnr(*(session(one).run(None, feeds)[0] for one in (model, written))) > 25
+
+
+def test_prefill_and_decoding_are_timed_apart(monkeypatch):
+    seen, plain = [], decoding_speed.median_seconds
+
+    def spy(contenders, budget):
+        seen.append({name: array.shape for name, array in contenders[0].args[0].items()})
+        return plain(contenders, 0)
+
+    monkeypatch.setattr(decoding_speed, "median_seconds", spy)
+    model = build(
+        """(int64[N,T] input_ids, int64[N,S] attention_mask, float[N,2,P,D] past_key, float[N,2,P,D] past_value)
+            => (float[N,T,400] logits, float[N,2,S,D] present_key, float[N,2,S,D] present_value) {
+            e = Gather(table, input_ids)
+            qkv = MatMul(e, w)
+            count = ReduceSum<keepdims=0>(attention_mask, one) last = Sub(count, one) lengths = Cast<to=6>(last)
+            longest = ReduceMax<keepdims=0>(count) total = Cast<to=6>(longest)
+            a, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
+                qkv, "", "", past_key, past_value, lengths, total)
+            logits = MatMul(a, head)
+        }""",
+        domains=', "com.microsoft": 1',
+        table=weights(WORDS, 64) * 20,
+        w=weights(64, 128),
+        head=weights(64, WORDS),
+        one=[1],
+    )
+    data = TOKENS | {"attention_mask": np.ones((16, 12), np.int64)}
+    summary = bittrue.quantize(model, eval=data, activations="dynamic").summary
+    assert [(one["input_ids"][1], one["attention_mask"][1], one["past_key"][2]) for one in seen] == [
+        (128, 128, 0),
+        (1, 129, 128),
+    ]
+    assert summary.speed.decoding.tokens == 128
+    assert "decoding one token after 128 tokens" in str(summary)

@@ -14,7 +14,7 @@ SOURCE = Path(bittrue.__file__).parent
 OPERATORS = {schema.name for schema in defs.get_all_schemas()}
 MAY_NAME_OPERATORS = {
     "the table": ["_graph/traits.py"],
-    "readers": ["_readers", "_inspection/third_party.py"],
+    "readers": ["_readers", "_inspection/third_party.py", "_inspection/integer_products.py"],
     "writers": ["_writers"],
     "back ends, with their kernels and dialects": ["_backends"],
     "family files": ["_integer/ops", "_graph/clamps.py", "_differentiable/ops.py", "_differentiable/spatial.py"],

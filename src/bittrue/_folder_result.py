@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from bittrue._evaluation.verdict import GRADES
+from bittrue._evaluation.verdict import GRADES, Finding
 from bittrue._folders.folder import ModelFolder
+from bittrue._folders.generated_text import GeneratedText
 from bittrue._folders.writing import MARK, replacing_folder
 from bittrue._reports.summary import Summary
+from bittrue._reports.text import labelled_lines
+from bittrue._reports.verdict import verdict_of
 from bittrue._result import Result
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files import StrPath
@@ -20,16 +24,40 @@ class FolderResult(Result):
     def __init__(self, folder: ModelFolder, parts: Mapping[str, Result], lacks: Mapping[str, str]) -> None:
         """`lacks` says why a model had no samples."""
         self._folder, self._parts = folder, dict(parts)
+        self._generated: GeneratedText | None = None
         for name, part in parts.items():
             lack = [f"The samples do not feed this model. {lacks[name]}"] if name in lacks else []
             part._summary = replace(part.summary, model=name, warnings=[*lack, *part.summary.warnings])
-        worst = min(parts.values(), key=lambda part: _standing(part.summary))
+        worst = max(parts.values(), key=lambda part: _standing(part.summary))
         super().__init__(worst._state, worst._recipe, worst.summary, worst._examples, worst._sources)
 
     @property
     def files(self) -> dict[str, Result]:
         """By each model's path inside the folder."""
         return dict(self._parts)
+
+    def _add_generation(self, generated: GeneratedText, finding: Finding | None) -> None:
+        """A finding that can tell overrules those of the single models, whose outputs nobody uses alone."""
+        self._generated = generated
+        if finding is not None and finding.grade != "unknown":
+            verdict = verdict_of(finding, None, None)
+            self._summary = replace(self._summary, verdict=verdict.grade, verdict_reason=verdict.reason)
+
+    def _figures(self) -> dict[str, Any]:
+        return {
+            "verdict": self.summary.verdict,
+            "verdict_reason": self.summary.verdict_reason,
+            "generation": self._generated and asdict(self._generated),
+            "files": {name: part.summary.to_dict() for name, part in self._parts.items()},
+        }
+
+    def _text(self) -> str:
+        blocks = [part.summary.text(with_warnings=False) for part in self._parts.values()]
+        if len(blocks) == 1:
+            return blocks[0]
+        rows = [("Verdict", f"{self.summary.verdict}. {self.summary.verdict_reason}")]
+        rows += [("Generated", self._generated.text())] if self._generated else []
+        return "\n\n".join([*blocks, "The models together", "\n".join(labelled_lines(rows))])
 
     def export(self, path: StrPath) -> None:
         """Write a folder with the layout of the float one, whole or not at all. `NAME.onnx` gets the model alone."""
@@ -39,8 +67,7 @@ class FolderResult(Result):
         with replacing_folder(Path(path), self._folder) as draft:
             for name, part in self._parts.items():
                 part._backend.export(part._state, part._examples, draft / name)
-            summaries = {name: part.summary.to_dict() for name, part in self._parts.items()}
-            (draft / MARK).write_text(json.dumps({"files": summaries}, indent=2), encoding="utf-8")
+            (draft / MARK).write_text(json.dumps(self._figures(), indent=2), encoding="utf-8")
         return None
 
     def save(self, path: StrPath) -> None:
@@ -57,5 +84,4 @@ def require_one_model(folder: ModelFolder, path: Path) -> None:
 
 
 def _standing(summary: Summary) -> tuple[int, float]:
-    lowest = min((output.sqnr_db for output in summary.outputs.values()), default=float("-inf"))
-    return -GRADES.index(summary.verdict), lowest
+    return GRADES.index(summary.verdict), -min((output.sqnr_db for output in summary.outputs.values()), default=0)

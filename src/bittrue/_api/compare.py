@@ -49,7 +49,7 @@ def compare(
 
     Args:
         model: The float model.
-        quantized: A result, a run file, or a QDQ or TFLite file that any tool wrote.
+        quantized: A result, a run file, or an ONNX or TFLite file that any tool wrote.
         task: As for `quantize`.
     """
     opened, other = open_inputs(model, data, None, options), loaded_result(quantized)

@@ -1,15 +1,23 @@
 """Quantize every model of a Hugging Face folder."""
 
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from bittrue._api.folder_samples import feed_models
 from bittrue._api.inputs import DataOptions
 from bittrue._backends.registry import find_backend
 from bittrue._data.inputs import model_inputs
+from bittrue._data.tokenizer import open_tokenizer
+from bittrue._execution.running import run_batch
 from bittrue._folder_result import FolderResult
+from bittrue._folders import configuration
 from bittrue._folders.folder import ModelFolder
+from bittrue._folders.generated_text import compare_generations
+from bittrue._folders.generation import Generator
 from bittrue._plan.rules import named_nodes
 from bittrue._readers.models import read_model
 from bittrue._result import Result
@@ -29,24 +37,39 @@ def quantize_folder(
     if arguments["report"] is not None and len(folder.models) > 1:
         raise InputError(f"A report is of one model, and {folder.name} has {len(folder.models)}. Drop --report.")
     patterns = [skip] if isinstance(skip := arguments["skip"], str) else skip
-    interfaces, skips = {}, {}
+    interfaces, skips, outputs = {}, {}, {}
     for name in folder.models:
         model = read_model(folder.model_file(name)).model
         interfaces[name], skips[name] = model_inputs(model), [one for one in patterns if _matches(model, one)]
+        outputs[name] = [value.name for value in model.graph.outputs]
     unmatched = [one for one in patterns if not any(one in found for found in skips.values())]
     sources = arguments["data"], arguments["eval"]
-    feedings = feed_models(folder, interfaces, sources, options, arguments["seed"], progress)
+    feedings, reference = feed_models(folder, interfaces, sources, options, arguments["seed"], progress)
+    tokenizer = open_tokenizer(folder.root) if reference and configuration.has_tokenizer(folder) else None
 
     parts: dict[str, Result] = {}
     for name, feeding in feedings.items():
         own: dict[str, Any] = {"data": feeding.data, "eval": feeding.evaluation, "skip": [*skips[name], *unmatched]}
+        if arguments["task"] is None and outputs == {name: ["logits"]} and (task := configuration.task(folder)):
+            own["task"] = task
         if feeding.lack and arguments["activations"] != "float":
             own |= {"activations": "dynamic", "steps": ()}
         if (budget := arguments["time_budget"]) is not None and budget > 0:
             own["time_budget"] = max(budget - (time.perf_counter() - started), 1e-3) / (len(feedings) - len(parts))
         with progress.stage(f"Quantizing {name}"):
             parts[name] = quantize(folder.model_file(name), **(arguments | own), **feeding.options)
-    return FolderResult(folder, parts, {name: feeding.lack for name, feeding in feedings.items() if feeding.lack})
+    result = FolderResult(folder, parts, {name: feeding.lack for name, feeding in feedings.items() if feeding.lack})
+    if reference is not None and reference.runs and reference.roles.encoder:
+        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:
+            files = {name: Path(scratch, f"{number}.onnx") for number, name in enumerate(parts)}
+            for name, part in parts.items():
+                part.export(files[name])
+            generator = Generator(reference.roles, files, interfaces, configuration.generation_settings(folder))
+            runs = reference.samples.map(partial(run_batch, generator.generate), progress, "Generating with the result")
+            generated, finding = compare_generations(reference.runs, [*runs], tokenizer, held_out=reference.held_out)
+        # Speech has one right text. A translation has many, and one other word changes all that follow.
+        result._add_generation(generated, finding if configuration.sound_settings(folder) else None)
+    return result
 
 
 def _matches(model: Any, pattern: str) -> Sequence[object]:

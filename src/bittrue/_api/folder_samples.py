@@ -1,7 +1,7 @@
 """The samples of each model of a folder, from the user's data and the folder's own configuration."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -23,7 +23,7 @@ from bittrue._data.text import TEXT_SUFFIXES
 from bittrue._execution.running import run_batch
 from bittrue._folders import configuration
 from bittrue._folders.folder import ModelFolder
-from bittrue._folders.generation import Generator, Interfaces, Roles, find_roles
+from bittrue._folders.generation import Generation, Generator, Interfaces, Roles, find_roles
 from bittrue._folders.sound import sound_features
 from bittrue._support.errors import InputError, counted
 from bittrue._support.progress import Progress
@@ -42,6 +42,16 @@ class Feeding:
     lack: str = ""  # why there are none, although the user gave some
 
 
+@dataclass(frozen=True)
+class FloatGeneration:
+    """What the float models generate from the verification samples."""
+
+    roles: Roles
+    samples: Samples
+    runs: list[Generation]
+    held_out: bool
+
+
 def feed_models(
     folder: ModelFolder,
     interfaces: Interfaces,
@@ -49,7 +59,7 @@ def feed_models(
     options: DataOptions,
     seed: int,
     progress: Progress,
-) -> dict[str, Feeding]:
+) -> tuple[dict[str, Feeding], FloatGeneration | None]:
     """`sources` are the data and the eval data. It is enough if they suit one of the models."""
     roles = None if any(isinstance(source, Capture) for source in sources) else find_roles(interfaces)
     generates = roles is not None and any(source is not None for source in sources)
@@ -68,12 +78,11 @@ def feed_models(
             refusals[name], feedings[name] = error, Feeding(None, None, {}, str(error))
     if len(refusals) == len(direct) or (roles and roles.fed_by_samples in refusals):
         raise refusals[roles.fed_by_samples] if roles else next(iter(refusals.values()))
-    if roles and generates:
-        first = roles.fed_by_samples
-        feedings |= _fed_by_generation(
-            folder, interfaces, roles, _opened([*direct[first]], feedings[first]), seed, progress
-        )
-    return {name: feedings[name] for name in interfaces}
+    if not roles or not generates:
+        return feedings, None
+    opened = _opened([*direct[roles.fed_by_samples]], feedings[roles.fed_by_samples])
+    generated, reference = _fed_by_generation(folder, interfaces, roles, opened, seed, progress)
+    return feedings | generated, reference
 
 
 def _fed_directly(
@@ -143,7 +152,7 @@ def _fed_by_generation(
     opened: list[Samples | None],
     seed: int,
     progress: Progress,
-) -> Mapping[str, Feeding]:
+) -> tuple[dict[str, Feeding], FloatGeneration]:
     """The samples are split before their calls are made, since the calls of one sample are much alike."""
     splits = split_samples(opened[0], opened[1], seed, lambda samples: samples)
     assert splits is not None
@@ -154,17 +163,18 @@ def _fed_by_generation(
     files = {name: folder.model_file(name) for name in interfaces}
     generator = Generator(roles, files, interfaces, configuration.generation_settings(folder))
 
-    def record(samples: Samples | None) -> dict[str, RecordedCalls]:
+    def record(samples: Samples | None, runs: list[Generation]) -> dict[str, RecordedCalls]:
         if not samples:
             return {}
         calls = {name: RecordedCalls(name) for name in roles.decoders}
         title = f"Generating from {counted(len(samples), 'sample')}"
         for run in samples.map(partial(run_batch, generator.generate), progress, title):
+            runs.append(Generation(run.tokens, run.prompt, {}))
             for name, recorded in calls.items():
                 for feeds in generator.calls(run, name):
                     recorded.add(feeds)
         return calls
 
-    data = record(calibration and calibration.few(_MOST_GENERATED))
-    evaluation = record(verification.few(_MOST_GENERATED_TO_VERIFY))
-    return {name: Feeding(data.get(name), evaluation.get(name), {}) for name in roles.decoders}
+    judged = FloatGeneration(roles, verification.few(_MOST_GENERATED_TO_VERIFY), [], splits.held_out)
+    data, evaluation = record(calibration and calibration.few(_MOST_GENERATED), []), record(judged.samples, judged.runs)
+    return {name: Feeding(data.get(name), evaluation.get(name), {}) for name in roles.decoders}, judged

@@ -43,13 +43,8 @@ def quantize_to_folder(
     summaries = {name: part.summary for name, part in result.files.items()}
     written = ", ".join(str(path) for path in (output, save, options.get("report")) if path is not None)
     printer.result(
-        {
-            **result.summary.to_dict(),
-            "files": {name: summary.to_dict() for name, summary in summaries.items()},
-            "output": str(output),
-            "run_file": save and str(save),
-        },
-        "\n\n".join([*(summary.text(with_warnings=False) for summary in summaries.values()), f"Wrote {written}"]),
+        {**result.summary.to_dict(), **result._figures(), "output": str(output), "run_file": save and str(save)},
+        f"{result._text()}\n\nWrote {written}",
     )
     for name, summary in summaries.items():
         for warning in summary.warnings:

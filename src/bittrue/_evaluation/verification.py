@@ -9,6 +9,7 @@ import numpy as np
 
 from bittrue._backends.deployment import Deployment, Kernels, VerifiedBy
 from bittrue._data.samples import Batch, Samples
+from bittrue._evaluation.decoding_speed import PhaseSpeed, time_phases
 from bittrue._evaluation.judging import Brief, Judgement, Run, spread
 from bittrue._evaluation.tasks.registry import task_outputs
 from bittrue._execution.layerwise import LayerwiseSession
@@ -68,6 +69,7 @@ class Verification:
     seconds: tuple[float, float] | None = None  # float, quantized
     fused_and_unfused: dict[str, tuple[float, float]] = field(default_factory=dict)  # SQNR on a few samples
     judgement: Judgement | None = None
+    phases: tuple[PhaseSpeed, PhaseSpeed] | None = None  # a decoder's prefill and decoding
 
 
 def verify(
@@ -124,6 +126,7 @@ def verify(
         before, (after,) = baseline.seconds(feeds), median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)
     else:
         before, after = median_seconds([lambda: baseline.run(feeds), deployed.timed(feeds)], _TIMING_SECONDS)
+        verification = replace(verification, phases=time_phases(deployed, baseline, samples))
     return replace(verification, seconds=(before, after), fused_and_unfused=pairs)
 
 

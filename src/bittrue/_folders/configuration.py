@@ -36,6 +36,20 @@ def has_tokenizer(folder: ModelFolder) -> bool:
     return any(name in folder.companions for name in _TOKENIZER_FILES)
 
 
+def task(folder: ModelFolder) -> str | None:
+    """Of the output `logits`, where the architecture tells what the graph alone may not."""
+    config = folder.settings("config.json")
+    architecture = str(config.get("architectures"))
+    if "ForCTC" in architecture:
+        return "transcription"
+    classifies = "ForSequenceClassification" in architecture or "ForImageClassification" in architecture
+    has_classes = len(config.get("id2label") or ()) != 1 and config.get("problem_type") in (
+        None,
+        "single_label_classification",
+    )
+    return "classification" if classifies and has_classes else None
+
+
 def most_tokens(folder: ModelFolder) -> int | None:
     config = folder.settings("config.json")
     config = config["text_config"] if isinstance(config.get("text_config"), dict) else config

@@ -1,4 +1,4 @@
-"""Find the layers and quantizers in a QDQ graph that any tool wrote."""
+"""Find the layers and quantizers in a graph that any tool wrote."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from bittrue._graph.editing import Editor, set_constant
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._graph.quantizers import Quantizer, dequantize_constants
 from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._inspection.integer_products import restore_float_layers
 from bittrue._inspection.pairing import Pair, Pairing, result_of
 from bittrue._numerics.formats import QParams
 from bittrue._numerics.metrics import Energy
@@ -38,7 +39,7 @@ def pair_graphs(reference: ir.Model, quantized: ir.Model, optimization: Optimiza
     """Both are canonical. Layers pair up by name, or else by their order and sizes."""
     plain = quantized.clone()
     quantizers = {name_of(value): quantizer for value, quantizer in dequantize_constants(plain).items()}
-    pairs, twins = [], {}
+    pairs, twins, restored = [], {}, restore_float_layers(plain)
     for other in all_layers(plain):
         if padding := _channel_padding(other):
             set_constant(other.weight, other.weights[:, :-padding])
@@ -55,7 +56,16 @@ def pair_graphs(reference: ir.Model, quantized: ir.Model, optimization: Optimiza
         result, qparams = _restored_result(other)
         formats = stored.zero_point.dtype.name if stored else "float", source.format.name if source else "float"
         saturates = optimization == "all" and _saturates(other, stored, source)
-        pairs.append(Pair(layer, name_of(result), qparams, " x ".join(formats), bool(rescaled), saturates))
+        pairs.append(
+            Pair(
+                layer,
+                name_of(result),
+                qparams,
+                restored.get(name_of(other.weight), " x ".join(formats)),
+                bool(rescaled),
+                saturates,
+            )
+        )
     results = {pair.result for pair in pairs}
     return Pairing(reference, quantized, optimization, pairs, partial(_isolate, reference, twins, results))
 

@@ -111,7 +111,7 @@ def _findings(
     rows: list[dict[str, Any]], errors: Sequence[LayerError], verification: Verification, *, integer_only: bool
 ) -> Iterator[str]:
     if not rows:
-        yield "No layer of the quantized model matches the float model. Layers are found in QDQ and TFLite files."
+        yield "No layer of the quantized model matches the float model. Check that it was made from this one."
     elif (share := rows[0]["own_share"] or 0) > max(_DOMINANT_SHARE, 2 / len(rows)):
         remedy = "Give it int16 activations in a recipe" if integer_only else "Keep it in float with --skip"
         yield f"{rows[0]['layer']} alone causes {share:.0%} of the layers' noise. {remedy}, or let bittrue tune decide."
@@ -134,8 +134,8 @@ def _findings(
     kernels = verification.kernels
     if rows and (unseen := kernels.layers - len(rows)) > 0:
         yield (
-            f"{counted(unseen, 'layer')} of the file could not be measured. Recurrent layers never are; dynamic and "
-            "block-wise ones are if you give the run file."
+            f"{counted(unseen, 'layer')} of the file could not be measured. Recurrent layers never are, nor "
+            "are those inside a fused attention operator."
         )
     if kernels.integer_layers < kernels.layers:
         counts = listing([f"{count} {name}" for name, count in kernels.float.items()], 5)

@@ -49,7 +49,7 @@ def speed_of(verification: Verification) -> Speed | None:
     if verification.seconds is None:
         return None
     before, after = verification.seconds
-    return Speed(1000 * before, 1000 * after, before / after)
+    return Speed(1000 * before, 1000 * after, before / after, *(verification.phases or ()))
 
 
 def left_in_float(state: State) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bittrue._backends.deployment import Kernels, Npu, VerifiedBy
+from bittrue._evaluation.decoding_speed import PhaseSpeed
 from bittrue._evaluation.labelled import Score
 from bittrue._evaluation.noise import Stage
 from bittrue._evaluation.scoring import Metric
@@ -65,6 +66,8 @@ class Speed:
     float_ms: float
     quantized_ms: float
     speedup: float
+    prefill: PhaseSpeed | None = None  # these two only for a decoder with a cache
+    decoding: PhaseSpeed | None = None
 
 
 @dataclass(frozen=True)
@@ -201,7 +204,11 @@ class Summary:
             f"{bytes_text(size.float_bytes)} -> {bytes_text(size.quantized_bytes)}, {change}; "
             f"{size.integer_weight_share:.0%} of weights are integers",
         )
-        if speed is not None:
+        if speed is not None and speed.prefill and speed.decoding:
+            for phase, what in ((speed.prefill, "prefill of"), (speed.decoding, "decoding one token after")):
+                times = f"{phase.float_ms:.3g} ms -> {phase.quantized_ms:.3g} ms on one thread"
+                yield "Speed", f"{what} {phase.tokens} tokens: {times}, {ratio_text(phase.speedup, 'faster', 'slower')}"
+        elif speed is not None:
             change = ratio_text(speed.speedup, "faster", "slower")
             yield "Speed", f"{speed.float_ms:.3g} ms -> {speed.quantized_ms:.3g} ms on one thread, {change}"
         if (cost := self.footprint) is not None:

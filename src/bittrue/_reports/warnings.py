@@ -94,7 +94,7 @@ def kernel_loss_warnings(verification: Verification) -> Iterator[str]:
 
 
 def benefit_warnings(size: Size, speed: Speed | None, *, computes_in_integer: bool) -> Iterator[str]:
-    if speed is None or speed.speedup > _WORTHWHILE_SPEEDUP:
+    if speed is None or max(speed.speedup, (speed.decoding or speed).speedup) > _WORTHWHILE_SPEEDUP:
         return
     slower = speed.speedup < _SLOWER
     times = f"{speed.quantized_ms:.3g} ms against {speed.float_ms:.3g} ms"

@@ -55,8 +55,7 @@ def measure_biases(state: State, context: Context) -> State:
     results = {name: effect for name, effect in effects(state.quantized_layers()).items() if effect.tensor in moments}
     layers = [layer for layer in state.quantized_layers() if layer.bias is not None and layer.name in results]
     # A dynamic range clips nothing, so the estimate has nearly all of such a layer's mean error.
-    layers = [one for one in layers if name_of(one.weight) not in state.plan.fallbacks]
-    if not layers:
+    if not layers or state.is_mostly_dynamic:
         return state
     assert context.calibration is not None
     tensors = [results[layer.name].tensor for layer in layers]

@@ -39,7 +39,7 @@ def clip_by_output_error(state: State, context: Context) -> State:
         for group in tensor_groups(state.plan)[0]
         if state.plan.specs[group[0]].role is Role.ACTIVATION and tokens.isdisjoint(group)
     ]
-    if not activations or not (scan := context.scan(state)).meter.has_signal:
+    if not activations or state.is_mostly_dynamic or not (scan := context.scan(state)).meter.has_signal:
         return state
     weights = [(name,) for name, spec in state.plan.specs.items() if spec.role is Role.WEIGHT]
     search, rest = (

@@ -23,7 +23,6 @@ _FROM_THE_START = Fallback("a range taken at run time is as fast as a static one
 _NARROWEST_DYNAMIC = 128
 # With no static ranges to find, the steps need only as many tokens as rounding draws.
 _ENOUGH_TOKENS, _FEWEST_SAMPLES, _COUNTED_SAMPLES = 4096, 24, 4
-_MOSTLY = 0.9  # of the weights
 
 
 def first_dynamic_layers(model: ir.Model, context: Context) -> list[Layer]:
@@ -40,9 +39,8 @@ def start_dynamic(state: State, splits: Splits, context: Context) -> tuple[State
         return state, splits
     fallbacks = {name_of(layer.weight): _FROM_THE_START for layer in layers}
     state = replace(state, plan=Plan(fallbacks=fallbacks | dict(state.plan.fallbacks)))
-    sizes = [sum(layer.weights.size for layer in some) for some in (layers, all_layers(state.model))]
     assert splits.calibration is not None
-    if sizes[0] < _MOSTLY * sizes[1] or len(splits.calibration) <= _FEWEST_SAMPLES or context.recipe.rule:
+    if not state.is_mostly_dynamic or len(splits.calibration) <= _FEWEST_SAMPLES or context.recipe.rule:
         return state, splits
     tokens = count_rows(state.model, name_of(layers[0].input), splits.calibration.few(_COUNTED_SAMPLES))
     enough = max(_FEWEST_SAMPLES, _ENOUGH_TOKENS * _COUNTED_SAMPLES // max(tokens, 1))

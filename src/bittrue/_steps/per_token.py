@@ -28,8 +28,10 @@ def range_by_token(state: State, context: Context) -> State:
     names = [name for name, layers in readers.items() if layers]
     tolerable, chosen = 10 ** (-context.recipe.steps.per_token.sqnr / 10), []
     for name, rows in draw_rows(state.model, names, context.calibration, only_tokens=True).items() if names else ():
-        # The rows of many samples share one range here, as they will in a batch.
-        shared, own = row_noises(rows, fit_qparams(Format(symmetric=False), rows.min(), rows.max()))
+        # All samples share one range here, as they may in a batch.
+        seen = state.statistics.tensors.get(name)
+        ends = (seen.low.min(), seen.high.max()) if seen and seen.finite else (rows.min(), rows.max())
+        shared, own = row_noises(rows, fit_qparams(Format(symmetric=False), *ends))
         if shared - own > tolerable * _relative_cost(readers[name]):
             chosen.append(name)
     if not chosen:

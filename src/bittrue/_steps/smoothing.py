@@ -58,15 +58,15 @@ def _best_factors(group: EqualizationGroup, rows: Array, state: State, strengths
     release(*(layer.weights for layer in group.sinks))
     peaks = channel_peaks(group.sinks[0].input, group, state)
     peaks = np.abs(rows).max(axis=0) if peaks is None else peaks
-    static = any(plan.mode(layer.name) is Mode.INTEGER for layer in group.sinks)
-    inputs = _floored(peaks if static else np.sqrt(np.square(rows).mean(axis=0)))
+    one_range = any(_shares_one_range(layer, plan) for layer in group.sinks)
+    inputs = _floored(peaks if one_range else np.sqrt(np.square(rows).mean(axis=0)))
     weights = _floored(np.max([np.abs(matrix).max(axis=0) for matrix in matrices], axis=0))
     # Rows count by their own size, or a few loud tokens would decide for all.
     shares = 1 / (np.square(rows).mean(axis=1, keepdims=True) + 1e-30)
     wanted = [rows @ matrix.T for matrix in matrices]
 
     def error(factors: Array) -> float:
-        total, reach = 0.0, float((peaks * factors).max() / (peaks.max() or 1))
+        total, reach = 0.0, (float(peaks.max() or 1), float((peaks * factors).max() or 1))
         for layer, matrix, result in zip(group.sinks, matrices, wanted, strict=True):
             found = (
                 _rounded_rows(rows * factors, layer, plan, reach) @ _rounded_weights(matrix / factors, layer, plan).T
@@ -80,20 +80,28 @@ def _best_factors(group: EqualizationGroup, rows: Array, state: State, strengths
     return candidates[np.argmin(errors)] if least * min(errors) < error(np.ones(len(peaks), np.float32)) else None
 
 
+def _shares_one_range(layer: Layer, plan: Plan) -> bool:
+    placement, blocks = plan.nodes[layer.name], plan.specs[name_of(layer.weight)].format.block
+    return placement.mode is Mode.INTEGER or (placement.mode is Mode.DYNAMIC and not placement.by_row and not blocks)
+
+
 def _floored(sizes: Array) -> Array:
     return np.asarray(np.maximum(sizes / (np.median(sizes) or sizes.max() or 1), _QUIETEST_SHARE))
 
 
-def _rounded_rows(rows: Array, layer: Layer, plan: Plan, reach: float) -> Array:
-    """`reach` is the factor by which a static range changes."""
+def _rounded_rows(rows: Array, layer: Layer, plan: Plan, reach: tuple[float, float]) -> Array:
+    """`reach` is the input's peak before and after smoothing. The drawn rows often lack the few that set it."""
     placement, weights = plan.nodes[layer.name], plan.specs[name_of(layer.weight)].format
     if placement.mode is Mode.INTEGER:
         qparams = plan.reading(name_of(layer.input), layer.name).fitted
-        qparams = replace(qparams, scale=qparams.scale * np.float32(reach))
+        qparams = replace(qparams, scale=qparams.scale * np.float32(reach[1] / reach[0]))
+        return qparams.dequantize(qparams.quantize(rows))
+    if _shares_one_range(layer, plan):
+        qparams = fit_qparams(Format(), -reach[1], reach[1])
         return qparams.dequantize(qparams.quantize(rows))
     if weights.block and (placement.mode is Mode.DYNAMIC or weights.bits == 8):
         return _rounded(rows, Format(axis=1, block=weights.block))
-    return _rounded(rows, Format(axis=0 if placement.by_row else None)) if placement.mode is Mode.DYNAMIC else rows
+    return _rounded(rows, Format(axis=0)) if placement.mode is Mode.DYNAMIC else rows
 
 
 def _rounded_weights(matrix: Array, layer: Layer, plan: Plan) -> Array:

@@ -47,5 +47,7 @@ def _needs(node: ir.Node) -> Iterator[int]:
         yield 23 if node.op_type == "GatherBlockQuantized" else 22
     if node.op_type == "MatMulNBits" and input_at(node, 5) is not None:
         yield 19
+    if node.op_type == "MultiHeadAttention" and input_at(node, 5) is not None:  # which it broadcasts
+        yield 20
     if is_op(node, "DequantizeLinear", "QuantizeLinear") and attribute(node, "block_size"):
         yield 19

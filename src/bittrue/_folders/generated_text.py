@@ -1,0 +1,43 @@
+"""Judge a folder's models together, by what they generate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bittrue._evaluation.scoring import Metric, Scored, Scorer
+from bittrue._evaluation.tasks.transcription import Transcription
+from bittrue._evaluation.verdict import Finding, findings_of
+from bittrue._folders.generation import Generation
+from bittrue._support.arrays import Array
+
+
+@dataclass(frozen=True)
+class GeneratedText:
+    """Of greedy generation by the written files, against that of the float ones."""
+
+    samples: int
+    identical: int
+    metric: Metric | None  # the share of characters that differ, or of tokens if there is no tokenizer
+    held_out: bool
+
+    def text(self) -> str:
+        which = "held-out samples" if self.held_out else "samples"
+        rate = f"; {self.metric.text()}" if self.metric else ""
+        return f"the same text as the float models for {self.identical} of {self.samples} {which}{rate}"
+
+
+def compare_generations(
+    wanted: Sequence[Generation], actual: Sequence[Generation], tokenizer: Any, *, held_out: bool
+) -> tuple[GeneratedText, Finding]:
+    def symbols(run: Generation) -> Array:
+        tokens = run.tokens[run.prompt :]
+        return np.array([*map(ord, tokenizer.decode(tokens))] if tokenizer else tokens)
+
+    scorer, identical = Scorer(Transcription(("generated text",), 0, False, False)), 0
+    for pair in zip(wanted, actual, strict=True):
+        ours, theirs = map(symbols, pair)
+        identical += (is_same := np.array_equal(ours, theirs))
+        scorer.add("", Scored(scorer.task.tally([ours], [theirs]), hash(ours.tobytes()), is_exact=is_same))
+    return GeneratedText(len(wanted), identical, scorer.metric(), held_out), findings_of([scorer], len(wanted))[0]

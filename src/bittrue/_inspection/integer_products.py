@@ -1,0 +1,146 @@
+"""Dynamic and block-quantized layers of any tool's file, as the float layers that they stand for."""
+
+import re
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, sole_reader
+from bittrue._graph.constants import replace_by_constants
+from bittrue._graph.editing import Editor, become, prune
+from bittrue._graph.fused_operators import RUNTIME_DOMAIN
+from bittrue._graph.traits import is_op
+from bittrue._support.arrays import Array
+
+_NAME_SUFFIX = re.compile(r"_(quant|sums|Q[248])$")  # that ONNX Runtime's quantizers and Bittrue give a layer's kernel
+_INTEGER_KERNEL = 4  # the accuracy level at which MatMulNBits quantizes its input
+
+
+def restore_float_layers(model: ir.Model) -> dict[str, str]:
+    """Each result keeps its name. Gives the formats, as `WEIGHTS x INPUT`, by the name of the new weights."""
+    editor, formats = Editor(model), {}
+    for node in all_nodes(model.graph):
+        fused = node.op_type if node.domain == RUNTIME_DOMAIN else None
+        if is_op(node, "MatMulInteger", "ConvInteger"):
+            formats |= _restore_spelt_out(editor, node)
+        elif fused in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat"):
+            formats |= _restore_fused(editor, node)
+        elif fused == "MatMulNBits":
+            formats |= _restore_blocks(editor, node)
+        elif is_op(node, "DequantizeLinear") and attribute(node, "block_size"):
+            formats |= _restore_blocked_constant(editor, node)
+    prune(model.graph)
+    return formats
+
+
+def _restore_spelt_out(editor: Editor, node: ir.Node) -> dict[str, str]:
+    """DynamicQuantizeLinear, the kernel, a Cast, and a Mul by the product of both scales."""
+    measure, cast = _maker(node.inputs[0]), sole_reader(node.outputs[0])
+    last = sole_reader(cast.outputs[0]) if cast and is_op(cast, "Cast") else None
+    if not (measure and cast and last and is_op(measure, "DynamicQuantizeLinear") and is_op(last, "Mul")):
+        return {}
+    scaling = _maker(_other_input(last, cast.outputs[0]))
+    scale = _other_input(scaling, measure.outputs[1]) if scaling and is_op(scaling, "Mul") else None
+    convolves, source = is_op(node, "ConvInteger"), measure.inputs[0]
+    if (weights := _real(node.inputs[1], scale, input_at(node, 3), 0 if convolves else -1)) is None:
+        return {}
+    following, levelling = sole_reader(last.outputs[0]), _maker(source)
+    gain = _maker(levelling.inputs[1]) if levelling and is_op(levelling, "Mul") else None
+    if levelling and gain and following and is_op(gain, "Reciprocal") and gain.inputs[0] in following.inputs:
+        source, last = levelling.inputs[0], following  # each row had a range of its own
+    bias, adder = None, sole_reader(last.outputs[0])
+    if convolves and adder and is_op(adder, "Add"):
+        addend = constant(_other_input(adder, last.outputs[0]))
+        if addend is not None and addend.size == len(weights):
+            bias, last = editor.constant(f"{node.name}_bias", addend.ravel()), adder
+    attributes = list(node.attributes.values())
+    weight = _become_layer(editor, last, node, "Conv" if convolves else "MatMul", source, weights, bias)
+    for one in attributes:
+        last.attributes.add(one)
+    return {weight: f"{_dtype(node.inputs[1])} x dynamic"}
+
+
+def _restore_fused(editor: Editor, node: ir.Node) -> dict[str, str]:
+    whole = node.op_type == "DynamicQuantizeMatMul"
+    measure = node if whole else _maker(node.inputs[0])
+    scale, zero_point, bias = (input_at(node, at) for at in ((2, 3, 4) if whole else (3, 5, 6)))
+    weights, form = _real(node.inputs[1], scale, zero_point, -1), f"{_dtype(node.inputs[1])} x dynamic"
+    if weights is None or measure is None or not (whole or is_op(measure, "DynamicQuantizeLinear")):
+        return {}
+    return {_become_layer(editor, node, node, "Gemm" if bias else "MatMul", measure.inputs[0], weights, bias): form}
+
+
+def _restore_blocks(editor: Editor, node: ir.Node) -> dict[str, str]:
+    packed, scales, zero_points = (constant(input_at(node, at)) for at in (1, 2, 3))
+    inputs, outputs, block = (attribute(node, name) for name in ("K", "N", "block_size"))
+    if packed is None or scales is None or input_at(node, 4) or 8 % (bits := attribute(node, "bits", 4)):
+        return {}
+    scales = scales.reshape(outputs, -1, 1).astype(np.float32)
+    centres = np.asarray(1 << (bits - 1))
+    if zero_points is not None:
+        centres = zero_points.reshape(outputs, -1)
+        centres = (_unpacked(centres, bits) if centres.dtype == np.uint8 else centres)[:, : scales.shape[1], None]
+    steps = _unpacked(packed.reshape(outputs, -1), bits).reshape(outputs, -1, block) - centres.astype(np.float32)
+    weights, bias = (steps * scales).reshape(outputs, -1)[:, :inputs].T, input_at(node, 5)
+    form = f"int{bits} x {'dynamic' if attribute(node, 'accuracy_level') == _INTEGER_KERNEL else 'float'}"
+    return {_become_layer(editor, node, node, "Gemm" if bias else "MatMul", node.inputs[0], weights, bias): form}
+
+
+def _restore_blocked_constant(editor: Editor, node: ir.Node) -> dict[str, str]:
+    codes, scales, zero_points = (constant(input_at(node, at)) for at in range(3))
+    if codes is None or scales is None:
+        return {}
+    axis = attribute(node, "axis", 1)
+    blocks = np.arange(codes.shape[axis]) // attribute(node, "block_size")
+    centres = 0 if zero_points is None else zero_points.astype(np.float32).take(blocks, axis)
+    formats = {name_of(node.outputs[0]): f"{codes.dtype.name} x float"}
+    replace_by_constants(
+        editor, node, [(codes.astype(np.float32) - centres) * scales.astype(np.float32).take(blocks, axis)]
+    )
+    return formats
+
+
+def _become_layer(
+    editor: Editor,
+    last: ir.Node,
+    kernel: ir.Node,
+    op_type: str,
+    source: ir.Value | None,
+    weights: Array,
+    bias: ir.Value | None,
+) -> str:
+    """The graph is only looked at, so a Gemm may stand for a product of any rank."""
+    weight = editor.constant(f"{kernel.name}_real", np.ascontiguousarray(weights, np.float32))
+    last.name, last.domain = _NAME_SUFFIX.sub("", name_of(kernel)), ""
+    become(last, op_type, source, weight, *([bias] if bias else []))
+    return name_of(weight)
+
+
+def _real(stored: ir.Value | None, scale: ir.Value | None, zero_point: ir.Value | None, axis: int) -> Array | None:
+    codes, scales, centres = (
+        constant(stored),
+        constant(scale),
+        np.zeros(1) if zero_point is None else constant(zero_point),
+    )
+    if codes is None or scales is None or centres is None or {scales.size, centres.size} - {1, codes.shape[axis]}:
+        return None
+    shape = [-1 if at == axis % codes.ndim else 1 for at in range(codes.ndim)]
+    return np.asarray((codes - centres.astype(np.float32).reshape(shape)) * scales.reshape(shape))
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """The earliest value lies in a byte's lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return np.asarray((packed[..., None] >> shifts) & np.uint8((1 << bits) - 1)).reshape(len(packed), -1)
+
+
+def _maker(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()
+
+
+def _other_input(node: ir.Node, one: ir.Value) -> ir.Value | None:
+    return node.inputs[1 - node.inputs.index(one)] if one in node.inputs else None
+
+
+def _dtype(stored: ir.Value | None) -> str:
+    return "" if (codes := constant(stored)) is None else codes.dtype.name
