@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["BITTRUE_CC"] = ""  # hundreds of tests would compile their model for nothing
 
 import numpy as np
 import onnx

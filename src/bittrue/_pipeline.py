@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -127,6 +127,10 @@ def conclude(
         )
         portability = artifact.portability()
         share = integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
+    compiled = backend.run_compiled(outcome.state, outcome.terms.recipe, samples)
+    if compiled and verification:
+        runtime = compiled.runtime or verification.runtime
+        verification = replace(verification, runtime=runtime, verified_by=compiled.verified_by)
     calibration = outcome.splits.calibration if outcome.splits else None
     is_calibrated = calibration is not None and bool(outcome.terms.recipe.widest_activations)
     finding = decisive_finding(verification, calibration_alike=is_calibrated and _are_alike(calibration))
@@ -134,8 +138,8 @@ def conclude(
     written = Written(
         artifact.bytes,
         verification,
-        artifact.footprint(),
-        backend.warnings + artifact.warnings + portability.warnings,
+        compiled.footprint if compiled else artifact.footprint(),
+        backend.warnings + artifact.warnings + portability.warnings + (compiled.warnings if compiled else ()),
         portability,
         share,
         finding,

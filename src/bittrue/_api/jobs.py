@@ -7,6 +7,7 @@ from typing import Any
 from bittrue._api.compare import compare_result
 from bittrue._api.inputs import DataOptions, open_inputs
 from bittrue._backends.registry import find_backend
+from bittrue._data.labels import read_class_names
 from bittrue._evaluation.tasks.registry import TaskOption, read_task_option
 from bittrue._graph.traits import Trait, has
 from bittrue._pipeline import Job
@@ -42,6 +43,10 @@ def open_job(
         check_output(Path(report), (".html",))
     backend.require()
     opened = open_inputs(model, data, evaluation, options)
+    if ".c" in backend.target.suffixes:
+        recipe = recipe.with_device(class_names=read_class_names(options.get("classes")))
+    elif recipe.device.cpu is not None:
+        raise InputError(f"--cpu runs generated C, which the target {target} does not write. Write a .c file.")
     backend.check_job(opened.source.model, recipe)
     came_quantized = any(has(node, Trait.QUANTIZES) for node in opened.source.model.graph)
     if data is None and recipe.widest_activations and not (backend.target.integer_only and came_quantized):

@@ -36,6 +36,7 @@ def quantize(
     integer_only: bool | None = None,
     input_type: str | None = None,
     output_type: str | None = None,
+    cpu: str | None = None,
     recipe: RecipeSource | None = None,
     steps: Sequence[UserStep] = (),
     time_budget: float | None = None,
@@ -65,6 +66,7 @@ def quantize(
         start_at, stop_at: Names of tensors at which to cut the model first. `data` is then for the cut model.
         integer_only: Whether an operator without an integer kernel is refused. By default it is, except on `litert`.
         input_type, output_type: For TFLite and C: `"int8"`, `"uint8"`, `"int16"` or `"float32"`.
+        cpu: For C: verify on this emulated core, such as `"cortex-m4"`, and count instructions and code size.
         recipe: A TOML file, or the same tables as a dict.
         steps: Your own steps, which run last and under the guard. Each is a function that changes a `Draft`.
         time_budget: Seconds after which the remaining steps are given up; for the effort `"max"`, of training.
@@ -100,7 +102,7 @@ def quantize(
         raise InputError("A report needs samples to measure on. Give some with --eval.")
     stated = with_training_options(
         read_recipe(recipe).with_options(weights, activations, skip, min_qsnr), time_budget, device
-    ).with_device(integer_only=integer_only, input_type=input_type, output_type=output_type)
+    ).with_device(integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu)
     job = replace(
         open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task),
         own_steps=steps,

@@ -55,6 +55,7 @@ def tune(
     integer_only: bool | None = None,
     input_type: str | None = None,
     output_type: str | None = None,
+    cpu: str | None = None,
     recipe: RecipeSource | None = None,
     task: TaskOption = None,
     report: StrPath | None = None,
@@ -95,7 +96,7 @@ def tune(
         require(module, extra, f"The strategy {strategy}")
     board = None if tensorboard is None else Board(Path(tensorboard))
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
-    stated = stated.with_device(integer_only=integer_only, input_type=input_type, output_type=output_type)
+    stated = stated.with_device(integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu)
     job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)
     in_decibels = str(max_drop).lower().strip().endswith("db")
     judge = Metric.parse(metric or ("sqnr" if in_decibels else None), job.evaluation, higher_is_better=higher_is_better)

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable
+from bittrue._backends.deployment import Artifact, Compiled, Deployment, Kernels, Runnable
 from bittrue._data.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
@@ -89,6 +89,10 @@ class Backend(ABC):
     def examples(self, state: State, samples: Samples) -> list[Tensors]:
         """Inputs to keep with a result, for the self-test of its file."""
         return []
+
+    def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> Compiled | None:
+        """For a model that is written as source code."""
+        return None
 
     def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:
         """Raise anything if a run file's state cannot be exported."""

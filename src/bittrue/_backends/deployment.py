@@ -72,6 +72,16 @@ class Artifact:
 
 
 @dataclass(frozen=True)
+class Compiled:
+    """What came of building the written source code and running it."""
+
+    runtime: str | None  # None unless it ran, and gave the bits that were verified
+    verified_by: VerifiedBy
+    footprint: Footprint
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Runnable:
     """A model for `run`, with its own types at the edges."""
 

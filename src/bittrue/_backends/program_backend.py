@@ -9,7 +9,9 @@ from typing import Any
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
-from bittrue._backends.deployment import Artifact, Deployment, Runnable
+from bittrue._backends.compiled.checking import check_compiled
+from bittrue._backends.compiled.emulator import check_core
+from bittrue._backends.deployment import Artifact, Compiled, Deployment, Runnable
 from bittrue._backends.device import Device
 from bittrue._backends.device_preparation import (
     anchor_integer_ports,
@@ -47,6 +49,7 @@ from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.extras import has_module, tflite_schema
 from bittrue._support.files import check_output
+from bittrue._writers.c.class_names import class_names
 from bittrue._writers.c.files import c_side_files, check_c_name, footprint, write_c
 from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.tflite import tflite_bytes
@@ -71,6 +74,10 @@ class ProgramBackend(Backend):
     def check_job(self, model: ir.Model, recipe: Recipe) -> None:
         if recipe.device.integer_only is False and ".tflite" not in self.target.suffixes:
             raise InputError(f"{self.target.name} writes only C, which has no float kernels. Drop --no-integer-only.")
+        if recipe.device.cpu is not None and ".c" in self.target.suffixes:
+            if recipe.device.integer_only is False or recipe.device.budget_for != "c":
+                raise InputError("--cpu runs the model as C. Write a .c file without --no-integer-only, or drop --cpu.")
+            check_core(recipe.device.cpu)
 
     def device(self, program: Program, state: State) -> Device:
         return Device(program)
@@ -101,6 +108,7 @@ class ProgramBackend(Backend):
             packs_weights=self.for_apps or wanted.max_flash is not None,
             splits_signatures=self.for_apps,
             other_sizes=other_sizes,
+            class_names=list(wanted.class_names),
         ).attach(prepared)
         return prepared, quantizers
 
@@ -151,7 +159,7 @@ class ProgramBackend(Backend):
         if _is_c(path):
             if not compiles_to_c(program := self.program(state)):
                 raise InputError(f"Cannot write {path}: C has no float kernels. Quantize with --integer-only.")
-            write_c(program, examples, path)
+            write_c(program, examples, path, class_names(state.model, program))
         else:
             path.write_bytes(self.tflite(self.program(state), state))
 
@@ -176,6 +184,12 @@ class ProgramBackend(Backend):
         size = sum(port.tensor.nbytes for port in (*program.inputs, *program.outputs))
         some = samples.select(samples.rows[: min(_EXAMPLE_BYTES // size, _MAX_EXAMPLES)])
         return [device.arrange(device.quantize(batch.feeds)) for batch in some.batches()]
+
+    def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> Compiled | None:
+        wanted = recipe.device
+        if ".c" not in self.target.suffixes or (wanted.cpu is None and wanted.budget_for != "c"):
+            return None
+        return check_compiled(program, samples, wanted.cpu) if compiles_to_c(program := self.program(state)) else None
 
     def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:
         program = self.program(state)

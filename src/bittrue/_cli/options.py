@@ -93,6 +93,12 @@ DEVICE = {
         DEVICES,
     ),
     "output_type": option("TYPE", "int8, uint8, int16 or float32.", DEVICES),
+    "cpu": option(
+        "CORE",
+        "Verify the C on this emulated core, such as cortex-m4 or cortex-m55, and count instructions and code size. "
+        "Needs arm-none-eabi-gcc and qemu-system-arm.",
+        DEVICES,
+    ),
 }
 CUTTING = {
     "start_at": option(

@@ -20,14 +20,19 @@ LabelsOption = StrPath | Sequence[int] | Array | None
 LABEL_KEYS = ("y", "labels", "label")
 
 
-def read_classes(option: ClassesOption) -> dict[str, int] | None:
-    """Class names, in the order of the model's outputs."""
+def read_class_names(option: ClassesOption) -> list[str] | None:
+    """In the order of the model's outputs."""
     if option is None:
         return None
     names = option
     if isinstance(option, str | os.PathLike):
         names = read_text(Path(option), "a list of class names").splitlines()
-    return {name: index for index, name in enumerate(filter(None, (str(name).strip() for name in names)))}  # type: ignore[union-attr]
+    return list(filter(None, (str(name).strip() for name in names)))  # type: ignore[union-attr]
+
+
+def read_classes(option: ClassesOption) -> dict[str, int] | None:
+    names = read_class_names(option)
+    return None if names is None else {name: index for index, name in enumerate(names)}
 
 
 def as_labels(values: Any, classes: dict[str, int] | None, where: str) -> Array | None:

@@ -28,6 +28,7 @@ class DeviceOptions:
     packs_weights: bool = False  # whether a TFLite file stores 4-bit weights two to a byte
     splits_signatures: bool = False  # whether each signature gets a subgraph of its own
     other_sizes: list[OtherSizes] = field(default_factory=list)  # to try in this order
+    class_names: list[str] = field(default_factory=list)  # for the header of the C
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:

@@ -12,6 +12,7 @@ from bittrue._evaluation.noise import Stage
 from bittrue._evaluation.scoring import Metric
 from bittrue._evaluation.verdict import Grade
 from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
+from bittrue._reports.footprint import footprint_rows
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
 from bittrue._support.errors import counted, listing
 from bittrue._writers.c.files import Footprint
@@ -212,9 +213,7 @@ class Summary:
             change = ratio_text(speed.speedup, "faster", "slower")
             yield "Speed", f"{speed.float_ms:.3g} ms -> {speed.quantized_ms:.3g} ms on one thread, {change}"
         if (cost := self.footprint) is not None:
-            memory = f"{bytes_text(cost.ram_bytes)} of RAM (arena {bytes_text(cost.arena_bytes)})"
-            yield "As C", f"{bytes_text(cost.flash_bytes)} of flash for constants, {memory}"
-            yield "As C", f"{cost.macs:,} multiply-accumulates"
+            yield from footprint_rows(cost)
         if kernels is not None:
             conversions = counted(kernels.conversions, "conversion")
             verb = "are planned" if self.verified_by == "estimate" else "ran" if self.verified_by else "run"

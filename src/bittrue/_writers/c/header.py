@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from bittrue._integer.arena import ALIGNMENT, Arena
 from bittrue._integer.program import Port
+from bittrue._integer.unquantized import is_quantized
 from bittrue._numerics.rounding import Rounding
 from bittrue._support.arrays import shape_text
 from bittrue._writers.c.interface import Interface
@@ -59,9 +60,13 @@ def header(interface: Interface, arena: Arena, layers: int, class_names: Sequenc
         functions.append(
             f"/* Call this before the first run, and before each new sequence. */\n{interface.reset_signature};"
         )
-    helpers = [_quantizer(interface, label, port) for label, port in interface.inputs.items()]
-    helpers += [text for label, port in interface.outputs.items() for text in _readers(interface, label, port)]
-    return [*parts, opening, *functions, closing, *map(indented, filter(None, helpers)), "#endif"]
+    helpers = [
+        text
+        for label, port in interface.ports.items()
+        if is_quantized(port.tensor) and port.tensor.dtype.kind in "iu"
+        for text in (_readers if label in interface.outputs else _quantizer)(interface, label, port)
+    ]
+    return [*parts, opening, *functions, closing, *map(indented, helpers), "#endif"]
 
 
 def _macros(start: str, port: Port, arena: Arena) -> str:
@@ -78,10 +83,11 @@ def _macros(start: str, port: Port, arena: Arena) -> str:
     )
 
 
-def _quantizer(interface: Interface, label: str, port: Port) -> str:
+def _quantizer(interface: Interface, label: str, port: Port) -> list[str]:
     tensor, start = port.tensor, f"{interface.prefix}_{label.upper()}"
     form, kind = tensor.qparams.format, type_name(tensor.dtype)
-    return f"""
+    return [
+        f"""
         /* The code of a real value. */
         static inline {kind} {interface.name}_quantize_{label}(float value) {{
         const float steps = value / {start}_SCALE;
@@ -91,6 +97,7 @@ def _quantizer(interface: Interface, label: str, port: Port) -> str:
         const float half = (float)below + 0.5f;
         return ({kind})(below + ({_ROUNDS_UP[form.rounding]}) + {start}_ZERO_POINT);
         }}"""
+    ]
 
 
 def _readers(interface: Interface, label: str, port: Port) -> list[str]:

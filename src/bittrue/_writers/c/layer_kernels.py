@@ -30,7 +30,8 @@ def call_layer_kernel(kernel: Kernel, op: Layer) -> str | None:
         factors is None
         or op.kind == "TransposedConv"
         or op.weights.dtype != np.int8
-        or (source.dtype, op.output.dtype) not in ((np.int8, np.int8), (np.int16, np.int16))
+        or source.dtype != op.output.dtype
+        or source.dtype.name not in ("int8", "int16")
         or (size > 1 and has_zero_points)
     ):
         return None
