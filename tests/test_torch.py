@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from modules import IMAGES, LABELS, file_scores, fit, scores
 from support import exported, formats, kernels, normal, outputs, sqnr
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -15,9 +16,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import bittrue
 from bittrue import InputError
 from bittrue.torch import Pact, convert, prepare_qat, record
-
-IMAGES = torch.tensor(normal(256, 3, 8, 8) + normal(256, 3, 1, 1))
-LABELS = IMAGES.mean((2, 3)).argmax(1)
 
 
 class Net(nn.Module):
@@ -33,27 +31,9 @@ class Net(nn.Module):
         return self.head(self.drop(x.flatten(1)))
 
 
-def fit(model, steps=20, optimizer=None, start=0):
-    groups = model.parameter_groups() if hasattr(model, "parameter_groups") else model.parameters()
-    optimizer = optimizer or torch.optim.Adam(groups, 0.01)
-    model.train()
-    for step in range(start, start + steps):
-        torch.manual_seed(step)
-        rows = torch.randint(len(IMAGES), (32,))
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(IMAGES[rows]), LABELS[rows]).backward()
-        optimizer.step()
-    return model
-
-
 @pytest.fixture(scope="module")
 def net():
     return fit(Net(), 60)
-
-
-def scores(model, images=IMAGES):
-    with torch.no_grad():
-        return copy.deepcopy(model).eval()(images).numpy()
 
 
 def test_a_module_keeps_its_names_its_batch_and_its_state(net):
@@ -178,11 +158,6 @@ def test_records_are_copies_within_limits(net):
         record(net, "haed")
 
 
-def file_scores(result):
-    found, row = bittrue.run(result, IMAGES)["output"], formats(result)["output"]
-    return found if found.dtype.kind == "f" else (found.astype(float) - row["zero_point"]) * row["scale"]
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -248,12 +223,12 @@ def test_ranges_follow_their_rules_and_freeze():
 
 def test_batch_norm_learns_until_it_is_frozen_and_the_original_is_left_alone(net):
     before, prepared = copy.deepcopy(net.state_dict()), prepare_qat(net, IMAGES[:64])
-    norm = prepared.get_submodule("stem.0").norm
+    norm = prepared.stem[1]
     assert sqnr(scores(net), scores(prepared)) > 25
-    assert not torch.equal(fit(prepared, 2).get_submodule("stem.0").norm.running_mean, before["stem.1.running_mean"])
+    assert not torch.equal(fit(prepared, 2).stem[1].running_mean, before["stem.1.running_mean"])
     mean = norm.running_mean.clone()
     prepared.freeze_batch_norm()
-    assert torch.equal(fit(prepared, 2).get_submodule("stem.0").norm.running_mean, mean)
+    assert torch.equal(fit(prepared, 2).stem[1].running_mean, mean)
     assert not torch.equal(prepared(IMAGES), prepared(IMAGES))  # dropout
     assert all(torch.equal(tensor, before[name]) for name, tensor in net.state_dict().items())
 

@@ -42,8 +42,13 @@ def device_of(module: torch.nn.Module) -> torch.device:
     return next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
 
 
-def read_module(module: torch.nn.Module, candidates: Sequence[Mapping[str, Array]]) -> tuple[SourceModel, Any]:
-    """With the first of the candidate inputs that the module accepts. Also gives the structure of its outputs."""
+def read_module(
+    module: torch.nn.Module, candidates: Sequence[Mapping[str, Array]]
+) -> tuple[SourceModel, dict[str, dict[str, Any]]]:
+    """With the first of the candidate inputs that the module accepts.
+
+    Also gives, by node, what `torch.fx.traceback.annotate` said when it was traced.
+    """
     title = type(module).__name__
     with evaluating(module), _quietly():
         feeds = _first_accepted(module, candidates)
@@ -55,7 +60,7 @@ def read_module(module: torch.nn.Module, candidates: Sequence[Mapping[str, Array
             dict.fromkeys(range(min(one.ndim, 1 if one.is_floating_point() else 2)), torch.export.Dim.AUTO)
             for one in feeds.values()
         ]
-        arguments, keywords = _arguments(module, feeds)
+        arguments, keywords = call_arguments(module, feeds)
         shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
         for tensor, axes in zip(feeds.values(), free, strict=True):
             shapes[tensor] = axes
@@ -65,7 +70,7 @@ def read_module(module: torch.nn.Module, candidates: Sequence[Mapping[str, Array
             raise InputError(
                 f"PyTorch cannot export {title}: {one_line(error, 300)}. Change it so that torch.export.export works."
             ) from error
-        return _converted(program, title, list(feeds)), program.call_spec.out_spec
+        return _converted(program, title, list(feeds))
 
 
 def read_pt2(path: Path) -> SourceModel:
@@ -78,10 +83,12 @@ def read_pt2(path: Path) -> SourceModel:
                 f"Expected an exported PyTorch program, but {path} is not one, or is damaged ({one_line(error, 200)}). "
                 "Save it again with torch.export.save."
             ) from error
-        return replace(_converted(program, path.name, None), files=(path,), size=path.stat().st_size, converted=True)
+        return replace(_converted(program, path.name, None)[0], files=(path,), size=path.stat().st_size, converted=True)
 
 
-def _converted(program: torch.export.ExportedProgram, title: str, inputs: list[str] | None) -> SourceModel:
+def _converted(
+    program: torch.export.ExportedProgram, title: str, inputs: list[str] | None
+) -> tuple[SourceModel, dict[str, dict[str, Any]]]:
     require("onnxscript", "torch", "Reading PyTorch models")
     try:
         # Optimizing would fold batch norms away, and merge equal parameters of different layers.
@@ -100,8 +107,18 @@ def _converted(program: torch.export.ExportedProgram, title: str, inputs: list[s
     assert exported is not None
     _name_after_modules(exported.model)
     _name_axes(exported.model)
+    annotations = _annotations(exported)
     _forget_origins(exported.model)
-    return replace(read_onnx(exported.model), name=title)
+    return replace(read_onnx(exported.model), name=title), annotations
+
+
+def _annotations(exported: torch.onnx.ONNXProgram) -> dict[str, dict[str, Any]]:
+    assert exported.exported_program is not None
+    traced = {node.name: node.meta.get("custom", {}) for node in exported.exported_program.graph.nodes}
+    return {
+        name_of(node): traced.get(ast.literal_eval(node.metadata_props.get(_SCOPES, "['']"))[-1], {})
+        for node in exported.model.graph
+    }
 
 
 def _output_names(program: torch.export.ExportedProgram) -> list[str]:
@@ -183,7 +200,7 @@ def _first_accepted(module: torch.nn.Module, candidates: Sequence[Mapping[str, A
 
 
 def _refusal(module: torch.nn.Module, feeds: Mapping[str, torch.Tensor]) -> Exception | None:
-    arguments, keywords = _arguments(module, feeds)
+    arguments, keywords = call_arguments(module, feeds)
     try:
         with torch.no_grad():
             module(*arguments, **keywords)
@@ -192,7 +209,7 @@ def _refusal(module: torch.nn.Module, feeds: Mapping[str, torch.Tensor]) -> Exce
     return None
 
 
-def _arguments(
+def call_arguments(
     module: torch.nn.Module, feeds: Mapping[str, torch.Tensor]
 ) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
     required, optional = parameter_names(module)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from torch import nn
 
 from bittrue._data.inputs import model_inputs
 from bittrue._data.labels import LabelsOption
@@ -15,24 +16,29 @@ from bittrue._data.samples import open_samples
 from bittrue._data.sources import SourceReader
 from bittrue._data.splits import Splits
 from bittrue._execution.session import Session
-from bittrue._graph.access import name_of, values_by_name
+from bittrue._graph.access import constant, name_of, values_by_name
 from bittrue._graph.editing import Editor, set_constant
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._numerics.formats import QParams
+from bittrue._numerics.pairs import bound_pairs
 from bittrue._pipeline import conclude
-from bittrue._plan.plan import Origin, Plan, Role, Spec, State
-from bittrue._plan.specs import make_plan
-from bittrue._readers.torch_module import evaluating
+from bittrue._plan.plan import Origin, Plan, Spec, State
+from bittrue._readers.torch_module import device_of, evaluating
 from bittrue._reports.outcome import Outcome
 from bittrue._result import Result
-from bittrue._steps.weights import layer_specs
+from bittrue._steps.calibrate import calibrate
+from bittrue._steps.context import Context
+from bittrue._steps.weights import fit_weights, layer_specs
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.progress import Progress
-from bittrue.torch._operations import LayerOperation
-from bittrue.torch._prepared import Prepared, evaluate
-from bittrue.torch._probing import activation_qparams_of, clip_of, unsigned_if_saturating, weight_qparams_of
+from bittrue.torch._calibrated import output_ratios
+from bittrue.torch._layer_assembly import on_host
+from bittrue.torch._prepared import Prepared
+from bittrue.torch._probing import activation_qparams_of, clip_of, weight_qparams_of
 from bittrue.torch._quantizers import Quantizer
+from bittrue.torch._simulation import Simulation, evaluate
+from bittrue.torch._weights import WeightQuantizer
 
 
 def convert(
@@ -48,101 +54,140 @@ def convert(
     The summary compares the file with the prepared module in eval mode, on `eval` or else on the example.
     The module is not changed, so training can go on.
     """
-    started, prepared = (
-        time.perf_counter(),
-        getattr(prepared, "module", prepared) if not isinstance(prepared, Prepared) else prepared,
-    )
-    if not isinstance(prepared, Prepared):
-        raise InputError(
-            f"Expected a module from prepare_qat, but got {type(prepared).__name__}. Prepare and train it first."
-        )
+    started, prepared = time.perf_counter(), _find_prepared(prepared)
+    if device_of(prepared).type == "meta":
+        raise InputError("A module on the meta device has no values. Load a checkpoint into one that has.")
     if not all(parameter.isfinite().all() for parameter in prepared.parameters()):
         raise InputError("The module's parameters hold NaN or infinity. Train again with a lower learning rate.")
-    origin = prepared._origin
-    reader = SourceReader(model_inputs(origin.source.model), collate=collate)
+    simulation = prepared._simulation
+    origin = simulation.origin
+    source = origin.source(prepared)
+    reader = SourceReader(model_inputs(source.model), collate=collate)
     samples = open_samples(origin.example if eval is None else eval, reader, "the eval data", labels, store=True)
+    start, context = origin.start(source)
     with evaluating(prepared):
-        evaluate(prepared, origin.example)  # every quantizer then knows its final scale
-        state = _trained_state(prepared)
-        outcome = Outcome(origin.source, origin.terms, "training", Splits(None, samples, True), state, [], {})
-        summary, examples = conclude(outcome, _Simulation(prepared), Progress(progress), started, Session(state.model))
-    return Result(state, origin.terms.recipe, summary, examples)
+        with simulation.observing():
+            evaluate(prepared, origin.example)  # every quantizer then knows its final scale
+            state = _trained_state(simulation, simulation.rescaling.applied_to(start), context)
+        outcome = Outcome(source, context.terms, "training", Splits(None, samples, True), state, [], {})
+        reference = _Reference(prepared, [*map(name_of, source.model.graph.outputs)])
+        summary, examples = conclude(outcome, reference, Progress(progress), started, Session(state.model))
+    return Result(state, context.recipe, summary, examples)
 
 
-class _Simulation:
-    def __init__(self, prepared: Prepared) -> None:
-        self._prepared, self._lock = prepared, threading.Lock()
+def _find_prepared(module: object) -> Prepared:
+    """Also within a wrapper, such as DistributedDataParallel, AveragedModel or a LightningModule."""
+    found = [part for part in module.modules() if isinstance(part, Prepared)] if isinstance(module, nn.Module) else []
+    if len(found) != 1:
+        raise InputError(
+            f"Expected a module from prepare_qat, but got {type(module).__name__}. "
+            + ("Give the one to convert." if found else "Prepare and train it first.")
+        )
+    return found[0]
+
+
+class _Reference:
+    def __init__(self, prepared: Prepared, outputs: list[str]) -> None:
+        self._prepared, self._outputs, self._lock = prepared, outputs, threading.Lock()
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         with self._lock:
-            return evaluate(self._prepared, dict(feeds))
+            results = evaluate(self._prepared, dict(feeds))
+        arrays = [(on_host(result) if result.is_floating_point() else result.cpu()).numpy() for result in results]
+        return dict(zip(self._outputs, arrays, strict=True))
 
 
-def _trained_state(prepared: Prepared) -> State:
-    origin = prepared._origin
-    model, old = origin.state.model.clone(), origin.state.plan
-    operations = {call.name: call.operation for call in prepared._calls if isinstance(call.operation, LayerOperation)}
-    for name, path in prepared._constants.items():
-        set_constant(model.graph.initializers[name], prepared._tensor_at(path).detach().cpu().numpy().copy())
-    for layer in all_layers(model):
-        for value, tensor in zip((layer.weight, layer.bias), operations[layer.name].latest or (), strict=True):
-            if value is not None and tensor is not None:
-                set_constant(value, tensor.cpu().numpy().copy())
-    by_tensor = _activation_qparams(prepared, model, old)
-    plan = make_plan(model, origin.terms, old.fallbacks)
+def _trained_state(simulation: Simulation, trained: State, context: Context) -> State:
+    """Whatever no quantizer has simulated is calibrated on the example."""
+    model, fallbacks = trained.model, trained.plan.fallbacks
+    layers = {name_of(layer.weight): layer for layer in all_layers(model)}
+    gains = {
+        name: _set_weights(model.graph.initializers[name], layers.get(name), quantizer)
+        for name, quantizer in simulation.weights.items()
+    }
+    learned = _activation_qparams(simulation, model)
+    state = calibrate(State(model, Plan(fallbacks=fallbacks)), context)
+    plan = state.plan
+    by_owner = {plan.owner(name): qparams for name, qparams in learned.items() if name in plan.specs}
+    readings = {key: quantizer.qparams() for key, quantizer in simulation.readings.items()}
 
-    def trained(key: str | tuple[str, str], spec: Spec) -> Spec:
-        if spec.role in (Role.WEIGHT, Role.BIAS) or spec.origin is Origin.GIVEN:
-            return spec
-        return replace(spec, qparams=by_tensor[key])
+    def trained_spec(spec: Spec, qparams: QParams | None) -> Spec:
+        return (
+            spec
+            if qparams is None or spec.origin is Origin.GIVEN
+            else replace(spec, format=qparams.format, qparams=qparams)
+        )
 
-    specs = {name: trained(name, spec) for name, spec in plan.specs.items()}
-    plan = replace(plan, specs=specs, overrides={key: trained(key, spec) for key, spec in plan.overrides.items()})
-    for layer in all_layers(model):
-        if (quantizer := operations[layer.name].weight_quantizer) is not None:
-            qparams = _weight_qparams(quantizer, layer)
-            plan = plan.with_specs(layer_specs(layer, plan, qparams, qparams.quantize(layer.weights)))
-    plan = plan.with_specs({name: old.specs[name] for name, spec in plan.specs.items() if spec.qparams is None})
-    return State(model, plan, origin.state.statistics)
+    specs = {name: trained_spec(spec, by_owner.get(plan.owner(name))) for name, spec in plan.specs.items()}
+    overrides = {key: trained_spec(spec, readings.get(key)) for key, spec in plan.overrides.items()}
+    state = fit_weights(replace(state, plan=replace(plan, specs=specs, overrides=overrides)), context)
+    plan, layers = state.plan, {name_of(layer.weight): layer for layer in all_layers(model)}
+    for name, quantizer in simulation.weights.items():
+        if name not in plan.specs:
+            continue
+        if name in layers:
+            plan = plan.with_specs(layer_specs(layers[name], plan, *_integers(quantizer, layers[name], gains[name])))
+        elif quantizer.replacement is None:
+            qparams, weights = quantizer.qparams(), constant(model.graph.initializers[name])
+            assert weights is not None
+            plan = plan.with_specs({name: replace(plan.specs[name], qparams=qparams, codes=qparams.quantize(weights))})
+    return replace(state, plan=plan)
 
 
-def _weight_qparams(quantizer: Quantizer, layer: Layer) -> QParams:
+def _set_weights(value: ir.Value, layer: Layer | None, quantizer: WeightQuantizer) -> Array:
+    """Gives what each output channel has gained from trained factors that are folded in, but are no batch norm."""
+    assert quantizer.exported is not None
+    unquantized, weights, shift = (None if one is None else on_host(one).numpy() for one in quantizer.exported)
+    assert unquantized is not None
+    assert weights is not None
+    if layer is None:
+        set_constant(value, weights.copy())
+        return np.ones((), np.float32)
+    gains = output_ratios(layer, layer.weights, unquantized)
+    set_constant(value, np.ascontiguousarray(weights))
+    set_constant(value, layer.scale_outputs(gains))
+    if layer.bias is not None and shift is not None:
+        set_constant(layer.bias, constant(layer.bias) + shift * gains)
+    return gains
+
+
+def _integers(quantizer: WeightQuantizer, layer: Layer, gains: Array) -> tuple[QParams, Array]:
     if quantizer.replacement is not None:
-        return weight_qparams_of(quantizer, layer, layer.weights)
-    return unsigned_if_saturating(quantizer.qparams(), layer, layer.weights)
+        qparams = weight_qparams_of(quantizer, layer, layer.weights)
+        return qparams, qparams.quantize(layer.weights)
+    qparams, form = quantizer.qparams(), quantizer.format
+    if not form.power_of_two:
+        growth = np.abs(gains) if qparams.scale.shape == gains.shape else np.abs(gains).max()
+        qparams = replace(qparams, scale=np.asarray(qparams.scale * growth))
+    codes = qparams.quantize(layer.weights)
+    if form.pair_limit is not None:  # a pair that calibration left on the bound may have rounded past it
+        codes = layer.from_matrix(
+            bound_pairs(layer.in_pairs(codes, by_position=form.pairs_by_position), form.pair_limit)
+        )
+    return qparams, codes
 
 
-def _activation_qparams(prepared: Prepared, model: ir.Model, plan: Plan) -> dict[str | tuple[str, str], QParams]:
-    """By tensor, or by tensor and reader. A hook's clip that the quantizer's range does not imply joins the graph."""
+def _activation_qparams(simulation: Simulation, model: ir.Model) -> dict[str, QParams]:
+    """By tensor. A hook's clip that the quantizer's range does not imply joins the graph."""
     editor, values = Editor(model), values_by_name(model)
-    owners = {name: spec.sources[0] if spec.origin is Origin.SHARED else name for name, spec in plan.specs.items()}
-    found: dict[str | tuple[str, str], QParams] = {}
-    by_owner: dict[str, QParams] = {}
-
-    def clip(value: ir.Value, qparams: QParams, limits: Array) -> ir.Node | None:
-        if qparams.quantize(limits).tolist() == [qparams.format.lowest, qparams.format.highest]:
-            return None
-        ends = [
-            editor.constant(f"{value.name}_limit", np.asarray(end, np.float32))
-            for end in limits.clip(*qparams.bounds())
-        ]
-        return editor.append_to(value, "Clip", *ends)
-
-    for name, quantizer in prepared._quantizers.items():
+    for quantizer in simulation.readings.values():
+        if quantizer.has_hooks:
+            hook = type(quantizer.preprocess or quantizer.replacement).__name__
+            raise InputError(
+                f"The hook {hook} on {quantizer.site.name} cannot be exported, since that range is dynamic or "
+                "one reader's own. Return None there."
+            )
+    found = {}
+    for name, quantizer in simulation.activations.items():
         qparams, limits = _exported(quantizer)
-        qparams = by_owner.setdefault(owners[name], qparams)
-        if (node := clip(values[name], qparams, limits)) is not None:
-            found |= dict.fromkeys((name_of(node.outputs[0]), name_of(values[name])), qparams)
-    for call in prepared._calls:
-        for index, quantizer in call.input_quantizers.items():
-            if quantizer.preprocess is not None or quantizer.replacement is not None:
-                hook = type(quantizer.preprocess or quantizer.replacement).__name__
-                raise InputError(
-                    f"The hook {hook} on {quantizer.site.name} cannot be exported, since that range is dynamic or "
-                    "one reader's own. Return None there."
-                )
-            found[call.inputs[index], call.name] = quantizer.qparams()
-    return found | {name: by_owner[owner] for name, owner in owners.items() if owner in by_owner}
+        found[name] = qparams
+        if qparams.quantize(limits).tolist() != [qparams.format.lowest, qparams.format.highest]:
+            ends = [
+                editor.constant(f"{name}_limit", np.asarray(end, np.float32)) for end in limits.clip(*qparams.bounds())
+            ]
+            clip = editor.append_to(values[name], "Clip", *ends)
+            found |= dict.fromkeys((name_of(clip.outputs[0]), name_of(values[name])), qparams)
+    return found
 
 
 def _exported(quantizer: Quantizer) -> tuple[QParams, Array]:

@@ -1,114 +1,195 @@
-"""One module for each operator of the graph, so that each can be recorded under its name."""
+"""What takes the place of one call of a PyTorch function: that function, with quantizers around it."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
-from bittrue._differentiable.fake import straight_through
 from bittrue._differentiable.ops import call
-from bittrue._graph.traits import Trait, traits_named
-from bittrue._steps.weights import ACCUMULATOR_LIMIT
 from bittrue.torch._quantizers import Quantizer
+from bittrue.torch._scopes import Function, supersede
+from bittrue.torch._weights import Norm, WeightQuantizer
 
 
-class Operation(nn.Module):
-    """The clamps after it, the quantizers of its results and any dropout are all part of its call."""
+class Signature(NamedTuple):
+    """Of a function that is a layer: the places of its arguments, and the axis of a matrix's output channels."""
 
-    def __init__(self, op_type: str, attributes: dict[str, Any]) -> None:
-        super().__init__()
-        self.op_type, self.attributes = op_type, attributes
-        self.clamps: list[tuple[Tensor, Tensor]] = []
-        self.result_quantizers: list[Quantizer | None] = []  # shared, so the prepared module owns them
-        self.dropout = 0.0
-        self.any_batch: tuple[int, ...] | None = None  # the shape of a Reshape that was planned for one sample
-
-    def forward(self, *inputs: Tensor | None, input_scale: Tensor | None = None) -> Tensor | tuple[Tensor, ...]:
-        results = list(self.compute(inputs, input_scale))
-        for low, high in self.clamps:
-            if low.numel() == high.numel() == 1:
-                results[0] = nn.functional.hardtanh(results[0], low.item(), high.item())
-            else:
-                results[0] = torch.clamp(results[0], low.to(results[0]), high.to(results[0]))
-        for at, quantizer in enumerate(self.result_quantizers):
-            results[at] = results[at] if quantizer is None else quantizer(results[at])
-        if self.dropout:
-            results[0] = nn.functional.dropout(results[0], self.dropout, self.training)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def compute(self, inputs: tuple[Tensor | None, ...], input_scale: Tensor | None) -> tuple[Tensor, ...]:
-        if self.any_batch is not None and inputs[0] is not None:
-            return (inputs[0].reshape(self.any_batch),)
-        return call(self.op_type, inputs, self.attributes)
-
-    def extra_repr(self) -> str:
-        return self.op_type
+    input: int = 0
+    weight: int = 1
+    bias: int | None = 2
+    matrix_axis: int | None = None
 
 
-class LayerOperation(Operation):
-    """The quantizer always sees the weights with the batch norm folded in, as they will be exported."""
+LAYER_FUNCTIONS = {
+    **{f"conv{kind}{rank}d": Signature() for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    "linear": Signature(matrix_axis=0),
+    "addmm": Signature(1, 2, 0, matrix_axis=1),
+    **dict.fromkeys(("matmul", "__matmul__", "mm"), Signature(bias=None, matrix_axis=1)),
+}
+# For each of ONNX's gates, its place among PyTorch's.
+GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
 
-    weight_quantizer: Quantizer | None
-    norm: nn.modules.batchnorm._BatchNorm | None
-    norm_frozen: Tensor
 
-    def __init__(
-        self, op_type: str, attributes: dict[str, Any], weight: Tensor, bias: Tensor | None, axis: int
-    ) -> None:
-        super().__init__(op_type, attributes)
-        self.weight, self.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
-        self.axis, self.rounds_bias = axis, False
-        self.register_module("weight_quantizer", None)
-        self.register_module("norm", None)
-        self.register_buffer("norm_frozen", torch.tensor(False))
-        self.latest: tuple[Tensor, Tensor | None] | None = None  # the weights and bias of the latest call
+class Held(NamedTuple):
+    """A buffer, named through its module so that it follows that to other devices."""
 
-    def compute(self, inputs: tuple[Tensor | None, ...], input_scale: Tensor | None) -> tuple[Tensor, ...]:
-        weight, bias, gains = self._folded()
-        if (quantizer := self.weight_quantizer) is not None:
-            weight = quantizer(weight, self._least_scale(weight.detach(), bias, input_scale))
-        self.latest = weight.detach(), None if bias is None else bias.detach()
-        if self.norm is not None and gains is not None and self.training and not self.norm_frozen:
-            # Undoing the fold lets the batch norm see the layer's own output, and keep learning its statistics.
-            (result,) = call(self.op_type, (inputs[0], weight / self._along_outputs(gains), self.bias), self.attributes)
-            return (self.norm(result),)
-        if (
-            bias is not None
-            and self.rounds_bias
-            and input_scale is not None
-            and quantizer
-            and quantizer.scale is not None
-        ):
-            step = input_scale * quantizer.scale
-            bias = straight_through(bias, (bias / step).round() * step)
-        if Trait.NO_BIAS_INPUT in traits_named(self.op_type).flags:
-            (result,) = call(self.op_type, (inputs[0], weight), {})
-            return (result if bias is None else result + bias,)
-        return call(self.op_type, (inputs[0], weight, bias), self.attributes)
+    module: nn.Module
+    name: str
 
-    def _folded(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        norm = self.norm
-        if norm is None or norm.running_var is None or norm.running_mean is None:
-            return self.weight, self.bias, None
-        gains = torch.rsqrt(norm.running_var + norm.eps) * (1 if norm.weight is None else norm.weight)
-        gains = straight_through(gains, torch.where(gains == 0, 1e-12, gains))
-        bias = gains * ((0 if self.bias is None else self.bias) - norm.running_mean) + (
-            0 if norm.bias is None else norm.bias
+    @property
+    def tensor(self) -> Tensor:
+        return self.module._buffers[self.name]  # type: ignore[return-value]
+
+
+class Tap(NamedTuple):
+    """A quantizer at one place. The module's tensor is the graph's, divided by the factors."""
+
+    quantizer: Quantizer
+    factors: Held | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.quantizer.forward(x, self.factors and self.factors.tensor)
+
+
+class Core:
+    """The call itself."""
+
+    def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return function(*arguments, **keywords)
+
+
+@dataclass
+class Operation:
+    inputs: list[tuple[int, Tap]] = field(default_factory=list)  # by place among the tensors of the arguments
+    core: Core = field(default_factory=Core)
+    results: list[Tap] = field(default_factory=list)
+
+    def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        first = arguments[0] if arguments else None
+        if len(self.inputs) == 1 and self.inputs[0][0] == 0 and isinstance(first, Tensor):
+            arguments = (self.inputs[0][1](first), *arguments[1:])
+        elif self.inputs:
+            leaves, structure = _pytree.tree_flatten((arguments, keywords))
+            places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+            for index, tap in self.inputs:
+                leaves[places[index]] = tap(leaves[places[index]])
+            arguments, keywords = _pytree.tree_unflatten(leaves, structure)
+        result = self.core(function, arguments, keywords)
+        name = function.__name__
+        in_place = keywords.get("inplace") or name.startswith("__i") or (name.endswith("_") and name[-2] != "_")
+        for tap in self.results:
+            result = tap(result)
+        if in_place and isinstance(first, Tensor) and result is not first:
+            supersede(first, result)
+        return result
+
+
+@dataclass
+class Watcher(Core):
+    """Keeps the arguments of the latest call."""
+
+    arguments: Sequence[Any] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        self.arguments, self.keywords = arguments, keywords
+        return function(*arguments, **keywords)
+
+
+def layer_parameters(signature: Signature, arguments: Sequence[Any], keywords: Any) -> tuple[Any, Tensor | None]:
+    def given(place: int | None, name: str) -> Any:
+        return arguments[place] if place is not None and place < len(arguments) else keywords.get(name)
+
+    return given(signature.weight, "weight"), given(signature.bias, "bias")
+
+
+@dataclass
+class LayerCore(Core):
+    signature: Signature
+    transposed: bool  # whether the graph has the matrix the other way round
+    quantizer: WeightQuantizer
+    norm: Norm | None  # that is folded into it
+    input_quantizer: Quantizer | None = None
+    norm_frozen: bool = False
+
+    def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        weights, bias = layer_parameters(self.signature, arguments, keywords)
+        weights, shift = self.quantizer.quantize_layer(
+            weights.T if self.transposed else weights,
+            bias,
+            self.norm,
+            self.input_quantizer and self.input_quantizer.scale,
+            learns=self.norm is not None and self.norm.training and not self.norm_frozen,
         )
-        return self.weight * self._along_outputs(gains), bias, gains
+        arguments, keywords = list(arguments), dict(keywords)
 
-    def _along_outputs(self, vector: Tensor) -> Tensor:
-        return vector.reshape(-1, *[1] * (self.weight.ndim - 1 - self.axis))
+        def give(place: int, name: str, tensor: Tensor) -> None:
+            if place < len(arguments):
+                arguments[place] = tensor
+            else:
+                keywords[name] = tensor
 
-    def _least_scale(self, weight: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-        """What the target asks: no pair may saturate, even if both round up, and the bias must fit."""
-        assert self.weight_quantizer is not None
-        form, rows = self.weight_quantizer.format, weight.movedim(self.axis, 0)
-        least = torch.zeros(len(rows), device=weight.device)
-        run = rows.shape[1] if form.pairs_by_position else rows[0].numel()
-        if form.pair_limit is not None and run > 1:
-            pairs = rows.movedim(1, -1).reshape(len(rows), -1, run)[..., : run // 2 * 2].reshape(len(rows), -1, 2)
-            least = pairs.sum(-1).abs().amax(-1) / (form.pair_limit - 1)
-        if self.rounds_bias and bias is not None and input_scale is not None:
-            least = torch.maximum(least, bias.detach().abs() / input_scale / ACCUMULATOR_LIMIT)
-        return least.max() if form.axis is None else least
+        give(self.signature.weight, "weight", weights.T if self.transposed else weights)
+        if shift is not None and self.signature.bias is not None:
+            give(self.signature.bias, "bias", shift if bias is None else bias + shift)
+        result = function(*arguments, **keywords)
+        return result if shift is None or self.signature.bias is not None else result + shift.to(result.dtype)
+
+
+def recurrent_parameters(arguments: Sequence[Any]) -> int:
+    """The place of their list, which comes later if the sequences are packed."""
+    return 2 if isinstance(arguments[3], bool) else 3
+
+
+def stacked_gates(matrices: Sequence[Tensor], order: Sequence[int]) -> Tensor:
+    """One matrix for each direction, as the graph has them."""
+    gates = torch.stack(list(matrices)).chunk(len(order), 1)
+    return torch.cat([gates[at] for at in order], 1)
+
+
+@dataclass
+class RecurrentCore(Core):
+    order: tuple[int, ...]
+    weights: list[tuple[list[int], WeightQuantizer]] = field(default_factory=list)  # with each direction's place
+
+    def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        at = recurrent_parameters(arguments)
+        parameters, back = list(arguments[at]), [self.order.index(gate) for gate in range(len(self.order))]
+        for places, quantizer in self.weights:
+            stacked = stacked_gates([parameters[place] for place in places], self.order)
+            quantized, _ = quantizer.quantize_layer(stacked, None, None, None, learns=False)
+            for place, matrix in zip(places, stacked_gates(quantized.unbind(), back), strict=True):
+                parameters[place] = matrix
+        return function(*arguments[:at], parameters, *arguments[at + 1 :], **keywords)
+
+
+class Instruction(NamedTuple):
+    op_type: str  # empty for a clamp, whose limits are its other inputs
+    attributes: dict[str, Any]
+    inputs: list[str]
+    output: str
+    quantizer: Quantizer | None
+
+
+@dataclass
+class ActivationCore(Core):
+    """An activation function that the target computes in several steps, with integers between them, such as SiLU."""
+
+    source: str
+    factors: tuple[Held | None, Held | None]  # of its input and its result
+    constants: dict[str, Held]
+    instructions: list[Instruction]
+
+    def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        x = next(leaf for leaf in (*arguments, *keywords.values()) if isinstance(leaf, Tensor))
+        values = {name: held.tensor for name, held in self.constants.items()}
+        values[self.source] = x if self.factors[0] is None else x * self.factors[0].tensor
+        for op_type, attributes, inputs, output, quantizer in self.instructions:
+            operands = [values[name] for name in inputs]
+            result = call(op_type, operands, attributes)[0] if op_type else torch.clamp(*operands)
+            values[output] = result if quantizer is None else quantizer(result)
+        result = values[self.instructions[-1].output]
+        return (result if self.factors[1] is None else result / self.factors[1].tensor).to(x.dtype)

@@ -1,36 +1,37 @@
 """Plan a module for a target, and make it trainable under that plan."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
-import numpy as np
 from torch import nn
 
 from bittrue._backends.registry import find_backend
 from bittrue._data.first_sample import example_feeds
 from bittrue._data.inputs import model_inputs
-from bittrue._data.samples import open_samples
-from bittrue._data.sources import SourceReader
-from bittrue._differentiable.ops import is_supported
-from bittrue._graph.editing import op_types
+from bittrue._data.labels import LABEL_KEYS
+from bittrue._data.splits import split_samples
 from bittrue._graph.layers import is_embedding
-from bittrue._numerics.metrics import Energy
-from bittrue._pipeline import starting_point
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, RecipeSource, read_recipe
 from bittrue._readers.source import SourceModel
-from bittrue._readers.torch_module import device_of, evaluating, parameter_names, read_module
-from bittrue._steps.calibrate import calibrate
-from bittrue._steps.context import Context
-from bittrue._steps.weights import fit_weights
-from bittrue._support.errors import InputError, listing, suggest
-from bittrue._support.progress import Progress
-from bittrue.torch._assembly import Assembly, Style
+from bittrue._readers.torch_module import device_of, parameter_names
+from bittrue._steps.efforts import run_effort
+from bittrue._steps.registry import EFFORTS
+from bittrue._support.arrays import Tensors
+from bittrue._support.errors import InputError, suggest
+from bittrue.torch._assembly import assemble
+from bittrue.torch._calibrated import Rescaling, without_zeros
+from bittrue.torch._distillation import Distillation
 from bittrue.torch._hooks import HookFactory
-from bittrue.torch._prepared import Origin, Prepared, evaluate
+from bittrue.torch._origin import Origin, Style, hollowed
+from bittrue.torch._prepared import Prepared, copy_of, route
 from bittrue.torch._quantizers import RangeType, Tracking
+from bittrue.torch._registry import HOLDER
+from bittrue.torch._simulation import Simulation
+from bittrue.torch._tracing import trace_module
 
-_BATCH_AGREEMENT_DB = 6.0  # other kernels serve a batch, and one flipped code is much in a narrow format
 _LAYER_TYPES = {"Conv": ("Conv",), "ConvTranspose": ("ConvTranspose",), "Linear": ("Gemm", "MatMul")}
 
 
@@ -52,12 +53,16 @@ def prepare_qat(
     activation_preprocess: HookFactory | None = None,
     weight_quantizer: HookFactory | None = None,
     activation_quantizer: HookFactory | None = None,
+    effort: str = "standard",
+    distill: float = 0.0,
+    freeze_oscillations: bool = False,
 ) -> Prepared:
-    """A new module that simulates the target's integers. Yours is not changed.
+    """A copy of the module that simulates the target's integers, and starts as the calibrated model.
 
     Args:
-        example: One call's arguments: a tensor, a tuple or a dict. Ranges start from it, so give a real batch.
-        target, weights, activations, skip, recipe: As for `bittrue.quantize`.
+        example: One call's arguments: a tensor, a tuple or a dict. It is the calibration data, so give a real batch
+            of about 100 samples.
+        target, weights, activations, skip, recipe, effort: As for `bittrue.quantize`.
         weight_range: `"channel_wise_abs_max"` (the default where the target allows it), `"abs_max"`,
             `"range_abs_max"`, `"moving_average_abs_max"` or `"lsq"`.
         activation_range: One of the last four. `"abs_max"` exports as dynamic.
@@ -67,63 +72,71 @@ def prepare_qat(
         weight_preprocess, activation_preprocess: Called with a `Site` for each tensor, they make a module that runs
             before its quantizer, or return None.
         weight_quantizer, activation_quantizer: The same, for a module that takes the quantizer's place.
+        distill: The weight of `Prepared.distillation_loss`. Above 0, a copy of the float module is kept as teacher.
+        freeze_oscillations: Hold a weight at one integer once it keeps jumping between two.
     """
     _check_ranges(weight_range, activation_range, window, moving_rate)
+    _check_module(module, effort, distill)
     if activation_range == "abs_max":
         if activations not in (None, "int8", "dynamic"):
             raise InputError(
                 "abs_max activations export as dynamic, which has 8 bits. Choose another activation_range."
             )
         activations = "dynamic"
-    chosen, stated = (find_backend(target), read_recipe(recipe).with_options(weights, activations, skip, None))
+    find_backend(target)
+    stated = read_recipe(recipe).with_options(weights, activations, skip, None)
     if stated.activations.format == "dynamic":
         activation_range = "abs_max"
-    feeds = example_feeds(example, *parameter_names(module))
-    source, structure = read_module(module, [feeds])
-    inputs = model_inputs(source.model)
-    feeds = {one.name: feeds[one.name].astype(one.dtype) for one in inputs}
-    samples = open_samples(feeds, SourceReader(inputs), "the example")
-    model, terms = starting_point(source, _completed(stated, weight_range, operators, source), chosen, samples)
-    if unsupported := [f"{op_types(node)[1]} (at {node.name})" for node in model.graph if not is_supported(node)]:
-        raise InputError(
-            f"Bittrue cannot train through {listing(unsupported, 5)}. Replace that, or use bittrue.quantize."
-        )
-    context = Context(terms, samples, Progress(), 0)
-    state = fit_weights(calibrate(State(model), context), context)
-
-    prepared = Prepared(Origin(source, terms, state, feeds, structure))
-    styles = [
+    feeds = _inputs_of(module, example)
+    source, trace = trace_module(module, feeds)
+    origin = Origin(
+        source.name,
+        source.size,
+        *hollowed(source, module),
+        trace,
+        {one.name: feeds[one.name].astype(one.dtype) for one in model_inputs(source.model)},
+        target,
+        _completed(stated, weight_range, operators, source).to_dict(),
         Style(
             Tracking(weight_range or "channel_wise_abs_max", window, moving_rate), weight_preprocess, weight_quantizer
         ),
         Style(Tracking(activation_range, window, moving_rate), activation_preprocess, activation_quantizer),
-    ]
-    Assembly(prepared, module, *styles).run()
-    _check_batches(prepared.to(device_of(module)))
-    return prepared.train(module.training)
+        freeze_oscillations,
+    )
+    start, context = origin.start(source)
+    start, samples = without_zeros(start, origin.parameters), origin.samples(source)
+    splits = split_samples(samples, None, context.seed, lambda whole: whole)  # as `quantize` does
+    assert splits is not None
+    state, _, _ = run_effort(State(start), splits, replace(context, calibration=splits.calibration), effort, ())
+
+    rescaling = Rescaling.between(start, state)
+    prepared = route(copy_of(module), simulation := Simulation(origin, rescaling))
+    assemble(prepared, simulation, rescaling, start, state, samples)
+    prepared._distillation = Distillation(copy_of(module), distill) if distill else None
+    return prepared
 
 
-def _check_batches(prepared: Prepared) -> None:
-    """A device runs one sample at a time, and its graph may mix up the rows of a batch."""
-    feeds = {
-        name: np.concatenate([array[:1], array[-1:]]) if array.ndim else array
-        for name, array in prepared._origin.example.items()
-    }
-    if not prepared._origin.terms.target.integer_only:
-        return
-    try:
-        with evaluating(prepared):
-            together = evaluate(prepared, feeds)
-            alone = evaluate(prepared, {name: array[1:] if array.ndim else array for name, array in feeds.items()})
-        agree = all(
-            Energy.between(array, together[name][1:]).sqnr_db > _BATCH_AGREEMENT_DB for name, array in alone.items()
-        )
-    except RuntimeError:
-        agree = False
-    if not agree:
-        raise InputError(
-            "The model moves its batch axis, so it cannot be trained for this target. Keep the batch first."
-        )
+def _inputs_of(module: nn.Module, example: Any) -> Tensors:
+    """A batch for training may hold labels, which the exported model does not take."""
+    required, optional = parameter_names(module)
+    feeds = example_feeds(example, required, optional)
+    inputs = {name: array for name, array in feeds.items() if name in required or name not in LABEL_KEYS}
+    return inputs or feeds
+
+
+def _check_module(module: nn.Module, effort: str, distill: float) -> None:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"Expected a PyTorch module, but got {type(module).__name__}. For a file, use quantize.")
+    if any(isinstance(part, Prepared) for part in module.modules()):
+        raise InputError("The module is already prepared. Give the float module.")
+    if hasattr(module, HOLDER):
+        raise InputError(f"The prepared module needs the attribute {HOLDER!r}, which yours has. Rename that.")
+    if device_of(module).type == "meta":
+        raise InputError("A module on the meta device has no values to calibrate. Prepare it first, then move it.")
+    if effort not in EFFORTS:
+        raise InputError(f"There is no effort {effort!r}. {suggest(effort, EFFORTS)}")
+    if not 0 <= distill < math.inf:
+        raise InputError(f"distill cannot be {distill}. Give the weight of the distillation loss, such as 1.")
 
 
 def _check_ranges(weight_range: str | None, activation_range: str, window: int, moving_rate: float) -> None:
@@ -143,6 +156,7 @@ def _completed(
     if weight_range not in (None, "lsq"):
         granularity = "channel" if weight_range == "channel_wise_abs_max" else "tensor"
         tables["weights"] = {**tables.get("weights", {}), "granularity": granularity}
+        tables["weights"].setdefault("range", "minmax")
     for name in operators or ():
         if name not in _LAYER_TYPES:
             raise InputError(f"There is no kind of layer {name!r}. {suggest(name, _LAYER_TYPES)}")

@@ -1,90 +1,85 @@
-"""A model under simulated quantization, as an ordinary PyTorch module."""
+"""The user's own module, under simulated quantization."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Self
+import copy
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
-from bittrue._plan.plan import State
-from bittrue._plan.specs import Terms
-from bittrue._readers.source import SourceModel
-from bittrue._support.arrays import Tensors
+from bittrue._readers.torch_module import call_arguments, device_of, evaluating
 from bittrue._support.errors import InputError
-from bittrue.torch._operations import LayerOperation, Operation
+from bittrue.torch._checkpoints import adapt, extra_entries
+from bittrue.torch._distillation import Distillation
 from bittrue.torch._quantizers import Quantizer
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What the module was prepared from. Copies of the module share it."""
-
-    source: SourceModel
-    terms: Terms
-    state: State
-    example: Tensors
-    output_structure: Any
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
-
-
-@dataclass
-class Call:
-    name: str
-    aliases: list[str]
-    operation: Operation
-    inputs: list[str]
-    outputs: list[str]
-    input_quantizers: dict[int, Quantizer] = field(default_factory=dict)  # where it alone reads a tensor so
-    source_quantizer: Quantizer | None = None  # the one that its first input is on
+from bittrue.torch._scopes import Router, ScopedForward, is_recomputing, run_module
+from bittrue.torch._simulation import Simulation
+from bittrue.torch._weights import Norm
 
 
 class Prepared(nn.Module):
-    """Train it as you would the float module. In eval mode it computes what the exported file will."""
+    """A copy of your module, and an instance of its class too. In eval mode it computes what the exported file will."""
 
     __module__ = "bittrue.torch"
 
-    def __init__(self, origin: Origin) -> None:
-        super().__init__()
-        self._origin, self._calls = origin, list[Call]()
-        self._constants: dict[str, str] = {}  # attribute paths, by tensor
-        self._quantizers: dict[str, Quantizer] = {}  # by the tensor that each is applied to
-        self._entering: list[str] = []  # inputs and constants that have a quantizer
+    _router: Router | None = None  # None in a slice of a prepared `nn.Sequential`, whose parts have theirs
+    _distillation: Distillation | None = None
 
-    def forward(self, *arguments: Tensor, **keywords: Tensor) -> Any:
-        graph = self._origin.state.model.graph
-        names = [value.name or "" for value in graph.inputs]
-        values = dict(zip(names, arguments, strict=False)) | keywords
-        if len(arguments) > len(names) or sorted(values) != sorted(names):
-            raise InputError(f"The module was prepared for the inputs {', '.join(names)}. Call it with just those.")
-        values |= {name: self._tensor_at(path) for name, path in self._constants.items()}
-        values |= {name: self._quantizers[name](values[name]) for name in self._entering}
-        for call in self._calls:
-            inputs = [values[name] if name else None for name in call.inputs]
-            for index, quantizer in call.input_quantizers.items():
-                inputs[index] = quantizer(inputs[index])
-            results = call.operation(
-                *inputs, input_scale=None if call.source_quantizer is None else call.source_quantizer.scale
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._router is None:
+            return super().forward(*arguments, **keywords)
+        outputs = run_module(self._router, self, "", super().forward, arguments, keywords)
+        if self._distillation is not None and self.training and torch.is_grad_enabled() and not is_recomputing():
+            self._distillation.compare(outputs, arguments, keywords)
+        return outputs
+
+    def distillation_loss(self) -> Tensor:
+        """How far the outputs of the latest training call were from the float module's, times `distill`."""
+        if self._distillation is None or self._distillation.loss is None:
+            raise InputError(
+                "There is no distillation loss. Prepare with distill=1, and call the module in training mode."
             )
-            values.update(zip(call.outputs, results if isinstance(results, tuple) else [results], strict=False))
-        return _pytree.tree_unflatten(
-            [values[value.name or ""] for value in graph.outputs], self._origin.output_structure
-        )
+        return self._distillation.loss
 
     def freeze_batch_norm(self, frozen: bool = True) -> None:
-        """Train on with the running statistics folded in, as they will be exported. Do this for the last steps."""
-        for part in self.modules():
-            if isinstance(part, LayerOperation):
-                part.norm_frozen.fill_(frozen)
+        """Train on with the running statistics, as they will be exported."""
+        self._simulation.freeze_norms(frozen)
 
     def freeze_ranges(self, frozen: bool = True) -> None:
         """Keep stored and learned ranges as they are, as eval mode does."""
-        for part in self.modules():
-            if isinstance(part, Quantizer):
-                part.frozen.fill_(frozen)
+        for quantizer in self._quantizers():
+            quantizer.frozen = frozen
+
+    @torch.no_grad()
+    def estimate_batch_norm(self, batches: Iterable[Any]) -> None:
+        """Measure the statistics of batch norms again, now that the integers have stopped moving.
+
+        Each batch is a tensor, a dict of arguments, or a tuple that starts with the inputs. Batch norms that are in
+        eval mode and have not been trained stay as they are.
+        """
+        simulation, device, batches = self._simulation, device_of(self), iter(batches)
+        if (first := next(batches, None)) is None:
+            raise InputError("There are no batches to estimate statistics on. Give some of the training data.")
+        norms = [part for part in self.modules() if isinstance(part, Norm) and part.track_running_stats]
+        momenta = {norm: norm.momentum for norm in norms if norm.training or norm in simulation.learning_norms}
+        names, frozen = list(simulation.origin.example), simulation.norms_frozen
+        with evaluating(self):
+            try:
+                simulation.freeze_norms(False)
+                for count, batch in enumerate(itertools.chain([first], batches), 1):
+                    for norm in momenta:
+                        norm.training, norm.momentum = True, 1 / count
+                    parts = batch if isinstance(batch, tuple | list) else [batch]
+                    given = batch if isinstance(batch, Mapping) else dict(zip(names, parts, strict=False))
+                    arguments, keywords = call_arguments(self, {name: given[name].to(device) for name in names})
+                    self(*arguments, **keywords)
+            finally:
+                simulation.freeze_norms(frozen)
+                for norm, momentum in momenta.items():
+                    norm.momentum = momentum
 
     def hook_parameters(self) -> list[nn.Parameter]:
         return [parameter for hook in self._hooks() for parameter in hook.parameters()]
@@ -96,9 +91,7 @@ class Prepared(nn.Module):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """For one optimizer: the model's parameters, the learned steps, and each hook's with its own settings."""
-        steps = {
-            part.stretch: None for part in self.modules() if isinstance(part, Quantizer) and part.stretch is not None
-        }
+        steps = {part.stretch: None for part in self._quantizers() if part.stretch is not None}
         groups: list[dict[str, Any]] = [
             {"params": [parameter for parameter in self.model_parameters() if parameter not in steps]},
             {"params": list(steps), "weight_decay": 0.0},
@@ -106,45 +99,65 @@ class Prepared(nn.Module):
         ]
         return [group for group in groups if group["params"]]
 
+    @property
+    def _simulation(self) -> Simulation:
+        assert isinstance(self._router, Simulation)
+        return self._router
+
+    def _quantizers(self) -> list[Quantizer]:
+        return [part for part in self.modules() if isinstance(part, Quantizer)]
+
     def _hooks(self) -> Iterator[nn.Module]:
-        quantizers = [part for part in self.modules() if isinstance(part, Quantizer)]
         yield from dict.fromkeys(
-            hook for part in quantizers for hook in (part.preprocess, part.replacement) if hook is not None
+            hook for part in self._quantizers() for hook in (part.preprocess, part.replacement) if hook is not None
         )
 
-    def _operations_by_name(self) -> dict[str, nn.Module]:
-        """A layer also answers to the names of the batch norm and the activation that are fused into it."""
-        return {name: call.operation for call in self._calls for name in call.aliases}
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._distillation is not None:  # which is no child, so that it is neither saved nor trained
+            self._distillation.teacher._apply(fn)  # type: ignore[no-untyped-call]
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return,no-untyped-call]
 
-    def _tensor_at(self, path: str) -> Tensor:
-        owner, _, name = path.rpartition(".")
-        return getattr(self.get_submodule(owner), name)  # type: ignore[no-any-return]
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if isinstance(self._router, Simulation):
+            destination.update({prefix + key: value for key, value in extra_entries(self._router).items()})
 
-    def _attach(self, name: str, item: nn.Module | Tensor) -> str:
-        """Under its dotted name, so that checkpoints read like the float module's."""
-        owner: nn.Module = self
-        *parents, last = (part or "_" for part in name.split("."))
-        for at, part in enumerate(parents):
-            while hasattr(owner, part) and not isinstance(getattr(owner, part), nn.Module):
-                part += "_"
-            if not hasattr(owner, part):
-                owner.add_module(part, nn.Module())
-            owner, parents[at] = getattr(owner, part), part
-        while hasattr(owner, last):
-            last += "_"
-        if isinstance(item, nn.Module | nn.Parameter):
-            setattr(owner, last, item)
-        else:
-            owner.register_buffer(last, item, persistent=False)
-        return ".".join([*parents, last])
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if isinstance(self._router, Simulation):
+            adapt(self, self._router, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self).__bases__[1],), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-@torch.no_grad()
-def evaluate(prepared: Prepared, feeds: Tensors) -> Tensors:
-    """The caller has set eval mode."""
-    device = next(prepared.buffers()).device
-    results = _pytree.tree_leaves(
-        prepared(**{name: torch.tensor(array, device=device) for name, array in feeds.items()})
-    )
-    names = [value.name or "" for value in prepared._origin.state.model.graph.outputs]
-    return {name: result.cpu().numpy() for name, result in zip(names, results, strict=True)}
+@functools.cache
+def _prepared_class(own: type[nn.Module]) -> type[Prepared]:
+    """With the name and the signature of the user's class, which training frameworks read."""
+
+    @functools.wraps(own.forward)
+    def forward(self: Prepared, *arguments: Any, **keywords: Any) -> Any:
+        return Prepared.forward(self, *arguments, **keywords)
+
+    members = {"forward": forward, "__module__": own.__module__, "__doc__": own.__doc__}
+    return cast(type[Prepared], types.new_class(own.__name__, (Prepared, own), {}, lambda body: body.update(members)))
+
+
+def _blank(own: type[nn.Module]) -> Prepared:
+    return object.__new__(_prepared_class(own))
+
+
+def route(module: nn.Module, router: Router) -> Prepared:
+    """Changes the module, so that the router hears of every call within it."""
+    for path, part in module.named_modules():
+        if path:
+            vars(part)["forward"] = ScopedForward(part, path, router)
+    vars(module)["_router"] = router
+    module.__class__ = _prepared_class(type(module))
+    return cast(Prepared, module)
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """Pruning and weight normalization leave computed tensors on a module, which `deepcopy` alone refuses."""
+    tensors = [one for part in module.modules() for one in vars(part).values() if isinstance(one, Tensor)]
+    return copy.deepcopy(module, {id(one): one.detach().clone() for one in tensors if not one.is_leaf})

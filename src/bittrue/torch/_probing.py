@@ -29,7 +29,7 @@ def _response(hook: nn.Module, quantizer: Quantizer) -> tuple[Array, Array]:
     ramp = torch.linspace(-reach, reach, _PROBES, device=quantizer.ends.device)
     try:
         with torch.no_grad():
-            return ramp.cpu().numpy(), hook(ramp.clone()).cpu().numpy().reshape(_PROBES)
+            return ramp.cpu().numpy(), hook(ramp.clone()).float().cpu().numpy().reshape(_PROBES)
     except Exception as error:  # the user's code may raise anything
         raise _refusal(
             hook, quantizer, "it does not treat all values alike. Give it one setting for the whole tensor"

@@ -1,17 +1,25 @@
 """Fake quantizers, with the ways in which they follow a tensor's range."""
 
 import math
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from bittrue._differentiable.fake import fake_quantize, spread, straight_through
+from bittrue._differentiable.fake import spread, straight_through
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, QParams
+from bittrue.torch._fake import fake_quantize, widened
 from bittrue.torch._hooks import Site
+from bittrue.torch._scopes import is_recomputing
 
 RangeType = Literal["abs_max", "channel_wise_abs_max", "range_abs_max", "moving_average_abs_max", "lsq"]
+# A scale that is a power of two starts with a range in the middle of those that give it.
+_MID_OCTAVE = 0.75
+# Ranges move slowly, and measuring them costs as much as quantizing. So after its first steps, training measures
+# moving averages and the extremes of weights only now and then. Tried on the benchmark's networks.
+_FIRST_STEPS, _INTERVAL = 8, 4
 
 
 class Tracking(NamedTuple):
@@ -20,92 +28,180 @@ class Tracking(NamedTuple):
     rate: float
 
 
-class Quantizer(nn.Module):
-    """Both ends of the range are followed, so that an asymmetric format loses no bit after a ReLU.
-
-    `ends` is [2, scale]: how far the range reaches below zero and above it.
-    """
+@dataclass(frozen=True)
+class _Grid:
+    """What follows from `ends`, at one of its versions."""
 
     ends: Tensor
+    version: int
+    scale: Tensor
+    zero_point: Tensor | int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of `ends` counts its versions anew
+
+
+class Stateful(nn.Module):
+    """Its `SAVED` attributes are Python numbers, which a step reads without waiting for the device."""
+
+    SAVED: ClassVar[tuple[str, ...]] = ()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        destination.update({prefix + name: torch.tensor(getattr(self, name)) for name in self.SAVED})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        for name in self.SAVED:
+            if prefix + name in state_dict:
+                setattr(self, name, type(getattr(self, name))(state_dict.pop(prefix + name).item()))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class Quantizer(Stateful):
+    """Both ends of the range are followed, so that an asymmetric format loses no bit after a ReLU.
+
+    `ends` is [2, scale]: how far the range reaches below zero and above it. `share` is the part of the example's
+    extremes that calibration kept. An observer keeps the same part, or its first steps would undo the clipping.
+    """
+
+    SAVED = ("calls", "frozen")
+    MOVES_SLOWLY: ClassVar[bool] = False  # whether its tensor is much the same from one step to the next
+    ends: Tensor
+    share: Tensor
     history: Tensor
-    calls: Tensor
-    frozen: Tensor
 
     def __init__(
         self,
         site: Site,
         start: QParams,
         tracking: Tracking,
-        preprocess: nn.Module | None,
-        replacement: nn.Module | None,
+        preprocess: nn.Module | None = None,
+        replacement: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.site, self.format, self.tracking = site, start.format, tracking
         self.preprocess, self.replacement = preprocess, replacement
         low, high = start.bounds()
-        self.register_buffer("ends", torch.tensor(np.stack([-low, high]), dtype=torch.float32))
+        ends = np.stack([-low, high]) * (_MID_OCTAVE if self.format.power_of_two else 1)
+        self.register_buffer("ends", torch.tensor(ends, dtype=torch.float32))
+        self.register_buffer("share", torch.ones_like(self.ends))
         self.register_buffer(
             "history", torch.zeros(tracking.window * (tracking.kind == "range_abs_max"), *self.ends.shape)
         )
-        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("frozen", torch.tensor(False))
+        self.calls, self.frozen = 0, False
         self.dictated = False  # by the target's kernel
         # As a logarithm, a step stays positive, and one learning rate suits steps of any size.
         self.stretch = (
             nn.Parameter(torch.zeros_like(self.ends[0])) if tracking.kind == "lsq" and replacement is None else None
         )
         self.scale: Tensor | None = None  # of the latest call
-        self._zero_point = torch.zeros(())
+        self.zero_point: Tensor | int = 0  # likewise
+        self._grid: _Grid | None = None
+        self.seen: list[Tensor] | None = None  # while it is a list, each call adds its extremes
 
-    def forward(self, x: Tensor, least_scale: Tensor | None = None) -> Tensor:
+    @property
+    def has_hooks(self) -> bool:
+        return self.preprocess is not None or self.replacement is not None
+
+    @property
+    def stores_range(self) -> bool:
+        return self.tracking.kind in ("range_abs_max", "moving_average_abs_max")
+
+    def forward(self, x: Tensor, factors: Tensor | None = None, least_scale: Tensor | None = None) -> Tensor:
+        """`factors` are those by which equalization has multiplied the channels of `x` in the exported graph."""
+        if factors is not None and self.has_hooks:
+            return self.forward(x * factors, None, least_scale).div(factors).to(x.dtype)
         x = x if self.preprocess is None else self.preprocess(x)
         if self.replacement is not None:
             return self.replacement(x)  # type: ignore[no-any-return]
-        scale, zero_point = self._parameters_for(self._follow(x.detach()), x.numel(), least_scale)
-        self.scale, self._zero_point = scale.detach(), zero_point
-        return fake_quantize(
-            x, spread(scale, self.format, x.ndim), spread(zero_point, self.format, x.ndim), self.format
-        )
+        scale, zero_point = self._grid_for(self._follow(x, factors))
+        scale = self._adjusted(scale, x.numel(), least_scale)
+        vars(self).update(scale=scale.detach(), zero_point=zero_point)  # a module's own assignment is slow
+        if self.format.axis is not None:
+            scale = spread(scale, self.format, x.ndim)
+            zero_point = zero_point if isinstance(zero_point, int) else spread(zero_point, self.format, x.ndim)
+        return fake_quantize(x, scale if factors is None else scale / factors, zero_point, self.format)
 
     def qparams(self) -> QParams:
         """That of the latest call."""
         assert self.scale is not None
-        return QParams(self.format, self.scale.cpu().numpy(), self._zero_point.cpu().numpy().astype(self.format.dtype))
+        scale, zero_point = self.scale.float().cpu().numpy(), torch.as_tensor(self.zero_point).cpu().numpy()
+        return QParams(self.format, scale, np.full(scale.shape, zero_point, self.format.dtype))
 
-    def _follow(self, x: Tensor) -> Tensor:
-        kind = self.tracking.kind
-        stored = kind in ("range_abs_max", "moving_average_abs_max")
-        if kind == "lsq" or self.dictated or (stored and (self.frozen or not self.training)) or not x.numel():
-            return self.ends.clone()
-        rows = x.reshape(-1) if self.format.axis is None else x.movedim(self.format.axis, 0).flatten(1)
-        seen = torch.stack([-rows.amin(-1), rows.amax(-1)]).clamp(min=0).float()
-        if not stored:
-            return seen
-        if distributed.is_available() and distributed.is_initialized():
+    def keep_share_of(self, seen: Tensor, most: float) -> None:
+        ends = widened(self.ends)
+        share = self._scale_for(ends) / self._scale_for(seen) if self.format.symmetric else ends / seen
+        self.share.copy_(torch.where((share > 0) & (share <= most), share, 1))
+
+    def extremes(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
+        x = widened(x.detach())
+        if factors is None:
+            low, high = torch.aminmax(x)
+        else:  # which are positive, and lie along one axis
+            others = [axis for axis in range(x.ndim) if axis != x.ndim - factors.ndim]
+            low, high = (x.amin(others), x.amax(others)) if others else (x, x)
+            low, high = (low * factors.flatten()).min(), (high * factors.flatten()).max()
+        return torch.stack([-low, high]).clamp(min=0)
+
+    def _follow(self, x: Tensor, factors: Tensor | None) -> Tensor:
+        """The ends for this call."""
+        if self.seen is not None and x.numel():
+            self.seen.append(self.extremes(x, factors))
+        kind, calls = self.tracking.kind, self.calls
+        if kind == "lsq" or self.dictated or not x.numel():
+            return self.ends
+        if not self.stores_range and not (self.training and self.MOVES_SLOWLY):
+            return self.extremes(x, factors) * self.share
+        if (self.frozen and self.stores_range) or not self.training or is_recomputing():
+            return self.ends
+        vars(self)["calls"] += 1
+        steps = 1 if kind == "range_abs_max" or calls <= _FIRST_STEPS else _INTERVAL
+        if calls % steps == 0:
+            self._observe(self.extremes(x, factors) * self.share, calls, steps)
+        return self.ends
+
+    def _observe(self, seen: Tensor, calls: int, steps: int) -> None:
+        if self.stores_range and distributed.is_available() and distributed.is_initialized():
             distributed.all_reduce(seen, distributed.ReduceOp.MAX)
-        if kind == "range_abs_max":
-            self.history[self.calls % len(self.history)] = seen
+        # A step that overflows in half precision is skipped, and must not spoil the range.
+        seen = torch.where(seen < math.inf, seen.to(self.ends.dtype), self.ends)
+        if self.tracking.kind == "range_abs_max":
+            self.history[calls % len(self.history)] = seen
             self.ends.copy_(self.history.amax(0))
-        else:  # the example counts as the first batch, and the weights of all batches add up to one
+        elif self.stores_range:  # the example counts as the first batch, and the weights of all add up to one
             rate = self.tracking.rate
-            self.ends.lerp_(seen, (1 - rate) / (1 - rate ** (int(self.calls) + 2)))
-        self.calls += 1
-        return self.ends.clone()
+            self.ends.lerp_(seen, (1 - rate**steps) / (1 - rate ** (calls + 2)))
+        else:
+            self.ends.copy_(seen)
 
-    def _parameters_for(self, ends: Tensor, size: int, least_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _grid_for(self, ends: Tensor) -> tuple[Tensor, Tensor | int]:
+        form, grid = self.format, self._grid
+        if grid is not None and grid.ends is ends and grid.version == ends._version:
+            return grid.scale, grid.zero_point
+        scale = self._scale_for(widened(ends))
+        zero_point: Tensor | int = form.middle if form.symmetric else form.lowest + (ends[0] / scale).round()
+        if isinstance(zero_point, Tensor) and not zero_point.ndim:  # limits that are numbers spare two passes
+            zero_point = 0 if zero_point.is_meta else int(zero_point.nan_to_num())
+        if ends is self.ends and torch.is_grad_enabled():
+            vars(self)["_grid"] = _Grid(ends, ends._version, scale, zero_point)
+        return scale, zero_point
+
+    def _adjusted(self, scale: Tensor, size: int, least_scale: Tensor | None) -> Tensor:
+        if (stretch := self.stretch) is not None:
+            # LSQ's own damping, so that plain SGD moves a step no faster than the weights. A frozen step keeps a
+            # gradient of zero, since DistributedDataParallel waits for one.
+            damping = 0 if self.frozen else 1 / math.sqrt(max(size / scale.numel(), 1))
+            scale = scale * torch.lerp(stretch.detach(), stretch, damping).exp()
+        if least_scale is not None:
+            scale = straight_through(scale, torch.maximum(scale, least_scale))
+        if self.format.power_of_two:
+            scale = straight_through(scale, torch.exp2(torch.ceil(torch.log2(scale) - 1e-5)))
+        return scale
+
+    def _scale_for(self, ends: Tensor) -> Tensor:
         form, (below, above) = self.format, ends
         if form.symmetric:
             scale = torch.maximum(below / (form.middle - form.lowest), above / (form.highest - form.middle))
         else:
             scale = (below + above) / (form.highest - form.lowest)
-        scale = torch.where(scale > 0, scale, EMPTY_RANGE_SCALE)
-        zero_point = torch.full_like(scale, form.middle) if form.symmetric else form.lowest + (below / scale).round()
-        if self.stretch is not None:
-            # LSQ's own damping, so that plain SGD moves a step no faster than the weights.
-            stretch = straight_through(self.stretch / math.sqrt(max(size / scale.numel(), 1)), self.stretch)
-            scale = scale * (straight_through(0 * stretch, stretch) if self.frozen else stretch).exp()
-        if least_scale is not None:
-            scale = straight_through(scale, torch.maximum(scale, least_scale))
-        if form.power_of_two:
-            scale = straight_through(scale, torch.exp2(torch.ceil(torch.log2(scale) - 1e-5)))
-        return scale, zero_point
+        return torch.where(scale > 0, scale, EMPTY_RANGE_SCALE)

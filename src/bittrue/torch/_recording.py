@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from bittrue._support.errors import InputError, suggest
-from bittrue.torch._prepared import Prepared
+from bittrue.torch._quantizers import Quantizer
+from bittrue.torch._registry import Holder
 
 
 class Recording(Mapping[str, list[Any]]):
@@ -78,11 +79,9 @@ def record(
     """
     if min(max_calls or 0, max_bytes or 0) < 0:
         raise InputError("A limit cannot be negative. Give None for no limit.")
-    if isinstance(module, Prepared):
-        known = leaves = module._operations_by_name()
-    else:
-        known = dict(module.named_modules())
-        leaves = {name: part for name, part in known.items() if next(part.children(), None) is None}
+    added = {inner for part in module.modules() if isinstance(part, Quantizer | Holder) for inner in part.modules()}
+    known = {name: part for name, part in module.named_modules() if part not in added}
+    leaves = {name: part for name, part in known.items() if added.issuperset(part.children())}
     chosen = {} if layers is not None else leaves
     for pattern in [layers] if isinstance(layers, str) else layers or ():
         if not (matches := {name: part for name, part in known.items() if fnmatchcase(name, pattern)}):

@@ -1,0 +1,33 @@
+"""Which calls a module makes, and what each became in the graph."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree
+
+from bittrue.torch._scopes import Scope
+
+
+@dataclass
+class Call:
+    """One call of a PyTorch function."""
+
+    function: str
+    path: str  # of the module that makes it
+    # For each tensor among its arguments: the number of the call that made it, the name of the model's input that it
+    # is, or None if it does not depend on the inputs.
+    sources: list[int | str | None]
+    gives_one_tensor: bool
+    nodes: list[str] = field(default_factory=list)
+    result: str | None = None  # its name in the graph
+
+
+@dataclass(frozen=True)
+class Trace:
+    calls: list[Call]
+    scopes: dict[str, list[Scope]]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
