@@ -103,9 +103,9 @@ class _ActivationAssembly:
         result = value
         while result.name not in self._makers and (reader := sole_reader(result)) and self._only_rescales(reader):
             result = reader.outputs[0]
-        if (number := self._makers.get(result.name)) is not None:
+        if (maker := self._makers.get(name_of(result))) is not None:
             if (factors := self._factors.between(name, name_of(result))) is not None:
-                self._registry.operation(number).results.append(Tap(self._applied(name), self._held(name, factors)))
+                self._registry.operation(maker).results.append(Tap(self._applied(name), self._held(name, factors)))
             return
         for reader, index in value.uses():
             if (found := self._reading(reader, index)) is not None:

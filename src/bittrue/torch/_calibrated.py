@@ -35,7 +35,7 @@ class Rescaling:
 
     @classmethod
     def between(cls, start: ir.Model, state: State) -> Self:
-        model, arrays, scaled = state.model.clone(), {}, []
+        model, arrays, scaled = state.model.clone(), dict[str, Array](), []
         before = {name: constant(value) for name, value in start.graph.initializers.items()}
         layers = {name_of(layer.weight): layer for layer in all_layers(model)}
         ratios = {}
@@ -47,7 +47,9 @@ class Rescaling:
                 ratios[name] = np.ones((), new.dtype)
             elif name in layers:
                 bias = layers[name].bias
-                outputs, inputs = _channel_factors(layers[name], old, bias and before.get(name_of(bias)))
+                outputs, inputs = _channel_factors(
+                    layers[name], old, None if bias is None else before.get(name_of(bias))
+                )
                 arrays |= {f"outputs {name}": outputs, f"inputs {name}": inputs}
                 ratios[name] = np.ones((), new.dtype)
             elif np.isfinite(old).all() and not new[old == 0].any():

@@ -121,7 +121,7 @@ class LayerCore(Core):
             weights.T if self.transposed else weights,
             bias,
             self.norm,
-            self.input_quantizer and self.input_quantizer.scale,
+            None if self.input_quantizer is None else self.input_quantizer.scale,
             learns=self.norm is not None and self.norm.training and not self.norm_frozen,
         )
         arguments, keywords = list(arguments), dict(keywords)

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, cast
 
@@ -15,6 +16,7 @@ from bittrue._support.errors import InputError
 from bittrue.torch._checkpoints import adapt, extra_entries
 from bittrue.torch._distillation import Distillation
 from bittrue.torch._quantizers import Quantizer
+from bittrue.torch._registry import HOLDER
 from bittrue.torch._scopes import Router, ScopedForward, is_recomputing, run_module
 from bittrue.torch._simulation import Simulation
 from bittrue.torch._weights import Norm
@@ -25,12 +27,10 @@ class Prepared(nn.Module):
 
     __module__ = "bittrue.torch"
 
-    _router: Router | None = None  # None in a slice of a prepared `nn.Sequential`, whose parts have theirs
+    _router: Router
     _distillation: Distillation | None = None
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._router is None:
-            return super().forward(*arguments, **keywords)
         outputs = run_module(self._router, self, "", super().forward, arguments, keywords)
         if self._distillation is not None and self.training and torch.is_grad_enabled() and not is_recomputing():
             self._distillation.compare(outputs, arguments, keywords)
@@ -118,7 +118,7 @@ class Prepared(nn.Module):
         return super()._apply(fn, recurse)  # type: ignore[no-any-return,no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(self._router, Simulation):
             destination.update({prefix + key: value for key, value in extra_entries(self._router).items()})
 
@@ -140,10 +140,17 @@ def _prepared_class(own: type[nn.Module]) -> type[Prepared]:
         return Prepared.forward(self, *arguments, **keywords)
 
     members = {"forward": forward, "__module__": own.__module__, "__doc__": own.__doc__}
+    if getattr(own, "__getitem__", None) is nn.Sequential.__getitem__:
+        members["__getitem__"] = _item_of_sequence
     return cast(type[Prepared], types.new_class(own.__name__, (Prepared, own), {}, lambda body: body.update(members)))
 
 
-def _blank(own: type[nn.Module]) -> Prepared:
+def _item_of_sequence(module: nn.Module, index: Any) -> Any:
+    """As if it had no quantizers among its children."""
+    return nn.Sequential(OrderedDict(item for item in module._modules.items() if item[0] != HOLDER))[index]  # type: ignore[misc]
+
+
+def _blank(own: Any) -> Prepared:
     return object.__new__(_prepared_class(own))
 
 
@@ -153,7 +160,7 @@ def route(module: nn.Module, router: Router) -> Prepared:
         if path:
             vars(part)["forward"] = ScopedForward(part, path, router)
     vars(module)["_router"] = router
-    module.__class__ = _prepared_class(type(module))
+    module.__class__ = _prepared_class(cast(Any, type(module)))
     return cast(Prepared, module)
 
 

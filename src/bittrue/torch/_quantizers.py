@@ -47,7 +47,7 @@ class Stateful(nn.Module):
     SAVED: ClassVar[tuple[str, ...]] = ()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: torch.tensor(getattr(self, name)) for name in self.SAVED})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:

@@ -96,7 +96,7 @@ class _Mode(TorchFunctionMode):
         arguments = tuple(map(current, arguments))
         if name in _HOLDS_LAYERS:
             with self:
-                return redispatch_function(function, types, arguments, keywords)
+                return redispatch_function(function, types, arguments, keywords)  # type: ignore[no-untyped-call]
         if not frame.router.watches(frame.scope, name):
             return function(*arguments, **keywords)
         return frame.router.call(frame.scope, frame.next_key(name), function, arguments, keywords)
@@ -119,7 +119,8 @@ def run_module(
     router: Router, module: nn.Module, path: str, forward: Function, arguments: Sequence[Any], keywords: Any
 ) -> Any:
     caller = _running.frames[-1] if _running.frames and _running.frames[-1].router is router else None
-    scope = router.scope_of(module, path, caller and caller.scope, caller and caller.next_key(path))
+    parent, key = (None, None) if caller is None else (caller.scope, caller.next_key(path))
+    scope = router.scope_of(module, path, parent, key)
     return current(_within(_Frame(router, scope), router.run, module, forward, arguments, keywords))
 
 
