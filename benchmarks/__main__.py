@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import devices, language, large, machine, on_openvino, speed, steps, tables, training, tuning
+from benchmarks import devices, language, large, machine, on_openvino, speed, steps, tables, training, tuning, verdicts
 from benchmarks.headline import headline_table
 from benchmarks.pages import markdown, write_table
 from benchmarks.subjects import CLASSIFIERS, OTHERS, ROOT, TRANSFORMERS
@@ -28,6 +28,7 @@ SECTIONS = {
     "steps": (steps.gains_by_step, steps.MODELS),
     "fast": (speed.fast_effort, ["resnet18", "resnet50"]),
     "growth": (speed.growth, ["fast", "standard"]),
+    "verdicts": (verdicts.beside_labels, list(verdicts.MODELS)),
     "help": (speed.help_time, ["help"]),
     "ranges": (tables.memory_by_samples, ["resnet18", "mobilenet-v2"]),
 }

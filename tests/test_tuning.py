@@ -11,12 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
-from support import exported, integer_share, normal, outputs, small_cnn, sqnr, twenty_layers
+from support import build, exported, integer_share, normal, outputs, small_cnn, sqnr, twenty_layers, weights
 
 import bittrue
 from bittrue import InputError
+from bittrue._backends.registry import find_backend
 from bittrue._tuning.history import read_history
+from bittrue._tuning.metrics import Metric
+from bittrue._writers.probe import probe
 
 MODEL, DATA, FRESH = twenty_layers(), normal(80, 24), normal(60, 24, seed=1)
 (WANTED,) = outputs(MODEL, FRESH)
@@ -208,3 +212,64 @@ def test_a_cluster_finishes_with_a_worker_killed_midway(tmp_path):
         for process in processes:
             process.kill()
             process.wait()
+
+
+def test_without_labels_the_goal_is_a_good_verdict():
+    text = "(float[N,3,8,8] x) => (float[N,4,8,8] y) { y = Conv(x, w, b) }"
+    model, images = build(text, w=weights(4, 3, 1, 1), b=np.full(4, -40.0)), normal(12, 3, 8, 8)
+    summary = bittrue.tune(model, images, images, effort="fast").summary
+    assert (summary.tuning.metric, summary.tuning.goal, summary.verdict) == ("miou", pytest.approx(0.95), "good")
+    assert summary.tuning.trials[0].score < 0.95
+    assert summary.tuning.trials[0].sqnr_db > 40
+
+
+def test_the_result_is_no_worse_than_that_of_quantize():
+    """The target has nothing wider than 8 bits to search, and only float fallback helps."""
+    options = {
+        "target": "tensorrt",
+        "recipe": {"steps": dict.fromkeys(("equalization", "rounding", "bias_correction"), False)},
+    }
+    plain = bittrue.quantize(MODEL, DATA, eval=FRESH, **options)
+    tuned = tune(**options, effort="standard", max_drop="90dB", max_trials=2)
+    assert exported(tuned) == exported(plain)
+    assert tuned.summary.tuning.trials[1].drop > 4 * tuned.summary.tuning.trials[0].drop
+
+
+def test_work_is_given_up_when_the_time_budget_ends(monkeypatch):
+    clock = time.perf_counter
+    late = []
+
+    def slow(*arguments):
+        late.append(1000)
+        return probe(*arguments)
+
+    monkeypatch.setattr("bittrue._tuning.space.probe", slow)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(late))
+    tuning = tune(time_budget=900).summary.tuning
+    assert (len(late), len(tuning.trials), tuning.met) == (1, 1, False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("metric = lambda run: np.mean(run)", "metric = lambda run: np.median(run)"),
+        ("metric = lambda run: [x + 1 for x in run]", "metric = lambda run: [x + 2 for x in run]"),
+        ("metric = lambda run, k=1: k", "metric = lambda run, k=5: k"),
+        ("f = lambda x: x; metric = lambda run: f(run)", "f = lambda x: -x; metric = lambda run: f(run)"),
+        (
+            "class M:\n def __call__(s, run): return 1\nmetric = M()",
+            "class M:\n def __call__(s, run): return 2\nmetric = M()",
+        ),
+    ],
+)
+def test_the_history_notices_a_changed_metric(before, after):
+    def identity(code):
+        exec(code, scope := {})
+        return Metric.parse(scope["metric"], None, higher_is_better=True).identity
+
+    assert identity(before) == identity(before) != identity(after)
+
+
+def test_a_relu_is_not_taken_for_a_prelu():
+    target = find_backend("tflite-micro").target
+    assert (target.is_byte_only(ir.node("PRelu", [])), target.is_byte_only(ir.node("Relu", []))) == (True, False)

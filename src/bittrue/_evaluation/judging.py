@@ -66,7 +66,7 @@ class Judgement:
         self.preprocessing = samples.preprocessing
         self.scorers = [Scorer(task, frames=bool(samples.links)) for task in tasks]
         self.labelled: LabelScorer | None = label_scorer(tasks, brief.model, self.first[0].batch, self.first[0].wanted)
-        self.worst: dict[Task[Any], list[tuple[float, Run]]] = {task: [] for task in tasks if keep_worst}
+        self.worst: list[tuple[Task[Any], list[tuple[float, Run]]]] = [(task, []) for task in tasks if keep_worst]
         for run in chain(self.first, runs):
             self._add(run)
 
@@ -74,7 +74,7 @@ class Judgement:
         return findings_of(self.scorers, self._count)
 
     def _add(self, run: Run) -> None:
-        for scorer in self.scorers:
+        for at, scorer in enumerate(self.scorers):
             task = scorer.task
             scorer.add(run.batch.name, scored := score_batch(task, *run))
             if scored.tally is None:
@@ -82,7 +82,8 @@ class Judgement:
             shapes = {name: run.wanted[name].shape for name in task.outputs}
             if self.labelled is not None and self.labelled.task is task:
                 self.labelled.add(run.batch, run.wanted, readable(task, shapes, run.actual)[0])
-            if task in self.worst:
+            if self.worst:
                 usable = run._replace(actual=readable(task, shapes, run.actual)[0])
-                kept = [*self.worst[task], (task.sample_harm(scored.tally), usable)]
-                self.worst[task] = sorted(kept, key=lambda item: -item[0])[:WORST_PICTURES]
+                kept = self.worst[at][1]
+                more = [*kept, (task.sample_harm(scored.tally), usable)]
+                kept[:] = sorted(more, key=lambda item: -item[0])[:WORST_PICTURES]

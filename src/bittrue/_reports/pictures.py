@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
@@ -54,9 +54,9 @@ class Gallery:
     pairs: list[Pair]
 
 
-def worst_pictures(worst: Mapping[Task[Any], Sequence[tuple[float, Run]]], *, bgr: bool) -> Iterator[Gallery]:
+def worst_pictures(worst: Sequence[tuple[Task[Any], Sequence[tuple[float, Run]]]], *, bgr: bool) -> Iterator[Gallery]:
     """Of a fixed batch, the first sample is shown."""
-    for task, runs in worst.items():
+    for task, runs in worst:
         if type(task) not in _DRAWINGS or (isinstance(task, Detection) and not (task.head and task.head.is_placed)):
             continue
         (draw, legend), pairs = _DRAWINGS[type(task)], []

@@ -9,6 +9,7 @@ import numpy as np
 from bittrue._evaluation.tasks.boxes import Boxes, corners_of
 from bittrue._evaluation.tasks.evidence import Evidence, Frame, in_unit_range, is_named
 from bittrue._evaluation.tasks.heads import USUAL_THRESHOLD, Head, Scores, apart, bounded_exp
+from bittrue._evaluation.tasks.maps import map_layout
 from bittrue._graph.access import all_nodes
 from bittrue._graph.traits import Kind, kind_of
 from bittrue._support.arrays import Array
@@ -20,6 +21,8 @@ _MOST_QUERIES = 1000  # of a DETR. A dense head has more candidates, and needs N
 _SSD_VARIANCES = (0.1, 0.2)
 _WIDEST_OFFSETS = 12.0  # BlazeFace's are in pixels, and so larger
 _FEWEST_ANCHORS = 16
+# Of the picture: a typical box's side, which is 8 of 640 pixels at YOLO's finest stride; and a typical coordinate.
+_SMALLEST_SHARE, _LEAST_MEDIAN_SHARE = 0.004, 0.03
 
 
 class Columns(NamedTuple):
@@ -86,7 +89,11 @@ def find_box_list(evidence: Evidence, name: str) -> BoxList | None:
     shape = evidence.first(name).shape
     if len(shape) < 2 or any(size > 1 for size in shape[1:-2]) or not evidence.is_number(name):
         return None
-    forms = [Columns(name, shape[-1])] + [Columns(name, shape[-2], True)] * (len(shape) > 2)
+    if evidence.is_distribution(name) or _is_one_row_each(evidence, name) or _is_mask(evidence, name):
+        return None
+    forms = [Columns(name, shape[-1])] + [Columns(name, shape[-2], True)] * (
+        len(shape) > 2 and shape[-1] >= _FEWEST_ANCHORS
+    )
     for whole in sorted(forms, key=lambda form: form.width):
         if whole.width < 4 or any(array.shape[-1 - whole.transposed] != whole.width for array in evidence.arrays(name)):
             continue
@@ -94,6 +101,28 @@ def find_box_list(evidence: Evidence, name: str) -> BoxList | None:
             if (head := _completed(evidence, found)) is not None:
                 return head
     return None
+
+
+def _is_one_row_each(evidence: Evidence, name: str) -> bool:
+    """As a classifier's outputs are, where a list's length has nothing to do with the batch."""
+    pairs = zip(evidence.arrays(name), evidence.batches, strict=True)
+    return all(array.size == len(batch.rows) * array.shape[-1] for array, batch in pairs) and not is_named(
+        name, "box|det"
+    )
+
+
+def _is_mask(evidence: Evidence, name: str) -> bool:
+    layout, shape = map_layout(evidence, name), evidence.first(name).shape
+    return layout is not None and layout.channels == 1 and min(shape[-2:]) >= _FEWEST_ANCHORS and layout.stride % 1 == 0
+
+
+def _look_like_boxes(values: Array, coding: Coding) -> bool:
+    """Boxes have a size and lie about the picture. Columns of probabilities mostly stay near zero."""
+    if not len(values) or "offsets" in coding:
+        return True
+    sizes = values[:, 2:] - values[:, :2] if coding == "corners" else values[:, 2:]
+    extent = max(1, np.percentile(np.abs(values), 95))
+    return bool(np.median(sizes) > _SMALLEST_SHARE * extent and np.median(values) > _LEAST_MEDIAN_SHARE * extent)
 
 
 def _gathered(evidence: Evidence, columns: Columns) -> Array:
@@ -153,11 +182,7 @@ def _with_scores_apart(evidence: Evidence, whole: Columns) -> Iterator[BoxList]:
     others = [one for one in others if not evidence.is_whole(one.output) or is_named(one.output, "score|conf")]
     others.sort(key=lambda one: (not is_named(one.output, "score|conf|cl|logit"), not evidence.is_unit(one.output)))
     # Only BlazeFace's kind has more beside the box, and then it has one class.
-    if (
-        not others
-        or (whole.width > 4 and (others[0].width > 1 or whole.width % 2))
-        or evidence.is_distribution(whole.output)
-    ):
+    if not others or (whole.width > 4 and (others[0].width > 1 or whole.width % 2)):
         return
     if is_named(whole.output, "score|conf|cl|logit") or any(one.width == 4 < whole.width for one in others):
         return
@@ -173,9 +198,16 @@ def _completed(evidence: Evidence, head: BoxList) -> BoxList | None:
     whole, values = head.coordinates.part(0), _gathered(evidence, head.coordinates)
     scores, _ = head.scores.best(_gathered(evidence, head.score_columns))
     confident = values[scores > USUAL_THRESHOLD]
-    coding = _coding(confident if len(confident) >= _FEWEST_ANCHORS else values[values.any(axis=1)], confident)
+    typical = confident if len(confident) >= _FEWEST_ANCHORS else values[np.ptp(values, axis=1) > 0]
+    coding, is_alone = _coding(typical, confident), len(head.outputs) == 1
+    if not _look_like_boxes(typical, coding) or (is_alone and not len(typical)):
+        return None
+    # Where boxes are shares of the picture too, only rare scores or a class number tell them from other shares.
+    is_doubtful = is_alone and head.labels is None and whole.width > 5 and evidence.is_unit(whole.output)
+    if is_doubtful and (np.median(scores) > USUAL_THRESHOLD or np.median(values[:, :2]) < USUAL_THRESHOLD):
+        return None
     candidates, count = evidence.first(whole.output).shape[-2 + whole.transposed], len(evidence.batches[0].rows)
-    if "offsets" in coding and (len(head.outputs) == 1 or candidates < _FEWEST_ANCHORS):
+    if "offsets" in coding and (is_alone or candidates < _FEWEST_ANCHORS):
         return None
     others = [one for one in _companions(evidence, whole) if one.output not in head.outputs]
     labels = [
