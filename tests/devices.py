@@ -3,9 +3,12 @@
 import re
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -29,6 +32,38 @@ def on_litert(content, inputs, reference_kernels=False):
         interpreter.invoke()
         rows.append([interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()])
     return [np.concatenate(parts) for parts in zip(*rows, strict=True)]
+
+
+def real_outputs(content, inputs, shape=None):
+    """As `on_litert`, with real values in and out. `shape` resizes the one input."""
+    interpreter, rows = litert(content), []
+    if shape:
+        interpreter.resize_tensor_input(interpreter.get_input_details()[0]["index"], shape, strict=True)
+        interpreter.allocate_tensors()
+    for sample in zip(*inputs, strict=True):
+        for port, array in zip(interpreter.get_input_details(), sample, strict=True):
+            if scale := port["quantization"][0]:
+                ends = np.iinfo(port["dtype"])
+                array = np.clip(np.rint(array / scale) + port["quantization"][1], ends.min, ends.max)
+            interpreter.set_tensor(port["index"], array.astype(port["dtype"]).reshape(port["shape"]))
+        interpreter.invoke()
+        found = [
+            (interpreter.get_tensor(port["index"]), *port["quantization"]) for port in interpreter.get_output_details()
+        ]
+        rows.append([(codes.astype(float) - zero_point) * (scale or 1) for codes, scale, zero_point in found])
+    return [np.concatenate(parts) for parts in zip(*rows, strict=True)]
+
+
+def tflite_bytes(result):
+    with tempfile.TemporaryDirectory() as folder:
+        result.export(path := Path(folder, "model.tflite"))
+        return path.read_bytes()
+
+
+def tflite_kinds(content):
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    names = {number: name for name, number in vars(schema.BuiltinOperator).items()}
+    return [names[model.operatorCodes[op.opcodeIndex].builtinCode] for op in model.subgraphs[0].operators]
 
 
 def micro(content):

@@ -100,6 +100,7 @@ def starting_point(
 ) -> tuple[ir.Model, Terms]:
     shapes = {name: array.shape for name, array in next(samples.batches()).feeds.items()} if samples else {}
     model, quantizers = backend.prepare(canonicalize(source.model), shapes, recipe)
+    quantizers |= backend.adapt_inputs(model, samples, recipe) if samples else {}
     return model, Terms(recipe, backend.target, quantizers, samples.links if samples else {})
 
 

@@ -5,12 +5,13 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
+from bittrue._api.budgets import run_within_budget
 from bittrue._api.folder import quantize_folder
 from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
 from bittrue._evaluation.tasks.registry import TaskOption
 from bittrue._folders.folder import names_folder, open_folder
-from bittrue._pipeline import conclude, run_steps
+from bittrue._pipeline import conclude
 from bittrue._plan.recipe import RecipeSource, read_recipe, with_training_options
 from bittrue._readers.models import ModelSource
 from bittrue._result import Result
@@ -37,6 +38,9 @@ def quantize(
     input_type: str | None = None,
     output_type: str | None = None,
     cpu: str | None = None,
+    max_flash: int | str | None = None,
+    max_ram: int | str | None = None,
+    budget_for: str | None = None,
     recipe: RecipeSource | None = None,
     steps: Sequence[UserStep] = (),
     time_budget: float | None = None,
@@ -67,6 +71,8 @@ def quantize(
         integer_only: Whether an operator without an integer kernel is refused. By default it is, except on `litert`.
         input_type, output_type: For TFLite and C: `"int8"`, `"uint8"`, `"int16"` or `"float32"`.
         cpu: For C: verify on this emulated core, such as `"cortex-m4"`, and count instructions and code size.
+        max_flash, max_ram: Bytes, as in `"256kB"`. Widths are lowered to fit; see `result.summary.budget.met`.
+        budget_for: Whether those are for the model as `"c"` (the default) or as `"tflite"`.
         recipe: A TOML file, or the same tables as a dict.
         steps: Your own steps, which run last and under the guard. Each is a function that changes a `Draft`.
         time_budget: Seconds after which the remaining steps are given up; for the effort `"max"`, of training.
@@ -103,12 +109,15 @@ def quantize(
     stated = with_training_options(
         read_recipe(recipe).with_options(weights, activations, skip, min_qsnr), time_budget, device
     ).with_device(integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu)
+    stated = stated.with_device(max_flash=max_flash, max_ram=max_ram, budget_for=budget_for)
     job = replace(
         open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task),
         own_steps=steps,
         executor=executor,
     )
     job = job if time_budget is None else replace(job, deadline=job.started + time_budget)
-    outcome, reference = run_steps(job)
+    job, outcome, reference, budget = run_within_budget(job)
     summary, examples = conclude(outcome, reference, job.progress, job.started)
+    if budget is not None:
+        summary = replace(summary, budget=budget, warnings=[*budget.warnings(), *summary.warnings])
     return with_report(Result(outcome.state, job.recipe, summary, examples, job.source.files), job, report)

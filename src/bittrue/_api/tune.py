@@ -97,6 +97,8 @@ def tune(
     board = None if tensorboard is None else Board(Path(tensorboard))
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
     stated = stated.with_device(integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu)
+    if stated.device.max_flash or stated.device.max_ram:
+        raise InputError("tune has no budgets for flash and RAM. Remove them from the recipe, and give --max-size.")
     job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)
     in_decibels = str(max_drop).lower().strip().endswith("db")
     judge = Metric.parse(metric or ("sqnr" if in_decibels else None), job.evaluation, higher_is_better=higher_is_better)

@@ -60,6 +60,14 @@ class Portability:
 
 
 @dataclass(frozen=True)
+class MemoryUse:
+    """On a device, without the code."""
+
+    flash_bytes: int
+    ram_bytes: int
+
+
+@dataclass(frozen=True)
 class Artifact:
     """The written model."""
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from bittrue._backends.backend import Backend
 from bittrue._backends.compiled.checking import check_compiled
 from bittrue._backends.compiled.emulator import check_core
-from bittrue._backends.deployment import Artifact, Compiled, Deployment, Runnable
+from bittrue._backends.deployment import Artifact, Compiled, Deployment, MemoryUse, Runnable
 from bittrue._backends.device import Device
 from bittrue._backends.device_preparation import (
     anchor_integer_ports,
@@ -24,13 +24,16 @@ from bittrue._backends.device_preparation import (
 from bittrue._backends.device_warnings import device_warnings
 from bittrue._backends.layer_formats import layer_formats
 from bittrue._backends.litert.interpreter import open_source
+from bittrue._backends.pixels import fold_normalization
 from bittrue._backends.streaming import as_stream
+from bittrue._backends.tflite_micro.arena_size import arena_size
 from bittrue._data.inputs import ModelInput
 from bittrue._data.samples import Samples
 from bittrue._execution.session import Runner, unknown_nodes
 from bittrue._graph.access import name_of, values_by_name
 from bittrue._graph.device_form import to_device_form
 from bittrue._graph.device_options import DeviceOptions
+from bittrue._graph.layers import Layer
 from bittrue._graph.other_sizes import probe_sizes
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.tflite_extras import FILE_NAMES
@@ -43,7 +46,7 @@ from bittrue._integer.support import check_ports, unsupported_nodes
 from bittrue._integer.unquantized import is_quantized
 from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.plan import State
-from bittrue._plan.recipe import Recipe
+from bittrue._plan.recipe import Recipe, Weights
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
@@ -53,6 +56,7 @@ from bittrue._writers.c.class_names import class_names
 from bittrue._writers.c.files import c_side_files, check_c_name, footprint, write_c
 from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.tflite import tflite_bytes
+from bittrue._writers.tflite.firmware import write_firmware
 from bittrue._writers.tflite.floats import lower_float
 
 _MAX_EXAMPLES = 3
@@ -78,6 +82,8 @@ class ProgramBackend(Backend):
             if recipe.device.integer_only is False or recipe.device.budget_for != "c":
                 raise InputError("--cpu runs the model as C. Write a .c file without --no-integer-only, or drop --cpu.")
             check_core(recipe.device.cpu)
+        if recipe.device.max_ram is not None and self.for_apps:
+            raise InputError(f"{self.target.name} has no arena of a fixed size. Drop --max-ram, or use tflite-micro.")
 
     def device(self, program: Program, state: State) -> Device:
         return Device(program)
@@ -106,7 +112,7 @@ class ProgramBackend(Backend):
             types,
             dict.fromkeys(map(name_of, pixels), (1.0, 0)),
             packs_weights=self.for_apps or wanted.max_flash is not None,
-            splits_signatures=self.for_apps,
+            for_apps=self.for_apps,
             other_sizes=other_sizes,
             class_names=list(wanted.class_names),
         ).attach(prepared)
@@ -122,6 +128,23 @@ class ProgramBackend(Backend):
             other = "drop --integer-only" if self.for_apps else "use the target litert"
             raise refusal(model, f"{name} has no integer kernel for", faults, names, f"{other} to leave it in float")
         check_ports(model, float_fallback=float_fallback)
+
+    def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, Quantizer]:
+        return fold_normalization(model, samples, recipe) if recipe.device.input_type == "uint8" else {}
+
+    def memory_use(self, state: State, form: str) -> MemoryUse:
+        program = self.program(state)
+        is_c = ".tflite" not in self.target.suffixes or (form == "c" and ".c" in self.target.suffixes)
+        if is_c and compiles_to_c(program):
+            return MemoryUse((cost := footprint(program)).flash_bytes, cost.ram_bytes)
+        content = self.tflite(program, state)
+        return MemoryUse(len(content), arena_size(content).bytes)
+
+    def packed_weights(self, layer: Layer, bits: int, form: str) -> Weights:
+        """TFLite Micro unpacks a dense layer's weights only if they have one scale."""
+        if form == "tflite" and bits <= 4 and not (self.for_apps or layer.is_convolution):
+            return Weights(format=f"int{bits}", granularity="tensor")
+        return super().packed_weights(layer, bits, form)
 
     def open_reference(self, source: SourceModel) -> Runner | None:
         """A float TFLite file runs on LiteRT, so that speeds compare, unless its variables must be seen."""
@@ -148,9 +171,9 @@ class ProgramBackend(Backend):
         return device_warnings(program, state)
 
     def check_export(self, path: Path, protected: Sequence[Path]) -> None:
-        if _is_c(path):
+        if _is_c(path) or _is_firmware(path):
             check_c_name(path)
-        else:
+        if not _is_c(path):
             tflite_schema()
         for side in self.side_files(path):
             check_output(side)
@@ -160,11 +183,14 @@ class ProgramBackend(Backend):
             if not compiles_to_c(program := self.program(state)):
                 raise InputError(f"Cannot write {path}: C has no float kernels. Quantize with --integer-only.")
             write_c(program, examples, path, class_names(state.model, program))
+        elif _is_firmware(path):
+            content = self.tflite(program := self.program(state), state)
+            write_firmware(content, program, arena_size(content), path)
         else:
             path.write_bytes(self.tflite(self.program(state), state))
 
     def side_files(self, path: Path) -> Sequence[Path]:
-        return c_side_files(path) if _is_c(path) else ()
+        return c_side_files(path) if _is_c(path) else [path.with_suffix(".h")] if _is_firmware(path) else ()
 
     def runnable(self, state: State) -> Runnable:
         device = self.device(program := self.program(state), state)
@@ -206,3 +232,7 @@ def compiles_to_c(program: Program) -> bool:
 
 def _is_c(path: Path) -> bool:
     return path.suffix.lower() == ".c"
+
+
+def _is_firmware(path: Path) -> bool:
+    return path.suffix.lower() == ".cc"

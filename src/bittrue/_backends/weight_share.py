@@ -7,7 +7,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from bittrue._graph.access import all_values, attribute, constant
+from bittrue._graph.passthrough import is_passthrough, passthrough_model
+from bittrue._graph.tflite_objects import indices, unpack
 from bittrue._graph.traits import Trait, has
+from bittrue._support.extras import tflite_schema
 
 # Kernels of ONNX Runtime that pack several weights into a byte, and take their scales from input 2 on.
 _PACKING = ("MatMulNBits", "GatherBlockQuantized")
@@ -15,7 +18,7 @@ _PACKING = ("MatMulNBits", "GatherBlockQuantized")
 
 def integer_weight_share(model: ir.Model) -> float:
     """By their number. Weights are the constants with several axes, so biases and gains are none."""
-    weights = list(_weights(model))
+    weights = [*_weights(model), *_passed_through(model)]
     counts = Counter[bool]()
     for _, count, is_integer in [weight for weight in weights if weight[0] > 1] or weights:
         counts[is_integer] += count
@@ -37,6 +40,20 @@ def _weights(model: ir.Model) -> Iterator[tuple[int, int, bool]]:
             packers = [use.node for use in value.uses() if use.node.op_type in _PACKING and is_integer]
             per_value = tensor.dtype.bitwidth // attribute(packers[0], "bits", 4) if packers else 1
             yield sum(size > 1 for size in shape), math.prod(shape) * per_value, is_integer
+
+
+def _passed_through(model: ir.Model) -> Iterator[tuple[int, int, bool]]:
+    """The same of the constants that TFLite operators carry with them."""
+    for flat in (unpack(passthrough_model(node)) for node in model.graph if is_passthrough(node)):
+        types = tflite_schema().TensorType
+        for tensor in (tensor for graph in flat.subgraphs for tensor in graph.tensors or ()):
+            shape, is_stored = indices(tensor.shape), flat.buffers[tensor.buffer].data is not None
+            if is_stored and len(shape) > 1 and tensor.type not in (types.INT32, types.INT64):
+                yield (
+                    sum(size > 1 for size in shape),
+                    math.prod(shape),
+                    tensor.type not in (types.FLOAT32, types.FLOAT16),
+                )
 
 
 def _is_parameter(node: ir.Node, index: int) -> bool:

@@ -43,7 +43,7 @@ def eval_option(help_text: str) -> Any:
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite or .pt2 model. Loading a .pt2 can run code.")]
 RunFile = Annotated[Path, Argument(metavar="RUN.bittrue", help="A run file, as written by quantize --save.")]
-QuantizedFile = Annotated[Path, output_option("The quantized model to write: .onnx, .tflite or .c.")]
+QuantizedFile = Annotated[Path, output_option("The quantized model to write: .onnx, .tflite, .c or .cc.")]
 TableFile = Annotated[Path | None, output_option("Also write the tables to a .csv, .json, .md or .xlsx file.")]
 ReportFile = Annotated[
     Path | None, Option(metavar="FILE.html", help="Also write an HTML report of each layer's error.")
@@ -53,7 +53,7 @@ WRITING = {
     "target": option(
         "NAME",
         "The runtime to deploy on; bittrue targets lists them. The default is onnxruntime for .onnx, litert for "
-        ".tflite and tflite-micro for .c.",
+        ".tflite and tflite-micro for .c and .cc.",
     ),
     "save": option("RUN.bittrue", "Also save the run, for the commands show, export and run.", kind=Path),
     "report": ReportFile,

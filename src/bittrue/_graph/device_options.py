@@ -26,7 +26,7 @@ class DeviceOptions:
     types: dict[str, str] = field(default_factory=dict)  # of the inputs and outputs for which one is prescribed
     pixels: dict[str, tuple[float, int]] = field(default_factory=dict)  # scale and zero point of raw uint8 inputs
     packs_weights: bool = False  # whether a TFLite file stores 4-bit weights two to a byte
-    splits_signatures: bool = False  # whether each signature gets a subgraph of its own
+    for_apps: bool = False  # for LiteRT itself, which has a subgraph for each signature, and more kernels
     other_sizes: list[OtherSizes] = field(default_factory=list)  # to try in this order
     class_names: list[str] = field(default_factory=list)  # for the header of the C
 

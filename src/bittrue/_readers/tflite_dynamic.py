@@ -30,12 +30,13 @@ def _windowed(graph: Builder, op: Operator) -> None:
 
 
 def _resize(graph: Builder, op: Operator) -> None:
-    wanted = _int64(graph, op.inputs[1])
+    kept = graph.node("Shape", [graph.value(op.inputs[0], first=True)], op.outputs[0], end=2)
+    wanted = graph.node("Concat", [kept, _int64(graph, op.inputs[1])], op.outputs[0], axis=0)
     node = _made_by(graph, op, "coordinate_transformation_mode")
     node.resize_inputs(4)
     node.replace_input_with(2, None)
     node.replace_input_with(3, wanted)
-    node.attributes.add(ir.AttrInt64s("axes", [2, 3]))
+    node.attributes.pop("axes", None)
 
 
 def _dense(graph: Builder, op: Operator) -> None:

@@ -12,6 +12,7 @@ from bittrue._evaluation.noise import Stage
 from bittrue._evaluation.scoring import Metric
 from bittrue._evaluation.verdict import Grade
 from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
+from bittrue._reports.budget import Budget
 from bittrue._reports.footprint import footprint_rows
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
 from bittrue._support.errors import counted, listing
@@ -144,6 +145,7 @@ class Summary:
     stages: list[Stage] = field(default_factory=list)
     footprint: Footprint | None = None
     tuning: Tuning | None = None
+    budget: Budget | None = None
     verdict: Grade = "unknown"
     verdict_reason: str = "This run was saved before Bittrue gave verdicts. Run bittrue compare on it."
     verified_by: VerifiedBy | None = None
@@ -164,6 +166,7 @@ class Summary:
             *self._quality_rows(),
             *(("Tuning", line) for line in (self.tuning.lines() if self.tuning else ())),
             *self._cost_rows(),
+            *(("Budget", line) for line in (self.budget.lines() if self.budget else ())),
             *self._npu_rows(),
             *self._float_rows(),
             *self._stage_rows(),

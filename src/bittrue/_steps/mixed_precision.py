@@ -6,6 +6,7 @@ import numpy as np
 
 from bittrue._evaluation.noise import NoiseMeter
 from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, decibels, tensor_groups
+from bittrue._graph.device_options import DeviceOptions
 from bittrue._plan.plan import Fallback, Plan, Role, State
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
@@ -15,6 +16,9 @@ from bittrue._steps.step import Step
 _RUINOUS_DB = 5.0
 _INACCURATE_DB = 10.0
 _SAFE_DB = 3.0
+# A float operator keeps a file off integer-only accelerators, so on a device only a ruined model gets one unasked.
+# The benchmark's classifiers are above this before rounding, and stay in integer.
+_DEVICE_DB = 12.0
 _HALF_DB, _TWENTIETH_DB = 3.0, 13.0
 
 
@@ -59,6 +63,8 @@ def _reason(plan: Plan, name: str) -> str:
 
 def _enough_db(context: Context, meter: NoiseMeter) -> float:
     """This step judges by the worst output, and the guard by the mean of the watched tensors."""
+    if context.terms.target.integer_only and context.recipe.steps.care.enabled is None:
+        return _DEVICE_DB
     if context.watched != context.outputs:
         return np.inf
     return float(context.recipe.steps.care.sqnr + _SAFE_DB + 10 * np.log10(len(meter.parts)))
@@ -69,6 +75,6 @@ STEP = Step(
     "Looking for sensitive layers",
     keep_sensitive_tensors_float,
     ("standard", "max"),
-    applies=lambda model, context: not context.terms.target.integer_only,
+    applies=lambda model, context: not context.terms.target.integer_only or DeviceOptions.of(model).float_fallback,
     enough_db=_enough_db,
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.tflite_objects import Copier, builtin_code, code_index, empty_model, indices, unpack
 from bittrue._integer.operation import Tensor
 from bittrue._integer.program import Program
@@ -14,33 +15,48 @@ from bittrue._support.arrays import Array
 from bittrue._support.extras import tflite_schema
 
 _USUAL_VERSIONS = (2, 3)  # of most operators, the first versions that take int8 and int16
+_PACKED_VERSIONS = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}  # the first that take INT4
 
 
 class FlatModel:
-    def __init__(self, *, packs_weights: bool = False) -> None:
+    def __init__(self, options: DeviceOptions) -> None:
         self.schema = tflite_schema()
         self.model = empty_model()
-        self._graph, self._packs_weights = self.model.subgraphs[0], packs_weights
+        self._graph, self._options = self.model.subgraphs[0], options
         self._indices: dict[Tensor, int] = {}
+        self._narrow: dict[int, Array] = {}  # the codes of constants that fit 4 bits
         self._handles: dict[tuple[int, Tensor], int] = {}
         self._initializer: Any = None
 
-    def index(
-        self, tensor: Tensor, axis: int = 0, dtype: np.dtype[np.integer] | None = None, *, packs: bool = False
-    ) -> int:
-        """`packs` says that its reader also takes 4-bit weights two to a byte."""
+    def index(self, tensor: Tensor, axis: int = 0, dtype: np.dtype[np.integer] | None = None) -> int:
         if tensor not in self._indices:
             parameters = self._quantization(tensor, axis) if is_quantized(tensor) else None
-            codes, kind = tensor.codes, None
-            if codes is not None and packs and self.can_pack(tensor):
-                nibbles = np.append(codes.ravel(), [0] * (codes.size % 2)).astype(np.uint8) & 15
-                codes, kind = (nibbles[::2] | nibbles[1::2] << 4).view(np.int8), "INT4"
-            self._indices[tensor] = self._add(tensor.name, tensor.shape, dtype or tensor.dtype, codes, parameters, kind)
+            self._indices[tensor] = self._add(
+                tensor.name, tensor.shape, dtype or tensor.dtype, tensor.codes, parameters
+            )
             self._graph.tensors[-1].isVariable = tensor.variable
+            if self._options.packs_weights and tensor.codes is not None and tensor.qparams.format.bits <= 4:
+                self._narrow[self._indices[tensor]] = tensor.codes
         return self._indices[tensor]
 
-    def can_pack(self, weights: Tensor) -> bool:
-        return self._packs_weights and weights.qparams.format.bits <= 4
+    def _pack_weights(self, kind: str, inputs: Sequence[int]) -> bool:
+        """Store a layer's 4-bit weights two to a byte, if its kernel takes them so."""
+        types, tensors = self.schema.TensorType, self._graph.tensors
+        if kind not in _PACKED_VERSIONS or inputs[1] not in self._narrow:
+            return False
+        codes, (source, weights) = self._narrow[inputs[1]], (tensors[index] for index in inputs[:2])
+        if kind != "FULLY_CONNECTED" or self._options.for_apps:
+            has_kernel = source.type == types.INT8 or (kind == "FULLY_CONNECTED" and source.type == types.FLOAT32)
+        else:  # TFLite Micro's has one scale
+            has_kernel = source.type == types.INT8 and len(weights.quantization.scale) == 1
+        if not has_kernel:
+            return False
+        nibbles = np.append(codes.ravel(), [0] * (codes.size % 2)).astype(np.int8).view(np.uint8) & 15
+        weights.type, self.model.buffers[weights.buffer].data = (
+            types.INT4,
+            (nibbles[::2] | nibbles[1::2] << 4).tobytes(),
+        )
+        return True
 
     def _quantization(self, tensor: Tensor, axis: int) -> Any:
         schema, scale = self.schema, tensor.qparams.scale
@@ -108,6 +124,7 @@ class FlatModel:
         if not any(map(is_quantized, (*results, *(one for one in inputs if isinstance(one, Tensor))))):
             version = version if versions[0] == versions[1] else 1
         sources = [self.index(one) if isinstance(one, Tensor) else one for one in inputs]
+        version = max(version, _PACKED_VERSIONS[kind]) if self._pack_weights(kind, sources) else version
         operator = schema.OperatorT(
             code_index(self.model, builtin_code(kind, version)), sources, [self.index(one) for one in results]
         )
@@ -124,17 +141,11 @@ class FlatModel:
         return self.model
 
     def _add(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        codes: Array | None,
-        quantization: Any,
-        kind: str | None = None,
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], codes: Array | None, quantization: Any
     ) -> int:
         if codes is not None:
             self.model.buffers.append(self.schema.BufferT(codes.astype(dtype).tobytes()))
         buffer = 0 if codes is None else len(self.model.buffers) - 1
-        number = getattr(self.schema.TensorType, kind or ("STRING" if dtype.hasobject else dtype.name.upper()))
+        number = getattr(self.schema.TensorType, "STRING" if dtype.hasobject else dtype.name.upper())
         self._graph.tensors.append(self.schema.TensorT(list(shape), number, buffer, name, quantization, hasRank=True))
         return len(self._graph.tensors) - 1

@@ -10,7 +10,7 @@ from bittrue._writers.tflite.ops import WRITERS
 
 def lowered_operators(suffixes: Iterable[str]) -> frozenset[str]:
     """The operators that a back end with these file suffixes lowers. Each of its writers must have their entries."""
-    tables = [{".tflite": WRITERS.keys(), ".c": KERNELS.keys()}[suffix] for suffix in suffixes]
+    tables = [{".tflite": WRITERS.keys(), ".cc": WRITERS.keys(), ".c": KERNELS.keys()}[suffix] for suffix in suffixes]
     return SPELT_OUT_OPS.union(
         name for name, lowering in LOWERINGS.items() if all(table >= set(lowering.emits) for table in tables)
     )

@@ -70,7 +70,7 @@ class LiteRt(ProgramBackend):
     def device(self, program: Program, state: State) -> Device:
         twin, extras = self.twin(program, state), Extras.from_properties(state.model.metadata_props)
         content = tflite_bytes(program, state.model, twin)
-        if extras.subgraphs and DeviceOptions.of(state.model).splits_signatures:
+        if extras.subgraphs and DeviceOptions.of(state.model).for_apps:
             return Device(program, Signatures(content, extras.signatures), twin)
         names = ([port.name for port in side] for side in (program.inputs, program.outputs))
         return Device(program, Interpreter(content, *names), twin)

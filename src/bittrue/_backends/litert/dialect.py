@@ -4,22 +4,24 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of
 from bittrue._graph.editing import set_constant
 from bittrue._plan.plan import Mode, Placement, Plan
 from bittrue._writers.qdq import Lowering
 
 
 class LiteRtDialect(Lowering):
-    """A dynamic layer gets the floats that its weights stand for. The rounding of its input is left out."""
+    """A dynamic layer gets its integer weights. The rounding of its input is left out."""
 
     def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:
         super()._lower_inputs(node, placement)
-        if placement.mode is Mode.DYNAMIC and (weight := node.inputs[1]) is not None:
-            self.update([name_of(weight)], self._plan)
+        if placement.mode is Mode.DYNAMIC:
+            self._store_weight(node, 1)
 
     def update(self, constants: Iterable[str], plan: Plan) -> None:
-        super().update(constants := list(constants), plan)
-        for name in constants:
-            if name not in self._stored and (spec := plan.specs.get(name)) is not None and spec.codes is not None:
-                set_constant(self.model.graph.initializers[name], spec.fitted.dequantize(spec.codes))
+        names = list(constants)
+        blockwise = [name for name in names if name in self._scales and plan.specs[name].format.block]
+        super().update([name for name in names if name not in blockwise], plan)
+        for name in blockwise:
+            qparams, codes = plan.specs[name].fitted, self._integers(name)
+            set_constant(self._stored[name], codes)
+            set_constant(self._scales[name], qparams.format.spread(qparams.scale, codes.shape))

@@ -20,7 +20,7 @@ class TfliteMicro(ProgramBackend):
     target = _Rules(
         "tflite-micro",
         "TFLite Micro, or C with the same bits: int8, or int16 activations with int8 weights",
-        (".tflite", ".c"),
+        (".tflite", ".c", ".cc"),
     )
     arithmetic = Tflite()
 

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Exit
 
 import bittrue
 from bittrue._cli.options import (
     CUTTING,
     DEVICE,
+    DEVICES,
     FORMATS,
     JUDGING,
     LABELS,
@@ -21,7 +22,7 @@ from bittrue._cli.options import (
     output_option,
     taking,
 )
-from bittrue._cli.printing import Printer, exit_unless_good
+from bittrue._cli.printing import GOAL_MISSED, Printer, exit_unless_good
 from bittrue._cli.writing import quantize_to_file
 
 _MODEL_HELP = "An .onnx, .tflite or .pt2 model, or a Hugging Face folder or Hub name. Loading a .pt2 can run code."
@@ -38,6 +39,10 @@ _OWN = {
         FORMATS,
         float,
     ),
+    "max_flash": option(
+        "BYTES", "Narrow weights until the constants fit, as in 256kB. Exit 3 if they cannot.", DEVICES
+    ),
+    "max_ram": option("BYTES", "Narrow activations until the arena fits. Exit 3 if it cannot.", DEVICES),
     "device": option("NAME", "For --effort max: the PyTorch device to train on, such as cuda.", FORMATS),
 }
 
@@ -47,7 +52,7 @@ def quantize(
     printer: Printer,
     model: Annotated[Path, Argument(metavar="MODEL", help=_MODEL_HELP)],
     output: Annotated[
-        Path, output_option("The quantized model to write: .onnx, .tflite, .c, or a folder for a folder.")
+        Path, output_option("The quantized model to write: .onnx, .tflite, .c, .cc, or a folder for a folder.")
     ],
     data: Annotated[list[str] | None, data_option("Calibration samples: about 100 typical inputs.")] = None,
     evaluation: Annotated[
@@ -63,11 +68,15 @@ def quantize(
     from bittrue._folders.folder import names_folder
 
     options |= {"data": data or None, "eval": evaluation or None}
+    if options.keys() & {"max_flash", "max_ram"}:
+        options["budget_for"] = "c" if output.suffix.lower() == ".c" else "tflite"
     strict = options.pop("strict", False)
     result = (
         quantize_to_folder(printer, model, output, **options)
         if names_folder(model)
         else quantize_to_file(printer, bittrue.quantize, model, output, **options)
     )
+    if (budget := getattr(result.summary, "budget", None)) is not None and not budget.met:
+        raise Exit(GOAL_MISSED)
     if strict:
         exit_unless_good(result.summary.verdict)

@@ -29,7 +29,7 @@ def tflite_bytes(program: Program, model: ir.Model, twin: Program | None = None)
             open_sizes(flat, flat_model(part(twin), options))
         return with_shared_constants(flat)
 
-    if options.splits_signatures and extras.subgraphs:
+    if options.for_apps and extras.subgraphs:
         parts = {key: written(partial(signature_part, *ports[1:])) for key, ports in extras.subgraphs.items()}
         flat = joined_signatures(parts, extras)
     else:
@@ -40,7 +40,7 @@ def tflite_bytes(program: Program, model: ir.Model, twin: Program | None = None)
 
 
 def flat_model(program: Program, options: DeviceOptions) -> Any:
-    flat = FlatModel(packs_weights=options.packs_weights)
+    flat = FlatModel(options)
     for op in program.ops:
         entry = WRITERS[type(op)]
         if isinstance(op, Computation):

@@ -15,9 +15,7 @@ def _builtin(writer: Writer, op: Builtin) -> None:
         name: getattr(getattr(flat.schema, _ENUMERATIONS[name]), value) if name in _ENUMERATIONS else value
         for name, value in op.fields.items()
     }
-    # Of the kernels for weights, only the dense layer's reads them packed as fast as unpacked.
-    packs = op.kind == "FULLY_CONNECTED"
-    inputs = [flat.index(tensor, tensor.qparams.format.axis or 0, packs=packs) for tensor in op.inputs]
+    inputs = [flat.index(tensor, tensor.qparams.format.axis or 0) for tensor in op.inputs]
     flat.add(op.kind, inputs, op.outputs, op.options, (op.version, op.version), **fields)
 
 

@@ -1,0 +1,46 @@
+"""Quantize within a device's flash and RAM."""
+
+from dataclasses import replace
+
+from bittrue._execution.session import Runner
+from bittrue._graph.watching import before_softmax, smooth_outputs
+from bittrue._pipeline import Job, run_steps
+from bittrue._plan.recipe import Rule
+from bittrue._reports.budget import Budget
+from bittrue._reports.outcome import Outcome
+from bittrue._steps.context import Context
+from bittrue._steps.narrowing import narrowing_rules, with_rules
+
+_ATTEMPTS = 3  # a step can add a few constants, which the first choice knew nothing of
+
+
+def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | None]:
+    """Widths are chosen at the effort fast. The job comes back with them as rules of its recipe."""
+    wanted = job.recipe.device
+    if wanted.max_flash is None and wanted.max_ram is None:
+        return job, *run_steps(job), None
+    draft, _ = run_steps(replace(job, effort="fast", own_steps=()))
+    calibration = draft.splits.calibration if draft.splits else None
+    outputs = smooth_outputs(draft.state.model, calibration.links if calibration else ())
+    watched = tuple(before_softmax(draft.state.model, outputs))
+    context = Context(draft.terms, calibration, job.progress, job.seed, watched=watched, outputs=watched)
+    spare, tried = 0, list[list[Rule]]()
+    for _attempt in range(_ATTEMPTS):
+        with job.progress.stage("Fitting the budget"):
+            rules = narrowing_rules(draft.state, context, spare)
+        if rules in tried:
+            break
+        tried.append(rules)
+        narrowed = replace(job, recipe=with_rules(job.recipe, rules))
+        outcome, reference = run_steps(narrowed)
+        use = job.backend.memory_use(outcome.state, wanted.budget_for)
+        if wanted.max_flash is None or use.flash_bytes <= wanted.max_flash:
+            break
+        spare += use.flash_bytes - wanted.max_flash
+    met = use.flash_bytes <= (wanted.max_flash or use.flash_bytes) and use.ram_bytes <= (
+        wanted.max_ram or use.ram_bytes
+    )
+    weights = {rule.name[0]: rule.weights.format for rule in rules if rule.weights.model_fields_set}
+    activations = [rule.name[0] for rule in rules if rule.activations.model_fields_set]
+    budget = Budget(wanted.max_flash, wanted.max_ram, use.flash_bytes, use.ram_bytes, met, weights, activations)
+    return narrowed, outcome, reference, budget

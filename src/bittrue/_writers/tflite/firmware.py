@@ -1,0 +1,96 @@
+"""A TFLite file as C++ for TFLite Micro: an aligned array, and a header with its operator resolver and arena size."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from bittrue._graph.tflite_objects import unpack
+from bittrue._integer.program import Port, Program
+from bittrue._integer.unquantized import is_quantized
+from bittrue._support.arrays import shape_text
+from bittrue._support.errors import InputError
+from bittrue._support.extras import tflite_schema
+from bittrue._writers.c.syntax import comment
+
+_BANNER = "/* Written by Bittrue. Change the model or the recipe rather than this file. */"
+_BYTES_PER_LINE = 24
+# The methods of MicroMutableOpResolver that are not the operator's words in title case.
+_METHODS = {
+    "BATCH_MATMUL": "BatchMatMul",
+    "CUMSUM": "CumSum",
+    "PADV2": "PadV2",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
+    "TFLite_Detection_PostProcess": "DetectionPostprocess",
+}
+
+
+class ArenaSize(NamedTuple):
+    bytes: int
+    measured: bool  # on TFLite Micro itself; else it is an estimate
+
+
+def write_firmware(content: bytes, program: Program, arena: ArenaSize, path: Path) -> None:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", path.stem)
+    name = name if name[0].isalpha() else f"model_{name}"
+    lines = (content[at : at + _BYTES_PER_LINE] for at in range(0, len(content), _BYTES_PER_LINE))
+    numbers = "".join(f"    0x{line.hex(',').replace(',', ',0x')},\n" for line in lines)
+    source = [
+        f'#include "{path.stem}.h"',
+        f"alignas(16) const unsigned char {name}_tflite[{name.upper()}_TFLITE_BYTES] = {{\n{numbers}}};",
+    ]
+    for file, parts in ((path, source), (path.with_suffix(".h"), _header(name, content, program, arena))):
+        file.write_bytes("\n\n".join([_BANNER, *parts]).encode() + b"\n")
+
+
+def _header(name: str, content: bytes, program: Program, arena: ArenaSize) -> list[str]:
+    prefix, methods = name.upper(), _resolver_methods(content)
+    how = "Measured on TFLite Micro's host build" if arena.measured else "Estimated"
+    checks = "".join(f"    if (resolver.Add{method}() != kTfLiteOk) return kTfLiteError;\n" for method in methods)
+    sides = {"INPUT": program.inputs, "OUTPUT": program.outputs}
+    return [
+        f"#ifndef {prefix}_H\n#define {prefix}_H",
+        '#include "tensorflow/lite/micro/micro_mutable_op_resolver.h"',
+        f"#define {prefix}_TFLITE_BYTES {len(content)}\n"
+        f"extern const unsigned char {name}_tflite[{prefix}_TFLITE_BYTES];",
+        f"/* {how}, with room for CMSIS-NN's scratch buffers. arena_used_bytes() gives the\n"
+        "   exact need on your device. */\n"
+        f"#define {prefix}_ARENA_BYTES {arena.bytes}\n#define {prefix}_ARENA_ALIGNMENT 16",
+        "/* If this is not zero, pass MicroResourceVariables::Create(allocator, COUNT) to the interpreter. */\n"
+        f"#define {prefix}_VARIABLE_COUNT {_variable_count(content)}",
+        "/* real value = (integer - ZERO_POINT) * SCALE. Images have their channels last. */",
+        *(
+            _port_macros(f"{prefix}_{side}{at if len(ports) > 1 else ''}", port)
+            for side, ports in sides.items()
+            for at, port in enumerate(ports)
+        ),
+        f"typedef tflite::MicroMutableOpResolver<{len(methods)}> {name}_resolver;",
+        f"inline TfLiteStatus {name}_add_operators({name}_resolver &resolver) {{\n{checks}    return kTfLiteOk;\n}}",
+        "#endif",
+    ]
+
+
+def _port_macros(start: str, port: Port) -> str:
+    tensor = port.tensor
+    macros = [f"SIZE {tensor.size}"]
+    macros += [f"SCALE {tensor.scale:.9e}f", f"ZERO_POINT {tensor.zero_point}"] if is_quantized(tensor) else []
+    title = comment(f"{port.name}: {shape_text(tensor.shape)}, {tensor.dtype.name}")
+    return "\n".join([title, *(f"#define {start}_{macro}" for macro in macros)])
+
+
+def _resolver_methods(content: bytes) -> list[str]:
+    names = {number: name for name, number in vars(tflite_schema().BuiltinOperator).items() if name.isupper()}
+    methods = set()
+    for code in unpack(content).operatorCodes:
+        custom = (code.customCode or b"").decode(errors="replace")
+        if custom and custom not in _METHODS:
+            raise InputError(
+                f"TFLite Micro's resolver has no method for {custom}. Write a .tflite file, and add yours."
+            )
+        kind = custom or names[max(code.builtinCode, code.deprecatedBuiltinCode)]
+        methods.add(_METHODS.get(kind) or kind.title().replace("_", ""))
+    return sorted(methods)
+
+
+def _variable_count(content: bytes) -> int:
+    options = (operator.builtinOptions for graph in unpack(content).subgraphs for operator in graph.operators)
+    return len({one.sharedName for one in options if hasattr(one, "sharedName")})

@@ -1,0 +1,180 @@
+"""What stays float in a TFLite file, against ONNX Runtime's results for the same model."""
+
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from devices import litert, on_litert, real_outputs, tflite_bytes, tflite_kinds
+from support import build, normal, outputs, small_cnn, sqnr, weights
+
+import bittrue
+
+# Each reads x, which is 1x4x6x8, and gives y. No convolution comes first, so the file keeps ONNX's order of axes.
+PLAIN = {
+    "functions": "a = Erf(x) b = Softplus(a) c = Mish(b) y = Softsign(c)",
+    "angles": "a = Atan(x) b = Sinh(a) c = Cosh(b) d = Atan(c) y = Tan(d)",
+    "rectifiers": "a = Selu(x) b = Celu<alpha=2.0>(a) c = Elu<alpha=0.5>(b) y = LeakyRelu<alpha=0.3>(c)",
+    "slopes": "y = PRelu(x, row)",
+    "gates": "a = Gelu(x) b = HardSwish(a) c = ThresholdedRelu<alpha=0.1>(b) d = HardSigmoid(c) y = Reciprocal(d)",
+    "arithmetic": "a = Pow(x, two) b = Sqrt(a) c = Mod<fmod=1>(x, row) d = Mean(b, c, x) e = Max(d, row) y = Div(e, a)",
+    "logic": "a = Less(x, row) b = Greater(x, zero) c = Xor(a, b) d = Not(c) e = Round(x) y = Where(d, e, row)",
+    "sums": "a = ReduceL2(x, last) b = ReduceLogSumExp(x, second) c = ReduceProd(x, last) d = Add(a, b) y = Add(c, d)",
+    "running sum": "y = CumSum<reverse=1>(x, one)",
+    "softmax": "a = Softmax<axis=1>(x) y = LogSoftmax<axis=2>(a)",
+    "arg min": "a = ArgMin<axis=2, keepdims=0>(x) y = Cast<to=1>(a)",
+    "top k": "v, i = TopK<axis=2, largest=0>(x, three) g = GatherElements<axis=2>(x, i) y = Mul(v, g)",
+    "one hot": "a = ArgMax<axis=1, keepdims=0>(x) y = OneHot<axis=1>(a, four, pair)",
+    "layer norm": "a = LayerNormalization(x, row, row) y = LpNormalization<axis=2, p=1>(a)",
+    "group norm": "a = GroupNormalization<num_groups=2>(x, gains, gains) y = LRN<size=3, alpha=0.5>(a)",
+    "pads": 'a = Pad<mode="edge">(x, sides) b = Pad<mode="reflect">(a, sides) c = Pad(b, crop, two) y = Trilu(c)',
+    "gathers": "a = Gather<axis=3>(x, picks) b = Tile(a, repeats) y = GatherND(b, places)",
+    "scatter": "a = GatherND(x, places) b = Neg(a) y = ScatterND(x, places, b)",
+    "products": 'a = Einsum<equation="bhqd,bhkd->bkhq">(x, x) t = Transpose<perm=[0,2,1,3]>(a) y = MatMul(t, x)',
+    "cubic": 'a = Reshape(x, signal) y = Resize<mode="cubic">(a, , scales)',
+    "short-time": "a = Reshape(x, sound) y = STFT<onesided=1>(a, four, window)",
+    "fourier": "a = Reshape(x, sound) y = DFT(a)",
+}
+# Images and volumes, which the file takes and gives with channels last.
+WINDOWED = {
+    "dilated": "y = Conv<pads=[2,0,1,3], dilations=[2,1], strides=[1,2], group=2>(x, grouped, gains)",
+    "transposed": "y = ConvTranspose<strides=[2,3], pads=[1,0,0,1]>(x, square, gains)",
+    "average": "a = AveragePool<kernel_shape=[3,2], pads=[2,0,0,1]>(x) y = MaxPool<kernel_shape=[2,2]>(a)",
+    "volume": """a = Reshape(x, volume) b = Conv<pads=[1,1,1,1,1,1]>(a, cube)
+        c = Conv<group=2, pads=[1,0,1,1,0,0]>(b, thin) d = MaxPool<kernel_shape=[2,1,2], strides=[1,1,2]>(c)
+        e = AveragePool<kernel_shape=[1,2,2], pads=[0,1,0,0,0,1]>(d) y = Flatten(e)""",
+}
+CONSTANTS = {
+    "zero": 0.0,
+    "two": 2.0,
+    "one": 1,
+    "four": 4,
+    "three": [3],
+    "last": [-1],
+    "second": [1],
+    "pair": [-1.0, 3.0],
+    "row": np.linspace(0.5, 2, 8),
+    "gains": np.linspace(1, 2, 4),
+    "window": np.hanning(16),
+    "sides": [0, 0, 1, 2, 0, 1, 2, 0],
+    "crop": [0, 0, -1, 1, 0, 0, 1, -2],
+    "picks": [-1, 0, 3],
+    "repeats": [1, 2, 1, 2],
+    "places": [[[0, 1], [0, -1]]],
+    "signal": [24, 8],
+    "scales": [1.0, 1.5],
+    "sound": [1, 192, 1],
+    "volume": [1, 2, 4, 4, 6],
+    "grouped": weights(4, 2, 3, 3),
+    "square": weights(4, 4, 3, 3),
+    "cube": weights(2, 2, 3, 3, 3),
+    "thin": weights(4, 1, 3, 2, 2),
+}
+DATA = normal(3, 4, 6, 8)
+
+
+@pytest.mark.parametrize("name", PLAIN | WINDOWED)
+def test_float_operators_compute_what_onnx_runtime_does(name):
+    body = (PLAIN | WINDOWED)[name]
+    used = {key: value for key, value in CONSTANTS.items() if key in body.replace(",", " ").replace(")", " ").split()}
+    model = build(f"(float[1,4,6,8] x) => (y) {{ {body} }}", opset=21, ir_version=10, **used)
+    content = tflite_bytes(bittrue.quantize(model, target="litert", weights="float", activations="float"))
+    turned = litert(content).get_input_details()[0]["shape"].tolist() != [1, 4, 6, 8]
+    (actual,), (wanted,) = on_litert(content, [DATA.transpose(0, 2, 3, 1) if turned else DATA]), outputs(model, DATA)
+    assert sqnr(wanted, actual if actual.shape == wanted.shape else np.moveaxis(actual, -1, 1)) > 80
+
+
+def unusual_cnn():
+    return build(
+        """(float[N,3,8,8] x) => (float[N,4] y) {
+            [wave] s = Sinh(x) a = Conv(s, w0) r = Relu(a) b = Conv(r, w1) [last] c = Conv(b, w2)
+            f = Flatten(c) [tail] y = Atan(f)
+        }""",
+        w0=weights(8, 3, 3, 3),
+        w1=weights(8, 8, 3, 3),
+        w2=weights(4, 8, 4, 4),
+    )
+
+
+def test_an_operator_without_an_integer_kernel_stays_float_and_is_named():
+    data = normal(24, 3, 8, 8)
+    result = bittrue.quantize(model := unusual_cnn(), data, target="litert", effort="fast")
+    content, summary = tflite_bytes(result), result.summary
+    assert sqnr(outputs(model, data)[0], real_outputs(content, [data.transpose(0, 2, 3, 1)])[0]) > 28
+    assert summary.left_in_float["no integer kernel for Sinh"] == ["wave"]
+    assert (summary.kernels.integer_layers, summary.kernels.conversions) == (3, 2)
+    assert any("0% of its multiply-accumulates" in warning for warning in summary.warnings)
+
+
+@pytest.mark.parametrize("options", [{"target": "litert", "integer_only": True}, {"target": "tflite-micro"}])
+def test_a_refusal_lists_every_operator_and_a_cut_that_works(options):
+    with pytest.raises(bittrue.InputError, match=r"Sinh .at wave., Atan .at tail.. .* --start-at s --stop-at f, or"):
+        bittrue.quantize(unusual_cnn(), normal(8, 3, 8, 8), **options)
+    cut = bittrue.quantize(unusual_cnn(), normal(16, 3, 8, 8), effort="fast", start_at="s", stop_at=["f"], **options)
+    assert (list(cut.summary.outputs), cut.summary.kernels.float) == (["f"], {})
+    assert cut.summary.outputs["f"].sqnr_db > 28
+
+
+def test_what_tflite_lacks_altogether_is_refused_with_its_cut():
+    model = build("(float[1,9] x) => (y) { a = MatMul(x, w) y = NonZero(a) }", w=weights(9, 9))
+    with pytest.raises(bittrue.InputError, match=r"no kernel for NonZero .* --stop-at a, or"):
+        bittrue.quantize(model, normal(8, 9), target="litert")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stop_at": "aa"}, "no tensor 'aa' to cut at. Did you mean 'a'"),
+        ({"start_at": "t", "stop_at": "a"}, "No output of the cut model depends on 't'"),
+        ({"input_type": "uint8"}, "--input-type is for TFLite and C"),
+        ({"target": "pow2", "integer_only": False}, "no float kernels"),
+        ({"target": "litert", "output_type": "int4"}, "device.output_type is 'int4'"),
+        ({"target": "tflite-micro", "max_flash": "a lot"}, "'a lot' is not a size"),
+    ],
+)
+def test_wrong_options_are_named(options, message):
+    with pytest.raises(bittrue.InputError, match=message):
+        bittrue.quantize(small_cnn(), normal(8, 3, 8, 8), **options)
+
+
+def test_a_skipped_layer_stays_float_through_a_run_file(tmp_path):
+    data = normal(16, 3, 8, 8)
+    result = bittrue.quantize(small_cnn(), data, target="litert", effort="fast", skip="head")
+    result.save(tmp_path / "run.bittrue")
+    assert tflite_bytes(bittrue.load(tmp_path / "run.bittrue")) == (content := tflite_bytes(result))
+    assert tflite_kinds(content)[-2:] in (["DEQUANTIZE", "FULLY_CONNECTED"], ["RESHAPE", "FULLY_CONNECTED"])
+    assert sqnr(outputs(small_cnn(), data)[0], real_outputs(content, [data.transpose(0, 2, 3, 1)])[0]) > 30
+
+
+@pytest.mark.parametrize(("target", "kind"), [("litert", np.float32), ("tflite-micro", np.int16)])
+def test_scores_survive_beside_pixel_boxes(target, kind):
+    model = build(
+        "(float[1,12] x) => (y) { b = MatMul(x, w) l = MatMul(x, v) s = Sigmoid(l) y = Concat<axis=1>(b, s) }",
+        w=100 * weights(12, 4),
+        v=weights(12, 4, seed=1),
+    )
+    content = tflite_bytes(bittrue.quantize(model, data := normal(40, 12), target=target, effort="fast"))
+    assert litert(content).get_output_details()[0]["dtype"] == kind
+    assert sqnr(outputs(model, data)[0][:, 4:], real_outputs(content, [data])[0][:, 4:]) > 30
+
+
+@pytest.mark.parametrize(("form", "least_db", "most_bytes"), [("int8", 33, 30_000), ("int4", 15, 22_000)])
+def test_dynamic_ranges_need_no_samples_and_four_bits_come_in_blocks(form, least_db, most_bytes):
+    model = build(
+        """(int64[1,6] ids) => (float[1,6,64] y) {
+            e = Gather(table, ids) n = LayerNormalization(e, gain) a = MatMul(n, up) g = Gelu(a) y = MatMul(g, down)
+        }""",
+        opset=21,
+        ir_version=10,
+        table=weights(50, 64),
+        gain=np.ones(64),
+        up=weights(64, 128),
+        down=weights(128, 64),
+    )
+    ids = np.random.default_rng(0).integers(0, 50, (8, 6))
+    result = bittrue.quantize(model, target="litert", activations="dynamic", weights=form, eval=ids)
+    content = tflite_bytes(result)
+    assert sqnr(outputs(model, ids)[0], on_litert(content, [ids])[0]) > least_db
+    assert (len(content) < most_bytes, result.summary.kernels.integer_layers) == (True, 2)
+    assert result.summary.size.integer_weight_share > 0.99
+    tensors = schema.ModelT.InitFromPackedBuf(content, 0).subgraphs[0].tensors
+    blocks = [one.quantization.details.blockSize for one in tensors if one.type == schema.TensorType.INT4]
+    assert blocks == ([32, 32] if form == "int4" else [])
