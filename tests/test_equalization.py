@@ -26,6 +26,11 @@ CONSTANTS = {
     "first_up": weights(4, 4, 2, 2) * UNEVEN[::2, None, None],
     "square": weights(8, 8, 1, 1),
     "slope": np.linspace(0.1, 0.4, 8).reshape(8, 1, 1),
+    "wide": weights(4, 16, 1, 1),
+    "one": [1],
+    "third": [3],
+    "seven": [7],
+    "three": 3.0,
     "zero": 0.0,
     "six": 6.0,
 }
@@ -47,6 +52,14 @@ OTHERS = {
     "a reader that does not commute": START + "c = Conv(a, point) t = Tanh(a) y = Add(c, t)",
     "gated": START + "p = GlobalAveragePool(a) c = Conv(p, point) g = Sigmoid(c) m = Mul(a, g) y = Conv(m, point)",
     "swish": START + "g = Sigmoid(a) m = Mul(a, g) y = Conv(m, point)",
+    "hard swish": START + "m = HardSwish(a) y = Conv(m, point)",
+    "spelt-out hard swish": START + "s = Add(a, three) g = Clip(s, zero, six) m = Mul(g, a) y = Conv(m, point)",
+    "joined with itself": START + "r = Relu(a) j = Concat<axis=1>(r, a) y = Conv(j, wide)",
+    "joined with an input": START + "t = Tanh(a) j = Concat<axis=1>(t, a) y = Conv(j, wide)",
+    "halves added": START + "p, q = Split<axis=1>(a) s = Add(p, q) j = Concat<axis=-3>(s, q) y = Conv(j, point)",
+    "sliced": START + "p = Slice(a, one, seven, one) q = Slice(a, one, third, one) j = Concat<axis=1>(q, p) "
+    "y = Conv(j, point)",
+    "joined along another axis": START + "c = Conv(a, point) j = Concat<axis=2>(c, a) y = Conv(j, point)",
     "an output in between": "y = Conv(x, w, b) r = Relu(y) z = Conv(r, point)",
 }
 
@@ -59,11 +72,12 @@ def model_of(body):
 
 
 @pytest.mark.parametrize("body", (PAIRS | OTHERS).values(), ids=PAIRS | OTHERS)
-def test_any_factors_leave_the_float_outputs_alone(body, rng):
+@pytest.mark.parametrize("crosses", [False, True])
+def test_any_factors_leave_the_float_outputs_alone(body, crosses, rng):
     model, data = model_of(body), normal(6, 4, 6, 6) * 3
     graph = canonicalize(read_model(model).model)
-    editor, groups = Editor(graph), find_equalization_groups(graph)
-    assert any(group.sources and group.sinks for group in groups) or body == OTHERS["swish"]
+    editor, groups = Editor(graph), find_equalization_groups(graph, crosses=lambda _: crosses)
+    assert any(group.sources and group.sinks for group in groups) or not crosses
     for group in groups:
         rescale(editor, group, np.exp(rng.normal(size=group.channels)))
     assert min(map(sqnr, outputs(model, data, False), outputs(ir.to_proto(graph), data, False))) > 100

@@ -17,13 +17,20 @@ MAY_NAME_OPERATORS = {
     "readers": ["_readers", "_inspection/third_party.py", "_inspection/integer_products.py"],
     "writers": ["_writers"],
     "back ends, with their kernels and dialects": ["_backends"],
-    "family files": ["_integer/ops", "_graph/clamps.py", "_differentiable/ops.py", "_differentiable/spatial.py"],
+    "family files": [
+        "_integer/ops",
+        "_graph/activations.py",
+        "_graph/clamps.py",
+        "_differentiable/ops.py",
+        "_differentiable/spatial.py",
+    ],
     "pattern rewrites": [
         f"_graph/{name}.py"
         for name in (
             "constants",
             "device_form",
             "fused_operators",
+            "gate_form",
             "normalizations",
             "opsets",
             "random_ops",

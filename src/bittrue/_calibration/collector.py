@@ -1,8 +1,8 @@
 """The statistics collector: one streaming pass of the float model, which yields all that is asked of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from bittrue._data.samples import Batch, Samples
 from bittrue._execution.running import run_batch
 from bittrue._execution.taps import Tapped, Taps
 from bittrue._graph.access import all_nodes, name_of
+from bittrue._graph.activations import Interval
 from bittrue._graph.clamps import is_rectifier
 from bittrue._graph.equalization_groups import channel_axes
 from bittrue._graph.layers import all_layers
@@ -40,6 +41,7 @@ class Request:
     moments: bool = False  # each channel's mean and mean square, for the tensors whose channel axis is known
     ranges: bool = True
     rescalable: bool = False  # keep the histograms' values, so that they can be binned again after equalization
+    limits: Mapping[str, Interval] = field(default_factory=dict)  # by channel; a tensor's moments are taken within them
     exact: bool = False  # for display: true minima after a rectifier, moments of all tensors, no padding samples
 
 
@@ -120,6 +122,9 @@ class _Observer:
         if name in self._observed and request.exact:
             array = np.nan_to_num(array, posinf=0, neginf=0) if not found.sketches[name][-1].finite else array
             found.moments[name].append(channel_sums(array.reshape(1, -1) if axis is None else array, axis or 0))
+        elif name in request.limits and axis is not None:
+            low, high = (end.astype(array.dtype).reshape(-1, *[1] * (-1 - axis)) for end in request.limits[name])
+            found.moments[name].append(channel_sums(np.minimum(np.maximum(array, low), high), axis))
         elif name in self._observed and request.moments and axis is not None:
             found.moments[name].append(sums := channel_sums(array, axis))
         for layer, patches in self._readers[name]:

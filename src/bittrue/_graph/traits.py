@@ -35,6 +35,8 @@ class Trait(Flag):
     RESHAPES = auto()  # keeps every value, in the same order
     TAKES_SHAPE = auto()  # its second input is its output's shape
     FLATTENS = auto()  # gives a matrix, whose columns start at the attribute `axis`
+    SPLITS = auto()  # its outputs are consecutive parts of its input, along the attribute `axis`
+    SLICES = auto()  # inputs 1 to 4 are starts, ends, axes and steps
     RESIZES = auto()  # can change the length of any axis, and interpolates by the attribute `mode`
     POOLS = auto()
     COPIES = auto()  # computes no new values, but is not a MOVE that algorithms may look through
@@ -90,7 +92,9 @@ _TRAITS = {
     "Reshape": Traits(Kind.MOVE, Trait.RESHAPES | Trait.TAKES_SHAPE),
     "Flatten": Traits(Kind.MOVE, Trait.RESHAPES | Trait.FLATTENS),
     **_all("Squeeze Unsqueeze", Traits(Kind.MOVE, Trait.RESHAPES)),
-    **_all("Transpose Identity Expand Tile Slice Split DepthToSpace SpaceToDepth", Traits(Kind.MOVE)),
+    **_all("Transpose Identity Expand Tile DepthToSpace SpaceToDepth", Traits(Kind.MOVE)),
+    "Split": Traits(Kind.MOVE, Trait.SPLITS),
+    "Slice": Traits(Kind.MOVE, Trait.SLICES),
     "Gather": Traits(Kind.MOVE, Trait.LOOKS_UP),
     "Resize": Traits(Kind.MOVE, Trait.RESIZES, channelwise=_SECOND_AXIS),
     "Pad": Traits(Kind.OTHER, Trait.COPIES | Trait.FILLS),

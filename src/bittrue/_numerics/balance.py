@@ -31,6 +31,7 @@ class NoiseSource:
     peaks: Array  # [group, row, channel]
     weights: Array  # [group, row]
     loads: Array  # [group, channel]
+    places: Array  # of its channels among all that have a factor
 
     @cached_property
     def _row_peaks(self) -> Array:
@@ -42,14 +43,14 @@ class NoiseSource:
 
     def noise_and_slopes(self, factors: Array) -> tuple[float, Array, Array]:
         """The noise, and the parts of its slope in log s that rise and that fall with each factor."""
-        scaled = factors.reshape(self.loads.shape) ** self.exponent
+        scaled = factors[self.places].reshape(self.loads.shape) ** self.exponent
         sums = np.maximum(self._powers @ scaled[..., None] ** _POWER, 1e-300)[..., 0]
         steps = self.weights * self._row_peaks**2 * sums ** (2 / _POWER)
         burdens = self.loads / scaled**2
         step, burden = steps.sum(axis=1, keepdims=True), burdens.sum(axis=1, keepdims=True)
         widening = ((steps / sums)[:, None] @ self._powers)[:, 0] * scaled**_POWER * burden
-        slopes = (widening.ravel(), (step * burdens).ravel())[:: self.exponent]
-        return float((step * burden).sum()), slopes[0], slopes[1]
+        slopes = [np.bincount(self.places, part.ravel(), len(factors)) for part in (widening, step * burdens)]
+        return float((step * burden).sum()), slopes[self.exponent < 0], slopes[self.exponent > 0]
 
 
 def total_noise(sources: Sequence[NoiseSource], factors: Array) -> float:

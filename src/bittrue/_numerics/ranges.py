@@ -16,6 +16,7 @@ RangeName = Literal["minmax", "percentile", "kl", "mse"]
 _SHARES = np.geomspace(1, 1 / 128, 96)
 _HEADROOM = np.geomspace(2, 1, 14, endpoint=False)
 _TAIL_VALUES = 16
+_MOST_FACTORS, _MOST_STEPS = 8192, 255  # which bound the search for an exact step
 WIDTHS = (8, 16, 32)
 
 
@@ -39,6 +40,18 @@ def choose_qparams(
     if method.name == "kl":
         return _least_divergence(seen.histogram, form, low, high)
     return _least_squared_error(seen.histogram, form, low, high, limits)
+
+
+def constant_qparams(values: Array, form: Format) -> QParams:
+    """Factors that are whole numbers of some step, as those in an equalized gate are, get that step."""
+    covering = fit_qparams(form, values.min(), values.max())
+    if values.min() <= 0 or form.power_of_two or not 1 < values.size <= _MOST_FACTORS:
+        return covering
+    # The smallest factor is a whole number of steps too, which leaves few steps to try.
+    counts = np.arange(int(1.0001 * values.min() / covering.scale), 0, -1)[-_MOST_STEPS:]
+    steps = values.ravel().astype(np.float64) / values.min() * counts[:, None]
+    exact = counts[(np.abs(steps - np.rint(steps)) < 1e-6 * steps).all(axis=1)]
+    return fit_qparams(form, 0, values.max(), values.min() / exact[0]) if len(exact) else covering
 
 
 def expected_qsnr(histogram: Histogram, qparams: QParams) -> float:

@@ -103,6 +103,12 @@ class Histogram:
         exponent = max(self.exponent, other.exponent)
         return type(self)(exponent, self._at(exponent) + other._at(exponent), self.zeros + other.zeros)
 
+    def clipped(self, low: float, high: float) -> Self:
+        """With the values beyond these ends counted at them."""
+        first, last = np.clip(np.floor(np.array([low, high]) / self.width) + _HALF_BINS, 0, len(self.counts) - 1)
+        bins = np.arange(len(self.counts)).clip(int(first), int(last))
+        return replace(self, counts=np.bincount(bins, self.counts, len(bins)).astype(np.int64))
+
     def _at(self, exponent: int) -> Array:
         if exponent == self.exponent:
             return self.counts
@@ -141,6 +147,13 @@ class TensorStatistics:
     @property
     def extremes(self) -> tuple[float, float]:
         return float(self.low.min()), float(self.high.max())
+
+    def clipped(self, low: Array, high: Array) -> Self:
+        """As if each channel had been clamped. The histogram knows no channels, and takes the widest ends."""
+        lows, highs = self.low.clip(low, high), self.high.clip(low, high)
+        if (ends := (float(lows.min()), float(highs.max()))) == self.extremes:
+            return replace(self, low=lows, high=highs)
+        return type(self)(lows, highs, self.histogram.clipped(*ends), self.finite)
 
     def merge(self, other: Self) -> Self:
         low, high = _extremes([self.low, other.low], [self.high, other.high])

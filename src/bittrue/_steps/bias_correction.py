@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from bittrue._calibration.collector import Request, collect_statistics
+from bittrue._calibration.saturation import Saturation
 from bittrue._calibration.walk import Walk
 from bittrue._data.samples import Samples
 from bittrue._graph.access import name_of
+from bittrue._graph.activations import Interval
 from bittrue._graph.effects import effects
 from bittrue._graph.layers import Layer
 from bittrue._numerics.statistics import Statistics
@@ -60,8 +62,9 @@ def measure_biases(state: State, context: Context) -> State:
     assert context.calibration is not None
     tensors = [results[layer.name].tensor for layer in layers]
     samples = _enough_samples(context.calibration, state.statistics, tensors)
-    if len(samples) < len(context.calibration):  # the float means must be those of the same samples
-        request = Request(tensors, moments=True, ranges=False)
+    limits = _saturation_limits(state, tensors)
+    if limits or len(samples) < len(context.calibration):  # the float means must be those of the same values
+        request = Request(tensors, moments=True, ranges=False, limits=limits)
         moments = collect_statistics(state.model, request, samples, context.progress, "Taking means").moments
         layers = [layer for layer in layers if results[layer.name].tensor in moments]
     walk = Walk(state, context.backend, samples, tensors)
@@ -70,6 +73,9 @@ def measure_biases(state: State, context: Context) -> State:
         assert layer.bias is not None
         result, low, high = results[layer.name]
         reading = walk.reading(layer, result)
+        ends = [end / reading.scale + reading.zero_point for end in limits.get(result, ())]
+        if ends:
+            low, high = np.maximum(low.ravel(), limits[result][0]), np.minimum(high.ravel(), limits[result][1])
         # Half a step of slack, because a clamp's limit need not be a whole number of steps.
         slack = plan.specs[result].fitted.scale / 2 if result in plan.specs else 0
         bottom, top = (np.ravel(end / reading.scale + reading.zero_point) for end in (low + slack, high - slack))
@@ -78,6 +84,8 @@ def measure_biases(state: State, context: Context) -> State:
             sums = np.zeros((4, layer.output_channels))
             for array in arrays[0]:
                 rows = np.moveaxis(array, layer.channel_axis, -1).reshape(-1, layer.output_channels)
+                if ends:
+                    rows = _clamped(rows, *ends)
                 some = rows[index % _ACTIVITY_STRIDE :: _ACTIVITY_STRIDE] if len(rows) > _FEW_ROWS else rows
                 sums[0] += rows.sum(axis=0, dtype=np.int32 if rows.itemsize == 1 and len(rows) < 1 << 23 else float)
                 sums[1] += len(rows)
@@ -93,6 +101,26 @@ def measure_biases(state: State, context: Context) -> State:
         return with_correction(plan, layer, plan.corrections.get(name_of(layer.bias), 0) + shift)
 
     return walk.refit(layers, fit, context.progress, "Correcting biases")
+
+
+def _saturation_limits(state: State, tensors: list[str]) -> dict[str, Interval]:
+    """What an activation cannot tell apart is no error, so both means are taken within these whole steps."""
+    saturation, found = Saturation(state), {}
+    for name in tensors:
+        if (limits := saturation.limits(name)) is not None:
+            qparams = state.plan.specs[name].fitted
+            low, high = (
+                np.where(np.isfinite(end), qparams.dequantize(qparams.quantize(end.ravel())), end) for end in limits
+            )
+            found[name] = low, high
+    return found
+
+
+def _clamped(rows: Array, low: Array, high: Array) -> Array:
+    if rows.dtype.kind != "f":
+        container = np.iinfo(rows.dtype)
+        low, high = (np.rint(end).clip(container.min, container.max).astype(rows.dtype) for end in (low, high))
+    return np.asarray(np.minimum(np.maximum(rows, low), high))
 
 
 def _enough_samples(samples: Samples, statistics: Statistics, tensors: list[str]) -> Samples:

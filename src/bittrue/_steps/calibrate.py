@@ -8,14 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._calibration.collector import Request, collect_statistics
+from bittrue._calibration.saturation import Saturation
 from bittrue._calibration.shards import collect_in_shards
 from bittrue._graph.access import all_nodes, constant, name_of, subgraphs, values_by_name
+from bittrue._graph.activations import feeds_exponential
 from bittrue._graph.clamps import clamp_limits
 from bittrue._graph.effects import effects
 from bittrue._graph.layers import weight_values
-from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of
+from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, fit_qparams
-from bittrue._numerics.ranges import choose_qparams, expected_qsnr
+from bittrue._numerics.ranges import choose_qparams, constant_qparams, expected_qsnr
 from bittrue._numerics.statistics import TensorStatistics
 from bittrue._plan.mixed_outputs import joined_parts, mixed_output_fallbacks
 from bittrue._plan.placement import written_values
@@ -28,6 +30,10 @@ from bittrue._steps.widths import narrowest
 _MASK_MAGNITUDE = 1e30
 # A sum whose step is this much finer than an operand's has lost what 8 bits can give.
 _COARSEST_OPERAND = 64
+# Of the range. A clipped exponent is a large error in the largest result, and this much room costs 2 dB. Tried on a
+# small regression head, whose fresh samples passed the calibrated peak by 8% of the range.
+_EXPONENT_HEADROOM = 0.25
+_UNIT = np.zeros(()), np.ones(())
 _NEVER_SEEN = Fallback("no calibration sample reached it")
 _MASKED = Fallback("it handles infinite or masked values")
 
@@ -120,27 +126,30 @@ def _with_qparams(state: State) -> Plan:
     plan, values, tensors = state.plan, values_by_name(state.model), state.statistics.tensors
     limits: dict[str, tuple[float, float]] = defaultdict(lambda: (-np.inf, np.inf))
     for name, spec in plan.specs.items():
-        if (producer := values[name].producer()) is not None and (clamped := clamp_limits(producer)) is not None:
+        producer = values[name].producer()
+        if producer is not None and (clamped := _UNIT if traits_of(producer).gate else clamp_limits(producer)):
             owner = spec.sources[0] if spec.origin is Origin.SHARED else name
             limits[owner] = (
                 max(limits[owner][0], float(clamped[0].max())),
                 min(limits[owner][1], float(clamped[1].min())),
             )
 
+    saturation = Saturation(state)
+
     def fitted(name: str, spec: Spec) -> Spec:
         if spec.origin is not Origin.OBSERVED or spec.role is Role.WEIGHT:
             return spec
         if (array := constant(values[name])) is not None:
-            qparams = narrowest(
-                name,
-                spec,
-                lambda form: fit_qparams(form, array.min(), array.max()),
-                lambda qparams: qparams.qsnr(array),
-            )
+            qparams = narrowest(name, spec, partial(constant_qparams, array), lambda qparams: qparams.qsnr(array))
         else:
-            seen = reduce(TensorStatistics.merge, [tensors[source] for source in spec.sources if source in tensors])
+            parts = [saturation.statistics(source) for source in spec.sources if source in tensors]
+            seen = reduce(TensorStatistics.merge, parts)
             fit = partial(choose_qparams, seen, method=spec.method, limits=limits[name])
             qparams = narrowest(name, spec, fit, partial(expected_qsnr, seen.histogram))
+            if spec.method.name == "mse" and any(feeds_exponential(values[source]) for source in spec.sources):
+                (bottom, top), (low, high) = map(float, qparams.bounds()), seen.extremes
+                reach = min(high + _EXPONENT_HEADROOM * (high - max(low, bottom)), max(limits[name][1], high))
+                qparams = fit_qparams(qparams.format, bottom, reach) if reach > top else qparams
         return replace(spec, format=qparams.format, qparams=qparams)
 
     specs = {name: fitted(name, spec) for name, spec in plan.specs.items()}

@@ -1,16 +1,20 @@
 """Mixed precision: float fallback for the few tensors that their format cannot hold, found by sensitivity analysis."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
 from bittrue._evaluation.noise import NoiseMeter
-from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, decibels, tensor_groups
+from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
+from bittrue._graph.access import all_nodes, name_of
+from bittrue._graph.activations import as_self_gate
 from bittrue._graph.device_options import DeviceOptions
-from bittrue._plan.plan import Fallback, Plan, Role, State
+from bittrue._plan.plan import Fallback, Mode, Plan, Role, State
 from bittrue._steps.context import Context
-from bittrue._steps.fitting import fit_plan
+from bittrue._steps.equalization import with_float_gates
 from bittrue._steps.step import Step
+from bittrue._support.arrays import Array
 
 # Distances from the recipe's goal. Tried on the benchmark, where GTCRN and Silero need this step and no other does.
 _RUINOUS_DB = 5.0
@@ -19,7 +23,7 @@ _SAFE_DB = 3.0
 # A float operator keeps a file off integer-only accelerators, so on a device only a ruined model gets one unasked.
 # The benchmark's classifiers are above this before rounding, and stay in integer.
 _DEVICE_DB = 12.0
-_HALF_DB, _TWENTIETH_DB = 3.0, 13.0
+_HALF_DB, _QUARTER_DB, _TWENTIETH_DB = 3.0, 6.0, 13.0
 
 
 def keep_sensitive_tensors_float(state: State, context: Context) -> State:
@@ -27,21 +31,47 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
     if not scan.meter.has_signal:
         return state
     activations, weights = tensor_groups(state.plan)
-    searches = [
-        Bisection(scan, activations, context.outputs),
-        Bisection(scan, weights, context.outputs, WEIGHT_RELIEF_DB),
-    ]
-    goal, found = context.recipe.steps.care.sqnr, True
+    gates = _gated_activations(state, activations)
+    inside = {name for gate in gates.values() for name in gate}
+    activations = [*(group for group in activations if group[0] not in inside), *gates.values()]
+    order = {name_of(value): at for at, node in enumerate(all_nodes(state.model.graph)) for value in node.outputs}
+    activations.sort(key=lambda group: order.get(group[0], -1) if gates else 0)
+    among_weights, goal = Bisection(scan, weights, context.outputs, WEIGHT_RELIEF_DB), context.recipe.steps.care.sqnr
+
+    def noise(groups: list[TensorGroup]) -> Array:
+        return Bisection(scan, groups, context.outputs).remaining()
+
+    leading: list[TensorGroup] = []
+    for gate in takewhile(bool, (gates.get(name_of(layer.output), ()) for layer in state.quantized_layers())):
+        whole = decibels(noise(activations) + among_weights.remaining())
+        if whole >= goal or decibels(noise([gate])) > whole + _QUARTER_DB:
+            break
+        leading.append(gate)
+        activations.remove(gate)
+    searches, found = [Bisection(scan, activations, context.outputs), among_weights], True
     while found and (whole := decibels(searches[0].remaining() + searches[1].remaining())) < goal:
         found = sum(search.remove_below(_bar(whole, goal)) for search in searches) > 0
-    fallbacks = {
-        name: Fallback(_reason(state.plan, name)) for search in searches for group in search.sensitive for name in group
-    }
-    return (
-        fit_plan(replace(state, plan=Plan(fallbacks={**state.plan.fallbacks, **fallbacks})), context)
-        if fallbacks
-        else state
-    )
+    sensitive = [*leading, *searches[0].sensitive, *searches[1].sensitive]
+    if not sensitive:
+        return state
+    fallbacks = {name: Fallback(_reason(state.plan, name)) for group in sensitive for name in group}
+    plan = replace(state.plan, fallbacks={**state.plan.fallbacks, **fallbacks})
+    return with_float_gates(replace(state, plan=plan), context)
+
+
+def _gated_activations(state: State, groups: list[TensorGroup]) -> dict[str, TensorGroup]:
+    """All tensors of each integer SiLU or hard-swish, by its argument. They go float together or not at all.
+
+    Its integer kernels are no faster than its float one. So at the start of the graph, where float adds no
+    conversions, a quarter of the noise is enough.
+    """
+    alone, found = {group[0] for group in groups if len(group) == 1}, {}
+    for gated in filter(None, map(as_self_gate, all_nodes(state.model.graph))):
+        if gated.argument.name in alone and state.plan.mode(name_of(gated.product)) is Mode.INTEGER:
+            values = [gated.argument, *(node.outputs[0] for node in (*gated.gate, gated.product))]
+            found[name_of(gated.argument)] = tuple(name for name in map(name_of, values) if name in alone)
+            alone.difference_update(found[name_of(gated.argument)])
+    return found
 
 
 def _bar(whole: float, goal: float) -> float:

@@ -16,8 +16,9 @@ from bittrue._graph.equalization_groups import EqualizationGroup
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Plan, State
+from bittrue._steps.channel_noise import channel_peaks
 from bittrue._steps.context import Context
-from bittrue._steps.equalization import adjustable_groups, channel_peaks, is_usable, rescaled
+from bittrue._steps.equalization import adjustable_groups, is_usable, rescaled
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Kernels
+from bittrue._backends.onnxruntime.elementwise import is_channel_factor
 from bittrue._graph import serial
 from bittrue._graph.access import all_nodes, attribute
 from bittrue._graph.traits import Kind, kind_of
@@ -33,7 +34,7 @@ def audit(optimized_copy: Path) -> Kernels:
         return value is None or value in integer_values or bool(value.dtype and not value.dtype.is_floating_point())
 
     for node in all_nodes(model.graph):
-        name = node.op_type
+        name = "QLinearMul" if is_channel_factor(node) else node.op_type
         constants = [value.is_initializer() or value in fixed for value in node.inputs if value is not None]
         fixed.update(node.outputs if all(constants) else ())
         weightless += name in ("MatMul", "FusedMatMul") and not any(constants)  # as in attention

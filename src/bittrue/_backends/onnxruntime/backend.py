@@ -18,6 +18,7 @@ from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Session, runtime_name
 from bittrue._graph.canonical import canonicalize
+from bittrue._graph.gate_form import with_plain_gates
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.random_ops import draws_noise
 from bittrue._plan.plan import State
@@ -35,7 +36,8 @@ class OnnxRuntime(OnnxBackend):
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, Quantizer]]:
-        return with_whole_operators(model), {}
+        model = with_whole_operators(model)
+        return (with_plain_gates(model) if 0 < recipe.widest_activations <= TARGET.kernel_bits else model), {}
 
     def lower_for_file(self, state: State) -> ir.Model:
         fuse_attention(state, lowered := self.lower(state))

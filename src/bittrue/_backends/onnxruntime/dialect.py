@@ -6,14 +6,17 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._backends.onnxruntime.fences import fence_off_clamp, fence_off_input
+from bittrue._backends.onnxruntime.elementwise import use_faster_kernel
+from bittrue._backends.onnxruntime.fences import fence_off_clamp, fence_off_input, fenced_off_indices
 from bittrue._backends.onnxruntime.lookups import look_up_in_head, tied_heads
 from bittrue._backends.onnxruntime.prequantized import unsign_saturating_weights
 from bittrue._backends.onnxruntime.products import block_product, dynamic_product, packed_blocks
 from bittrue._graph.access import name_of, sole_reader
 from bittrue._graph.layers import as_layer, weight_values
-from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._graph.traits import Kind, data_inputs, is_op, kind_of
+from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, Placement, State
+from bittrue._support.arrays import Array
 from bittrue._writers.qdq import Lowering
 
 
@@ -35,7 +38,9 @@ class OnnxRuntimeLowering(Lowering):
             _keep_bias_apart(node)
             if placement.float_output:
                 fence_off_clamp(self._editor, node)
+            shapes = [value.shape for value in data_inputs(node) if not value.is_initializer()]
             self._read_integers(node)
+            use_faster_kernel(self._editor, node, next(iter(shapes), None))
         elif placement.mode is Mode.DYNAMIC:
             self._compute_dynamically(node, placement)
         elif placement.mode is Mode.PREQUANTIZED:
@@ -44,6 +49,11 @@ class OnnxRuntimeLowering(Lowering):
             self._shield(node)
         else:
             super()._lower_inputs(node, placement)
+
+    def _quantize(
+        self, anchor: ir.Node, value: ir.Value, name: str, qparams: QParams, low: Array, high: Array
+    ) -> ir.Value:
+        return super()._quantize(anchor, fenced_off_indices(self._editor, anchor, value), name, qparams, low, high)
 
     def _store_weight(self, node: ir.Node, index: int) -> None:
         name = name_of(node.inputs[index] or node)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from bittrue._graph.access import attribute, input_at, rank_of, sole_reader
 from bittrue._graph.editing import Editor
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Kind, is_op, kind_of
 
 
 def fence_off_input(editor: Editor, node: ir.Node) -> None:
@@ -27,3 +27,13 @@ def fence_off_clamp(editor: Editor, layer: ir.Node) -> None:
     """It runs a layer in float if a clamp follows with no quantizer after it. A Sum of one input hides the clamp."""
     if is_op(sole_reader(layer.outputs[0]), "Relu", "Clip"):
         editor.append_to(layer.outputs[0], "Sum")
+
+
+def fenced_off_indices(editor: Editor, reader: ir.Node, value: ir.Value) -> ir.Value:
+    """For a quantizer to read. It would move that in front of a MaxPool, where ties then change the indices."""
+    node = value.producer()
+    while node is not None and kind_of(node) is Kind.MOVE and node.inputs[0] is not None:
+        if is_op(node, "MaxPool") and len(node.outputs) > 1:
+            return editor.before(reader, "Sum", [value], f"{value.name}_copy")
+        node = node.inputs[0].producer()
+    return value

@@ -41,7 +41,7 @@ TARGET = _OnnxRuntime(
     description="ONNX Runtime on a CPU: unsigned activations and pair-bounded weights, in QDQ form",
     suffixes=(".onnx",),
     integer_ops=frozenset(
-        {"Conv", "Gemm", "MatMul", "Add", "Mul", "Concat", "Sigmoid", "LeakyRelu"}
+        {"Conv", "Gemm", "MatMul", "Add", "Mul", "Concat", "Sigmoid", "HardSigmoid", "LeakyRelu"}
         | {"AveragePool", "GlobalAveragePool", "MaxPool", "Resize", "DepthToSpace", "SpaceToDepth"}
         | {*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Split", "Gather"}
     ),
