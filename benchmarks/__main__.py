@@ -6,7 +6,20 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import devices, language, large, machine, on_openvino, speed, steps, tables, training, tuning, verdicts
+from benchmarks import (
+    devices,
+    language,
+    large,
+    machine,
+    on_openvino,
+    shipped,
+    speed,
+    steps,
+    tables,
+    training,
+    tuning,
+    verdicts,
+)
 from benchmarks.headline import headline_table
 from benchmarks.pages import markdown, write_table
 from benchmarks.subjects import CLASSIFIERS, OTHERS, ROOT, TRANSFORMERS
@@ -21,6 +34,7 @@ SECTIONS = {
     "openvino": (on_openvino.beside_nncf, ["resnet18", "mobilenet-v2"]),
     "microcontrollers": (devices.microcontrollers, list(devices.TINY)),
     "phones": (devices.phones, ["mobilenet-v2"]),
+    "shipped": (shipped.beside_edge_quantizer, list(shipped.SHIPPED)),
     "four-bits": (training.four_bits, training.FOUR_BIT_MODELS),
     "training": (training.mnist_example, ["8", "4"]),
     "tuning": (tuning.to_a_goal, ["mobilenet-v1"]),

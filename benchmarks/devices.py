@@ -39,13 +39,13 @@ def tiny_samples(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return clips["x"][~scored], clips["x"][scored], clips["y"][scored]
 
 
-def _edge_quantizer(model: Path, calibration: np.ndarray, folder: Path) -> Path:
+def edge_quantizer(model: Path, calibration: np.ndarray, folder: Path, *options: str) -> Path:
     python = CACHE / "edge/bin/python"
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", CACHE / "edge"], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", _EDGE_QUANTIZER], check=True)
     np.savez(folder / "calibration.npz", x=calibration)
-    arguments = [model, folder / "calibration.npz", folder / "edge.tflite"]
+    arguments = [model, folder / "calibration.npz", folder / "edge.tflite", *options]
     subprocess.run([python, ROOT / "benchmarks/edge_quantizer.py", *arguments], check=True, capture_output=True)
     return folder / "edge.tflite"
 
@@ -67,7 +67,7 @@ def microcontrollers(name: str, folder: Path, repeats: int) -> Iterator[Row]:
         LiteRt(its_source).outputs(samples), Micro(reference).outputs(samples), labels
     )
     yield {"Model": "", "Tool": "ai-edge-quantizer"} | _quality(
-        wanted, LiteRt(_edge_quantizer(model, calibration, folder)).outputs(samples), labels
+        wanted, LiteRt(edge_quantizer(model, calibration, folder)).outputs(samples), labels
     )
     for number, (scheme, options) in enumerate(SCHEMES.items()):
         result = bittrue.quantize(model, calibration, **options)
@@ -103,7 +103,7 @@ def phones(name: str, folder: Path, repeats: int) -> Iterator[Row]:
         for source in (subject.calibration, subject.evaluation)
     )
     wanted, labels, files = LiteRt(model).outputs(samples), subject.labels(), {"float": model}
-    files["ai-edge-quantizer"] = _edge_quantizer(model, calibration, folder)
+    files["ai-edge-quantizer"] = edge_quantizer(model, calibration, folder)
     for title, source in (("Bittrue, ONNX to TFLite", subject.model), ("Bittrue, TFLite to TFLite", model)):
         files[title] = folder / f"{len(files)}.tflite"
         bittrue.quantize(source, subject.calibration, target="litert", **subject.preprocessing).export(files[title])

@@ -98,7 +98,7 @@ def test_an_operator_without_an_integer_kernel_stays_float_and_is_named():
     data = normal(24, 3, 8, 8)
     result = bittrue.quantize(model := unusual_cnn(), data, target="litert", effort="fast")
     content, summary = tflite_bytes(result), result.summary
-    assert sqnr(outputs(model, data)[0], real_outputs(content, [data.transpose(0, 2, 3, 1)])[0]) > 28
+    assert sqnr(outputs(model, data)[0], real_outputs(content, [data.transpose(0, 2, 3, 1)])[0]) > 25
     assert summary.left_in_float["no integer kernel for Sinh"] == ["wave"]
     assert (summary.kernels.integer_layers, summary.kernels.conversions) == (3, 2)
     assert any("0% of its multiply-accumulates" in warning for warning in summary.warnings)

@@ -7,7 +7,18 @@ import shutil
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from devices import call, differing, litert, on_litert, on_micro, real_outputs, tflite_bytes, tflite_kinds
+from devices import (
+    STRICT,
+    call,
+    differing,
+    litert,
+    needs_compiler,
+    on_litert,
+    on_micro,
+    real_outputs,
+    tflite_bytes,
+    tflite_kinds,
+)
 from support import build, normal, outputs, small_cnn, sqnr, weights
 from test_tflite_reader import DATA, IMAGE, STRIDES, Net
 
@@ -155,6 +166,19 @@ def test_uint8_pictures_go_in_as_raw_pixels(scaling):
     assert sqnr(outputs(small_cnn(), normalized)[0], actual) > 33
     assert not {"MUL", "ADD"}.intersection(tflite_kinds(content)[: tflite_kinds(content).index("CONV_2D")])
     assert np.array_equal(bittrue.run(result, pixels, **scaling)["y"], actual)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("given", "returned"), [("float32", "uint8"), ("uint8", "float32")])
+def test_c_takes_the_stated_types(given, returned, tmp_path):
+    options = {"target": "tflite-micro", "effort": "fast", "input_type": given, "output_type": returned}
+    result = bittrue.quantize(small_cnn(), normal(16, 3, 8, 8), **options)
+    result.export(tmp_path / "net.c")
+    names = {"float32": "float", "uint8": "uint8_t"}
+    assert f"net_run(const {names[given]} *input, {names[returned]} *output" in (tmp_path / "net.h").read_text()
+    call(["cc", *STRICT, tmp_path / "net.c", tmp_path / "net_test.c", "-o", tmp_path / "test"])
+    assert b"passed" in call([tmp_path / "test"])
+    assert result.summary.outputs["y"].sqnr_db > 28
 
 
 RESOLVER = """enum TfLiteStatus { kTfLiteOk, kTfLiteError };

@@ -41,9 +41,10 @@ from bittrue._graph.variables import variable_names
 from bittrue._integer.arithmetic import Arithmetic
 from bittrue._integer.executor import execute
 from bittrue._integer.lowering import lower_program
+from bittrue._integer.operation import Reshape, Transpose
 from bittrue._integer.program import Program
 from bittrue._integer.support import check_ports, unsupported_nodes
-from bittrue._integer.unquantized import is_quantized
+from bittrue._integer.unquantized import FLOAT, Dequantize, Quantize, is_quantized
 from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, Weights
@@ -227,7 +228,10 @@ class ProgramBackend(Backend):
 
 
 def compiles_to_c(program: Program) -> bool:
-    return all(type(op) in KERNELS for op in program.ops)
+    """Only conversions and rearrangements may touch floats."""
+    on_floats = [op for op in program.ops if any(tensor.qparams is FLOAT for tensor in (*op.inputs, *op.outputs))]
+    converts = all(isinstance(op, Quantize | Dequantize | Reshape | Transpose) for op in on_floats)
+    return converts and all(type(op) in KERNELS for op in program.ops)
 
 
 def _is_c(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """A device's graph has fixed shapes. Making it again on inputs of other sizes shows whether it depends on them."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -11,6 +12,7 @@ from bittrue._graph.editing import set_constant
 from bittrue._graph.passthrough import is_passthrough
 from bittrue._graph.serial import SMALL_CONSTANT_BYTES
 from bittrue._graph.static import fix_shapes
+from bittrue._graph.traits import Trait, has
 from bittrue._support.errors import InputError
 
 # Each dynamic axis grows by a factor of its own, so that a size tells which axis it follows. Odd factors keep an odd
@@ -21,13 +23,16 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def probe_sizes(canonical: ir.Model, prepared: ir.Model, prepare: Callable[[Shapes], ir.Model]) -> list[OtherSizes]:
-    """With all dynamic axes changed, and with only the batch. `prepare` makes the device's graph at given shapes."""
+    """At sizes unlike its own, at multiples of its own, and with only another batch.
+
+    `prepare` makes the device's graph at given shapes.
+    """
     if any(map(is_passthrough, canonical.graph)):
         return []
     own = {name_of(value): static_shape(value) for value in prepared.graph.inputs}
     found: list[OtherSizes] = []
-    for batch_only in (False, True):
-        shapes = _grown(canonical, own, batch_only=batch_only)
+    for batch_only, extra in ((False, 1), (False, 0), (True, 0)):
+        shapes = _grown(canonical, own, extra, batch_only=batch_only)
         sizes = {name: list(shape) for name, shape in shapes.items()}
         if shapes != own and all(sizes != earlier.inputs for earlier in found):
             try:
@@ -46,10 +51,13 @@ def at_sizes(model: ir.Model, sizes: OtherSizes) -> ir.Model | None:
         if (array := constant(value := model.graph.initializers.get(name))) is not None and value is not None:
             set_constant(value, np.array(numbers, array.dtype).reshape(array.shape))
     fix_shapes(model, {name: tuple(shape) for name, shape in sizes.inputs.items()})
-    return model if all(is_static(value) for node in model.graph for value in node.outputs if value.name) else None
+    if not all(is_static(value) for node in model.graph for value in node.outputs if value.name):
+        return None
+    reshapes = [(node.inputs[0], node.outputs[0]) for node in model.graph if has(node, Trait.RESHAPES)]
+    return model if all(math.prod(static_shape(old)) == math.prod(static_shape(new)) for old, new in reshapes) else None
 
 
-def _grown(canonical: ir.Model, own: Shapes, *, batch_only: bool) -> Shapes:
+def _grown(canonical: ir.Model, own: Shapes, extra: int, *, batch_only: bool) -> Shapes:
     factors, shapes = dict[object, int](), {}
     for value in canonical.graph.inputs:
         sizes = list(own[name_of(value)])
@@ -57,6 +65,7 @@ def _grown(canonical: ir.Model, own: Shapes, *, batch_only: bool) -> Shapes:
             if not isinstance(declared, int) or declared <= 0:
                 key = axis if axis == 0 or isinstance(declared, int) else declared.value or axis
                 sizes[axis] *= factors.setdefault(key, _FACTORS[len(factors) % len(_FACTORS)])
+                sizes[axis] += extra * (axis > 0)
         shapes[name_of(value)] = tuple(sizes)
     return shapes
 

@@ -1,15 +1,15 @@
 """Load and time a file on LiteRT."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Runnable
 from bittrue._backends.device import Device
+from bittrue._backends.litert.any_size import Twin, find_twin, size_warnings
 from bittrue._backends.litert.dialect import LiteRtDialect
 from bittrue._backends.litert.interpreter import (
     Interpreter,
@@ -24,8 +24,7 @@ from bittrue._backends.program_backend import ProgramBackend
 from bittrue._backends.streaming import as_stream
 from bittrue._data.inputs import ModelInput
 from bittrue._execution.session import FunctionRunner
-from bittrue._graph.device_options import DeviceOptions, float_reason
-from bittrue._graph.other_sizes import at_sizes
+from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.tflite_extras import Extras
 from bittrue._integer.arithmetic import Tflite
 from bittrue._integer.program import Program
@@ -33,11 +32,12 @@ from bittrue._integer.support import unsupported_nodes
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
 from bittrue._readers.tflite_ops.state import is_streaming
-from bittrue._support.arrays import Tensors, shape_text
+from bittrue._support.arrays import Tensors
 from bittrue._support.extras import tflite_schema
 from bittrue._support.reading import require_file
-from bittrue._writers.tflite import flat_model, tflite_bytes
-from bittrue._writers.tflite.dynamic_sizes import can_open_sizes
+from bittrue._writers.tflite import tflite_bytes
+
+_TWINS: WeakKeyDictionary[State, Twin | None] = WeakKeyDictionary()  # each costs a second lowering
 
 
 class LiteRt(ProgramBackend):
@@ -53,16 +53,10 @@ class LiteRt(ProgramBackend):
 
     def twin(self, program: Program, state: State) -> Program | None:
         """The program on inputs of other sizes, if one file can serve both."""
-        options = DeviceOptions.of(state.model)
-        for sizes in options.other_sizes:
-            if (model := at_sizes(state.model, sizes)) is None or unsupported_nodes(
-                model, self.target, self.arithmetic
-            ).keys() - _float_nodes(model):
-                continue
-            twin = self.program(replace(state, model=model))
-            if can_open_sizes(flat_model(program, options), flat_model(twin, options)):
-                return twin
-        return None
+        if state not in _TWINS:
+            faults = partial(unsupported_nodes, target=self.target, arithmetic=self.arithmetic)
+            _TWINS[state] = find_twin(program, state, self.program, faults)
+        return None if (found := _TWINS[state]) is None else found.program
 
     def tflite(self, program: Program, state: State) -> bytes:
         return tflite_bytes(program, state.model, self.twin(program, state))
@@ -77,15 +71,8 @@ class LiteRt(ProgramBackend):
 
     def file_warnings(self, program: Program, state: State) -> Iterator[str]:
         yield from super().file_warnings(program, state)
-        wanted = DeviceOptions.of(state.model).other_sizes[:1]
-        shapes = Device(program, twin=self.twin(program, state)).shapes if wanted else {}
-        for port in program.inputs if wanted else ():
-            pairs = zip(shapes[port.name][1:], wanted[0].inputs[port.name][1:], strict=True)
-            if any(size not in (None, other) for size, other in pairs):
-                yield (
-                    f"Input {port.name!r} had dynamic sizes, but is now fixed at {shape_text(port.shape)}, because "
-                    "the model's operators depend on them. Quantize it once for each size that you need."
-                )
+        self.twin(program, state)
+        yield from size_warnings(program, state, _TWINS[state])
 
     def deploy(self, device: Device) -> Deployment:
         def timed(feeds: Tensors) -> Callable[[], object]:
@@ -117,10 +104,6 @@ class LiteRt(ProgramBackend):
             lambda feeds: partial(interpreter.run, interpreter.quantize(feeds)),
             verified_by="file",
         )
-
-
-def _float_nodes(model: ir.Model) -> set[ir.Node]:
-    return {node for node in model.graph if float_reason(node) is not None}
 
 
 BACKEND = LiteRt()

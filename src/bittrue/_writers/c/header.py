@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from bittrue._integer.arena import ALIGNMENT, Arena
 from bittrue._integer.program import Port
 from bittrue._integer.unquantized import is_quantized
-from bittrue._numerics.rounding import Rounding
 from bittrue._support.arrays import shape_text
 from bittrue._writers.c.interface import Interface
-from bittrue._writers.c.syntax import comment, indented, literal, string, type_name
+from bittrue._writers.c.syntax import comment, indented, literal, rounds_up, string, type_name
 
 _SCRATCH_ARENA = (
     "/* Scratch memory for one call. It needs no initial values, and nothing in it is kept between calls. */"
@@ -19,15 +18,6 @@ _STATEFUL_ARENA = (
 _OVERLAP = """\
 /* No two of the arrays may overlap, except that any input or output may be at its own place in the arena. An input
    there is overwritten, and an output there lasts until the next input is written. */"""
-# When `steps` is rounded up from the whole number `below` it.
-_ROUNDS_UP = {
-    Rounding.HALF_EVEN: "below % 2 ? steps >= half : steps > half",
-    Rounding.HALF_UP: "steps >= half",
-    Rounding.HALF_DOWN: "steps > half",
-    Rounding.HALF_TOWARD_ZERO: "below < 0 ? steps >= half : steps > half",
-    Rounding.HALF_AWAY_FROM_ZERO: "below < 0 ? steps > half : steps >= half",
-    Rounding.CEILING: "steps > half - 0.5f",
-}
 
 
 def header(interface: Interface, arena: Arena, layers: int, class_names: Sequence[str]) -> list[str]:
@@ -95,7 +85,7 @@ def _quantizer(interface: Interface, label: str, port: Port) -> list[str]:
         if (steps >= {form.highest - tensor.zero_point}.0f) return {form.highest};
         const int32_t below = (int32_t)steps - ((float)(int32_t)steps > steps);
         const float half = (float)below + 0.5f;
-        return ({kind})(below + ({_ROUNDS_UP[form.rounding]}) + {start}_ZERO_POINT);
+        return ({kind})(below + ({rounds_up(form.rounding)}) + {start}_ZERO_POINT);
         }}"""
     ]
 

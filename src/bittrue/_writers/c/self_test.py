@@ -57,5 +57,7 @@ def self_test(interface: Interface, examples: Sequence[Tensors]) -> list[str]:
 
 
 def noise_for(tensor: Tensor, rng: np.random.Generator) -> Array:
+    if tensor.dtype.kind == "f":
+        return rng.normal(size=tensor.shape).astype(tensor.dtype)
     form = tensor.qparams.format
     return rng.integers(form.lowest, form.highest, tensor.shape, endpoint=True).astype(tensor.dtype)

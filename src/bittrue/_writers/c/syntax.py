@@ -6,14 +6,23 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from bittrue._numerics.rounding import Rounding
 from bittrue._support.arrays import Array
 
 _WIDTH = 120
 _MAX_COMMENT_LENGTH = 160
+_ROUNDS_UP = {
+    Rounding.HALF_EVEN: "below % 2 ? steps >= half : steps > half",
+    Rounding.HALF_UP: "steps >= half",
+    Rounding.HALF_DOWN: "steps > half",
+    Rounding.HALF_TOWARD_ZERO: "below < 0 ? steps >= half : steps > half",
+    Rounding.HALF_AWAY_FROM_ZERO: "below < 0 ? steps > half : steps >= half",
+    Rounding.CEILING: "steps > half - 0.5f",
+}
 
 
 def type_name(dtype: np.dtype[np.generic]) -> str:
-    return f"{dtype.name}_t"
+    return "float" if dtype == np.float32 else f"{dtype.name}_t"
 
 
 def comment(name: str) -> str:
@@ -36,7 +45,14 @@ def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def literal(number: int) -> str:
+def rounds_up(rounding: Rounding) -> str:
+    """Whether the float `steps` is rounded up from the whole number `below` it, given the `half` between the two."""
+    return _ROUNDS_UP[rounding]
+
+
+def literal(number: float) -> str:
+    if isinstance(number, float):
+        return f"{number:.9e}f"
     return "INT32_MIN" if number == -(1 << 31) else str(number)
 
 

@@ -4,6 +4,7 @@ from bittrue._integer.operation import Op
 from bittrue._writers.c.kernel import KernelWriter
 from bittrue._writers.c.ops import (
     activations,
+    conversions,
     elementwise,
     functions,
     linear,
@@ -20,6 +21,7 @@ from bittrue._writers.c.ops import (
 
 KERNELS: dict[type[Op], KernelWriter] = {
     **activations.KERNELS,
+    **conversions.KERNELS,
     **elementwise.KERNELS,
     **functions.KERNELS,
     **linear.KERNELS,

@@ -1,0 +1,55 @@
+"""Whether one file can serve inputs of other sizes than those that it was calibrated at."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from bittrue._graph.device_options import DeviceOptions, OtherSizes, float_reason
+from bittrue._graph.other_sizes import at_sizes
+from bittrue._integer.program import Program
+from bittrue._plan.plan import State
+from bittrue._support.arrays import shape_text
+from bittrue._writers.tflite import flat_model
+from bittrue._writers.tflite.dynamic_sizes import can_open_sizes
+
+
+class Twin(NamedTuple):
+    """The same program at other sizes."""
+
+    program: Program
+    sizes: OtherSizes
+
+
+def find_twin(
+    program: Program, state: State, lower: Callable[[State], Program], faults: Callable[[ir.Model], dict[ir.Node, str]]
+) -> Twin | None:
+    """`faults` gives the nodes that have no integer kernel."""
+    options = DeviceOptions.of(state.model)
+    for sizes in options.other_sizes:
+        model = at_sizes(state.model, sizes)
+        if model is not None and all(map(float_reason, faults(model))):
+            twin = lower(replace(state, model=model))
+            if can_open_sizes(flat_model(program, options), flat_model(twin, options)):
+                return Twin(twin, sizes)
+    return None
+
+
+def size_warnings(program: Program, state: State, twin: Twin | None) -> Iterator[str]:
+    """A batch that is fixed at one needs none."""
+    for wanted in DeviceOptions.of(state.model).other_sizes[:1]:
+        for port in program.inputs:
+            own, reached = list(port.shape[1:]), twin.sizes.inputs[port.name][1:] if twin else list(port.shape[1:])
+            if reached == wanted.inputs[port.name][1:]:
+                continue
+            if reached == own:
+                yield (
+                    f"Input {port.name!r} had dynamic sizes, but is now fixed at {shape_text(port.shape)}, because "
+                    "the model's operators depend on them. Quantize it once for each size that you need."
+                )
+            else:
+                yield (
+                    f"Input {port.name!r} keeps its dynamic sizes, but its padding or resizing follows the samples' "
+                    f"{shape_text(port.shape)}. Use sizes that leave the same remainder by the model's strides."
+                )
