@@ -18,6 +18,8 @@ from bittrue._data.delimited import read_delimited
         ("text,label\na\nb\n", 0, [["text", "label"], ["a"], ["b"]]),
         ("Text, May\n\nid;text\n1;a\n", 1, [["Text, May"], ["id", "text"], ["1", "a"]]),
         ('"May\ntext|id\na|1\n', 1, [["May"], ["text", "id"], ["a", "1"]]),
+        ("Label, May\n3\n5\n", None, [["Label, May"], ["3"], ["5"]]),
+        ("text\tlabel\na\t1\n,,\n", 0, [["text", "label"], ["a", "1"]]),
         ("\n", None, []),
     ],
 )

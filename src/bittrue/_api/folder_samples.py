@@ -116,7 +116,7 @@ def _suffix(source: Any, *, texts: bool) -> str | None:
     named = all(
         isinstance(path, str | os.PathLike) and ("=" not in str(path) or os.path.lexists(path)) for path in paths
     )
-    return find_files(paths, texts=texts)[0].suffix.lower() if paths and named else None
+    return find_files(paths, texts=texts).files[0].suffix.lower() if paths and named else None
 
 
 def _sound_table(
@@ -128,11 +128,11 @@ def _sound_table(
             "its features. Record your own pipeline's inputs with bittrue.capture()."
         )
     wave = ModelInput(listener.name, np.dtype(np.float32), (1, None))
-    table = sample_reader([wave], (), options).read(source, "the data")
+    table = sample_reader([wave], (), {"sample_rate": settings.rate, **options}).read(source, "the data")
     clips = table.columns[wave.name]
     if clips.sample_rate != settings.rate:
         raise InputError(
-            f"{clips.name(0)} is at {clips.sample_rate} Hz, but the model takes {settings.rate}. Resample it."
+            f"{clips.name(0)} is at {clips.sample_rate} Hz, but the model takes {settings.rate}. Drop --sample-rate."
         )
     features = replace(clips, read=lambda row: sound_features(clips.read(row), settings))
     mask = replace(clips, read=lambda row: np.ones(features.read(row).shape[-1], np.int64))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._data.annotations import Transcripts, holds_annotations
+from bittrue._data.class_names import ClassesOption, read_classes
 from bittrue._data.first_sample import example_feeds, first_sample
 from bittrue._data.inputs import ModelInput, model_inputs
-from bittrue._data.labels import ClassesOption, LabelsOption, read_classes
+from bittrue._data.label_checks import check_classes, check_labels
+from bittrue._data.labels import LabelsOption
+from bittrue._data.own_function import PreprocessOption
 from bittrue._data.preprocessing import NumbersOption, Preprocessing, SizeOption
 from bittrue._data.samples import Samples, open_samples
 from bittrue._data.sources import SourceReader
@@ -26,11 +30,23 @@ from bittrue._readers.cutting import CutOption, cut_source
 from bittrue._readers.models import ModelSource, read_model
 from bittrue._readers.source import SourceModel
 from bittrue._result import RUN_SUFFIX, load
-from bittrue._support.errors import InputError, suggest
+from bittrue._support.errors import DataWarning, InputError, suggest
 from bittrue._support.files import StrPath
 from bittrue._support.progress import Progress
 
-_PREPROCESSING = ("size", "crop", "channels", "divisor", "offset", "mean", "std", "letterbox", "letterbox_align")
+_PREPROCESSING = (
+    "size",
+    "crop",
+    "channels",
+    "divisor",
+    "offset",
+    "mean",
+    "std",
+    "letterbox",
+    "letterbox_align",
+    "sample_rate",
+    "preprocess",
+)
 
 
 class DataOptions(TypedDict, total=False):
@@ -51,6 +67,8 @@ class DataOptions(TypedDict, total=False):
     std: NumbersOption
     letterbox: int | None
     letterbox_align: str | None
+    sample_rate: int | None
+    preprocess: PreprocessOption
 
 
 @dataclass(frozen=True)
@@ -89,8 +107,11 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
     if data is None and evaluation is None:
         return Opened(source, None, None, device)
     reader = sample_reader(model_inputs(source.model), [*map(name_of, source.model.graph.outputs)], options)
-    _check_classes(list(reader.classes or ()), source)
-    return Opened(source, *_open_sources(reader, data, evaluation, _labels(options, source)), device)
+    check_classes(reader.classes, source.model)
+    calibration, verification = _open_sources(reader, data, evaluation, _labels(options, source))
+    if (labelled := verification or calibration) is not None:
+        check_labels(labelled, source.model, stated=options.get("labels") is not None or reader.classes is not None)
+    return Opened(source, calibration, verification, device)
 
 
 def _labels(options: DataOptions, source: SourceModel) -> LabelsOption | Transcripts:
@@ -105,16 +126,6 @@ def _labels(options: DataOptions, source: SourceModel) -> LabelsOption | Transcr
     )
     is_text = is_file or np.asarray(labels).dtype.kind == "U"
     return Transcripts(labels, options.get("classes")) if is_text and (gives_names or has_frames) else labels
-
-
-def _check_classes(names: list[str], source: SourceModel) -> None:
-    """A title in the list would shift every class by one."""
-    shape, *others = (list(value.shape or ()) for value in source.model.graph.outputs)
-    if not others and len(shape) == 2 and isinstance(count := shape[-1], int) and 1 < count < len(names):
-        raise InputError(
-            f"There are {len(names)} class names, starting with {names[0]!r}, but the model has {count} classes. "
-            "Give one name a line, with no title."
-        )
 
 
 def _is_module(model: object) -> bool:
@@ -141,7 +152,7 @@ def _open_sources(
 ) -> tuple[Samples | None, Samples | None]:
     if evaluation is None:
         return open_samples(data, reader, "the data", labels, store=True), None
-    calibration = None if data is None else open_samples(data, reader, "the data", store=True)
+    calibration = None if data is None else open_samples(data, reader, "the data", store=True, by_folder=False)
     # A scalar such as a sample rate is given once, and serves both.
     columns = calibration.columns if calibration else {}
     constants = {name: column for name, column in columns.items() if column.length is None}
@@ -152,7 +163,15 @@ def loaded_result(model: Any) -> Any:
     return load(model) if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == RUN_SUFFIX else model
 
 
+def tell_remarks(samples: Samples) -> Samples:
+    """For the functions that give no summary to say it in."""
+    for text in samples.remarks.warnings():
+        warnings.warn(text, DataWarning, stacklevel=3)
+    return samples
+
+
 def finite_samples(samples: Samples) -> Samples:
+    tell_remarks(samples)
     if not (finite := samples.without(samples.non_finite_rows())):
         raise InputError(
             "Expected finite numbers, but every sample holds NaN or infinity. Check how they were computed."

@@ -7,7 +7,7 @@ from typing import Any
 from bittrue._api.compare import compare_result
 from bittrue._api.inputs import DataOptions, open_inputs
 from bittrue._backends.registry import find_backend
-from bittrue._data.labels import read_class_names
+from bittrue._data.class_names import read_class_names
 from bittrue._evaluation.tasks.registry import TaskOption, read_task_option
 from bittrue._graph.traits import Trait, has
 from bittrue._pipeline import Job

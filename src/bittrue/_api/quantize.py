@@ -90,6 +90,8 @@ def quantize(
         tokenizer: For text files: a folder with tokenizer.json, or a name to fetch from Hugging Face.
         size, crop, channels: How image files are resized, centre-cropped and coloured.
         letterbox, letterbox_align: Keep their proportions and pad with this value, at `"center"` or `"top-left"`.
+        sample_rate: The rate in hertz that sound is resampled to.
+        preprocess: A function from a file's path to a sample, or `"FILE.py:FUNCTION"`, which runs that file.
         divisor, offset, mean, std: Samples become `(x / divisor + offset - mean) / std`.
         seed: Decides which samples are held out.
         progress: Show progress bars on standard error.

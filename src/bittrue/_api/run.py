@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Unpack
 
-from bittrue._api.inputs import DataOptions, loaded_result, sample_reader
+from bittrue._api.inputs import DataOptions, loaded_result, sample_reader, tell_remarks
 from bittrue._backends.deployment import Runnable
 from bittrue._backends.onnx_backend import as_runnable
 from bittrue._backends.registry import backend_for
@@ -31,7 +31,9 @@ def run(model: ModelSource | Result, data: Any, *, progress: bool = False, **opt
         differs between samples comes as `name/0`, `name/1` and so on.
     """
     loaded = _open(loaded_result(model))
-    samples = open_samples(data, sample_reader(loaded.inputs, loaded.outputs, options), "the data")
+    samples = tell_remarks(
+        open_samples(data, sample_reader(loaded.inputs, loaded.outputs, options), "the data", by_folder=False)
+    )
     return collect_outputs(loaded.run, samples, Progress(progress), loaded.present)
 
 

@@ -11,6 +11,7 @@ import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from typing import Any, NoReturn, TextIO
 
 from bittrue._cli.app import app
@@ -35,7 +36,9 @@ def main() -> None:
     gc.set_threshold(_COLLECTION_THRESHOLD)
     atexit.register(gc.freeze)  # spares the interpreter a last sweep
     try:
-        app(prog_name="bittrue")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+            app(prog_name="bittrue")
     except InputError as error:
         _fail(str(error), 2)
     except Exception as error:

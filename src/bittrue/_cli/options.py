@@ -33,7 +33,7 @@ def output_option(help_text: str, metavar: str = "FILE") -> Any:
 
 
 def data_option(purpose: str) -> Any:
-    sources = "A file, folder or quoted glob of images, WAVs, .npy or .npz arrays, or texts."
+    sources = "A file, folder or quoted glob of images, sound, .npy or .npz arrays, CSV tables, or texts."
     return Option("--data", metavar="SOURCE", help=f"{purpose} {sources} For several inputs, repeat it as NAME=SOURCE.")
 
 
@@ -135,6 +135,12 @@ READING = {
     "channels": option(
         "rgb|bgr|gray", "Channel order of images. The default is rgb, or gray for one channel.", _PREPROCESSING
     ),
+    "sample_rate": option("HZ", "Resample sound to this rate.", _PREPROCESSING, int),
+    "preprocess": option(
+        "FILE.py:FUNCTION",
+        "In place of the options above: your own function from a file's path to a sample. This runs the code in FILE.py.",
+        _PREPROCESSING,
+    ),
     "divisor": option("X", "Divide samples by X. Pixels arrive as 0 to 255.", _PREPROCESSING, float),
     "offset": option("X", "Add X.", _PREPROCESSING, float),
     "mean": option("X,Y,Z", "Subtract the mean: one value, or one for each channel.", _PREPROCESSING),
@@ -148,7 +154,12 @@ LABELS = {
         _LABELS,
         Path,
     ),
-    "classes": option("FILE", "Class names in the order of the model's outputs, one on each line.", _LABELS, Path),
+    "classes": option(
+        "FILE",
+        "Class names in the order of the model's outputs: one on each line, a synset list, or JSON.",
+        _LABELS,
+        Path,
+    ),
 }
 JUDGING = {
     "task": option(

@@ -1,5 +1,6 @@
-"""WAV files, as samples in [-1, 1) whatever their bit depth."""
+"""Sound files, as samples in [-1, 1) whatever their bit depth."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,36 +10,28 @@ import numpy as np
 
 from bittrue._data.columns import Column
 from bittrue._data.inputs import ModelInput
+from bittrue._support import limits
 from bittrue._support.arrays import Array
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import InputError, counted, one_line
 
-AUDIO_SUFFIXES = (".wav",)
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+_MOST_CHANNELS = 8
+_FILTER_SECONDS = 0.25  # read beyond the cut, so that the resampler's filter sees the true sound there
 
 
-def audio_column(paths: Sequence[Path], model_input: ModelInput, *, in_frames: bool) -> Column:
-    """`in_frames` cuts each clip into consecutive frames of the input's length, for a streaming model."""
-    import soundfile
-
-    first_of_rate: dict[int, Path] = {}
-    durations = []
-    for path in paths:
-        with _blaming(path):
-            info = soundfile.info(path)
-        first_of_rate.setdefault(info.samplerate, path)
-        durations.append(info.frames)
-    if len(first_of_rate) > 1:
-        found = " and ".join(f"{path} at {rate} Hz" for rate, path in list(first_of_rate.items())[:2])
-        raise InputError(f"The clips differ in sample rate: {found}. Resample them to the model's rate.")
-
+def audio_column(
+    paths: Sequence[Path], model_input: ModelInput, sample_rate: int | None, *, in_frames: bool
+) -> tuple[Column, tuple[str, ...]]:
+    """Also gives warnings. `in_frames` cuts each clip into frames of the input's length, for a streaming model."""
+    durations, rate = _durations(paths, sample_rate)
     sizes = model_input.sizes if len(model_input.sizes) == 1 else model_input.sizes[1:] or (None,)
     time_axis = max(range(len(sizes)), key=lambda axis: math.inf if sizes[axis] is None else sizes[axis] or 0)
     length, channels = (sizes[time_axis], math.prod(size or 1 for axis, size in enumerate(sizes) if axis != time_axis))
-    if channels > 8:
+    if channels > _MOST_CHANNELS:
         raise InputError(
             f"{paths[0]} is a waveform, but the model's {model_input} looks like features such as a spectrogram. "
-            "Compute those as in training, and give them as arrays."
+            "Compute those as in training: with --preprocess FILE.py:FUNCTION, or give them as arrays."
         )
-
     if in_frames and length is None:
         raise InputError(
             f"The model's {model_input} does not say how long a frame is. Cut {paths[0]} into frames, and give "
@@ -49,6 +42,10 @@ def audio_column(paths: Sequence[Path], model_input: ModelInput, *, in_frames: b
         for path, duration in zip(paths, durations, strict=True)
         for start in (range(0, max(duration, 1), length) if in_frames and length else (0,))
     ]
+    # Frames are read in order, and neither a compressed file nor a resampler can start just anywhere.
+    decode = functools.lru_cache(int(in_frames))(
+        functools.partial(_decode, rate=rate, most=None if in_frames else length)
+    )
 
     def name(index: int) -> str:
         path, start = pieces[index]
@@ -56,21 +53,64 @@ def audio_column(paths: Sequence[Path], model_input: ModelInput, *, in_frames: b
 
     def read(index: int) -> Array:
         path, start = pieces[index]
-        with _blaming(path):
-            clip = soundfile.read(path, frames=length or -1, start=start, dtype="float32", always_2d=True)[0]
-        if not len(clip):
-            raise InputError(f"The clip {path} holds no sound. Replace or remove it.")
+        clip = decode(path)[start:][:length]
         if clip.shape[1] != channels:
             clip = np.repeat(clip.mean(axis=1, keepdims=True), channels, axis=1)
         clip = np.pad(clip, ((0, (length or len(clip)) - len(clip)), (0, 0)))
         if model_input.real_dtype.kind == "i":  # the model takes raw PCM
-            limits = np.iinfo(model_input.dtype.name)
-            clip = np.rint(clip.astype(np.float64) * -limits.min).clip(limits.min, limits.max)
+            ends = np.iinfo(model_input.dtype.name)
+            clip = np.rint(clip.astype(np.float64) * -ends.min).clip(ends.min, ends.max)
         shape = [len(clip) if axis == time_axis else size or 1 for axis, size in enumerate(sizes)]
         return np.reshape(clip if time_axis == 0 else clip.T, shape)
 
     starts = frozenset(index for index, (_, start) in enumerate(pieces) if in_frames and not start)
-    return Column(len(pieces), read, name, starts=starts, sample_rate=next(iter(first_of_rate)), decodes=True)
+    column = Column(len(pieces), read, name, starts=starts, sample_rate=rate, decodes=True)
+    return column, () if in_frames or length is None else tuple(_cut_warnings(paths, durations, length, rate))
+
+
+def _durations(paths: Sequence[Path], sample_rate: int | None) -> tuple[list[int], int]:
+    """In samples, at the rate that comes with them."""
+    import soundfile
+
+    first_of_rate: dict[int, Path] = {}
+    durations = []
+    for path in paths:
+        with _blaming(path):
+            info = soundfile.info(path)
+        first_of_rate.setdefault(info.samplerate, path)
+        durations.append(round(info.frames * (sample_rate or info.samplerate) / info.samplerate))
+    if len(first_of_rate) > 1 and sample_rate is None:
+        found = " and ".join(f"{path} at {rate} Hz" for rate, path in list(first_of_rate.items())[:2])
+        raise InputError(f"The clips differ in sample rate: {found}. Give the model's rate with --sample-rate.")
+    return durations, sample_rate or next(iter(first_of_rate))
+
+
+def _decode(path: Path, rate: int, most: int | None) -> Array:
+    """[time, channel]. With `most`, at least that many samples, if the clip has them."""
+    import soundfile
+    import soxr
+
+    with _blaming(path), soundfile.SoundFile(path) as file:
+        stored = file.samplerate
+        frames = min(file.frames, math.ceil(((most or 0) / rate + _FILTER_SECONDS) * stored) if most else file.frames)
+        if frames * file.channels * max(1, rate / stored) > limits.INPUT_VALUES:
+            raise InputError(
+                f"The clip {path} has over {limits.INPUT_VALUES:,} samples at {rate} Hz. Give a part of it."
+            )
+        clip: Array = file.read(frames, dtype="float32", always_2d=True)
+    clip = clip if stored == rate or not len(clip) else soxr.resample(clip, stored, rate)
+    if not len(clip):
+        raise InputError(f"The clip {path} holds no sound. Replace or remove it.")
+    return clip
+
+
+def _cut_warnings(paths: Sequence[Path], durations: Sequence[int], length: int, rate: int) -> Iterator[str]:
+    if cut := [(path, duration) for path, duration in zip(paths, durations, strict=True) if duration > 2 * length]:
+        yield (
+            f"Most of the sound is cut from {counted(len(cut), 'clip')}: the model takes {length:,} samples, and "
+            f"{cut[0][0]} has {cut[0][1]:,} at {rate} Hz. If the model expects a lower rate, give it with "
+            "--sample-rate; else cut the clips to their typical parts."
+        )
 
 
 @contextmanager
@@ -78,4 +118,5 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as error:
-        raise InputError(f"Cannot read {path} as a WAV file: {one_line(error)}. Replace or remove it.") from error
+        kind = path.suffix[1:].upper()
+        raise InputError(f"Cannot read {path} as a {kind} file: {one_line(error)}. Replace or remove it.") from error

@@ -23,6 +23,7 @@ class Column:
     images: bool = False
     starts: frozenset[int] = frozenset()  # the first frame of each clip
     sample_rate: int | None = None
+    finite: bool = False  # known without reading, as of 8-bit pixels
     decodes: bool = False  # each read decodes a file
 
 

@@ -7,29 +7,21 @@ from bittrue._data.array_files import ARRAY_SUFFIXES
 from bittrue._data.audio import AUDIO_SUFFIXES, audio_column
 from bittrue._data.images import IMAGE_SUFFIXES, image_column
 from bittrue._data.inputs import ModelInput
-from bittrue._data.labels import folder_labels
 from bittrue._data.preprocessing import Preprocessing
+from bittrue._data.remarks import Remarks
 from bittrue._data.tables import Table
 from bittrue._data.text import TEXT_SUFFIXES
 
-_KINDS = {"images": IMAGE_SUFFIXES, "WAV files": AUDIO_SUFFIXES, "arrays": ARRAY_SUFFIXES, "texts": TEXT_SUFFIXES}
+_KINDS = {"images": IMAGE_SUFFIXES, "sound files": AUDIO_SUFFIXES, "arrays": ARRAY_SUFFIXES, "texts": TEXT_SUFFIXES}
 KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes}
 MEDIA_SUFFIXES = IMAGE_SUFFIXES + AUDIO_SUFFIXES
 
 
 def media_table(
-    files: Sequence[Path],
-    model_input: ModelInput,
-    preprocessing: Preprocessing,
-    classes: dict[str, int] | None,
-    *,
-    in_frames: bool,
+    files: Sequence[Path], model_input: ModelInput, preprocessing: Preprocessing, *, in_frames: bool
 ) -> Table:
-    """Images or sound for one input, labelled by their folders unless they are cut into frames."""
+    """Images or sound for one input."""
     if files[0].suffix.lower() in IMAGE_SUFFIXES:
-        column = image_column(files, model_input, preprocessing)
-    else:
-        column = audio_column(files, model_input, in_frames=in_frames)
-    if column.starts:
-        return Table({model_input.name: column})
-    return Table({model_input.name: column}, folder_labels(files, classes), files)
+        return Table({model_input.name: image_column(files, model_input, preprocessing)}, files=files)
+    column, notes = audio_column(files, model_input, preprocessing.sample_rate, in_frames=in_frames)
+    return Table({model_input.name: column}, files=() if in_frames else files, remarks=Remarks(notes=notes))

@@ -12,6 +12,7 @@ from bittrue._support.errors import InputError, one_line
 from bittrue._support.reading import read_text
 
 SEPARATORS = "\t;|,"  # a comma comes last, since it is the likeliest to be part of a cell
+INDEX_NAMES = ("", "unnamed: 0")  # of the column in which pandas and R number the rows
 HEADER_LINES = 5  # in which a header is looked for
 _CHECKED_LINES = 200  # below a header, to confirm its separator
 
@@ -60,6 +61,9 @@ def _layout(lines: Sequence[str], known_columns: Collection[str]) -> tuple[int |
     ]
     for at, separator in headers:
         # A title can hold a column's name too, but the rows below it do not have its punctuation.
+        later = [lines[below] for below, mark in headers if below > at and mark == separator]
+        if later and f"{separator} " in lines[at] and f"{separator} " not in later[0]:
+            continue
         rows = list(_parse(lines[at + 1 : at + 1 + _CHECKED_LINES], separator, quoted=separator != "\t"))
         if separator not in lines[at] or 2 * sum(len(row) > 1 for row in rows) >= len(rows):
             return at, separator
@@ -67,7 +71,11 @@ def _layout(lines: Sequence[str], known_columns: Collection[str]) -> tuple[int |
         next((mark for mark in SEPARATORS if mark in line.strip()), "") for line in filter(_is_filled, lines)
     )
     usual = max(votes, key=votes.__getitem__, default="")
-    return next((header for header in headers if usual in ("", header[1])), (None, usual or "\t"))
+    # Above rows of one cell, a line is a header only if it has nothing but names of columns.
+    whole = [(at, mark) for at, mark in headers if {*map(_column_name, lines[at].split(mark))} <= {*known_columns}]
+    return next(
+        (header for header in headers if usual == header[1] or (not usual and header in whole)), (None, usual or "\t")
+    )
 
 
 def _parse(lines: Sequence[str], separator: str, *, quoted: bool = True, spaced: bool = False) -> Iterator[list[str]]:
@@ -77,7 +85,7 @@ def _parse(lines: Sequence[str], separator: str, *, quoted: bool = True, spaced:
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=spaced,
     )
-    return filter(any, ([cell.strip() for cell in row] for row in reader))
+    return ([cell.strip() for cell in row] for row in reader if any(_is_filled(cell.strip()) for cell in row))
 
 
 def _is_filled(line: str) -> bool:

@@ -3,27 +3,42 @@
 import glob
 import os
 import re
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from bittrue._data.decoding import KIND_OF_SUFFIX
+from bittrue._data.numeric_tables import TABLE_SUFFIXES
+from bittrue._data.remarks import DOCUMENT, HIDDEN
 from bittrue._data.text import TEXT_SUFFIXES
 from bittrue._support.errors import InputError
 from bittrue._support.files import StrPath
+from bittrue._support.reading import refuse_pointer
+
+_DOCUMENT_NAME = re.compile(r"(readme([-_.]\w+)?|licen[cs]e)(\.(txt|md|rst))?", re.IGNORECASE)
 
 
-def find_files(sources: list[StrPath], *, texts: bool = False) -> list[Path]:
-    """Files of one kind, each source's in natural order (2 before 10), so that several inputs pair up."""
-    files = [file for source in sources for file in _find(os.fspath(source), texts=texts)]
+@dataclass(frozen=True)
+class Found:
+    files: list[Path]  # of one kind, each source's in natural order (2 before 10), so that several inputs pair up
+    passed_over: dict[str, str]  # the reason, by file
+
+
+def find_files(sources: list[StrPath], *, texts: bool = False, any_kind: bool = False) -> Found:
+    """With `texts`, text files are samples too. With `any_kind`, the user's own function reads the files."""
+    parts = [_find(os.fspath(source), texts=texts, any_kind=any_kind) for source in sources]
+    files = [file for part in parts for file in part.files]
     first_of_kind: dict[str, Path] = {}
     for file in files:
-        first_of_kind.setdefault(KIND_OF_SUFFIX[file.suffix.lower()], file)
-    if len(first_of_kind) > 1:
+        first_of_kind.setdefault(_kind(file), file)
+    if len(first_of_kind) > 1 and not any_kind:
         found = " and ".join(f"{kind} ({file})" for kind, file in first_of_kind.items())
         raise InputError(f"The samples mix {found}. Pick one kind with a glob, such as 'folder/*.png'.")
-    return files
+    refuse_pointer(files[0])
+    return Found(files, {file: reason for part in parts for file, reason in part.passed_over.items()})
 
 
-def _find(source: str, *, texts: bool) -> list[Path]:
+def _find(source: str, *, texts: bool, any_kind: bool) -> Found:
     path = Path(source).expanduser()
     if not source:
         matches = []
@@ -33,16 +48,35 @@ def _find(source: str, *, texts: bool) -> list[Path]:
         matches = [Path(match) for match in glob.glob(_pattern(path), recursive=True)]  # noqa: PTH207 (absolute)
     if not matches:
         raise InputError(f"Expected samples at {source!r}, but no file or folder matches. Check the path.")
-    found = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
-    # Without a tokenizer, a text in a folder is a stray file such as a README.
-    suffixes = [suffix for suffix in KIND_OF_SUFFIX if texts or path.is_file() or suffix not in TEXT_SUFFIXES]
-    files = [file for file in found if file.suffix.lower() in suffixes]
+    reasons = {file: reason for match in matches if match.is_dir() for file, reason in _walk(match).items()}
+    reasons |= {match: "" for match in matches if not match.is_dir()}
+    ordered = sorted(reasons, key=_natural_order)
+    candidates = [file for file in ordered if not reasons[file]]
+    if any_kind:
+        kind = max(
+            counts := Counter(map(_kind, candidates)), key=lambda kind: (counts[kind], kind != "texts"), default=""
+        )
+        files = [file for file in candidates if _kind(file) == kind]
+    else:
+        files = _readable(candidates, texts=texts or path.is_file())
     if not files:
         raise InputError(
-            f"Expected samples at {source}, but found none among {len(found)} files. "
-            f"Give files that end in {', '.join(suffixes)}."
+            f"Expected samples at {source}, but found none among {len(reasons)} files. Give files that end in "
+            f"{', '.join(KIND_OF_SUFFIX)}; texts need --tokenizer, and other kinds --preprocess."
         )
-    return sorted(files, key=_natural_order)
+    taken, other_kind = set(files), f"not {_kind(files[0])}"
+    return Found(files, {str(file): reasons[file] or other_kind for file in ordered if file not in taken})
+
+
+def _readable(files: list[Path], *, texts: bool) -> list[Path]:
+    """Without a tokenizer, a text is a stray file, and a table beside other samples holds their labels."""
+    suffixes = KIND_OF_SUFFIX.keys() - (() if texts else TEXT_SUFFIXES)
+    found = [file for file in files if file.suffix.lower() in suffixes]
+    return found or [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
+
+
+def _kind(file: Path) -> str:
+    return KIND_OF_SUFFIX.get(file.suffix.lower(), f"{file.suffix.lower()} files".strip())
 
 
 def _pattern(path: Path) -> str:
@@ -51,16 +85,19 @@ def _pattern(path: Path) -> str:
     return str(Path(glob.escape(str(folder)), path.relative_to(folder)))
 
 
-def _walk(folder: Path) -> list[Path]:
-    files = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
+def _walk(folder: Path) -> dict[Path, str]:
+    """Every file, with the reason if its name or place rules it out."""
+
+    def refuse(error: OSError) -> None:
+        files[Path(error.filename)] = "a folder that cannot be read"
+
+    files: dict[Path, str] = {}
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         inside = Path(parent).resolve()
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith((".", "__MACOSX")) and not inside.is_relative_to(Path(parent, name).resolve())
-        ]
-        files += [Path(parent, name) for name in names if not name.lower().startswith((".", "readme", "licen"))]
+        folders[:] = [name for name in folders if not inside.is_relative_to(Path(parent, name).resolve())]
+        for file in (Path(parent, name) for name in names):
+            is_hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+            files[file] = HIDDEN if is_hidden else DOCUMENT if _DOCUMENT_NAME.fullmatch(file.name) else ""
     return files
 
 

@@ -9,30 +9,13 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.array_files import open_npy
-from bittrue._data.delimited import HEADER_LINES, SEPARATORS, read_delimited
+from bittrue._data.delimited import HEADER_LINES, INDEX_NAMES, SEPARATORS, read_delimited
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.files import StrPath
-from bittrue._support.reading import read_text
 
-ClassesOption = StrPath | Sequence[str] | None
 LabelsOption = StrPath | Sequence[int] | Array | None
 LABEL_KEYS = ("y", "labels", "label")
-
-
-def read_class_names(option: ClassesOption) -> list[str] | None:
-    """In the order of the model's outputs."""
-    if option is None:
-        return None
-    names = option
-    if isinstance(option, str | os.PathLike):
-        names = read_text(Path(option), "a list of class names").splitlines()
-    return list(filter(None, (str(name).strip() for name in names)))  # type: ignore[union-attr]
-
-
-def read_classes(option: ClassesOption) -> dict[str, int] | None:
-    names = read_class_names(option)
-    return None if names is None else {name: index for index, name in enumerate(names)}
 
 
 def as_labels(values: Any, classes: dict[str, int] | None, where: str) -> Array | None:
@@ -100,12 +83,16 @@ def _read_label_file(path: Path, files: Sequence[Path], count: int) -> list[str]
     """Lines of `LABEL`, in sample order, or of `FILE,LABEL`, in any order."""
     table = read_delimited(path, "a label file", LABEL_KEYS)
     rows = [
-        cells for row in table.rows if (cells := [cell.strip('"') for cell in row if cell.strip(f'{SEPARATORS} "')])
+        cells
+        for row in _without_index(table.rows)
+        if (cells := [cell.strip('"') for cell in row if cell.strip(f'{SEPARATORS} "')])
     ]
     lines = [table.separator.join(row) for row in rows]
     if one_column := 2 * sum(len(row) == 1 for row in rows) > len(rows):
         rows = [line.rsplit(None, 1) for line in lines]  # `FILE LABEL`, as in ImageNet's lists
-    column = next((at for row in rows[:HEADER_LINES] for at, cell in enumerate(row) if cell.lower() in LABEL_KEYS), -1)
+    column = next(
+        (at for row in reversed(rows[:HEADER_LINES]) for at, cell in enumerate(row) if cell.lower() in LABEL_KEYS), -1
+    )
     if (found := _by_file(rows, column, files, path)) is not None:
         return found
     labels = lines if one_column else [row[column if column < len(row) else -1] for row in rows]
@@ -113,6 +100,15 @@ def _read_label_file(path: Path, files: Sequence[Path], count: int) -> list[str]
     has_header = extra > 0 and all(class_number(label) is None for label in labels[:extra])
     is_named = has_header and labels[extra - 1].lower() in LABEL_KEYS
     return labels[extra:] if has_header and (extra == 1 or is_named or class_number(labels[-1]) is not None) else labels
+
+
+def _without_index(rows: list[list[str]]) -> list[list[str]]:
+    """pandas numbers the rows in a column without a name, and names the only column of a Series 0."""
+    for at, row in enumerate(rows[:HEADER_LINES]):
+        below = rows[at + 1 :]
+        if len(row) > 1 and row[0].lower() in INDEX_NAMES and below and all(one[0].isdecimal() for one in below):
+            return [["label"] if row[1:] == ["0"] else row[1:], *(one[1:] for one in below)]
+    return rows
 
 
 def _by_file(rows: list[list[str]], column: int, files: Sequence[Path], path: Path) -> list[str] | None:

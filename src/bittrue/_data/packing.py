@@ -1,7 +1,7 @@
 """Samples as plain arrays, for workers that share no files with us."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from bittrue._data.columns import Column
@@ -34,7 +34,7 @@ class PackedSamples:
             {name: column.starts for name, column in columns.items()},
             {row: samples.name(row) for row in samples.rows},
             samples.labels,
-            samples.preprocessing,
+            replace(samples.preprocessing, preprocess=None),  # it has run, and may not travel
             samples.links,
         )
 

@@ -1,6 +1,5 @@
 """The user's preprocessing options: resizing, cropping and normalization."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bittrue._data.inputs import ModelInput
+from bittrue._data.own_function import PreprocessOption
 from bittrue._support import limits
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, suggest
@@ -34,6 +34,8 @@ class Preprocessing:
     # Not in the repr, from which a tuning history that began without them has its digest.
     letterbox: int | None = field(default=None, repr=False)
     letterbox_align: str | None = field(default=None, repr=False)
+    sample_rate: int | None = field(default=None, repr=False)
+    preprocess: PreprocessOption = field(default=None, repr=False)
 
     @classmethod
     def parse(
@@ -47,7 +49,16 @@ class Preprocessing:
         std: NumbersOption = None,
         letterbox: float | None = None,
         letterbox_align: str | None = None,
+        sample_rate: int | None = None,
+        preprocess: PreprocessOption = None,
     ) -> Self:
+        if sample_rate is not None and sample_rate not in range(1, limits.SAMPLE_RATE + 1):
+            raise InputError(f"sample-rate cannot be {sample_rate!r}. Give whole hertz, such as 16000.")
+        if preprocess is not None and any(one is not None for one in (size, crop, channels, letterbox, sample_rate)):
+            raise InputError(
+                "With preprocess, your function decodes the files, so size, crop, channels, letterbox and sample-rate "
+                "would do nothing. Leave them out."
+            )
         if channels is not None and channels.lower() not in _CHANNEL_ORDERS:
             raise InputError(f"channels cannot be {channels!r}. {suggest(channels, _CHANNEL_ORDERS)}")
         divisors, offsets, deviations = (_numbers(divisor, "divisor"), _numbers(offset, "offset"), _numbers(std, "std"))
@@ -63,10 +74,12 @@ class Preprocessing:
             _numbers(mean, "mean"),
             deviations,
             *_letterbox(letterbox, letterbox_align, crop),
+            sample_rate and int(sample_rate),
+            preprocess,
         )
 
     def to_dict(self) -> dict[str, Any]:
-        given = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
+        given = {key: value for key, value in vars(self).items() if value is not None and not callable(value)}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
 
     @property

@@ -13,8 +13,9 @@ from bittrue._data.annotations import Transcripts, holds_annotations, read_annot
 from bittrue._data.columns import Column
 from bittrue._data.fitting import Fitter, batches_to_fill, fill_batch
 from bittrue._data.inputs import ModelInput
-from bittrue._data.labels import LabelsOption, given_labels
+from bittrue._data.labels import LabelsOption, folder_labels, given_labels
 from bittrue._data.preprocessing import Preprocessing
+from bittrue._data.remarks import Remarks
 from bittrue._data.sources import SourceReader
 from bittrue._data.state import empty_cache, zero_state
 from bittrue._data.store import stored_columns
@@ -65,6 +66,7 @@ class Samples:
     ) -> None:
         """`links` gives the input that each state output feeds. With any, the rows are frames in time order."""
         self.links = links
+        self.remarks = Remarks()
         self.recorded: Container[int] = ()  # the frames whose state is known, whichever are selected
         self.inputs, self.columns, self.labels, self.preprocessing = inputs, columns, labels, preprocessing
         framed = [model_input for model_input in inputs if model_input.name not in links.values()]
@@ -136,7 +138,7 @@ class Samples:
         return progress.track(results, title, len(groups))
 
     def non_finite_rows(self) -> list[int]:
-        checked = [one for one in self.inputs if not (self.columns[one.name].images or one.takes_text)]
+        checked = [one for one in self.inputs if not (self.columns[one.name].finite or one.takes_text)]
 
         def is_finite(row: int, model_input: ModelInput) -> bool:
             column = self.columns[model_input.name]
@@ -174,8 +176,12 @@ def open_samples(
     defaults: Mapping[str, Column] | None = None,
     *,
     store: bool = False,
+    by_folder: bool = True,
 ) -> Samples:
-    """`defaults` feeds the inputs that the source leaves out. Set `store` if there will be more than one pass."""
+    """`defaults` feeds the inputs that the source leaves out. Set `store` if there will be more than one pass.
+
+    Without other labels, and with `by_folder`, the files' folders are their classes.
+    """
     table = reader.read(source, where)
     first_states = {one.name: zero_state(one) for one in reader.inputs if one.name in reader.links.values()}
     first_states |= {one.name: empty_cache(one) for one in reader.inputs if one.is_cache}
@@ -200,7 +206,11 @@ def open_samples(
         table.labels = given_labels(labels, table.files, count, reader.classes)
     elif table.labels is not None and len(table.labels) != count:
         raise InputError(f"There are {count} samples but {len(table.labels)} labels in {where}. Give one for each.")
-    return Samples(reader.inputs, columns, table.labels, reader.preprocessing, reader.links)
+    elif table.labels is None and table.files and by_folder:
+        table.labels = folder_labels(table.files, reader.classes)
+    samples = Samples(reader.inputs, columns, table.labels, reader.preprocessing, reader.links)
+    samples.remarks = table.remarks
+    return samples
 
 
 def _check_sample_rate(columns: Mapping[str, Column]) -> None:
@@ -208,5 +218,6 @@ def _check_sample_rate(columns: Mapping[str, Column]) -> None:
     for column in columns.values():
         if stated and column.sample_rate not in (None, stated[0]):
             raise InputError(
-                f"{column.name(0)} is at {column.sample_rate} Hz, but the model is told {stated[0]}. Resample it."
+                f"{column.name(0)} is at {column.sample_rate} Hz, but the model is told {stated[0]}. "
+                f"Resample it with --sample-rate {stated[0]}."
             )

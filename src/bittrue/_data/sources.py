@@ -15,10 +15,13 @@ from bittrue._data.decoding import MEDIA_SUFFIXES, media_table
 from bittrue._data.finding import find_files
 from bittrue._data.inputs import ModelInput, with_caches
 from bittrue._data.iterables import spool_items
-from bittrue._data.labels import as_targets, folder_labels
+from bittrue._data.labels import as_targets
+from bittrue._data.numeric_tables import TABLE_SUFFIXES, table_arrays
+from bittrue._data.own_function import preprocessed
 from bittrue._data.preprocessing import Preprocessing
+from bittrue._data.remarks import Remarks
 from bittrue._data.tables import Rows, Table, array_column, label_key, match_arrays, to_array
-from bittrue._data.text import TEXT_SUFFIXES, text_table
+from bittrue._data.text import TEXT_SUFFIXES, string_table, text_table
 from bittrue._support.errors import InputError, suggest
 
 
@@ -129,23 +132,37 @@ class SourceReader:
         return table
 
     def _from_files(self, sources: list[Any], inputs: Sequence[ModelInput]) -> Table:
-        files = find_files(sources, texts=self.tokenizer is not None)
-        suffix, where = files[0].suffix.lower(), str(sources[0])
+        texts = self.tokenizer is not None or all(one.takes_text for one in inputs)
+        found = find_files(sources, texts=texts, any_kind=self.preprocessing.preprocess is not None)
+        table = self._decoded(found.files, inputs, str(sources[0]))
+        table.remarks = table.remarks.merge(Remarks(found.passed_over))
+        return table
+
+    def _decoded(self, files: list[Path], inputs: Sequence[ModelInput], where: str) -> Table:
+        suffix = files[0].suffix.lower()
+        if self.preprocessing.preprocess is not None:
+            return self._spooled(preprocessed(self.preprocessing.preprocess, files), files, inputs)
+        if suffix in TEXT_SUFFIXES and len(inputs) == 1 and inputs[0].takes_text and suffix not in TABLE_SUFFIXES:
+            return string_table(files, inputs[0], self.classes)
+        if suffix in TABLE_SUFFIXES and self.tokenizer is None and inputs:
+            if len(files) == 1:
+                return self._from_arrays(table_arrays(files[0], inputs), inputs, str(files[0]))
+            return self._spooled(((str(file), table_arrays(file, inputs)) for file in files), files, inputs)
         if suffix in TEXT_SUFFIXES:
             return text_table(files, inputs, self.tokenizer, self.classes, self.most_tokens)
         if suffix in MEDIA_SUFFIXES:
-            return media_table(
-                files, _only(inputs, where), self.preprocessing, self.classes, in_frames=bool(self.links)
-            )
+            return media_table(files, _only(inputs, where), self.preprocessing, in_frames=bool(self.links))
         if len(files) == 1 and suffix == ".npz":
             arrays = open_npz(files[0])
             return self._from_arrays(arrays, with_caches(inputs, self.inputs, arrays), str(files[0]))
         if len(files) == 1:
             return self._read_for(open_npy(files[0]), inputs, str(files[0]))
-        table = spool_items(_array_files(files), inputs, self.inputs, self.classes)
+        return self._spooled(_array_files(files), files, inputs)
+
+    def _spooled(self, items: Iterator[tuple[str, Any]], files: list[Path], inputs: Sequence[ModelInput]) -> Table:
+        table = spool_items(items, inputs, self.inputs, self.classes)
         if all(column.length == len(files) for column in table.columns.values()):
             table.files = files
-            table.labels = folder_labels(files, self.classes) if table.labels is None else table.labels
         return table
 
 
@@ -158,6 +175,7 @@ def _join(table: Table, other: Table) -> None:
     table.columns.update(other.columns)
     table.labels = other.labels if table.labels is None else table.labels
     table.files = table.files or other.files
+    table.remarks = table.remarks.merge(other.remarks)
 
 
 def _only(inputs: Sequence[ModelInput], where: str) -> ModelInput:

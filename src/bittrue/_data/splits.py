@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bittrue._data.remarks import Remarks
 from bittrue._data.samples import Samples
 from bittrue._support.errors import InputError
 
@@ -28,6 +29,10 @@ class Splits:
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by sample name
     guard: Samples | None = None
     guard_held_out: bool = False
+
+    @property
+    def remarks(self) -> Remarks:
+        return (self.calibration or self.verification).remarks.merge(self.verification.remarks)
 
 
 def split_samples(

@@ -11,6 +11,7 @@ from bittrue._data.array_files import StoredArray
 from bittrue._data.columns import Column, constant_column
 from bittrue._data.inputs import ModelInput
 from bittrue._data.labels import LABEL_KEYS
+from bittrue._data.remarks import Remarks
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError
 
@@ -22,6 +23,7 @@ class Table:
     columns: dict[str, Column] = field(default_factory=dict)
     labels: Array | None = None
     files: Sequence[Path] = ()  # one for each sample, where the samples are files
+    remarks: Remarks = field(default_factory=Remarks)
 
 
 def to_array(value: Any, where: str) -> Rows:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.columns import Column
-from bittrue._data.delimited import read_delimited
+from bittrue._data.delimited import INDEX_NAMES, read_delimited
 from bittrue._data.inputs import ModelInput
 from bittrue._data.labels import LABEL_KEYS, class_number, label_indices
 from bittrue._data.tables import Table
@@ -20,6 +20,7 @@ from bittrue._support.reading import read_text
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 _TEXT_KEYS = ("text", "sentence", "sentence1", "premise", "question", "prompt", "content", "review")
 _SECOND_KEYS = ("text_pair", "sentence2", "hypothesis", "context")
+_NamedRow = tuple[str, str, str | None, str | None]
 _MOST_TOKENS = 512  # the positions that BERT and its relatives have
 
 
@@ -33,9 +34,7 @@ def text_table(
     """Texts are padded only where the model fixes their length."""
     if tokenizer is None:
         raise InputError(f"{files[0]} is text, which needs a tokenizer. Give --tokenizer NAME_OR_FOLDER.")
-    rows = [(f"text {at + 1} of {file}", *row) for file in files for at, row in enumerate(_rows(file))]
-    if not rows:
-        raise InputError(f"Expected texts in {files[0]}, but it is empty. Give about 100.")
+    rows = _named_rows(files)
     tokens = [one for one in inputs if one.dtype.kind in "iub" or one.is_mask]
     length = next((one.sizes[-1] for one in tokens if one.sizes and one.sizes[-1]), None)
     texts = [first if second is None else (first, second) for _, first, second, _ in rows]
@@ -59,13 +58,29 @@ def text_table(
 
         return Column(len(rows), read, lambda row: rows[row][0])
 
+    return Table({one.name: column(one) for one in tokens}, _labels(rows, classes, files[0]))
+
+
+def string_table(files: Sequence[Path], model_input: ModelInput, classes: dict[str, int] | None) -> Table:
+    """For a model that has its tokenizer inside."""
+    rows = _named_rows(files)
+    column = Column(len(rows), lambda row: np.array([rows[row][1]]), lambda row: rows[row][0])
+    return Table({model_input.name: column}, _labels(rows, classes, files[0]))
+
+
+def _named_rows(files: Sequence[Path]) -> list[_NamedRow]:
+    rows = [(f"text {at + 1} of {file}", *row) for file in files for at, row in enumerate(_rows(file))]
+    if not rows:
+        raise InputError(f"Expected texts in {files[0]}, but it is empty. Give about 100.")
+    return rows
+
+
+def _labels(rows: Sequence[_NamedRow], classes: dict[str, int] | None, path: Path) -> Array | None:
     labels = [label for *_, label in rows if label is not None]
     usable = len(labels) == len(rows) and (
         classes is not None or any(class_number(label) is not None for label in labels)
     )
-    return Table(
-        {one.name: column(one) for one in tokens}, label_indices(labels, classes, str(files[0])) if usable else None
-    )
+    return label_indices(labels, classes, str(path)) if usable else None
 
 
 def _rows(path: Path) -> list[tuple[str, str | None, str | None]]:
@@ -75,7 +90,7 @@ def _rows(path: Path) -> list[tuple[str, str | None, str | None]]:
     records = _json_records(path) if path.suffix.lower() == ".jsonl" else _table_records(path)
     keys = list(dict.fromkeys(key for record in records for key in record if key))
     label, second = (next((key for key in known if key in keys), None) for known in (LABEL_KEYS, _SECOND_KEYS))
-    others = [key for key in keys if key not in (label, second, "id", "idx", "index")]
+    others = [key for key in keys if key not in (label, second, "id", "idx", "index", *INDEX_NAMES)]
     first = next((key for key in _TEXT_KEYS if key in keys), others[0] if len(others) == 1 else None)
     second = "sentence" if {"question", "sentence"} <= set(keys) else second
     first = "question" if second == "sentence" else first

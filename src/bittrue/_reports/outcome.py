@@ -54,7 +54,9 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
     if splits is not None:
         calibrated, verified = len(splits.calibration or ()), len(splits.verification) if comparison else 0
         guarding = len(splits.guard or ()) if splits.guard_held_out else 0
-        samples = SampleCounts(calibrated, verified, splits.held_out, splits.left_out, guarding)
+        samples = SampleCounts(
+            calibrated, verified, splits.held_out, splits.left_out, guarding, splits.remarks.counts()
+        )
     size = Size(run.source.size, written.bytes, written.integer_weight_share)
     odd_samples = None if works_in_float(verification) else run.odd_samples
     verdict, outputs = (
@@ -114,6 +116,7 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
         )
     yield from warnings.sample_warnings(samples)
     if run.splits is not None:
+        yield from run.splits.remarks.warnings()
         yield from warnings.preprocessing_warnings(run.splits)
     if verification is not None and size.integer_weight_share:
         yield from warnings.verification_warnings(run.state, verification)

@@ -28,6 +28,7 @@ class SampleCounts:
     held_out: bool = False  # whether the verification samples were kept from every decision
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by sample name
     guard: int = 0  # held out for the guard; with none, it judged on the calibration samples
+    passed_over: dict[str, int] = field(default_factory=dict)  # the number of files that were not read, by reason
 
 
 @dataclass(frozen=True)
@@ -258,6 +259,9 @@ class Summary:
             held_out = f"the {samples.verification:,} of the search" if self.tuning else held_out
             guard = f", {samples.guard:,} to validate the stages" if samples.guard else " and validate the stages"
             yield "Samples", f"{samples.calibration:,} to calibrate{guard if self.stages else ''}, {held_out} to verify"
+        if samples.passed_over:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in samples.passed_over.items())
+            yield "Samples", f"passed over {counted(sum(samples.passed_over.values()), 'file')}: {reasons}"
         if self.preprocessing:
             yield "Samples", f"read with {options_text(self.preprocessing)}"
         if self.minimum_runtime:

@@ -10,6 +10,10 @@ class InputError(ValueError):
     __module__ = "bittrue"
 
 
+class DataWarning(UserWarning):
+    """Files were passed over or cut. A summary has this among its warnings; other results have no place for it."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choices nearest to a misspelt word, or else the first few."""
     options = list(dict.fromkeys(choices))

@@ -6,6 +6,7 @@ TENSOR_VALUES = 1 << 33
 SPARSE_VALUES = 1 << 28  # of a sparse tensor, with its zeros
 INPUT_VALUES = 1 << 30  # of one call
 IMAGE_SIDE = 16384  # that a sample is resized to
+SAMPLE_RATE = 768_000  # that sound is resampled to
 TEXT_BYTES = 1 << 28
 STORED_BYTES = 1 << 31  # of one source's decoded samples, about 14,000 images of 224x224; others are decoded again
 RECIPE_BYTES = 1 << 22
