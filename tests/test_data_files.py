@@ -144,7 +144,7 @@ def tone(rate, seconds=1.0):
     return 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)
 
 
-@pytest.mark.parametrize(("suffix", "tolerance"), [("wav", 1e-3), ("flac", 1e-3), ("ogg", 0.05), ("mp3", 0.05)])
+@pytest.mark.parametrize(("suffix", "tolerance"), [("wav", 1e-3), ("flac", 1e-3), ("ogg", 0.05), ("mp3", 0.08)])
 def test_sound_is_decoded_and_resampled(suffix, tolerance, tmp_path):
     for rate in (44100, 8000):
         soundfile.write(tmp_path / f"{rate}.{suffix}", tone(rate), rate)

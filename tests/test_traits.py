@@ -39,9 +39,7 @@ MAY_NAME_OPERATORS = {
             "static",
         )
     ],
-    "the canonical form of other spellings": [
-        f"_graph/{name}.py" for name in ("einsum", "plain_attributes", "unfusing")
-    ],
+    "the canonical form of other spellings": [f"_graph/{name}.py" for name in ("einsum", "plain_attributes")],
     "the file's quantizers": ["_graph/serial.py"],
     "an option whose values are operators": ["torch/_preparation.py"],
 }

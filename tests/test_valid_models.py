@@ -98,7 +98,8 @@ def test_layers_inside_other_operators_compute_in_integer(body, data, constants)
     )
     assert sqnr(outputs(model, data)[0], outputs(canonical(model), data)[0]) > 100
     result = bittrue.quantize(model, data, effort="fast")
-    assert (result.summary.kernels.integer_layers, result.summary.size.integer_weight_share) == (1, 1)
+    assert result.summary.kernels.integer_layers == result.summary.kernels.layers > 0
+    assert result.summary.size.integer_weight_share == 1
     assert sqnr(outputs(model, data)[0], outputs(exported(result, check=False), data)[0]) > 25
 
 

@@ -138,7 +138,7 @@ READING = {
     "sample_rate": option("HZ", "Resample sound to this rate.", _PREPROCESSING, int),
     "preprocess": option(
         "FILE.py:FUNCTION",
-        "In place of the options above: your own function from a file's path to a sample. This runs the code in FILE.py.",
+        "In place of the options above: your function from a file's path to a sample. This runs the code in FILE.py.",
         _PREPROCESSING,
     ),
     "divisor": option("X", "Divide samples by X. Pixels arrive as 0 to 255.", _PREPROCESSING, float),

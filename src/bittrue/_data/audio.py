@@ -90,15 +90,15 @@ def _decode(path: Path, rate: int, most: int | None) -> Array:
     import soundfile
     import soxr
 
-    with _blaming(path), soundfile.SoundFile(path) as file:
-        stored = file.samplerate
-        frames = min(file.frames, math.ceil(((most or 0) / rate + _FILTER_SECONDS) * stored) if most else file.frames)
-        if frames * file.channels * max(1, rate / stored) > limits.INPUT_VALUES:
+    with _blaming(path):
+        info = soundfile.info(path)
+        frames = min(info.frames, math.ceil((most / rate + _FILTER_SECONDS) * info.samplerate) if most else info.frames)
+        if frames * info.channels * max(1, rate / info.samplerate) > limits.INPUT_VALUES:
             raise InputError(
                 f"The clip {path} has over {limits.INPUT_VALUES:,} samples at {rate} Hz. Give a part of it."
             )
-        clip: Array = file.read(frames, dtype="float32", always_2d=True)
-    clip = clip if stored == rate or not len(clip) else soxr.resample(clip, stored, rate)
+        clip: Array = soundfile.read(path, frames, dtype="float32", always_2d=True)[0]
+    clip = clip if info.samplerate == rate or not len(clip) else soxr.resample(clip, info.samplerate, rate)
     if not len(clip):
         raise InputError(f"The clip {path} holds no sound. Replace or remove it.")
     return clip

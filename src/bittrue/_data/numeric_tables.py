@@ -122,7 +122,7 @@ def _features(columns: list[_Column], model_input: ModelInput, path: Path) -> li
     names = f" ({listing([one.name or '' for one in plain], 8)})" if plain and plain[0].name else ""
     raise InputError(
         f"{path} has {counted(len(plain), 'column')} of features{names}, but the model's {model_input} takes "
-        f"{widths[0]}. Remove any others; a header can name one of them label, and one id."
+        f"{widths[0]}. Remove any others; a header can name one label, and one id. Texts need --tokenizer."
     )
 
 
@@ -159,7 +159,7 @@ def _numbers(columns: Sequence[_Column], path: Path) -> Array:
                 values[row, at] = _WORDS[text.lower()] if text.lower() in _WORDS else float(text.replace(decimal, "."))
             except ValueError as error:
                 raise InputError(
-                    f"Sample {row + 1} of {path} has {cell!r} in column {column.name or at + 1}, which is not a number. "
+                    f"Sample {row + 1} of {path} has {cell!r} in column {column.name or at + 1}, which is no number. "
                     "Correct it or remove that column. If the file holds texts, give --tokenizer."
                 ) from error
     return values

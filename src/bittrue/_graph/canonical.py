@@ -11,7 +11,6 @@ from bittrue._graph.opsets import upgrade_opset
 from bittrue._graph.precision import narrow_double_layers, widen_half_precision
 from bittrue._graph.rewrites import simplify
 from bittrue._graph.shapes import forget_shapes, infer_shapes
-from bittrue._graph.unfusing import unfuse_layers
 
 
 def canonicalize(source: ir.Model) -> ir.Model:
@@ -28,7 +27,6 @@ def canonicalize(source: ir.Model) -> ir.Model:
     unfuse_runtime_operators(model)
     infer_shapes(model)
     widen_half_precision(model)
-    unfuse_layers(model)
     fold_constants(model)
     prune(model.graph)
     infer_shapes(model)

@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, rank_of
 from bittrue._graph.editing import Editor, hand_over, remember, remove
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import RUNTIME_DOMAIN, is_op
 from bittrue._support.arrays import Array
 
-RUNTIME_DOMAIN = "com.microsoft"
 _Results = dict[int, ir.Value]  # by the place of the output that each stands for
-_PLAIN_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh")
+_PLAIN_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign")
+_WITH_PARAMETERS = (("LeakyRelu", 1), ("Elu", 1), ("ThresholdedRelu", 1), ("HardSigmoid", 2))
 
 
 def unfuse_runtime_operators(model: ir.Model) -> None:
@@ -118,7 +118,7 @@ def _activated_layer(parts: _Parts, node: ir.Node) -> _Results:
     numbers = attribute(node, "activation_params", [number for number in stated if number is not None])
     if kind == "Clip" and len(numbers) == 2:
         return {0: parts.add(kind, "activation", result, *(np.array(number, np.float32) for number in numbers))}
-    if kind in _PLAIN_ACTIVATIONS or (kind, len(numbers)) in (("LeakyRelu", 1), ("HardSigmoid", 2)):
+    if kind in _PLAIN_ACTIVATIONS or (kind, len(numbers)) in _WITH_PARAMETERS:
         named = {} if kind in _PLAIN_ACTIVATIONS else dict(zip(("alpha", "beta"), numbers, strict=False))
         return {0: parts.add(kind, "activation", result, **named)}
     return {} if kind else {0: result}

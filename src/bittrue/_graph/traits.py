@@ -133,7 +133,7 @@ _TRAITS = {
 }
 _UNLISTED = Traits(Kind.OTHER)
 _OTHER_DOMAIN = Traits(Kind.OTHER, foldable=False)
-# Those of ONNX Runtime's own operators that `unfusing.py` may leave in place, by their weights.
+# Those of ONNX Runtime's own operators that `fused_operators.py` may leave in place, by their weights.
 _RUNTIME_TRAITS = {
     name: Traits(Kind.OTHER, foldable=False, weights=weights)
     for names, weights in {

@@ -17,6 +17,7 @@ from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Session, runtime_name
+from bittrue._graph import serial
 from bittrue._graph.canonical import canonicalize
 from bittrue._graph.gate_form import with_plain_gates
 from bittrue._graph.quantizers import Quantizer
@@ -47,7 +48,7 @@ class OnnxRuntime(OnnxBackend):
         return _deployed(path)
 
     def portability(self, path: Path) -> Portability:
-        return Portability(oldest_release(ir.load(path)))
+        return Portability(oldest_release(serial.load(path)))
 
     def open_file(self, path: Path) -> Runnable:
         source = read_model(path)

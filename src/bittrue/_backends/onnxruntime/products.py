@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from bittrue._graph.access import attribute, input_at
 from bittrue._graph.editing import Editor, become
-from bittrue._graph.fused_operators import RUNTIME_DOMAIN
 from bittrue._graph.layers import Layer
+from bittrue._graph.traits import RUNTIME_DOMAIN
 from bittrue._numerics.formats import Format, QParams
 from bittrue._support.arrays import Array
 

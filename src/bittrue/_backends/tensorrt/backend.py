@@ -12,6 +12,7 @@ from bittrue._backends.tensorrt.dialect import TensorRtLowering, without_forbidd
 from bittrue._backends.tensorrt.rules import broken_rules
 from bittrue._backends.tensorrt.target import TARGET
 from bittrue._execution.session import Session, runtime_name
+from bittrue._graph import serial
 from bittrue._graph.layers import all_layers
 from bittrue._graph.quantizers import Quantizer
 from bittrue._plan.plan import Mode, State
@@ -30,7 +31,7 @@ class TensorRt(OnnxBackend):
         return without_forbidden_quantizers(model)
 
     def portability(self, path: Path) -> Portability:
-        if not (faults := broken_rules(ir.load(path))):
+        if not (faults := broken_rules(serial.load(path))):
             return Portability()
         remedy = "Export the float model without that, or give TensorRT a plugin for it."
         return Portability(warnings=(f"By its documentation, TensorRT refuses {listing(faults)}. {remedy}",))

@@ -52,7 +52,8 @@ class Classification(Task[Array]):
     @classmethod
     def _of_one_output(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
         array = _squeezed(evidence.first(name))
-        if not evidence.is_float(name) or evidence.is_whole(name):
+        has_columns = evidence.has_labels and array.ndim == 2 and array.shape[1] > 1  # scores can happen to be whole
+        if not evidence.is_float(name) or (evidence.is_whole(name) and not has_columns):
             return cls((name,), "classes") if forced or array.ndim <= 2 else None
         rebuilds_input = array.size > 1 and any(feed.shape == array.shape for feed in evidence.feeds)
         is_told = forced or is_named(name, _NAMES)
