@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from PIL import Image
 from support import build, normal, outputs, small_cnn, weights
+from task_cases import tiny_detector
 from tiny_folders import speech_folder, text_encoder, write_clips, write_folder
 
 _WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "is", "good", "bad", "very", "not"]
@@ -45,7 +46,19 @@ def _sentences(path):
     path.write_text("\n".join(" ".join(row) for row in np.random.default_rng(0).choice(_WORDS[5:], (24, 6))))
 
 
+def _detector(path):
+    onnx.save(tiny_detector(), path)
+
+
+def _boxes(folder):
+    folder.mkdir()
+    (folder / "0.txt").write_text("0 0.25 0.4 0.4 0.25")
+
+
 _MAKERS = {
+    "yolox.onnx": _detector,
+    "photos/": _images,
+    "boxes/": _boxes,
     "images/": _images,
     "validation/": _class_folders,
     "validation.npz": _labelled_arrays,

@@ -15,6 +15,15 @@ OBJECTS = np.array([[0, 0.9, 20, 12, 24, 16], [2, 0.8, 44, 45, 20, 30], [1, 0.7,
 CORNERS = np.hstack([OBJECTS[:, 2:4] - OBJECTS[:, 4:] / 2, OBJECTS[:, 2:4] + OBJECTS[:, 4:] / 2])
 
 
+def tiny_detector():
+    """Rows of a box, a score and a class. The scores follow the picture's brightness."""
+    text = """(float[1,3,16,16] x) => (float[1,2,6] y) {
+        f = Flatten(x) g = Gemm(f, w) s = Sigmoid(g) u = Unsqueeze(s, last) y = Concat<axis=2>(boxes, u, classes)
+    }"""
+    boxes, classes = np.array([[[1, 4, 7.5, 8], [8, 6, 15, 11.5]]]), np.array([[[0.0], [1]]])
+    return build(text, w=np.full((768, 2), [0.004, 0.002]), last=np.array([2]), boxes=boxes, classes=classes)
+
+
 def batch_of(row=0, feeds=None):
     return Batch((row,), f"sample {row}", feeds or {"x": normal(1, 3, SIDE, SIDE, seed=row)}, None, 0)
 

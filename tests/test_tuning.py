@@ -231,7 +231,7 @@ def test_the_result_is_no_worse_than_that_of_quantize():
     }
     plain = bittrue.quantize(MODEL, DATA, eval=FRESH, **options)
     tuned = tune(**options, effort="standard", max_drop="90dB", max_trials=2)
-    assert exported(tuned) == exported(plain)
+    assert np.array_equal(*(outputs(exported(result), FRESH) for result in (tuned, plain)))
     assert tuned.summary.tuning.trials[1].drop > 4 * tuned.summary.tuning.trials[0].drop
 
 

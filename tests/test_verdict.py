@@ -10,6 +10,7 @@ import onnx
 import pytest
 from PIL import Image
 from support import build, exported, integer_share, normal, outputs, small_cnn, sqnr, weights
+from task_cases import tiny_detector
 
 import bittrue
 from bittrue import InputError
@@ -26,15 +27,6 @@ def dense(tail="y = Identity(h)", width=4, kind="float", **constants):
 def segmenter(offset=0.0):
     text = "(float[N,3,16,16] x) => (float[N,4,16,16] y) { y = Conv<pads=[1,1,1,1]>(x, w, b) }"
     return build(text, w=weights(4, 3, 3, 3), b=np.full(4, float(offset)))
-
-
-def detector():
-    """Rows of a box, a score and a class. The scores follow the picture's brightness."""
-    text = """(float[1,3,16,16] x) => (float[1,2,6] y) {
-        f = Flatten(x) g = Gemm(f, w) s = Sigmoid(g) u = Unsqueeze(s, last) y = Concat<axis=2>(boxes, u, classes)
-    }"""
-    boxes, classes = np.array([[[1, 4, 7.5, 8], [8, 6, 15, 11.5]]]), np.array([[[0.0], [1]]])
-    return build(text, w=np.full((768, 2), [0.004, 0.002]), last=np.array([2]), boxes=boxes, classes=classes)
 
 
 def fast(model, data=DATA, unseen=UNSEEN, **options):
@@ -87,7 +79,7 @@ def test_a_remedy_that_does_not_help_is_not_advised():
         (dense("s = Sub(h, c) y = Log(s)", c=50.0), DATA, UNSEEN, "NaN or infinity"),
         (dense(), DATA, UNSEEN[:3], "3 samples are too few"),
         (dense("s = Add(h, c) y = Softmax(s)", c=[9.0, 0, 0, 0]), DATA, UNSEEN, "the same class"),
-        (detector(), PICTURES - 3, PICTURES - 3, "detects nothing"),
+        (tiny_detector(), PICTURES - 3, PICTURES - 3, "detects nothing"),
     ],
     ids=["zeros", "zeros to verify on", "NaN", "few", "one class", "no boxes"],
 )
@@ -189,12 +181,12 @@ def test_map_from_coco_and_yolo_files(photos, tmp_path):
     for at in range(6):
         (yolo / f"{at}.txt").write_bytes("\r\n".join([*lines, ""]).encode())
     for labels in (tmp_path / "coco.json", yolo):
-        summary = fast(detector(), photos, photos, labels=labels, letterbox=114, divisor=255).summary
+        summary = fast(tiny_detector(), photos, photos, labels=labels, letterbox=114, divisor=255).summary
         score = summary.outputs["y"].score
         assert (score.name, score.float_value, score.quantized_value) == ("map", *[pytest.approx(0.75)] * 2)
     (yolo / "3.txt").write_text("0 12 40 3 3")
     with pytest.raises(InputError, match=r"Line 1 of .*3.txt is no box"):
-        fast(detector(), photos, photos, labels=yolo)
+        fast(tiny_detector(), photos, photos, labels=yolo)
 
 
 def test_mean_iou_from_masks(photos, tmp_path):
