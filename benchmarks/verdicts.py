@@ -16,6 +16,7 @@ from benchmarks.subjects import CORPUS, IMAGES, MINUS_ONE_TO_ONE
 
 _YOLOX, _FASTESTDET = (CORPUS / f"models/onnx/{name}.onnx" for name in ("yolox_nano", "fastestdet"))
 _CALIBRATION, _EVALUATION = 48, 125
+_FORMATS = ("int8 int8", "int8 float", "int6 float", "int2 float")  # of the weights and the activations
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Case:
     evaluation: object
     labels: object
     options: dict
-    weights: tuple[str, ...]
+    formats: tuple[str, ...]
     outputs: Callable[[Path], list]  # of a file, decoded without Bittrue
     metric: Callable[[list, list], float]
     wrong: dict = field(default_factory=dict)  # options that ruin the preprocessing
@@ -104,13 +105,13 @@ def _detector(name: str, folder: Path) -> Case:
     for file, boxes in zip(files, labels, strict=True):
         lines = [" ".join(map(str, [box[0], *np.clip(box[2:], 0, 1)])) for box in boxes]
         (folder / f"{file.stem}.txt").write_text("\n".join(lines))
-    shared, widths = (calibration, files, folder), ("int8", "int6", "int2")
+    shared, formats = (calibration, files, folder), _FORMATS
     if name == "yolox":
         options = {"channels": "bgr", "letterbox": 114, "letterbox_align": "top-left"}
         outputs = partial(_yolox_boxes, files)
-        return Case("YOLOX-nano", _YOLOX, *shared, options, widths, outputs, _box_f1, {"divisor": 255})
+        return Case("YOLOX-nano", _YOLOX, *shared, options, formats, outputs, _box_f1, {"divisor": 255})
     options, outputs = {"channels": "bgr", "divisor": 255}, partial(_fastestdet_boxes, files)
-    return Case("FastestDet", _FASTESTDET, *shared, options, widths, outputs, _box_f1, {"divisor": None})
+    return Case("FastestDet", _FASTESTDET, *shared, options, formats, outputs, _box_f1, {"divisor": None})
 
 
 def _pages(folder: Path, lines: int, count: int) -> Iterator[tuple[Path, str]]:
@@ -163,8 +164,8 @@ def _ocr(name: str, folder: Path) -> Case:
 
     labels, metric = (list(texts[_CALIBRATION:]), _error_rate) if reads else (folder / "masks", _mean_iou)
     sources, wrong = (list(files[:_CALIBRATION]), list(files[_CALIBRATION:])), {"divisor": None, "offset": None}
-    widths = ("int8", "int6", "int2")
-    return Case(subject.title, subject.model, *sources, labels, MINUS_ONE_TO_ONE, widths, outputs, metric, wrong)
+    formats = _FORMATS
+    return Case(subject.title, subject.model, *sources, labels, MINUS_ONE_TO_ONE, formats, outputs, metric, wrong)
 
 
 def _classifier(name: str, folder: Path) -> Case:
@@ -180,8 +181,8 @@ def _classifier(name: str, folder: Path) -> Case:
         return float(np.mean(np.equal(wanted, actual)))
 
     sources = subject.calibration, subject.evaluation, subject.labels()
-    widths = ("int8", "int4", "int3", "int2") if name == "mnist" else ("int8", "int6")
-    return Case(subject.title, subject.model, *sources, subject.preprocessing, widths, outputs, agreement)
+    formats = ("int8 int8", "int4 int8", "int3 int8", "int2 int8") if name == "mnist" else _FORMATS[:3]
+    return Case(subject.title, subject.model, *sources, subject.preprocessing, formats, outputs, agreement)
 
 
 MODELS = {
@@ -199,15 +200,16 @@ def beside_labels(name: str, folder: Path, repeats: int) -> Iterator[Row]:
 
     case = MODELS[name](name, folder)
     wanted = case.outputs(case.model)
-    for weights, wrong in [*((one, {}) for one in case.weights), *[("int8", case.wrong)] * bool(case.wrong)]:
-        options = {"effort": "fast", "weights": weights, "labels": case.labels, **case.options, **wrong}
+    for formats, wrong in [*((one, {}) for one in case.formats), *[(_FORMATS[0], case.wrong)] * bool(case.wrong)]:
+        options = {"effort": "fast", "labels": case.labels, **case.options, **wrong}
+        options["weights"], options["activations"] = formats.split()
         result = bittrue.quantize(case.model, case.calibration, eval=case.evaluation, **options)
         result.export(path := folder / "written.onnx")
         (output,) = result.summary.outputs.values()
         score = output.score
         yield {
-            "Model": case.title if weights == case.weights[0] and not wrong else "",
-            "Run": "wrong divisor" if wrong else f"{weights} weights",
+            "Model": case.title if formats == case.formats[0] and not wrong else "",
+            "Run": "wrong divisor" if wrong else formats.replace(" ", " x "),
             "Verdict": result.summary.verdict,
             "Metric": f"{output.metric.name} {output.metric.value:.3f}" if output.metric else "",
             "Without Bittrue": "" if wrong else f"{case.metric(wanted, case.outputs(path)):.3f}",
