@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install-check bench
+.PHONY: demo test test-lowest install-check bench
 
 demo: .venv/.core
 	$(BIN)/bittrue demo
@@ -13,11 +13,20 @@ test: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
+test-lowest: .venv/lowest/.dev
+	.venv/lowest/bin/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
 install-check:
 	PYTHON=$(PYTHON) scripts/check_install.sh $(or $(FROM),lowest)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/lowest/.dev: pyproject.toml
+	$(PYTHON) -m venv --clear .venv/lowest
+	$(PYTHON) scripts/requirements.py --lowest > .venv/lowest/pins.txt
+	.venv/lowest/bin/pip install --quiet --constraint .venv/lowest/pins.txt --editable '.[dev]'
+	touch $@
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -13,8 +13,8 @@ if [ "$1" = git ]; then
     venv/bin/pip install --quiet "git+file://$root"
 else
     venv/bin/pip wheel --quiet --no-deps "$root"
-    pins=$([ "$1" != lowest ] || sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' "$root/pyproject.toml")
-    venv/bin/pip install --quiet bittrue-*.whl $pins
+    ([ "$1" != lowest ] || venv/bin/python "$root/scripts/requirements.py" --lowest) > pins.txt
+    venv/bin/pip install --quiet --constraint pins.txt bittrue-*.whl
 fi
 
 venv/bin/bittrue demo

@@ -13,11 +13,23 @@ from hypothesis import settings
 from support import small_cnn
 from tensorrt_rules import broken_rules
 
+import bittrue
 from bittrue._backends.tensorrt.backend import TensorRt
 from bittrue._cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """`make test-lowest` has an ONNX Runtime that is too old for some formats, which Bittrue then refuses."""
+    try:
+        return (yield)
+    except bittrue.InputError as error:
+        if str(error).startswith("This format needs ONNX Runtime"):
+            pytest.skip(str(error))
+        raise
 
 
 @dataclass

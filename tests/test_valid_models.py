@@ -96,7 +96,7 @@ def test_layers_inside_other_operators_compute_in_integer(body, data, constants)
     model = build(
         f"(float[N,{','.join(map(str, data.shape[1:]))}] x) => (float[] y) {{ {body} }}", domains=ORT, **named
     )
-    assert sqnr(outputs(model, data)[0], outputs(canonical(model), data)[0]) > 100
+    assert sqnr(outputs(model, data, optimize=False)[0], outputs(canonical(model), data)[0]) > 100
     result = bittrue.quantize(model, data, effort="fast")
     assert result.summary.kernels.integer_layers == result.summary.kernels.layers > 0
     assert result.summary.size.integer_weight_share == 1

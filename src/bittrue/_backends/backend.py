@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Artifact, Compiled, Deployment, Kernels, MemoryUse, Runnable
+from bittrue._backends.onnxruntime.releases import require_release
 from bittrue._data.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
@@ -68,7 +69,8 @@ class Backend(ABC):
         return Weights(format=f"int{bits}")
 
     def lower(self, state: State, watched: Sequence[str] = ()) -> ir.Model:
-        return self.dialect(state, watched).model
+        require_release(model := self.dialect(state, watched).model)
+        return model
 
     def open_reference(self, source: SourceModel) -> Runner | None:
         """The user's model, against which errors are taken. None if the runtime lacks one of its operators."""

@@ -15,12 +15,13 @@ from bittrue._graph.access import all_nodes, name_of, reads, subgraphs
 from bittrue._graph.passthrough import runs_on_litert
 from bittrue._graph.random_ops import with_fixed_noise
 from bittrue._support.arrays import Array
-from bittrue._support.errors import one_line
+from bittrue._support.errors import InputError, one_line
 from bittrue._support.threads import first_call_alone
 
 # "all" is what a user's session does. "float" keeps the runtime from fusing or adding quantizers.
 Optimization = Literal["all", "float", "none"]
 
+_PROVIDER = "CPUExecutionProvider"  # which every build has, also those for a GPU
 # Larger models go through a file with side data, which the runtime maps instead of copying.
 _IN_MEMORY_BYTES = 16 << 20
 OWN_LOG_ID = "bittrue"  # tells our sessions from the user's
@@ -45,10 +46,20 @@ class FunctionRunner:
 @functools.cache
 def runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise InputError(
+            f"Cannot import ONNX Runtime ({one_line(error, 200)}). Install one of its builds, such as onnxruntime or "
+            "onnxruntime-gpu."
+        ) from error
     onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def runtime_release() -> int:
+    """The N of its version 1.N."""
+    return int(runtime().__version__.split(".")[1])
 
 
 def runtime_name() -> str:
@@ -90,7 +101,7 @@ class Session:
             source = str(Path(self._folder.name, "model.onnx"))
             serial.save(model.clone(), Path(source), side_file=True)  # saving swaps tensors, and threads share it
         try:
-            self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=0)
+            self._session = ort.InferenceSession(source, options, [_PROVIDER], enable_fallback=0)
         except Exception as error:  # the runtime's exceptions share no narrower base
             if optimized_copy is not None and Session(model, optimization):  # so only the writing failed
                 raise OSError(errno.ENOSPC, "The runtime could not write its copy of the model") from error
@@ -116,7 +127,7 @@ def unknown_nodes(model: ir.Model) -> list[ir.Node]:
     if not (unusual := [node for node in unusual if not runs_on_litert(node)]):
         return []
     kernels = runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
-    known = {(kernel.domain, kernel.op_name) for kernel in kernels}
+    known = {(kernel.domain, kernel.op_name) for kernel in kernels if kernel.provider == _PROVIDER}
     return [node for node in unusual if (node.domain, node.op_type) not in known]
 
 

@@ -125,6 +125,8 @@ class _Placer:
                 raise InputError(
                     f"{self._target.name} has no dynamic activations (at {node.name}). Choose int8 or float."
                 )
+            if not self._target.has_dynamic_kernel(layer):
+                return Placement(Mode.WEIGHTS, f"this release of the runtime has no dynamic {node.op_type}")
             if settings.weights.bits > self._target.kernel_bits or not settings.weights.symmetric:
                 return Placement(Mode.WEIGHTS, "dynamic kernels take symmetric weights of up to 8 bits")
             return Placement(

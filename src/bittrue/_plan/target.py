@@ -66,6 +66,10 @@ class Target:
     def has_integer_kernel(self, node: ir.Node) -> bool:
         return not node.domain and node.op_type in self.integer_ops
 
+    def has_dynamic_kernel(self, layer: Layer) -> bool:
+        """Where the target has that mode at all."""
+        return True
+
     def check_min_qsnr(self) -> None:
         """The recipe asks for each tensor's width to be chosen by its error."""
         raise InputError(f"{self.name} cannot choose a width for each tensor. Drop min_qsnr, or use the target pow2.")

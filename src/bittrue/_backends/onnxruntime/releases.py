@@ -4,11 +4,14 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from bittrue._execution.session import runtime_name, runtime_release
 from bittrue._graph.access import all_nodes, attribute, input_at
 from bittrue._graph.traits import is_op
+from bittrue._support.errors import InputError
 
 # Releases are 1.N, and these tables hold N.
 _OLDEST = 18  # the first with opset 21, in which Bittrue writes
+ALL_FORMATS = 24  # the first that runs dynamic convolutions, and so every format that Bittrue writes
 _BY_OPSET = {21: 18, 22: 21, 23: 24, 24: 24, 25: 24, 26: 25, 27: 32, 28: 32}
 _BY_IR_VERSION = {10: 18, 11: 23, 12: 24, 13: 24, 14: 32}
 # Kernels that came later than their opset, and those of other domains.
@@ -35,6 +38,18 @@ def oldest_release(model: ir.Model) -> str | None:
         return None
     needs = (release for node in all_nodes(model.graph) for release in _needs(node))
     return f"ONNX Runtime 1.{max(_OLDEST, *filter(None, formats), *needs)}"
+
+
+def require_release(model: ir.Model) -> None:
+    """Formats that need a newer release than the oldest one that Bittrue works with."""
+    if runtime_release() >= ALL_FORMATS:
+        return
+    for node in all_nodes(model.graph):
+        if runtime_release() < (needed := max(_needs(node))) <= ALL_FORMATS:
+            raise InputError(
+                f"This format needs ONNX Runtime 1.{needed} or newer (for {node.op_type} at {node.name}), and "
+                f"{runtime_name()} is installed. Upgrade it, or quantize with the default formats."
+            )
 
 
 def _needs(node: ir.Node) -> Iterator[int]:

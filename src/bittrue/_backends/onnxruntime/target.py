@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from bittrue._backends.onnx_target import OnnxCpuTarget
+from bittrue._backends.onnxruntime.releases import ALL_FORMATS
+from bittrue._execution.session import runtime_release
 from bittrue._graph.layers import Layer
 from bittrue._graph.traits import RESHAPES
 from bittrue._numerics.formats import Format
@@ -23,6 +25,9 @@ class _OnnxRuntime(OnnxCpuTarget):
         if block and has_kernel and form.axis is not None and placement.mode is not Mode.INTEGER:
             return replace(form, axis=1 - form.axis, block=block, narrow=False, pair_limit=None)
         return replace(form, pairs_by_position=placement.padding > 0 and form.pair_limit is not None)
+
+    def has_dynamic_kernel(self, layer: Layer) -> bool:
+        return not layer.is_convolution or runtime_release() >= ALL_FORMATS
 
     def channel_padding(self, layer: Layer, weights: Weights, activations: Activations) -> int:
         """The direct kernel takes inputs in fours and outputs in eights. The other copies every patch first."""
