@@ -43,8 +43,10 @@ def test_an_operator_without_a_converter_passes_through_and_later_layers_are_cal
     assert result.summary.left_in_float == {"REVERSE_V2 passes through unchanged": ["t5"]}
     with pytest.raises(bittrue.InputError, match=r"REVERSE_V2 .at t5.. Cut that part off with --start-at t5, or"):
         bittrue.quantize(path, DATA, target="tflite-micro")
-    cut = bittrue.quantize(path, normal(16, 7, 6, 4), start_at="t5", **FAST)
-    assert tflite_kinds(tflite_bytes(cut)) == ["CONV_2D"]
+    for data in (normal(16, 7, 6, 4), DATA):  # for the cut model, and for the whole
+        cut = bittrue.quantize(path, data, start_at="t5", **FAST)
+        assert tflite_kinds(tflite_bytes(cut)) == ["CONV_2D"]
+        assert cut.summary.outputs["t8"].sqnr_db > 30
 
 
 def test_an_operator_that_litert_lacks_keeps_its_name_and_options(tmp_path):
@@ -56,6 +58,17 @@ def test_an_operator_that_litert_lacks_keeps_its_name_and_options(tmp_path):
     last = model.subgraphs[0].operators[-1]
     assert (model.operatorCodes[last.opcodeIndex].customCode, list(last.customOptions)) == (b"MyFilter", [1, 2, 3])
     assert (result.summary.verdict, result.summary.size.integer_weight_share) == ("unknown", 1)
+
+
+def test_a_spectrum_passes_through_with_its_complex_values(tmp_path):
+    net = Net()
+    spectrum = net.op("RFFT2D", [net.x, [8, 4]], (1, 7, 8, 3))
+    rows = net.op("RESHAPE", [spectrum, [1, 168]], (1, 168))
+    net.op("FULLY_CONNECTED", [net.op("COMPLEX_ABS", [rows], (1, 168)), weights(5, 168), -1], (1, 5), "FullyConnected")
+    net.graph.tensors[spectrum].type = net.graph.tensors[rows].type = schema.TensorType.COMPLEX64
+    path = net.save(tmp_path / "model.tflite")
+    content = tflite_bytes(bittrue.quantize(path, DATA, **FAST))
+    assert sqnr(on_litert(path.read_bytes(), [DATA])[0], real_outputs(content, [DATA])[0]) > 30
 
 
 def any_size_net():

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -11,6 +11,7 @@ from typing import Any, TypedDict, cast
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._api.cut_samples import samples_at_cut
 from bittrue._data.annotations import Transcripts, holds_annotations
 from bittrue._data.class_names import ClassesOption, read_classes
 from bittrue._data.first_sample import example_feeds, first_sample
@@ -26,7 +27,7 @@ from bittrue._data.tokenizer import open_tokenizer
 from bittrue._execution.running import open_user_model
 from bittrue._execution.streams import with_float_state
 from bittrue._graph.access import name_of
-from bittrue._readers.cutting import CutOption, cut_source
+from bittrue._readers.cutting import CutOption, cut_source, names_of
 from bittrue._readers.models import ModelSource, read_model
 from bittrue._readers.source import SourceModel
 from bittrue._result import RUN_SUFFIX, load
@@ -103,15 +104,32 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
         source, data, device = _read_module(model, data, options.get("example"), preprocessing, options.get("collate"))
     else:
         source = read_model(cast(ModelSource, model))
-    source = cut_source(source, options.get("start_at"), options.get("stop_at"))
+    starts, stops = names_of(options.get("start_at")), names_of(options.get("stop_at"))
+    cut = cut_source(source, starts, stops)
     if data is None and evaluation is None:
-        return Opened(source, None, None, device)
+        return Opened(cut, None, None, device)
+    try:
+        return Opened(cut, *_open_for(cut, data, evaluation, options), device)
+    except InputError as error:
+        if not starts or isinstance(data, Iterator) or isinstance(evaluation, Iterator):
+            raise
+        try:  # they may be samples for the whole model
+            found = _open_for(cut_source(source, None, stops), data, evaluation, options)
+        except InputError:
+            raise error from None
+    calibration, verification = (one and samples_at_cut(source, cut, starts, one) for one in found)
+    return Opened(cut, calibration, verification, device)
+
+
+def _open_for(
+    source: SourceModel, data: Any, evaluation: Any, options: DataOptions
+) -> tuple[Samples | None, Samples | None]:
     reader = sample_reader(model_inputs(source.model), [*map(name_of, source.model.graph.outputs)], options)
     check_classes(reader.classes, source.model)
     calibration, verification = _open_sources(reader, data, evaluation, _labels(options, source))
     if (labelled := verification or calibration) is not None:
         check_labels(labelled, source.model, stated=options.get("labels") is not None or reader.classes is not None)
-    return Opened(source, calibration, verification, device)
+    return calibration, verification
 
 
 def _labels(options: DataOptions, source: SourceModel) -> LabelsOption | Transcripts:

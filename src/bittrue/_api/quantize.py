@@ -67,7 +67,7 @@ def quantize(
         min_qsnr: For `pow2`: give each tensor the narrowest of 8, 16 and 32 bits that beats this many decibels,
             unless its format is stated.
         skip: Name patterns of operators to leave in float.
-        start_at, stop_at: Names of tensors at which to cut the model first. `data` is then for the cut model.
+        start_at, stop_at: Names of tensors at which to cut the model first. `data` may be for either model.
         integer_only: Whether an operator without an integer kernel is refused. By default it is, except on `litert`.
         input_type, output_type: For TFLite and C: `"int8"`, `"uint8"`, `"int16"` or `"float32"`.
         cpu: For C: verify on this emulated core, such as `"cortex-m4"`, and count instructions and code size.

@@ -103,7 +103,7 @@ DEVICE = {
 CUTTING = {
     "start_at": option(
         "TENSOR",
-        "Cut the model, and make this tensor an input. Samples are for the cut model. Repeatable.",
+        "Cut the model, and make this tensor an input. Samples may be for either model. Repeatable.",
         None,
         list[str],
     ),

@@ -1,6 +1,6 @@
 """Which operators stay float on a device that has float kernels too."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -17,12 +17,13 @@ _BESIDE_FLOAT = "beside a float operator, outside the layers"
 
 
 def float_placements(
-    nodes: list[ir.Node], by_node: Mapping[str, NodeSettings], fallbacks: Mapping[str, Fallback]
+    nodes: list[ir.Node], by_node: Mapping[str, NodeSettings], fallbacks: Mapping[str, Fallback], given: Collection[str]
 ) -> dict[ir.Node, Placement]:
+    """`given` are the tensors that came quantized."""
     free = [node for node in nodes if not stays_integer(node)]
     reasons = {node: why for node in free if (why := _reason(node, by_node[name_of(node)], fallbacks)) is not None}
     if reasons:
-        _spread(nodes, reasons)
+        _spread(nodes, reasons, given)
     return {node: _placement(node, why, by_node[name_of(node)], fallbacks) for node, why in reasons.items()}
 
 
@@ -38,7 +39,7 @@ def _reason(node: ir.Node, settings: NodeSettings, fallbacks: Mapping[str, Fallb
     return next((fallback.reason for fallback in found if fallback and not fallback.wide), None)
 
 
-def _spread(nodes: list[ir.Node], reasons: dict[ir.Node, str]) -> None:
+def _spread(nodes: list[ir.Node], reasons: dict[ir.Node, str], given: Collection[str]) -> None:
     """Between a float operator and an input, an output or another such operator, integers would only add noise."""
 
     def producers(node: ir.Node) -> list[ir.Node | None]:
@@ -56,7 +57,10 @@ def _spread(nodes: list[ir.Node], reasons: dict[ir.Node, str]) -> None:
         for node in order:
             beside = [one in reasons for one in behind(node)]
             is_last = behind is readers and all(beside) and _is_pointwise(node)
-            if any(beside) and (node not in anchored or is_last) and not stays_integer(node):
+            is_bound = stays_integer(node) or all(
+                value.name in given for value in (*node.inputs[:1], *node.outputs) if value
+            )
+            if any(beside) and (node not in anchored or is_last) and not is_bound:
                 reasons.setdefault(node, "" if copies_values(node) else _BESIDE_FLOAT)
 
 

@@ -47,7 +47,7 @@ def place_all(
     absorbed = edge_nodes(model.graph)
     nodes, floats = [node for node in model.graph if node not in absorbed], dict[ir.Node, Placement]()
     if DeviceOptions.of(model).float_fallback:
-        floats = float_placements(nodes, by_node, fallbacks)
+        floats = float_placements(nodes, by_node, fallbacks, given)
     else:
         _refuse_float(model, by_node, target, fallbacks)
     placements = {}

@@ -10,8 +10,12 @@ from bittrue._readers.tflite_file import read_tflite
 CutOption = str | Sequence[str] | None
 
 
+def names_of(option: CutOption) -> list[str]:
+    return [option] if isinstance(option, str) else list(option or ())
+
+
 def cut_source(source: SourceModel, start_at: CutOption, stop_at: CutOption) -> SourceModel:
-    starts, stops = ([names] if isinstance(names, str) else list(names or ()) for names in (start_at, stop_at))
+    starts, stops = names_of(start_at), names_of(stop_at)
     if not starts and not stops:
         return source
     if source.tflite:

@@ -22,6 +22,7 @@ from bittrue._support.extras import tflite_schema
 
 # These describe the old file's tensors and buffers.
 _STALE_METADATA = ("OfflineMemoryAllocation", "COMPRESSION_METADATA")
+_FOREIGN_TYPES = ("COMPLEX64", "COMPLEX128", "VARIANT")  # which ONNX Runtime cannot even reshape
 _MAX_PACKED_FILE_BYTES = 1 << 28
 
 
@@ -69,6 +70,7 @@ def _needed(builder: Builder) -> list[Operator]:
         if not operator.outputs or wanted.intersection(operator.outputs):
             needed.append(operator)
             reads_sizes = operator.kind in DYNAMIC_CONVERTERS and _is_dynamic(builder, operator)
+            reads_sizes |= _has_foreign_type(builder, operator)
             wanted.update(operator.inputs[slice(None) if reads_sizes else DATA_INPUTS.get(operator.kind, slice(None))])
     return needed[::-1]
 
@@ -77,8 +79,14 @@ def _is_dynamic(builder: Builder, operator: Operator) -> bool:
     return any(builder.varies(index) for index in (*operator.inputs, *operator.outputs) if index >= 0)
 
 
+def _has_foreign_type(builder: Builder, operator: Operator) -> bool:
+    return any(builder.type_name(at) in _FOREIGN_TYPES for at in (*operator.inputs, *operator.outputs) if at >= 0)
+
+
 def _converted(builder: Builder, operator: Operator) -> bool:
     """A converter raises InputError for a form of its operator that ONNX lacks."""
+    if _has_foreign_type(builder, operator):
+        return False
     dynamic = DYNAMIC_CONVERTERS.get(operator.kind) if _is_dynamic(builder, operator) else None
     if (convert := dynamic or CONVERTERS.get(operator.kind)) is None:
         return False
