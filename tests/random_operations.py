@@ -8,8 +8,9 @@ import numpy as np
 from bittrue._graph.windows import Window
 from bittrue._integer.arithmetic import FixedPoint, Tflite
 from bittrue._integer.operation import Requantize, Tensor, Transpose
-from bittrue._integer.ops.elementwise import Add
+from bittrue._integer.ops.elementwise import Add, Mul, Rectify
 from bittrue._integer.ops.linear import Layer
+from bittrue._integer.ops.lstm import Gate, Lstm, fixed_qparams
 from bittrue._integer.ops.pooling import Mean, Pool
 from bittrue._integer.program import Port, Program
 from bittrue._numerics.fixed_point import split_factor, twice_rounding
@@ -54,7 +55,7 @@ def layer(rng, kind, bits, weight_bits):
         slide, groups, depth = Window((1, 1), (1, 1), (1, 1)), 1, depth * pick(rng, 1, 7)
         batch = pick(rng, 1, 1, 3, 7)
     elif kind == "DepthwiseConv":
-        groups, depth, filters = max(depth, 2), 1, 1
+        groups, depth, filters = max(depth, 2), 1, pick(rng, 1, 1, 1, 1, 2, 3)
     source, result = (
         activation(rng, (batch, *size * (kind != "Dense"), channels * groups), bits)
         for size, channels in ((slide.area, depth), (slide.stops, filters))
@@ -87,7 +88,7 @@ def mean(rng, bits):
 
 
 def add(rng, bits):
-    shape, headroom = (1, rng.integers(1, 300)), 20 if bits == 8 else 15
+    shape, headroom = (1, rng.integers(1, 70) * pick(rng, 1, 4)), 20 if bits == 8 else 15
     first, second, result = (activation(rng, shape, bits) for _ in range(3))
     scales = pick(rng, *rng.uniform(0.1, 1.3, (3, 2)), np.array([0.5, 0.5]))
     operands = tuple(twice_rounding(*split_factor(scale / 2 / scales.max()), headroom) for scale in scales)
@@ -101,20 +102,47 @@ def requantize(rng, bits):
     return Requantize("requantize", (source,), (result,), limits(rng, result), Tflite().scaling(rng.uniform(0.2, 3)))
 
 
+def broadcasting(rng, bits):
+    """A product or a PReLU, whose second input has one value for each channel or each pixel."""
+    shape = (rng.integers(1, 9), 4 * rng.integers(1, 9))
+    inputs = activation(rng, shape, bits), activation(rng, pick(rng, (1, shape[1]), (shape[0], 1), shape), bits)
+    result, scaling = activation(rng, shape, bits), Tflite().scaling(pick(rng, 4, rng.uniform(1, 8)) / 2**bits)
+    head = "broadcasting", inputs, (result,), limits(rng, result)
+    return pick(rng, Mul(*head, scaling), Rectify(*head, Tflite().scaling(rng.uniform(0.3, 2)), scaling, 0))
+
+
+def lstm(rng):
+    steps, width, units = rng.integers(1, (4, 40, 20)).tolist()
+    source, result = activation(rng, (1, steps, width), 8), activation(rng, (1, steps, units), 8)
+    result = replace(result, qparams=replace(result.qparams, scale=np.asarray(1 / 128, np.float32)))
+    cell = Tensor("cell", (1, units), fixed_qparams(2.0**-12), variable=True)
+    gates = tuple(
+        Gate(
+            tuple(tensor((units, size), 8, 0, rng.integers(-127, 128, (units, size))) for size in (width, units)),
+            tuple(Tflite().scaling(factor) for factor in rng.uniform(0.02, 0.7, 2)),
+            tensor((units,), 32, 0, rng.integers(-9999, 9999, units)),
+        )
+        for _ in range(4)
+    )
+    return Lstm("lstm", (source, replace(result, shape=(1, units), variable=True), cell), (result,), gates, 0, False)
+
+
 def operations(seed):
     rng = np.random.default_rng(seed)
     widths = [(8, 8), (8, 8), (8, 4), (16, pick(rng, 8, 8, 4))]
     layers = [layer(rng, kind, *both) for kind in ("Conv", "DepthwiseConv", "Dense") for both in widths]
     others = [pool(rng, pick(rng, 8, 8, 16), average=average) for average in (False, True)]
-    return [*layers, *others, mean(rng, pick(rng, 8, 16)), add(rng, 8), add(rng, 16), requantize(rng, 8)]
+    others += [mean(rng, pick(rng, 8, 16)), add(rng, 8), add(rng, 16), requantize(rng, 8)]
+    return [*layers, *others, broadcasting(rng, 8), broadcasting(rng, pick(rng, 8, 16)), lstm(rng)]
 
 
 def program_around(ops, *, copies=True):
     """With `copies` of their inputs and outputs, the operations work inside the arena, where they overlap."""
     inputs, outputs, steps = [], [], []
     for op in ops:
-        sources, result = [replace(one) if copies else one for one in op.inputs], op.output
-        steps += [_copy(outer, inner) for outer, inner in zip(sources, op.inputs, strict=True) if copies]
+        given, result = [one for one in op.inputs if not one.variable], op.output
+        sources = [replace(one) if copies else one for one in given]
+        steps += [_copy(outer, inner) for outer, inner in zip(sources, given, strict=True) if copies]
         steps += [op, _copy(result, result := replace(result))] if copies else [op]
         inputs += sources
         outputs.append(result)

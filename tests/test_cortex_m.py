@@ -92,7 +92,7 @@ def test_the_host_verifies_where_it_has_a_compiler(compiler, verified_by, projec
 @needs_compiler
 def test_c_that_differs_is_not_called_verified(project, monkeypatch):
     monkeypatch.setenv("BITTRUE_CC", "cc")
-    monkeypatch.setattr(layer_tables, "_folded_bias", lambda op, _: np.full(len(op.bias.values), 9999))
+    monkeypatch.setattr(layer_tables, "folded_bias", lambda op, *_: np.full(len(op.bias.values), 9999))
     summary = bittrue.quantize(project / "model.onnx", project / "data.npz", target="sq8", effort="fast").summary
     assert summary.verified_by == "estimate"
     assert any("differ from the executor's" in warning for warning in summary.warnings)

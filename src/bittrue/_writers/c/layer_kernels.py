@@ -24,7 +24,7 @@ _DEPTHWISE_BLOCK_COST = 1.5  # of starting a block, in pixels; tried on DS-CNN o
 def call_layer_kernel(kernel: Kernel, op: Layer) -> str | None:
     """None for what only the general loops can do."""
     source, window, factors = op.inputs[0], _window(op), layer_tables.normalized_factors(op)
-    size, filters = source.dtype.itemsize, len(op.bias.values)
+    size = source.dtype.itemsize
     has_zero_points = source.zero_point or op.output.zero_point
     if (
         factors is None
@@ -35,7 +35,7 @@ def call_layer_kernel(kernel: Kernel, op: Layer) -> str | None:
         or (size > 1 and has_zero_points)
     ):
         return None
-    if op.kind == "DepthwiseConv" and filters == op.groups:
+    if op.kind == "DepthwiseConv":
         return _depthwise(kernel, op, window, factors) if window.before[1] < window.span[1] else None
     pixels = math.prod(window.stops)
     if pixels < _PIXELS or round_up(pixels, _PIXELS) > _DENSE_COST * pixels:
@@ -74,6 +74,22 @@ def _dense(kernel: Kernel, op: Layer, window: Window, factors: Factors) -> str:
     sums = 4 * round_up(len(op.bias.values) // op.groups, 8)
     scratch = kernel.scratch(round_up(depth * size, 8) * scattered + sums + block * round_up(depth, 16) * nibbles)
     return _over_groups(kernel, op, window, factors, "dense", block, f"{scratch}, {int(scattered)}")
+
+
+def call_dense_sums(kernel: Kernel, op: Layer, what: str, block: int, vector: str, number: str) -> str:
+    """Statements that leave in `{what}_sums` the sums of the block of a dense layer's filters with that `number`."""
+    depth, biases = (
+        op.weights.shape[-1],
+        kernel.constant(f"{what}_biases", layer_tables.folded_bias(op).astype(np.int32)),
+    )
+    weights = kernel.constant(
+        f"{what}_weights", *(layer_tables.filter_weights(op, block, helium=on) for on in (False, True))
+    )
+    sizes = {"size": 1, "kernel_rows": 1, "kernel_columns": 1, "depth": depth, "filters": len(op.bias.values)}
+    layer = structure("bt_layer", f"{what}_layer", sizes | {"paired": layer_tables.can_pair(op)})
+    tables = f"{weights} + {number} * {block} * BT_PADDED(&{what}_layer), {biases} + {number} * {block}"
+    kernel.include("dense.h")
+    return f"{layer}\nint32_t {what}_sums[8];\nbt_dense_sums(&{what}_layer, {what}_sums, {vector}, {tables}, {block});"
 
 
 def _over_groups(
@@ -119,7 +135,7 @@ def _call(
 ) -> str:
     source, result, (low, high) = op.inputs[0], op.output, op.limits
     depth, filters = source.shape[-1] // groups, result.shape[-1] // groups
-    fields = {
+    fields: dict[str, int | str] = {
         "size": result.dtype.itemsize,
         **dict(zip(("rows", "columns", "out_rows", "out_columns"), window.area + window.stops, strict=True)),
         "in_channels": source.shape[-1],
@@ -138,11 +154,12 @@ def _call(
         "twice": op.scaling.twice,
         "away": op.scaling.twice and low < result.zero_point,
         "per_channel": factors.per_channel,
-        "multiplier": 0 if factors.per_channel else factors.multipliers.item(),
-        "shift": 0 if factors.per_channel else factors.shifts.item(),
         "low": low,
         "high": high,
     }
+    if not factors.per_channel:  # in a table, so that layers which differ in nothing else can share their code
+        table = kernel.constant("factor", np.concatenate([factors.multipliers, factors.shifts]).astype(np.int32))
+        fields |= {"multiplier": f"{table}[0]", "shift": f"{table}[1]"}
     kernel.include(f"{name}.h")
     images = result.size // result.shape[-1] // math.prod(window.stops)
     x, y = (

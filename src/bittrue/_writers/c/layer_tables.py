@@ -81,13 +81,13 @@ def depthwise_weights(op: Layer, *, helium: bool) -> Array:
 
 def channel_entries(op: Layer, factors: Factors, groups: int, added: int = 0) -> Array:
     """For a kernel without Helium that takes the input's codes plus `added`."""
-    columns = [_folded_bias(op, added), *([2 * factors.multipliers, factors.shifts - 1] if factors.per_channel else [])]
+    columns = [folded_bias(op, added), *([2 * factors.multipliers, factors.shifts - 1] if factors.per_channel else [])]
     return _padded(np.stack(columns, 1).reshape(groups, -1, len(columns)), 1, 2).astype(np.int32).ravel()
 
 
 def helium_entries(op: Layer, factors: Factors, groups: int, *, adds_pairs: bool = False) -> Array:
     """The depthwise kernel for bytes `adds_pairs` of taps, with an offset, and two channels to a word."""
-    columns = [_folded_bias(op, 0), *([factors.multipliers, -factors.shifts] if factors.per_channel else [])]
+    columns = [folded_bias(op), *([factors.multipliers, -factors.shifts] if factors.per_channel else [])]
     eights = [_padded(column.reshape(groups, -1), 1, 8).reshape(-1, 8) for column in columns]
     even, odd = ([column[:, first::2] for column in eights] for first in (0, 1))
     if adds_pairs:
@@ -96,7 +96,7 @@ def helium_entries(op: Layer, factors: Factors, groups: int, *, adds_pairs: bool
     return np.hstack([even[0], odd[0], *even[1:], *odd[1:]]).astype(np.int32).ravel()
 
 
-def _folded_bias(op: Layer, added: int) -> Array:
+def folded_bias(op: Layer, added: int = 0) -> Array:
     totals = op.weights.values.reshape(len(op.bias.values), -1).sum(axis=1, dtype=np.int64)
     return np.asarray((op.bias.values.astype(np.int64) << op.bias_shift) - (op.inputs[0].zero_point + added) * totals)
 

@@ -1,6 +1,7 @@
 """The source file: kernels, constants, a function for each step, and the entry points."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
 from bittrue._integer.arena import Arena
 from bittrue._integer.operation import Tensor
@@ -46,24 +47,24 @@ def source(interface: Interface, steps: Sequence[Step], arena: Arena) -> list[st
             return labels[arena.ports[tensor]]
         return f"({type_name(tensor.dtype)} *)(void *)(memory + {arena.offsets[tensor]})"
 
+    functions: dict[Hashable, str] = {}
+    twins = Counter(_likeness(step, arena) for step in steps)
     for number, step in enumerate(steps):
         op, kernel, title = step.op, step.kernel, f"{step.op.label} {step.op.name}"[:_MAX_NAME_LENGTH]
-        inputs = [(name, tensor) for name, tensor in zip(kernel.inputs, op.inputs, strict=True) if tensor.codes is None]
-        arguments = [*inputs, *zip(kernel.outputs, op.outputs, strict=True)]
-        apart = "restrict " * all(_apart(arena, tensor, result) for _, tensor in inputs for result in op.outputs)
-        parameters = [
-            f"{'' if tensor.variable or tensor in op.outputs else 'const '}{type_name(tensor.dtype)} *{apart}{name}"
-            for name, tensor in arguments
-        ]
-        pointers = [pointer(tensor) for _, tensor in arguments]
-        if op in arena.scratch:
-            parameters.append("int8_t *scratch")
-            pointers.append(f"(int8_t *)(memory + {arena.scratch[op]})")
-        function = indented(f"BT_STEP void {kernel.name}({', '.join(parameters)}) {{\n{step.body}\n}}")
-        parts += [*_constants(step), f"{comment(title)}\n{function}"]
+        parameters, body = _parameters(step, arena), step.body
+        pointers = [pointer(tensor) for tensor in (*op.inputs, *op.outputs) if tensor.codes is None]
+        pointers += [f"(int8_t *)(memory + {arena.scratch[op]})"] if op in arena.scratch else []
+        if twins[likeness := _likeness(step, arena)] > 1:
+            parameters, body = _with_constants_as_parameters(step, arena)
+            pointers += kernel.constants
+        parts += _constants(step)
+        if (name := functions.setdefault(likeness, kernel.name)) == kernel.name:
+            parts.append(
+                f"{comment(title)}\n" + indented(f"BT_STEP void {name}({', '.join(parameters)}) {{\n{body}\n}}")
+            )
         calls += [
             f"{prefix}_BEFORE_LAYER({number}, {string(title)});",
-            f"{kernel.name}({', '.join(pointers)});",
+            f"{name}({', '.join(pointers)});",
             f"{prefix}_AFTER_LAYER({number}, {string(title)});",
         ]
     start = "char *const memory = (char *)arena;"
@@ -76,6 +77,30 @@ def source(interface: Interface, steps: Sequence[Step], arena: Arena) -> list[st
     kernels = kernel_files(file for step in steps for file in step.kernel.includes)
     small = helpers("".join(step.body for step in steps))
     return [interface.include, _PRELUDE.replace("NET_", f"{prefix}_"), *small, *kernels, *parts]
+
+
+def _parameters(step: Step, arena: Arena) -> list[str]:
+    op, kernel = step.op, step.kernel
+    inputs = [(name, tensor) for name, tensor in zip(kernel.inputs, op.inputs, strict=True) if tensor.codes is None]
+    apart = "restrict " * all(_apart(arena, tensor, result) for _, tensor in inputs for result in op.outputs)
+    parameters = [
+        f"{'' if tensor.variable or tensor in op.outputs else 'const '}{type_name(tensor.dtype)} *{apart}{name}"
+        for name, tensor in (*inputs, *zip(kernel.outputs, op.outputs, strict=True))
+    ]
+    return [*parameters, "int8_t *scratch"] if op in arena.scratch else parameters
+
+
+def _with_constants_as_parameters(step: Step, arena: Arena) -> tuple[list[str], str]:
+    """The parameters and the body."""
+    constants = [f"const {type_name(array.dtype)} *{name}" for name, array in step.kernel.constants.items()]
+    *constants, body = (text.replace(f"{step.kernel.name}_", "own_") for text in (*constants, step.body))
+    return [*(one.replace("restrict ", "") for one in _parameters(step, arena)), *constants], body
+
+
+def _likeness(step: Step, arena: Arena) -> Hashable:
+    """Steps that differ only in their constants share a function, unless that takes the size of one."""
+    parameters, body = _with_constants_as_parameters(step, arena)
+    return step.kernel.name if "sizeof" in body else (*parameters, body)
 
 
 def _apart(arena: Arena, one: Tensor, other: Tensor) -> bool:

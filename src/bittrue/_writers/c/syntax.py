@@ -36,9 +36,14 @@ def string(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def structure(kind: str, name: str, fields: Mapping[str, int]) -> str:
-    values = " ".join(f".{field}={literal(int(value))}," for field, value in fields.items() if value)
-    return f"static const {kind} {name} = {{\n{textwrap.fill(values, _WIDTH - 30).replace('=', ' = ')}\n}};"
+def structure(kind: str, name: str, fields: Mapping[str, int | str]) -> str:
+    """Texts are expressions, which need not be constant."""
+    texts = {
+        field: value if isinstance(value, str) else literal(int(value)) for field, value in fields.items() if value
+    }
+    lines = textwrap.fill(" ".join(f".{field}={text}," for field, text in texts.items()), _WIDTH - 30)
+    storage = "" if any(isinstance(value, str) for value in fields.values()) else "static "
+    return f"{storage}const {kind} {name} = {{\n{lines.replace('=', ' = ')}\n}};"
 
 
 def round_up(count: int, unit: int) -> int:
@@ -86,9 +91,17 @@ class Loops:
     def at(self, array: int, start: int = 0) -> str:
         return index(self._counters, [steps[array] for _, steps in self._axes], start)
 
-    def around(self, body: str) -> str:
+    @property
+    def last_size(self) -> int:
+        return self._axes[-1][0] if self._axes else 1
+
+    def last_step(self, array: int) -> int:
+        return self._axes[-1][1][array]
+
+    def around(self, body: str, step: int = 1) -> str:
+        """`step` is that of the innermost loop."""
         for name, (size, _) in zip(self._counters[::-1], self._axes[::-1], strict=True):
-            body = loop(name, size, body)
+            body, step = loop(name, size, body, step), 1
         return body
 
 
@@ -102,7 +115,7 @@ def indented(code: str) -> str:
     lines, depth = [], 0
     for line in filter(None, map(str.strip, code.splitlines())):
         depth -= line.startswith("}")
-        lines.append("    " * depth + line)
+        lines.append(line if line.startswith("#") else "    " * depth + line)
         depth += line.endswith("{")
     return "\n".join(lines)
 

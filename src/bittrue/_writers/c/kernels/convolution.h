@@ -100,31 +100,47 @@ BT_KERNEL void bt_put_four(const bt_layer *layer, int8_t *y, const int32_t *sums
 }
 
 #if BT_DSP
-#define BT_PANEL_STEP()                                                                   \
-    do {                                                                                  \
-        register int32_t word __asm__("r5");                                              \
-        BT_NEXT_WORD(word, block);                                                        \
-        const int32_t one = __sxtb16(word), other = bt_second_weights(layer, word);       \
-        int32_t first, second;                                                            \
-        BT_NEXT_WORDS(first, second, values);                                             \
-        BT_DOT(s0, first, one);                                                           \
-        BT_DOT(s1, first, other);                                                         \
-        BT_DOT(s2, second, one);                                                          \
-        BT_DOT(s3, second, other);                                                        \
-        BT_NEXT_WORDS(first, second, values);                                             \
-        BT_DOT(s4, first, one);                                                           \
-        BT_DOT(s5, first, other);                                                         \
-        BT_DOT(s6, second, one);                                                          \
-        BT_DOT(s7, second, other);                                                        \
-    } while (0)
+/* The loop over the panel needs all fourteen registers, and compilers do not find that allocation. It saves r7 and r9,
+   which a build may reserve, and counts its rounds on the stack. A round has `unroll` steps; the first skips some. */
+#define BT_PANEL_STEP(n, widen)                                                                     \
+    ".if %c[skipped] == " #n "\n2:\n.endif\n.if %c[unroll] > " #n "\n"                              \
+    "ldr r5, [r3], #4\n ldrd r7, r9, [r1], #8\n sxtb16 r11, r5\n" widen                             \
+    "smlad r0, r7, r11, r0\n smlad r2, r7, r5, r2\n smlad r4, r9, r11, r4\n smlad r6, r9, r5, r6\n" \
+    "ldrd r7, r9, [r1], #8\n"                                                                       \
+    "smlad r8, r7, r11, r8\n smlad r10, r7, r5, r10\n smlad r12, r9, r11, r12\n smlad lr, r9, r5, lr\n.endif\n"
+#define BT_SIX_STEPS(a, b, c, d, e, f, widen)                                    \
+    BT_PANEL_STEP(a, widen) BT_PANEL_STEP(b, widen) BT_PANEL_STEP(c, widen)      \
+    BT_PANEL_STEP(d, widen) BT_PANEL_STEP(e, widen) BT_PANEL_STEP(f, widen)
+#define BT_PANEL_LOOP(widen)                                                                                   \
+    __asm__ volatile("push {r5, r7, r9}\n.if %c[skipped]\n b 2f\n.endif\n1:\n"                                 \
+                     BT_SIX_STEPS(0, 1, 2, 3, 4, 5, widen) BT_SIX_STEPS(6, 7, 8, 9, 10, 11, widen)             \
+                     BT_SIX_STEPS(12, 13, 14, 15, 16, 17, widen)                                               \
+                     ".if %c[loops]\n ldr r5, [sp]\n subs r5, #1\n str r5, [sp]\n bne 1b\n.endif\n"            \
+                     "pop {r5, r7, r9}"                                                                        \
+                     : "+r"(s0), "+r"(s1), "+r"(s2), "+r"(s3), "+r"(s4), "+r"(s5), "+r"(s6), "+r"(s7),         \
+                       "+r"(values), "+r"(block), "+r"(count)                                                  \
+                     : [unroll] "i"(__builtin_constant_p(skipped) ? unroll : 1),                               \
+                       [skipped] "i"(__builtin_constant_p(skipped) ? skipped : 0),                             \
+                       [loops] "i"(__builtin_constant_p(skipped) ? rounds > 1 : 1)                             \
+                     : "r11", "cc", "memory")
 
 BT_KERNEL void bt_multiply_pair(const bt_layer *layer, int8_t *y, const int8_t *panel, const int8_t *weights,
                                 const int32_t *entry, int32_t both) {
     const int32_t steps = BT_PADDED(layer) / 2, bias = entry[0], other_bias = bt_second_bias(layer, entry);
+    const int32_t rounds = (steps + 17) / 18, unroll = (steps + rounds - 1) / rounds, skipped = unroll * rounds - steps;
+    const int32_t paired = layer->paired;
+    register int32_t count __asm__("r5") = __builtin_constant_p(skipped) ? rounds : steps;
     register const int8_t *values __asm__("r1") = panel, *block __asm__("r3") = weights;
     BT_DECLARE_SUMS;
     s0 = s2 = s4 = s6 = bias, s1 = s3 = s5 = s7 = other_bias;
-    BT_REPEAT(steps, steps % 16 && steps % 12 == 0 ? 12 : 16, BT_PANEL_STEP());
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverlength-strings"
+    if (paired) {
+        BT_PANEL_LOOP("");
+    } else {
+        BT_PANEL_LOOP("sxtb16 r5, r5, ror #8\n");
+    }
+#pragma GCC diagnostic pop
     int32_t sums[8] = {s0, s1, s2, s3, s4, s5, s6, s7};
     BT_UNROLLED for (int32_t i = 0; i < 8; i += 2) sums[i + 1] = bt_second_sum(layer, sums[i], sums[i + 1]);
     bt_put_four(layer, y, sums, 2, entry);
@@ -134,15 +150,15 @@ BT_KERNEL void bt_multiply_pair(const bt_layer *layer, int8_t *y, const int8_t *
 BT_KERNEL void bt_multiply_filter(const bt_layer *layer, int8_t *y, const int8_t *panel, const int8_t *weights,
                                   const int32_t *entry, int32_t second) {
     int32_t sums[4] = {entry[0], entry[0], entry[0], entry[0]};
-    BT_ROLLED for (const int8_t *end = weights + 2 * BT_PADDED(layer); weights != end; weights += 8, panel += 32) {
+    BT_ROLLED for (const int8_t *end = weights + 2 * BT_PADDED(layer); weights != end;) {
         BT_UNROLLED for (int32_t i = 0; i < 4; ++i) {
             const int32_t weight = bt_weight(layer, weights + 2 * i, second);
             BT_UNROLLED for (int32_t pixel = 0; pixel < 4; ++pixel) {
                 const int32_t value = bt_get(panel, i / 2 * 8 + i % 2 + 2 * pixel, 2);
-                sums[pixel] += (layer->size == 1 ? (uint16_t)value : value) * weight;
-                BT_PIN(sums[pixel]);
+                BT_ADD(sums[pixel], (layer->size == 1 ? (uint16_t)value : value) * weight);
             }
         }
+        weights += 8, panel += 32;
         BT_PIN(panel);
         BT_PIN(weights);
     }

@@ -39,6 +39,13 @@
 #define BT_PIN(value) (void)0
 #endif
 
+/* The smallest cores keep a sum in a high register, which is good for little else. */
+#if defined(__GNUC__) && defined(__thumb__) && !defined(__thumb2__)
+#define BT_ADD(sum, term) __asm__ volatile("add %0, %1" : "+h"(sum) : "l"(term) : "memory")
+#else
+#define BT_ADD(sum, term) do { (sum) += (term); BT_PIN(sum); } while (0)
+#endif
+
 /* Do `step` `count` times, in a loop whose body has `unroll` of them. */
 #define BT_REPEAT(count, unroll, step)                                     \
     do {                                                                   \
@@ -53,9 +60,20 @@
 #define BT_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define BT_ROUND_UP(count, unit) (((count) + (unit) - 1) / (unit) * (unit))
 
+/* The smallest cores have no signed load at a constant offset, and would spend a register on it. */
+BT_KERNEL int32_t bt_get_byte(const int8_t *from) {
+#if defined(__GNUC__) && defined(__thumb__) && !defined(__thumb2__)
+    uint32_t byte = (uint8_t)*from;
+    __asm__("" : "+l"(byte));
+    return (int8_t)byte;
+#else
+    return *from;
+#endif
+}
+
 /* Kernels address tensors in bytes. `size` is that of one value: 1 or 2. */
 BT_KERNEL int32_t bt_get(const int8_t *from, int32_t at, int32_t size) {
-    return size == 1 ? from[at] : ((const int16_t *)(const void *)from)[at];
+    return size == 1 ? bt_get_byte(from + at) : ((const int16_t *)(const void *)from)[at];
 }
 
 BT_KERNEL void bt_put(int8_t *to, int32_t at, int32_t size, int32_t value) {

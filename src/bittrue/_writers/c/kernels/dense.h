@@ -27,8 +27,11 @@ BT_KERNEL void bt_dense_block(const bt_layer *layer, int32_t *to, const int8_t *
     if (steps) BT_REPEAT(steps - 1, 4, BT_DENSE_STEP(bt_next_vector(&x), 0));
     if (steps && rest) BT_DENSE_STEP(vldrbq_z_s8(x, bt_first_bytes(rest)), 0);
     to[0] = s0, to[1] = s1;
+    BT_FENCE(); /* or GCC makes vectors of the sums, by way of the stack */
     if (filters > 2) to[2] = s2, to[3] = s3;
+    BT_FENCE();
     if (filters > 4) to[4] = s4, to[5] = s5;
+    BT_FENCE();
     if (filters > 6) to[6] = s6, to[7] = s7;
 }
 
@@ -42,6 +45,13 @@ BT_KERNEL void bt_dense_pixel(const bt_layer *layer, int8_t *y, const int8_t *x,
     }
     if (rest) bt_dense_block(layer, waiting + filters - rest, x, bt_next_block(layer, &weights, rest, spare), rest);
     bt_finish(layer, y, waiting, channels, 1);
+}
+
+/* The sums of an even number of filters, up to 8, whose biases follow each other. */
+BT_KERNEL void bt_dense_sums(const bt_layer *layer, int32_t *sums, const int8_t *x, const int8_t *weights,
+                             const int32_t *biases, int32_t filters) {
+    bt_dense_block(layer, sums, x, weights, filters);
+    BT_UNROLLED for (int32_t f = 0; f < filters; ++f) sums[f] += biases[f];
 }
 
 #else
@@ -79,7 +89,7 @@ BT_KERNEL void bt_dense_sums(const bt_layer *layer, int32_t *sums, const int8_t 
     register const int8_t *block __asm__("r3") = weights;
     BT_DECLARE_SUMS;
     s0 = sums[0], s1 = sums[1], s2 = sums[2], s3 = sums[3], s4 = sums[4], s5 = sums[5], s6 = sums[6], s7 = sums[7];
-    BT_REPEAT(values / 4, 4, BT_DENSE_STEP());
+    BT_REPEAT(values / 4, values * layer->filters < 4096 ? 1 : 4, BT_DENSE_STEP());
     x = (const int8_t *)rest;
     if (values % 4) BT_DENSE_STEP();
     sums[0] = s0, sums[1] = s1, sums[2] = s2, sums[3] = s3, sums[4] = s4, sums[5] = s5, sums[6] = s6, sums[7] = s7;
@@ -92,8 +102,7 @@ BT_KERNEL void bt_dense_step(const bt_layer *layer, int32_t *sums, const int8_t 
     BT_UNROLLED for (int32_t i = 0; i < count; ++i) {
         const int32_t value = bt_get(x, i, layer->size);
         BT_UNROLLED for (int32_t f = 0; f < filters; ++f) {
-            sums[f] += value * bt_weight(layer, weights + f / 2 * 8 + 2 * BT_ORDER(layer, i), f % 2);
-            BT_PIN(sums[f]);
+            BT_ADD(sums[f], value * bt_weight(layer, weights + f / 2 * 8 + 2 * BT_ORDER(layer, i), f % 2));
         }
     }
 }

@@ -1,7 +1,7 @@
 #include "layer.h"
 
 /* A depthwise convolution copies the rows that one output row reads into a band that has the padding. So no tap needs
-   a test, and the output can take the input's place. */
+   a test, and the output can take the input's place. With several filters to a channel, the band repeats it. */
 #define BT_TAPS(layer) ((layer)->kernel_rows * (layer)->kernel_columns)
 #define BT_BAND_COLUMNS(layer) \
     (((layer)->out_columns - 1) * (layer)->stride_x + ((layer)->kernel_columns - 1) * (layer)->dilation_x + 1)
@@ -9,7 +9,7 @@
 /* Of a tap from the first, in values. */
 BT_KERNEL int32_t bt_tap_offset(const bt_layer *layer, int32_t tap) {
     const int32_t ky = tap / layer->kernel_columns, kx = tap % layer->kernel_columns;
-    return (ky * BT_BAND_COLUMNS(layer) + kx * layer->dilation_x) * layer->in_channels;
+    return (ky * BT_BAND_COLUMNS(layer) + kx * layer->dilation_x) * layer->out_channels;
 }
 
 #if BT_HELIUM
@@ -67,11 +67,11 @@ BT_KERNEL void bt_depthwise_eight(const bt_layer *layer, int8_t *y, const int8_t
 
 BT_KERNEL void bt_depthwise_row(const bt_layer *layer, int8_t *y, const int8_t *band, const int8_t *weights,
                                 const int32_t *channels) {
-    const int32_t pixel = layer->in_channels * layer->size, rest = layer->in_channels % 8;
+    const int32_t pixel = layer->out_channels * layer->size, rest = layer->out_channels % 8;
     BT_ROLLED for (int32_t column = 0; column < layer->out_columns; ++column) {
         const int8_t *from = band + column * layer->stride_x * pixel, *taps = weights;
         const int32_t *entry = channels;
-        BT_ROLLED for (int32_t left = layer->in_channels / 8; left; --left) {
+        BT_ROLLED for (int32_t left = layer->out_channels / 8; left; --left) {
             bt_depthwise_eight(layer, y, from, &taps, &entry, 8);
             y += 8 * layer->size, from += 8 * layer->size;
         }
@@ -88,7 +88,7 @@ BT_KERNEL void bt_add_row(const bt_layer *layer, int32_t *sums, const int8_t *ba
         int32_t factors[5];
         BT_UNROLLED for (int32_t kx = 0; kx < width; ++kx) factors[kx] = weights[kx];
         BT_UNROLLED for (int32_t column = 0; column < reach; ++column) {
-            const int32_t value = bt_get(band, column * layer->in_channels, layer->size);
+            const int32_t value = bt_get(band, column * layer->out_channels, layer->size);
             BT_UNROLLED for (int32_t pixel = 0; pixel < layer->block; ++pixel) {
                 const int32_t kx = column - pixel * layer->stride_x;
                 if (kx < 0 || kx >= width) continue;
@@ -102,7 +102,7 @@ BT_KERNEL void bt_add_row(const bt_layer *layer, int32_t *sums, const int8_t *ba
     BT_ROLLED for (int32_t kx = 0; kx < width; ++kx) {
         BT_UNROLLED for (int32_t pixel = 0; pixel < layer->block; ++pixel) {
             const int32_t column = pixel * layer->stride_x + kx * layer->dilation_x;
-            sums[pixel] += bt_get(band, column * layer->in_channels, layer->size) * weights[kx];
+            sums[pixel] += bt_get(band, column * layer->out_channels, layer->size) * weights[kx];
         }
     }
 }
@@ -110,7 +110,7 @@ BT_KERNEL void bt_add_row(const bt_layer *layer, int32_t *sums, const int8_t *ba
 /* The last pixels are taken again if fewer than a block remain. */
 BT_KERNEL void bt_depthwise_row(const bt_layer *layer, int8_t *y, const int8_t *band, const int8_t *weights,
                                 const int32_t *channels) {
-    const int32_t pixel = layer->in_channels * layer->size, band_row = BT_BAND_COLUMNS(layer) * pixel;
+    const int32_t pixel = layer->out_channels * layer->size, band_row = BT_BAND_COLUMNS(layer) * pixel;
     BT_ROLLED for (int32_t next = 0; next < layer->out_columns; next += layer->block) {
         const int32_t column = BT_MIN(next, layer->out_columns - layer->block);
         const int8_t *from = band + column * layer->stride_x * pixel, *taps = weights;
@@ -124,7 +124,7 @@ BT_KERNEL void bt_depthwise_row(const bt_layer *layer, int8_t *y, const int8_t *
                       (bt_add_row(layer, sums, from + ky * band_row, taps + ky * layer->kernel_columns), ++ky));
             const int32_t doubled = bt_doubled(layer, entry), shift = bt_shift(layer, entry);
             BT_UNROLLED for (int32_t i = 0; i < layer->block; ++i) {
-                bt_put(to, i * layer->in_channels, layer->size, bt_requantize(layer, sums[i], doubled, shift));
+                bt_put(to, i * layer->out_channels, layer->size, bt_requantize(layer, sums[i], doubled, shift));
             }
             taps += BT_TAPS(layer), entry += BT_ENTRY(layer);
             BT_PIN(from);
@@ -137,17 +137,26 @@ BT_KERNEL void bt_depthwise_row(const bt_layer *layer, int8_t *y, const int8_t *
 /* One image. With Helium, the band is read up to 16 bytes past its end. */
 BT_KERNEL void bt_depthwise(const bt_layer *layer, const int8_t *x, int8_t *y, const int8_t *weights,
                             const int32_t *channels, int8_t *band) {
-    const int32_t pixel = layer->in_channels * layer->size, band_row = BT_BAND_COLUMNS(layer) * pixel;
+    const int32_t pixel = layer->out_channels * layer->size, band_row = BT_BAND_COLUMNS(layer) * pixel;
     const int32_t copied = BT_MIN(layer->columns, BT_BAND_COLUMNS(layer) - layer->pad_left) * pixel;
+    const int32_t copies = layer->out_channels / layer->in_channels;
     if (copied < band_row) bt_fill(band, layer->in_zero_point, layer->kernel_rows * band_row);
     BT_ROLLED for (int32_t row = 0; row < layer->out_rows; ++row) {
         BT_ROLLED for (int32_t ky = 0; ky < layer->kernel_rows; ++ky) {
             const int32_t source = row * layer->stride_y + ky * layer->dilation_y - layer->pad_top;
             int8_t *to = band + ky * band_row + layer->pad_left * pixel;
-            if (source >= 0 && source < layer->rows) {
+            if (source < 0 || source >= layer->rows) {
+                bt_fill(to, layer->in_zero_point, copied);
+            } else if (copies == 1) {
                 bt_copy(to, x + source * layer->columns * pixel, copied);
             } else {
-                bt_fill(to, layer->in_zero_point, copied);
+                const int8_t *from = x + source * layer->columns * layer->in_channels * layer->size;
+                for (int32_t i = 0; i < copied / layer->size / copies; ++i) {
+                    const int32_t value = bt_get(from, i, layer->size);
+                    BT_UNROLLED for (int32_t copy = 0; copy < copies; ++copy) {
+                        bt_put(to, i * copies + copy, layer->size, value);
+                    }
+                }
             }
         }
         bt_depthwise_row(layer, y + row * layer->out_columns * pixel, band, weights, channels);

@@ -87,6 +87,6 @@ BT_KERNEL int32_t bt_second_sum(const bt_layer *layer, int32_t first, int32_t se
 
 #else
 BT_KERNEL int32_t bt_weight(const bt_layer *layer, const int8_t *halfword, int32_t second) {
-    return halfword[second] + (second && layer->paired ? (uint8_t)halfword[0] >> 7 : 0);
+    return bt_get_byte(halfword + second) + (second && layer->paired ? (uint8_t)halfword[0] >> 7 : 0);
 }
 #endif

@@ -1,10 +1,17 @@
 """The fused LSTM in C. A step reads the output of the one before, so it needs no scratch memory."""
 
+from dataclasses import replace
+
+import numpy as np
+
+from bittrue._graph.windows import Window
 from bittrue._integer.fixed_point_functions import wide_sigmoid_table
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.lstm import CELL_GATE, Lstm
+from bittrue._integer.operation import Op, Tensor
+from bittrue._integer.ops.linear import Layer
+from bittrue._integer.ops.lstm import CELL_GATE, Lstm, fixed_qparams
 from bittrue._numerics.fixed_point import Scaling
 from bittrue._writers.c.kernel import Kernel, KernelWriter
+from bittrue._writers.c.layer_kernels import call_dense_sums
 from bittrue._writers.c.syntax import loop, plus
 
 _GATES = ("admit", "keep", "candidate", "emit")
@@ -21,24 +28,29 @@ def _lstm(kernel: Kernel, op: Lstm) -> str:
     return loop("b", batch, "\n".join([*start, sequence, loop("u", units, f"state[u] = y[u - {units}];")]))
 
 
+def _gates_as_layer(op: Lstm, at: int) -> Layer:
+    """The products with the input, or with the hidden state, where the four gates of a unit follow each other."""
+    source, first = op.inputs[at], op.gates[0]
+    codes = np.stack([gate.weights[at].values for gate in op.gates], 1).reshape(-1, 1, 1, source.shape[-1])
+    biases = np.stack([gate.bias.values * (at == 0) for gate in op.gates], 1).ravel()
+    largest = 255 * int(np.abs(codes.astype(np.int64)).sum(axis=-1).max()) + int(np.abs(biases.astype(np.int64)).max())
+    weights = Tensor("weights", codes.shape, fixed_qparams(1, 8), codes)
+    bias = replace(first.bias, shape=biases.shape, codes=biases)
+    window = Window((1, 1), (1, 1), (1, 1))
+    return Layer(op.name, (source,), op.outputs, (0, 0), "Dense", window, weights, bias, 0, largest, first.scalings[at])
+
+
 def _unit(kernel: Kernel, op: Lstm) -> str:
     def short(scaling: Scaling, value: str) -> str:
         return f"clamp({kernel.scaled(scaling, value)}, -32768, 32767)"
 
     table, gates, lines = kernel.constant("table", wide_sigmoid_table()), dict(zip(_GATES, op.gates, strict=True)), []
-    for name, gate in gates.items():
-        lines.append(f"int32_t {name}_row = {kernel.constant(f'{name}_bias', gate.bias.values)}[u], {name}_last = 0;")
     for at, vector in enumerate(("row", "last")):
-        size = op.inputs[at].shape[-1]
-        products = [f"const int32_t value = {plus(f'{vector}[i]', -op.inputs[at].zero_point)};"]
-        for name, gate in gates.items():
-            weights = kernel.constant(f"{name}_{vector}_weights", gate.weights[at].values)
-            products.append(f"{name}_{vector} += value * {weights}[u * {size} + i];")
-        lines.append(loop("i", size, "\n".join(products)))
+        lines.append(call_dense_sums(kernel, _gates_as_layer(op, at), vector, len(gates), vector, "u"))
     for at, (name, gate) in enumerate(gates.items()):
         lines += [
-            f"{name}_row = {short(gate.scalings[0], f'{name}_row')};",
-            f"{name}_row = clamp({name}_row + {short(gate.scalings[1], f'{name}_last')}, -32768, 32767);",
+            f"int32_t {name}_row = {short(gate.scalings[0], f'row_sums[{at}]')};",
+            f"{name}_row = clamp({name}_row + {short(gate.scalings[1], f'last_sums[{at}]')}, -32768, 32767);",
             f"const int32_t {name} = gate_activation({table}, 3 * {name}_row, {int(at == CELL_GATE)});",
         ]
     (kept, added, to_tanh, to_output), (low, high), zero_point = op.scalings, op.cell_limits, op.output.zero_point
