@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     devices,
+    hub,
     language,
     large,
     machine,
@@ -30,6 +31,7 @@ SECTIONS = {
     "others": (tables.side_by_side, list(OTHERS)),
     "transformers": (tables.side_by_side, list(TRANSFORMERS)),
     "language": (language.perplexities, ["gpt2"]),
+    "hub": (hub.beside_peers, list(hub.SUBJECTS)),
     "large": (large.three_gigabytes, ["generated"]),
     "openvino": (on_openvino.beside_nncf, ["resnet18", "mobilenet-v2"]),
     "microcontrollers": (devices.microcontrollers, list(devices.TINY)),
@@ -46,7 +48,7 @@ SECTIONS = {
     "help": (speed.help_time, ["help"]),
     "ranges": (tables.memory_by_samples, ["resnet18", "mobilenet-v2"]),
 }
-WITH_TOOLS = ("cost", "classifiers", "others", "transformers")
+WITH_TOOLS = ("cost", "classifiers", "others", "transformers", "hub")
 
 
 def parse_arguments() -> argparse.Namespace:

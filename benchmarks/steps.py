@@ -14,7 +14,17 @@ from benchmarks.pages import Row
 from benchmarks.preparation import prepare
 from benchmarks.subjects import CORPUS
 
-STEPS = ("outliers", "equalization", "dynamic", "smoothing", "care", "clipping", "rounding", "bias_correction")
+STEPS = (
+    "outliers",
+    "equalization",
+    "dynamic",
+    "smoothing",
+    "per_token",
+    "care",
+    "clipping",
+    "rounding",
+    "bias_correction",
+)
 VARIANTS = {
     **{step: {step: {"measured": False} if step == "bias_correction" else False} for step in STEPS},
     "with ssd": {"ssd": True},

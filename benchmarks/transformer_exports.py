@@ -21,7 +21,24 @@ class Logits(torch.nn.Module):
         return self.network(**dict(zip(self.names, inputs, strict=True)), **self.fixed).logits
 
 
+def export_whisper_encoder(path: str) -> None:
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny", attn_implementation="eager").encoder
+    torch.onnx.export(
+        encoder.eval(),
+        (torch.zeros(1, 80, 3000),),
+        path,
+        input_names=["input_features"],
+        output_names=["last_hidden_state"],
+        dynamic_axes={"input_features": {0: "batch"}, "last_hidden_state": {0: "batch"}},
+        opset_version=17,
+        dynamo=False,
+    )
+
+
 def export(name: str, path: str) -> None:
+    if name == "whisper":
+        export_whisper_encoder(path)
+        return
     tokens, sequence = torch.ones(2, 16, dtype=torch.int64), {0: "batch", 1: "length"}
     kind, inputs, axes, fixed = {
         "distilbert": ("SequenceClassification", {"input_ids": tokens, "attention_mask": tokens.clone()}, sequence, {}),

@@ -52,3 +52,11 @@ def test_a_time_budget_gives_up_steps_and_still_verifies(monkeypatch):
     monkeypatch.setattr(rounding, "_draw_patches", draw)
     stages = bittrue.quantize(small_cnn(), data, time_budget=1e6).summary.stages
     assert [stage.name for stage in stages if stage.out_of_time] == ["rounding", "bias_correction"]
+
+
+def test_a_silent_stage_says_that_it_still_runs(monkeypatch):
+    monkeypatch.setattr(progress, "_SILENT_SECONDS", 0.001)
+    shown, spoke = progress.Progress(True), threading.Event()
+    monkeypatch.setattr(shown, "_tell", lambda line: line.startswith("Inner: still running after") and spoke.set())
+    with shown.stage("Outer"), shown.stage("Inner"):
+        assert spoke.wait(60)

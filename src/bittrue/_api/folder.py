@@ -56,8 +56,8 @@ def quantize_folder(
             own |= {"activations": "dynamic", "steps": ()}
         if (budget := arguments["time_budget"]) is not None and budget > 0:
             own["time_budget"] = max(budget - (time.perf_counter() - started), 1e-3) / (len(feedings) - len(parts))
-        with progress.stage(f"Quantizing {name}"):
-            parts[name] = quantize(folder.model_file(name), **(arguments | own), **feeding.options)
+        progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(feedings)})")
+        parts[name] = quantize(folder.model_file(name), **(arguments | own), **feeding.options)
     result = FolderResult(folder, parts, {name: feeding.lack for name, feeding in feedings.items() if feeding.lack})
     if reference is not None and reference.runs and reference.roles.encoder:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:

@@ -17,7 +17,7 @@ _INTEGER_KERNEL = 4  # the accuracy level at which MatMulNBits quantizes its inp
 
 def restore_float_layers(model: ir.Model) -> dict[str, str]:
     """Each result keeps its name. Gives the formats, as `WEIGHTS x INPUT`, by the name of the new weights."""
-    editor, formats = Editor(model), {}
+    editor, formats = Editor(model), dict[str, str]()
     for node in all_nodes(model.graph):
         fused = node.op_type if node.domain == RUNTIME_DOMAIN else None
         if is_op(node, "MatMulInteger", "ConvInteger"):

@@ -10,6 +10,7 @@ from bittrue._data.splits import Splits
 from bittrue._graph.access import name_of
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._numerics.formats import QParams
+from bittrue._plan.placement import preset_qparams
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
@@ -30,7 +31,7 @@ def first_dynamic_layers(model: ir.Model, context: Context) -> list[Layer]:
     recipe, terms = context.recipe, context.terms
     if Mode.DYNAMIC not in terms.target.modes or terms.links or not recipe.allows_dynamic_start:
         return []
-    layers = [layer for layer in all_layers(model) if layer.works_on_rows]
+    layers = [layer for layer in all_layers(model) if layer.works_on_rows and not preset_qparams(layer.input)]
     return [layer for layer in layers if layer.input_channels >= _NARROWEST_DYNAMIC]
 
 

@@ -13,6 +13,7 @@ _Item = TypeVar("_Item")
 
 _QUIET_SECONDS = 1.0  # a log names only the stages that last longer
 _TELLING_SECONDS = 15.0  # between a log's lines about one loop
+_SILENT_SECONDS = 30.0
 
 
 class Progress:
@@ -22,6 +23,8 @@ class Progress:
         self.enabled = enabled
         self._bars: Any = None  # rich's display, while there is something to show
         self._logged: str | None = None
+        self._lines = 0  # that a log has been told besides titles
+        self._stages: list[threading.Event] = []
 
     def track(self, items: Iterable[_Item], title: str, total: int) -> Iterator[_Item]:
         started = told = time.perf_counter()
@@ -36,9 +39,14 @@ class Progress:
                     and (now := time.perf_counter()) > told + _TELLING_SECONDS
                 ):
                     left, told = (now - started) * (total - done) / done, now
-                    print(f"{title}: {done} of {total}, about {left:.0f} s left", file=sys.stderr, flush=True)
+                    self._tell(f"{title}: {done} of {total}, about {left:.0f} s left")
                 if task is not None and self._bars is not None:
                     self._bars.advance(task)
+
+    def announce(self, title: str) -> None:
+        """For work that shows its own progress."""
+        if self.enabled:
+            self._tell(title)
 
     @contextmanager
     def stage(self, title: str) -> Iterator[None]:
@@ -61,6 +69,7 @@ class Progress:
                 stack.callback(timer.join)
                 if not total:
                     stack.callback(timer.cancel)
+                    stack.enter_context(self._reminding(title))
                 yield None
                 return
             if self._bars is None:
@@ -69,6 +78,31 @@ class Progress:
             task = self._bars.add_task(title, total=total)
             stack.callback(self._bars.remove_task, task)
             yield task
+
+    @contextmanager
+    def _reminding(self, title: str) -> Iterator[None]:
+        """The innermost stage says that it still runs, whenever a log has been silent for long."""
+        started, over = time.perf_counter(), threading.Event()
+
+        def remind() -> None:
+            lines = self._lines
+            while not over.wait(_SILENT_SECONDS):
+                if lines == self._lines and self._stages[-1] is over:
+                    self._tell(f"{title}: still running after {time.perf_counter() - started:.0f} s")
+                lines = self._lines
+
+        self._stages.append(over)
+        (thread := threading.Thread(target=remind)).start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+            self._stages.remove(over)
+
+    def _tell(self, line: str) -> None:
+        self._lines += 1
+        print(line, file=sys.stderr, flush=True)
 
     def _log(self, errors: Any, title: str) -> None:
         if title != self._logged:
