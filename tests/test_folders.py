@@ -160,7 +160,7 @@ def test_a_clip_is_normalized_for_wav2vec2(tmp_path):
         {"model.onnx": model},
         preprocessor_config={"feature_extractor_type": "Wav2Vec2FeatureExtractor"},
     )
-    result = bittrue.quantize(tmp_path / "f", write_clips(tmp_path / "clips"), effort="fast")
+    result = bittrue.quantize(tmp_path / "f", write_clips(tmp_path / "clips", rate=22050), effort="fast")
     step = next(row["scale"] for row in result.formats() if row["name"] == "u")
     assert 255 * np.ravel(step)[0] == pytest.approx(2 * np.sqrt(2), rel=0.2)  # a sine of variance 1
 

@@ -130,10 +130,6 @@ def _sound_table(
     wave = ModelInput(listener.name, np.dtype(np.float32), (1, None))
     table = sample_reader([wave], (), {"sample_rate": settings.rate, **options}).read(source, "the data")
     clips = table.columns[wave.name]
-    if clips.sample_rate != settings.rate:
-        raise InputError(
-            f"{clips.name(0)} is at {clips.sample_rate} Hz, but the model takes {settings.rate}. Drop --sample-rate."
-        )
     features = replace(clips, read=lambda row: sound_features(clips.read(row), settings))
     mask = replace(clips, read=lambda row: np.ones(features.read(row).shape[-1], np.int64))
     return replace(table, columns={wave.name: features} | {one.name: mask for one in inputs if one.is_mask})
