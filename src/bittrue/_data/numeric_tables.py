@@ -108,14 +108,15 @@ def _usual_length(rows: Sequence[Sequence[str]]) -> int:
 
 
 def _features(columns: list[_Column], model_input: ModelInput, path: Path) -> list[_Column]:
-    """Labels and row numbers are set aside only as far as the model's width demands, where that is known."""
+    """Labels, row numbers and texts are set aside only as far as the model's width demands, where that is known."""
     labels = _label_column(columns)
     unlabelled = [one for one in columns if one is not labels]
     plain = [one for one in unlabelled if one.key not in _ROW_NAMES]
     if not (widths := _widths(model_input)):
         return columns if labels is not None and labels.key == "y" else plain
     choices = [columns, unlabelled, plain] if labels is None or labels.key == "y" else [unlabelled, plain, columns]
-    choices += [plain[1:]] if plain and plain[0].counts_rows else []
+    numeric = [one for one in plain if any(map(_NUMERAL.fullmatch, one.cells))]  # without dates, names and remarks
+    choices += [numeric, numeric[1:]] if numeric and numeric[0].counts_rows else [numeric]
     for chosen in choices:
         if len(chosen) in widths or (len(chosen) == 1 and len(chosen[0].cells) == widths[0]):
             return chosen
