@@ -18,8 +18,9 @@ def _widen_weights(model: schema.ModelT, graph: schema.SubGraphT) -> None:
     for operator in [one for one in graph.operators if graph.tensors[one.inputs[0]].type == schema.TensorType.FLOAT16]:
         stored, result = graph.tensors[operator.inputs[0]], graph.tensors[operator.outputs[0]]
         buffer = model.buffers[stored.buffer]
-        buffer.data = np.frombuffer(buffer.data, np.float16).astype(np.float32).view(np.uint8)
-        result.buffer, stored.buffer = stored.buffer, 0
+        model.buffers.append(schema.BufferT(np.frombuffer(buffer.data, np.float16).astype(np.float32).view(np.uint8)))
+        result.buffer = len(model.buffers) - 1
+        stored.shape, buffer.data = [1], np.zeros(2, np.uint8)  # it reads every tensor, used or not
         graph.operators.remove(operator)
 
 

@@ -22,17 +22,22 @@ from bittrue._writers.tflite.floats import float_refusals
 
 
 def refusal(
-    model: ir.Model, opening: str, faults: Mapping[ir.Node, str], names: Mapping[str, str], other: str
+    model: ir.Model,
+    opening: str,
+    faults: Mapping[ir.Node, str],
+    names: Mapping[str, str],
+    other: str,
+    front: Collection[ir.Node] = (),
 ) -> InputError:
     """Names every operator at once, and the cut that leaves them out. `other` is another remedy.
 
-    `names` gives the name in the user's file for each tensor that has one.
+    `names` gives the name in the user's file for each tensor that has one. The cut also leaves out `front`.
     """
     by_fault = defaultdict(list)
     for node, fault in faults.items():
         by_fault[fault].append(name_of(node))
     listed = ", ".join(f"{fault} (at {listing(nodes, 2)})" for fault, nodes in by_fault.items())
-    starts, stops = cut_advice(model.graph, faults, names)
+    starts, stops = cut_advice(model.graph, [*faults, *front], names)
     flags = cut_flags(*(dict.fromkeys(names[name] for name in side) for side in (starts, stops)))
     advice = f"Cut that part off with {flags}" if flags else "No cut keeps most of the layers. Replace that part"
     return InputError(f"{opening} {listed}. {advice}, or {other}.")
@@ -52,14 +57,22 @@ def leave_in_float(
         keep_float(
             node, f"{fault} passes through unchanged" if is_passthrough(node) else f"no integer kernel for {fault}"
         )
-    if not faults or not any(name_of(value) in quantizers for node in model.graph for value in reads(node)):
-        return
-    quantized: set[ir.Value] = set()
+    for node in float_front_end(model, quantizers) if faults else ():
+        if node not in faults:
+            keep_float(node, "it comes before the model's own first quantizer")
+
+
+def float_front_end(model: ir.Model, quantizers: Collection[str]) -> list[ir.Node]:
+    """Of a model that came with integer weights, the nodes before its first quantizer."""
+    if not any(name in quantizers for name in model.graph.initializers):
+        return []
+    quantized, front = set[ir.Value](), []
     for node in model.graph:
         if any(value in quantized or value.name in quantizers for value in reads(node)):
             quantized.update(node.outputs)
-        elif node not in faults and any(value.name in quantizers for value in model.graph.initializers.values()):
-            keep_float(node, "it comes before the model's own first quantizer")
+        else:
+            front.append(node)
+    return front
 
 
 def port_types(model: ir.Model, wanted: DeviceSettings, *, for_apps: bool) -> dict[str, str]:

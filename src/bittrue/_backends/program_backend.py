@@ -16,6 +16,7 @@ from bittrue._backends.device import Device
 from bittrue._backends.device_preparation import (
     anchor_integer_ports,
     byte_quantizer,
+    float_front_end,
     leave_in_float,
     port_types,
     raw_bytes,
@@ -127,7 +128,8 @@ class ProgramBackend(Backend):
             leave_in_float(model, faults, quantizers, name, names)
         elif faults:
             other = "drop --integer-only" if self.for_apps else "use the target litert"
-            raise refusal(model, f"{name} has no integer kernel for", faults, names, f"{other} to leave it in float")
+            opening, front = f"{name} has no integer kernel for", float_front_end(model, quantizers)
+            raise refusal(model, opening, faults, names, f"{other} to leave it in float", front)
         check_ports(model, float_fallback=float_fallback)
 
     def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, Quantizer]:

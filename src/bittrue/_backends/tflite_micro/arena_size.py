@@ -76,6 +76,8 @@ def _estimate(model: Any) -> int:
         kind = model.operatorCodes[operator.opcodeIndex].builtinCode
         if kind in (schema.BuiltinOperator.TRANSPOSE_CONV, schema.BuiltinOperator.MEAN):  # they sum in a wider copy
             scratch.append(4 * _bytes(graph.tensors[operator.outputs[0]]))
+        elif kind == schema.BuiltinOperator.UNIDIRECTIONAL_SEQUENCE_LSTM:  # a buffer for each gate, and their scales
+            scratch.append(4 * max(map(_bytes, held), default=0) + 4 * _BYTES_PER_OPERATOR)
         elif kind == schema.BuiltinOperator.READ_VARIABLE:
             held.append(graph.tensors[operator.outputs[0]])
     fixed = sum(
