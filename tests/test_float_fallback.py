@@ -31,6 +31,11 @@ PLAIN = {
     "products": 'a = Einsum<equation="bhqd,bhkd->bkhq">(x, x) t = Transpose<perm=[0,2,1,3]>(a) y = MatMul(t, x)',
     "cubic": 'a = Reshape(x, signal) y = Resize<mode="cubic">(a, , scales)',
     "short-time": "a = Reshape(x, sound) y = STFT<onesided=1>(a, four, window)",
+    "lstm": """a = Reshape(x, steps) s, h, c = LSTM<hidden_size=3, direction="bidirectional">(a, into4, back4, bias4)
+        t = Transpose<perm=[0,2,1,3]>(s) u = Mul(h, c) v = Transpose<perm=[1,0,2]>(u) y = Add(t, v)""",
+    "gru": "a = Reshape(x, steps) y = GRU<hidden_size=3>(a, into3, back3, bias3)",
+    "late reset": """a = Reshape(x, steps)
+        y = GRU<hidden_size=3, direction="reverse", linear_before_reset=1>(a, into3, back3, bias3)""",
     "fourier": "a = Reshape(x, sound) y = DFT(a)",
 }
 # Images and volumes, which the file takes and gives with channels last.
@@ -63,6 +68,10 @@ CONSTANTS = {
     "scales": [1.0, 1.5],
     "sound": [1, 192, 1],
     "volume": [1, 2, 4, 4, 6],
+    "steps": [6, 4, 8],
+    **{f"into{gates}": weights(gates - 2, 3 * gates, 8, fan_in=8) for gates in (3, 4)},
+    **{f"back{gates}": weights(gates - 2, 3 * gates, 3, fan_in=3) for gates in (3, 4)},
+    **{f"bias{gates}": weights(gates - 2, 6 * gates, fan_in=4) for gates in (3, 4)},
     "grouped": weights(4, 2, 3, 3),
     "square": weights(4, 4, 3, 3),
     "cube": weights(2, 2, 3, 3, 3),

@@ -22,7 +22,9 @@ def take_pixels(model: ir.Model, port: ir.Value, gain: Array, offset: Array) -> 
     gray = -offset / gain  # the pixel that becomes zero, and so is what a convolution pads with
 
     def apply(value: ir.Value, op_type: str, operand: Array, *, edge: bool) -> ir.Value:
-        node = editor.append_to(value, op_type, editor.constant(f"{port.name}_normalization", np.float32(operand)[...]))
+        node = editor.append_to(
+            value, op_type, editor.constant(f"{port.name}_normalization", np.asarray(operand, np.float32))
+        )
         if edge:
             mark_edge(node)
         return node.outputs[0]
@@ -76,7 +78,7 @@ def _pad_with(editor: Editor, layer: Layer, colour: Array) -> list[ir.Value]:
                 np.broadcast_to(colour[:, None, None], (*shape[:axis], size, *shape[axis + 1 :])) for size in sides
             ]
             before, after = (
-                [editor.constant(f"{layer.name}_border", np.float32(one))] if one.size else [] for one in strips
+                [editor.constant(f"{layer.name}_border", one.astype(np.float32))] if one.size else [] for one in strips
             )
             image = editor.before(layer.node, "Concat", [*before, image, *after], f"{layer.name}_bordered", axis=axis)
             shape[axis] += sum(sides)

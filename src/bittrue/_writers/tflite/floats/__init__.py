@@ -9,7 +9,7 @@ from bittrue._integer.builder import Builder
 from bittrue._integer.layout import View, plain
 from bittrue._plan.plan import State
 from bittrue._support.errors import InputError
-from bittrue._writers.tflite.floats import elementwise, linear, movement, reductions, spectral, windows
+from bittrue._writers.tflite.floats import elementwise, linear, movement, recurrent, reductions, spectral, windows
 from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, native
 from bittrue._writers.tflite.floats.passthrough import lower_passthrough
 
@@ -17,6 +17,7 @@ FLOAT_LOWERINGS: dict[str, FloatLowering] = {
     **elementwise.LOWERINGS,
     **linear.LOWERINGS,
     **movement.LOWERINGS,
+    **recurrent.LOWERINGS,
     **reductions.LOWERINGS,
     **spectral.LOWERINGS,
     **windows.LOWERINGS,
