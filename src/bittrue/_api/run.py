@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from bittrue._api.inputs import DataOptions, loaded_result, sample_reader, tell_remarks
 from bittrue._backends.deployment import Runnable
 from bittrue._backends.onnx_backend import as_runnable
-from bittrue._backends.registry import backend_for
+from bittrue._backends.registry import backend_of_file
 from bittrue._data.samples import open_samples
 from bittrue._execution.outputs import collect_outputs
 from bittrue._execution.running import open_user_model
@@ -39,7 +39,7 @@ def run(model: ModelSource | Result, data: Any, *, progress: bool = False, **opt
 
 def _open(model: ModelSource | Result) -> Runnable:
     if isinstance(model, str | os.PathLike):
-        return backend_for(Path(model).suffix).open_file(Path(model))
+        return backend_of_file(Path(model)).open_file(Path(model))
     if not isinstance(model, Result):
         source = read_model(model)
         return as_runnable(source.model, open_user_model(source.loadable, source.name))

@@ -117,8 +117,12 @@ class Backend(ABC):
         """The formats inside each operation, where Bittrue chooses them."""
         return []
 
+    def claims(self, path: Path) -> bool:
+        """Whether a file says that it is for this runtime, rather than for its suffix's default."""
+        return False
+
     def open_file(self, path: Path) -> Runnable:
-        """Any tool's file. Only a suffix's default backend is asked, here and in `deploy_file`."""
+        """Any tool's file. Only a suffix's default backend, or one that claims the file, is asked."""
         raise NotImplementedError
 
     def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:

@@ -35,6 +35,7 @@ class Deployment:
     kernels: Kernels
     timed: Callable[[Tensors], Callable[[], object]] | None  # makes the call to time; None for a simulated device
     unfused: Runner | None = None
+    timed_float: Callable[[Tensors], Callable[[], object]] | None = None  # where it has a float model of its own
     verified_by: VerifiedBy = field(kw_only=True)
 
 

@@ -1,7 +1,8 @@
 """Run an integer program, on the executor or from its file, through the interface of the user's model."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Protocol
 
 from bittrue._backends.deployment import Kernels
@@ -56,11 +57,15 @@ class Device:
         codes = self.run_codes({**feeds, **self.quantize(feeds)})
         return {port.name: port.tensor.qparams.dequantize(codes[port.name]) for port in self.program.outputs}
 
+    def call(self, feeds: Tensors) -> Callable[[], object]:
+        """One run on inputs that are already converted, for timing."""
+        return partial(self.run_integers, self.arrange(self.quantize(feeds)))
+
     def kernels(self) -> Kernels:
         ops = [op for op in self.program.ops if op.computes and op.label != "DEQUANTIZE"]
         floats = [op for op in ops if isinstance(op, Builtin) and not op.is_hybrid]
         integer, in_float = (Counter(op.label for op in part) for part in (ops, floats))
-        layers = len(self.program.layers) + sum(isinstance(op, Builtin) and op.macs > 0 for op in ops)
+        layers = len(self.program.weighted) + sum(isinstance(op, Builtin) and op.macs > 0 for op in ops)
         return Kernels(
             layers,
             layers - sum(op.macs > 0 for op in floats),

@@ -1,6 +1,7 @@
 """The table of targets."""
 
 from importlib import import_module
+from pathlib import Path
 
 from bittrue._backends.backend import Backend
 from bittrue._readers.source import SourceModel
@@ -26,6 +27,11 @@ def backend_for(suffix: str) -> Backend:
     return next((backend for backend in backends if suffix.lower() in backend.target.suffixes), backends[0])
 
 
+def backend_of_file(path: Path) -> Backend:
+    claiming = (backend for backend in BACKENDS.values() if path.is_file() and backend.claims(path))
+    return next(claiming, backend_for(path.suffix))
+
+
 def native_backend(source: SourceModel) -> Backend:
     """The one on whose runtime the user's file runs as it is."""
-    return backend_for(source.tflite.suffix if source.tflite else ".onnx")
+    return backend_of_file(source.tflite) if source.tflite else backend_for(".onnx")

@@ -122,7 +122,9 @@ def verify(
         if name not in listed or name in smooth_outputs(brief.model)
     }
     feeds = next(samples.batches()).feeds
-    if isinstance(baseline, LayerwiseSession):
+    if deployed.timed_float is not None:
+        before, after = median_seconds([deployed.timed_float(feeds), deployed.timed(feeds)], _TIMING_SECONDS)
+    elif isinstance(baseline, LayerwiseSession):
         before, (after,) = baseline.seconds(feeds), median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)
     else:
         before, after = median_seconds([lambda: baseline.run(feeds), deployed.timed(feeds)], _TIMING_SECONDS)

@@ -30,6 +30,10 @@ def rank_of(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
+def holds_indices(value: ir.Value) -> bool:
+    return value.dtype in (ir.DataType.INT32, ir.DataType.INT64)
+
+
 def is_static(value: ir.Value) -> bool:
     return value.shape is not None and all(isinstance(size, int) and size > 0 for size in value.shape)
 

@@ -40,6 +40,7 @@ def to_device_form(
         rewriter.prepare(node, quantizers)
     prune(model.graph)
     infer_shapes(model)
+    normalizations.span_reciprocals(model.graph, quantizers)
     normalizations.widen_normalizations(model.graph, quantizers)
     return model, {
         **quantizers,

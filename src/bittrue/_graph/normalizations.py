@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, is_static, static_shape
+from bittrue._graph.access import attribute, constant, input_at, is_static, sole_reader, static_shape
 from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.decomposition import Inserter
 from bittrue._graph.editing import become
 from bittrue._graph.traits import RESHAPES, data_inputs, is_op
-from bittrue._graph.wide_values import mark_wide
+from bittrue._graph.wide_values import mark_inside_table, mark_wide
 
 _RSQRT = -0.5  # ONNX has no such operator, so it is a Pow
 _MEANS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
@@ -150,6 +150,19 @@ def widen_normalizations(graph: ir.Graph, quantized: Collection[str]) -> None:
         for value in wide:
             for one in (value, *(clamp.outputs[0] for clamp in clamps_after(value))):
                 mark_wide(one)
+
+
+def span_reciprocals(graph: ir.Graph, quantized: Collection[str]) -> None:
+    """A reciprocal magnifies the rounding of small values, so its table takes in the functions before it."""
+    for node in (node for node in graph if is_op(node, "Reciprocal")):
+        value = node.inputs[0]
+        while value is not None and value.name not in quantized and sole_reader(value) and (maker := value.producer()):
+            operands = [one for one in maker.inputs if (array := constant(one)) is None or array.size > 1]
+            fits = len(operands) == 1 and operands[0] is not None and operands[0].shape == value.shape
+            if not (fits and is_op(maker, "Add", "Sub", "Mul", "Sigmoid", "Tanh")):
+                break
+            mark_inside_table(value)
+            value = operands[0]
 
 
 def _variance_before(root: ir.Node) -> list[ir.Node]:

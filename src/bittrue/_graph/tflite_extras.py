@@ -10,6 +10,7 @@ from bittrue._graph.device_options import OPTIONS_KEY
 
 _ENTRY, _FILE = "tflite.metadata.", "tflite.file."
 _TABLES = {"tflite.signatures": "signatures", "tflite.subgraphs": "subgraphs", "tflite.types": "types"}
+RUNTIME_METADATA = "bittrue_runtime"  # names the runtime that a file is for, unless that is LiteRT
 MEDIAPIPE_METADATA = "TFLITE_METADATA"
 # In the `meta` of a converted graph: the file's name for each value that is one of its tensors.
 FILE_NAMES = "tflite.names"

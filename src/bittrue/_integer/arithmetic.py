@@ -13,6 +13,7 @@ class Tflite:
 
     # Functions for which the runtime has an integer kernel that TFLite Micro lacks.
     more_functions: frozenset[str] = frozenset()
+    long_indices: bool = False  # whether class numbers and token ids can be int64
 
     def scaling(self, factor: ArrayLike) -> Scaling:
         return twice_rounding(*split_factor(factor))

@@ -9,11 +9,11 @@ import onnx_ir as ir
 from bittrue._graph.access import constant, name_of, static_shape
 from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.traits import data_inputs
-from bittrue._integer.arithmetic import Arithmetic
+from bittrue._integer.arithmetic import Arithmetic, Tflite
 from bittrue._integer.layout import Memory, View, as_image, channels_last, plain
 from bittrue._integer.operation import Head, Op, Requantize, Shape, Tensor
-from bittrue._integer.unquantized import FLOAT, Dequantize, Quantize, is_quantized
-from bittrue._numerics.formats import QParams
+from bittrue._integer.unquantized import FLOAT, Dequantize, Quantize, is_quantized, unquantized
+from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import State
 from bittrue._support.arrays import Array
@@ -119,6 +119,18 @@ class Builder:
         shape = static_shape(node.outputs[0])
         return View(self.memory.emit(op), shape, channels_last(len(shape)))
 
+    def in_bytes(self, qparams: QParams) -> QParams:
+        """The same range, for an operator that TFLite Micro has only for 8 bits."""
+        if isinstance(self.arithmetic, Tflite) and qparams.format.bits > 8:
+            return fit_qparams(replace(qparams.format, bits=8), *qparams.bounds())
+        return qparams
+
+    def unquantized(self, value: ir.Value) -> QParams:
+        """For a value that has no scale. A microcontroller's indices have 32 bits."""
+        assert value.dtype is not None
+        is_long = isinstance(self.arithmetic, Tflite) and self.arithmetic.long_indices
+        return unquantized("int32" if value.dtype == ir.DataType.INT64 and not is_long else value.dtype.numpy().name)
+
     def moved(self, source: Tensor, result: ir.Value, shape: Shape) -> Tensor:
         """An output that has the quantization parameters of `source`."""
         return self.memory.tensor(name_of(result), shape, source.qparams)
@@ -129,6 +141,7 @@ class Lowering:
     """How one ONNX operator becomes operations of the program."""
 
     # Emits the operations, and returns a view of the node's output, or a list with one for each named output.
+    # An output that holds indices has no place in that list, and goes straight into `Builder.views`.
     lower: Callable[[Builder, ir.Node], View | list[View]]
     # The classes that it may emit, besides those in `operation.py`. A writer needs an entry for each.
     emits: tuple[type[Op], ...] = ()
@@ -137,4 +150,5 @@ class Lowering:
     keeps_scale: bool = False  # the outputs have the input's scale, so they are requantized and clamped afterwards
     reads_images: bool = False  # the second axis holds channels, which the kernel needs last
     moves_axes: bool = False  # an axis of the output need not be the same axis of the input
+    has_indices: bool = False  # some inputs or outputs hold whole numbers, and `refusal` checks their types
     max_tflite_axes: int | None = MAX_TFLITE_AXES

@@ -44,8 +44,7 @@ class Ports:
         stated = self._options.types.get(name)
         read_in_float = any(self._plan.mode(name_of(reader)) is not Mode.INTEGER for reader in readers)
         if spec is None or stated == "float32" or (read_in_float and stated is None):
-            assert inner.dtype is not None
-            inside = unquantized(inner.dtype.numpy().name)
+            inside = self._builder.unquantized(inner)
         else:
             inside = spec.fitted
         outside = self._typed(name, inside) if name not in self._options.pixels else self._pixels(name)

@@ -9,6 +9,8 @@ import numpy as np
 
 from bittrue._integer.operation import Op, Shape, Tensor
 from bittrue._integer.ops.linear import Layer
+from bittrue._integer.ops.lstm import Lstm
+from bittrue._integer.ops.products import MatMul
 from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array
 
@@ -47,6 +49,14 @@ class Program:
     @property
     def layers(self) -> list[Layer]:
         return [op for op in self.ops if isinstance(op, Layer)]
+
+    @property
+    def weighted(self) -> list[Layer | Lstm]:
+        return [op for op in self.ops if isinstance(op, Layer | Lstm)]
+
+    @property
+    def macs(self) -> int:
+        return sum(op.macs for op in self.ops if isinstance(op, Layer | Lstm | MatMul))
 
     @property
     def variables(self) -> list[Tensor]:

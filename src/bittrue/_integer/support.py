@@ -46,7 +46,7 @@ def _unsupported(node: ir.Node, target: Target, arithmetic: Arithmetic) -> str |
     if node.op_type in SPELT_OUT_OPS:
         return f"{kind} with these operands"
     values = [*data_inputs(node), *(value for value in node.outputs if value.name)]
-    if any(value.dtype not in (ir.DataType.FLOAT, None) for value in values):
+    if not LOWERINGS[node.op_type].has_indices and not all(map(_holds_floats, values)):
         return f"{kind} on other types than float"
     if not all(map(is_static, values)):
         return "operators whose shapes depend on the data"
@@ -58,11 +58,16 @@ def _unsupported(node: ir.Node, target: Target, arithmetic: Arithmetic) -> str |
     return detail and f"{kind} {detail}"
 
 
+def _holds_floats(value: ir.Value) -> bool:
+    return value.dtype in (ir.DataType.FLOAT, None)
+
+
 def _unsupported_form(node: ir.Node, arithmetic: Arithmetic, rank: int) -> str | None:
     lowering = LOWERINGS[node.op_type]
     parameters = [value for value in node.inputs if value is not None and value not in data_inputs(node)]
     # Layers and clamps have messages of their own for this.
-    if kind_of(node) not in (Kind.LINEAR, Kind.CLAMP) and any(constant(value) is None for value in parameters):
+    checks_itself = lowering.has_indices or kind_of(node) in (Kind.LINEAR, Kind.CLAMP)
+    if not checks_itself and any(constant(value) is None for value in parameters):
         return "with computed sizes or indices"
     if lowering.refusal and (reason := lowering.refusal(node, arithmetic)):
         return reason

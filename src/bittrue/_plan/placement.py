@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, constant, input_at, name_of, reads
+from bittrue._graph.access import all_nodes, constant, holds_indices, input_at, name_of, reads
 from bittrue._graph.clamps import clamps_after
 from bittrue._graph.layers import as_layer, is_embedding, weight_values
 from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
@@ -39,7 +39,7 @@ def written_values(node: ir.Node, placement: Placement) -> list[ir.Value]:
         return []
     if placement.fused:
         return [clamps_after(node.outputs[0])[len(placement.fused) - 1].outputs[0]]
-    return [value for value in node.outputs if value.name]
+    return [value for value in node.outputs if value.name and not holds_indices(value)]
 
 
 def preset_qparams(value: ir.Value) -> QParams | None:

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import filterfalse
 
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, constant, name_of
+from bittrue._graph.access import all_nodes, constant, holds_indices, name_of
 from bittrue._graph.layers import as_layer, vocabularies, weight_inputs
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.serial import is_huge
-from bittrue._graph.traits import data_inputs
+from bittrue._graph.traits import Trait, data_inputs, has
 from bittrue._graph.variables import is_variable
 from bittrue._graph.wide_values import is_wide
 from bittrue._numerics.formats import Format, QParams, fit_qparams
@@ -109,7 +110,7 @@ class _ActivationPlanner:
         self._users: dict[ir.Value, list[str]] = defaultdict(list)
         self._writers: dict[ir.Value, ir.Node] = {}
         for node, placement in integer.items():
-            for value in data_inputs(node):
+            for value in filterfalse(holds_indices, data_inputs(node)):
                 self._users[value].append(name_of(node))
             for value in written_values(node, placement):
                 self._users[value] += [name_of(node), *placement.fused]
@@ -197,6 +198,10 @@ class _ActivationPlanner:
         )
         dictated = writer and self._target.output_qparams(writer, form)
         qparams = dictated or _held(self._terms.quantizers.get(name_of(value)), form)
+        # The samples need not hold every token, so a lookup's range is that of its whole table.
+        table = constant(writer.inputs[0]) if writer is not None and has(writer, Trait.LOOKS_UP) else None
+        if qparams is None and table is not None:
+            qparams = fit_qparams(form, table.min(), table.max())
         return None if qparams is None else Spec(_role(value), qparams.format, Origin.GIVEN, qparams=qparams)
 
 

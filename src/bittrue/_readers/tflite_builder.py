@@ -15,6 +15,7 @@ from bittrue._graph.passthrough import PASSTHROUGH_DOMAIN
 from bittrue._graph.tflite_extras import FILE_NAMES
 from bittrue._graph.tflite_objects import indices
 from bittrue._graph.variables import set_initial_value, variable_ports
+from bittrue._readers.tflite_sparse import densified
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 
@@ -131,6 +132,9 @@ class Builder:
         shape = self._tensors[index].shape
         return () if shape is None else tuple(map(int, shape))
 
+    def set_shape(self, index: int, shape: Sequence[int]) -> None:
+        self._tensors[index].shape = list(shape)
+
     def open_shape(self, index: int) -> tuple[int, ...]:
         """With -1 for each dynamic axis."""
         signature, shape = indices(self._tensors[index].shapeSignature), self.shape(index)
@@ -174,9 +178,7 @@ class Builder:
         if not (data := self.buffer(tensor.buffer)):
             return None
         if tensor.sparsity is not None:
-            raise InputError(
-                f"The weights {self.name(index)!r} are stored sparsely. Convert the model without sparsity."
-            )
+            return densified(np.frombuffer(data, self._types[tensor.type].lower()), tensor.sparsity, shape)
         if (kind := self._types[tensor.type]) == "INT4":
             packed = np.frombuffer(data, np.int8)
             codes = np.stack([(packed << 4) >> 4, packed >> 4], axis=1).ravel()[: math.prod(shape)].reshape(shape)

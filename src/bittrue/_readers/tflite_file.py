@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bittrue._graph.editing import prune
-from bittrue._graph.tflite_extras import MEDIAPIPE_METADATA, Extras
+from bittrue._graph.tflite_extras import MEDIAPIPE_METADATA, RUNTIME_METADATA, Extras
 from bittrue._graph.tflite_objects import indices, pack, unpack
 from bittrue._readers.onnx_checks import leaves_folder
 from bittrue._readers.source import SourceModel
@@ -21,7 +21,7 @@ from bittrue._support.errors import InputError, one_line
 from bittrue._support.extras import tflite_schema
 
 # These describe the old file's tensors and buffers.
-_STALE_METADATA = ("OfflineMemoryAllocation", "COMPRESSION_METADATA")
+_STALE_METADATA = ("OfflineMemoryAllocation", "COMPRESSION_METADATA", RUNTIME_METADATA)
 _FOREIGN_TYPES = ("COMPLEX64", "COMPLEX128", "VARIANT")  # which ONNX Runtime cannot even reshape
 _MAX_PACKED_FILE_BYTES = 1 << 28
 

@@ -1,6 +1,6 @@
 """Load and time a file on LiteRT."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -32,7 +32,6 @@ from bittrue._integer.support import unsupported_nodes
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
 from bittrue._readers.tflite_ops.state import is_streaming
-from bittrue._support.arrays import Tensors
 from bittrue._support.extras import tflite_schema
 from bittrue._support.reading import require_file
 from bittrue._writers.tflite import tflite_bytes
@@ -44,7 +43,7 @@ class LiteRt(ProgramBackend):
     target = TfliteTarget(
         "litert", "LiteRT on phones and desktops: int8, or int16 activations with int8 weights", (".tflite",)
     )
-    arithmetic = Tflite(LITERT_FUNCTIONS)
+    arithmetic = Tflite(LITERT_FUNCTIONS, long_indices=True)
     dialect = LiteRtDialect
     for_apps = True
 
@@ -75,10 +74,7 @@ class LiteRt(ProgramBackend):
         yield from size_warnings(program, state, _TWINS[state])
 
     def deploy(self, device: Device) -> Deployment:
-        def timed(feeds: Tensors) -> Callable[[], object]:
-            return partial(device.run_integers, device.arrange(device.quantize(feeds)))
-
-        return Deployment(device, litert_name(), device.kernels(), timed, verified_by="file")
+        return Deployment(device, litert_name(), device.kernels(), device.call, verified_by="file")
 
     def open_file(self, path: Path) -> Runnable:
         require_file(path, "a model")

@@ -76,7 +76,9 @@ class Interpreter:
         }
 
     def run_real(self, feeds: Mapping[str, Array]) -> Tensors:
-        found = self.run_in_sequence({**feeds, **self.quantize(feeds)})
+        return self.dequantize(self.run_in_sequence({**feeds, **self.quantize(feeds)}))
+
+    def dequantize(self, found: Mapping[str, Array]) -> Tensors:
         return {
             name: found[name] if (qparams := qparams_of(port)) is None else qparams.dequantize(found[name])
             for name, port in self.outputs.items()

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bittrue._graph.access import name_of
 from bittrue._graph.layers import as_layer
-from bittrue._graph.traits import Kind, data_inputs, is_op, kind_of
+from bittrue._graph.traits import data_inputs, is_op
 from bittrue._integer.ops.functions import is_rsqrt, is_table
 from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._plan.placement import written_values
@@ -16,6 +16,7 @@ from bittrue._plan.plan import Mode, Origin, Plan, State
 
 # Of an output's scale to its input's. LiteRT's default kernels refuse 1 / 256 and less; this leaves a margin.
 _MIN_SCALE_RATIO = 1 / 100
+_WITHOUT_MULTIPLIER = ("LSTM", "GRU", "RNN", "Gather", "Cast")  # from the input's scale to the output's
 
 
 def with_minimum_scales(state: State) -> Plan:
@@ -29,7 +30,7 @@ def with_minimum_scales(state: State) -> Plan:
         return override.fitted if override else raised.get(owners[name_of(value)], plan.specs[name_of(value)].fitted)
 
     for node in (node for node in state.model.graph if plan.mode(name_of(node)) is Mode.INTEGER):
-        if is_table(node) or is_rsqrt(node) or kind_of(node) is Kind.RECURRENT:  # no multiplier joins the two scales
+        if is_table(node) or is_rsqrt(node) or is_op(node, *_WITHOUT_MULTIPLIER):
             continue
         scales = [float(qparams(value, node).scale) for value in data_inputs(node)]
         minimum = math.prod(scales) if is_op(node, "Mul", "MatMul") else max(scales) * _MIN_SCALE_RATIO

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from bittrue._backends.litert.minimum_scales import with_minimum_scales
 from bittrue._graph.layers import Layer
 from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._graph.wide_values import is_inside_table
 from bittrue._integer.ops.functions import is_table
 from bittrue._integer.ops.reductions import LOG_SOFTMAX_SCALE, LOG_SOFTMAX_ZERO_POINT
 from bittrue._numerics.formats import Format, QParams
@@ -57,7 +58,8 @@ class TfliteTarget(Target):
         )
 
     def reads_type_of_output(self, node: ir.Node) -> bool:
-        return kind_of(node) is not Kind.RECURRENT
+        spanned = is_table(node) and is_inside_table(node.inputs[0])
+        return not (spanned or kind_of(node) is Kind.RECURRENT or is_op(node, "Gather"))
 
     def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
         """Only the dynamic dense kernel takes blocks: whole ones, of a multiple of 32 weights with 4 bits."""

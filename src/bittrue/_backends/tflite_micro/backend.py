@@ -1,13 +1,49 @@
-"""The executor has the bits of TFLite Micro's reference kernels, so it stands in for the device."""
+"""Load and time a file on TFLite Micro. Where that is not installed, the executor has the same bits and stands in."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import onnx_ir as ir
 
+from bittrue._backends.deployment import Deployment, Kernels, Runnable
+from bittrue._backends.device import Device
+from bittrue._backends.litert.backend import BACKEND as LITERT
+from bittrue._backends.litert.interpreter import open_source, open_user_tflite
 from bittrue._backends.litert.target import TfliteTarget
 from bittrue._backends.program_backend import ProgramBackend
-from bittrue._graph.access import attribute
+from bittrue._backends.tflite_micro.interpreter import MicroInterpreter, has_micro, micro_name
+from bittrue._backends.tflite_micro.vendor_forms import in_vendor_forms
+from bittrue._execution.session import FunctionRunner
+from bittrue._graph.access import attribute, name_of
+from bittrue._graph.device_options import DeviceOptions
+from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.tflite_extras import RUNTIME_METADATA
 from bittrue._graph.traits import is_op
 from bittrue._integer.arithmetic import Tflite
 from bittrue._integer.ops.functions import is_table
+from bittrue._integer.program import Program
+from bittrue._plan.integer_only import edge_nodes
+from bittrue._plan.plan import Mode, Placement, Plan, State
+from bittrue._plan.recipe import Recipe
+from bittrue._readers.source import SourceModel
+from bittrue._support.arrays import Array, Tensors
+from bittrue._writers.tflite.floats import float_refusals
+from bittrue._writers.tflite.floats.builder import Builtin
+
+_MARK = "bittrue:tflite-micro"
+# Float kernels that it has for up to four axes. On others it may abort the process, so they are not tried.
+_FLOAT_KERNELS = """
+    ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D COS DEPTHWISE_CONV_2D DIV ELU EXP FULLY_CONNECTED
+    HARD_SWISH LEAKY_RELU LOG LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG PAD PADV2 PRELU
+    REDUCE_MAX RELU RELU6 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SIN SLICE SOFTMAX SQRT STRIDED_SLICE SUB SUM
+    TANH TRANSPOSE_CONV
+""".split()  # noqa: SIM905 (as a list it would take 40 lines)
+
+
+class _MicroDevice(Device):
+    in_float: Callable[[], Device | None]  # the same graph, for timing
 
 
 class _Rules(TfliteTarget):
@@ -23,6 +59,70 @@ class TfliteMicro(ProgramBackend):
         (".tflite", ".c", ".cc"),
     )
     arithmetic = Tflite()
+
+    def prepare(
+        self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
+    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+        prepared, quantizers = super().prepare(model, shapes, recipe)
+        prepared.metadata_props[RUNTIME_METADATA] = _MARK
+        return prepared, quantizers
+
+    def tflite(self, program: Program, state: State) -> bytes:
+        return super().tflite(in_vendor_forms(program), state)
+
+    def device(self, program: Program, state: State) -> Device:
+        if not (has_micro() and _has_kernels(program)):
+            return super().device(program, state)
+        device = _MicroDevice(program, self._interpreter(program, state))
+        device.in_float = partial(self._in_float, state)
+        return device
+
+    def deploy(self, device: Device) -> Deployment:
+        """Speed is measured only against the float model on the same runtime."""
+        if not isinstance(device, _MicroDevice):
+            return super().deploy(device)
+        deployed, baseline = (
+            Deployment(device, micro_name(), device.kernels(), None, verified_by="file"),
+            device.in_float(),
+        )
+        return deployed if baseline is None else replace(deployed, timed=device.call, timed_float=baseline.call)
+
+    def claims(self, path: Path) -> bool:
+        return path.suffix.lower() == ".tflite" and has_micro() and _MARK.encode() in path.read_bytes()
+
+    def open_file(self, path: Path) -> Runnable:
+        """LiteRT checks the file and describes its inputs."""
+        runnable, described = LITERT.open_file(path), open_user_tflite(path)
+        interpreter = MicroInterpreter(described.content, list(described.inputs), list(described.outputs))
+        return replace(runnable, run=interpreter.run_in_sequence)
+
+    def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:
+        described = open_source(source)
+        interpreter = MicroInterpreter(described.content, list(described.inputs), list(described.outputs))
+
+        def run(feeds: Mapping[str, Array]) -> Tensors:
+            return described.dequantize(interpreter.run_in_sequence({**feeds, **described.quantize(feeds)}))
+
+        return Deployment(FunctionRunner(run), micro_name(), planned, None, verified_by="file")
+
+    def _interpreter(self, program: Program, state: State) -> MicroInterpreter:
+        names = ([port.name for port in side] for side in (program.inputs, program.outputs))
+        return MicroInterpreter(self.tflite(program, state), *names)
+
+    def _in_float(self, state: State) -> Device | None:
+        edges = edge_nodes(state.model.graph)
+        nodes = [node for node in state.model.graph if node not in edges]
+        if DeviceOptions.of(state.model).types or float_refusals(state.model, nodes):
+            return None
+        floats = State(state.model, Plan(dict.fromkeys(map(name_of, nodes), Placement(Mode.FLOAT))))
+        program = self.program(floats)
+        return Device(program, self._interpreter(program, floats)) if _has_kernels(program) else None
+
+
+def _has_kernels(program: Program) -> bool:
+    floats = [op for op in program.ops if isinstance(op, Builtin)]
+    ranks = [len(tensor.shape) for op in floats for tensor in (*op.inputs, *op.outputs)]
+    return max(ranks, default=0) <= 4 and all(op.label in _FLOAT_KERNELS and not op.is_hybrid for op in floats)
 
 
 BACKEND = TfliteMicro()

@@ -1,19 +1,22 @@
 """Functions of one value: the absolute value, the reciprocal square root, and whatever a table can hold."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import attribute, constant, static_shape
+from bittrue._graph.wide_values import is_inside_table
 from bittrue._integer.arithmetic import Arithmetic, FixedPoint
-from bittrue._integer.builder import Lowering
+from bittrue._integer.builder import Builder, Lowering
 from bittrue._integer.fixed_point_functions import BYTE_CODES, reciprocal_root
+from bittrue._integer.layout import View
 from bittrue._integer.operation import Computation, Head
 from bittrue._integer.ops.activations import Lookup, sampled_table
 from bittrue._integer.ops.elementwise import elementwise
+from bittrue._integer.unquantized import is_quantized
 from bittrue._numerics.fixed_point import Scaling, split_factor, twice_rounding
 from bittrue._support.arrays import Array
 
@@ -82,6 +85,15 @@ _FUNCTIONS: dict[str, Callable[[ir.Node, Array], Array]] = {
 }
 
 
+_SPANNED: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Tanh": np.tanh,
+}
+
+
 def _exponent(node: ir.Node) -> float:
     exponent = constant(node.inputs[1])
     return float(exponent.item()) if exponent is not None and exponent.size == 1 else math.nan
@@ -99,11 +111,15 @@ def _abs(arithmetic: Arithmetic, _: ir.Node, head: Head) -> Abs:
     return Abs(*head, arithmetic.scaling(head.inputs[0].scale / head.output.scale))
 
 
-def _function(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Computation:
+def _function(arithmetic: Arithmetic, node: ir.Node, head: Head, before: Sequence[ir.Node] = ()) -> Computation:
+    """`before` are the functions that the table applies first."""
     (source,), name = head.inputs, node.op_type
 
     def real(values: Array) -> Array:
         with np.errstate(all="ignore"):
+            for step in before:
+                operands = (values if (one := constant(value)) is None else one.item() for value in step.inputs)
+                values = _SPANNED[step.op_type](*operands)
             return np.nan_to_num(_FUNCTIONS[name](node, values))
 
     if is_rsqrt(node) and max(source.dtype.itemsize, head.output.dtype.itemsize) <= 2:
@@ -124,6 +140,19 @@ def _function(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Computation:
     return Table(*head, label, codes.clip(-128, 127).astype(np.int8), 0, native)
 
 
+def _lower_reciprocal(builder: Builder, node: ir.Node) -> View:
+    value, before, view = node.inputs[0], list[ir.Node](), builder.read(node)
+    while value is not None and is_inside_table(value) and (maker := value.producer()) is not None:
+        value = next(one for one in maker.inputs if constant(one) is None)
+        if value is None or not is_quantized(builder.views[value].tensor):
+            break
+        before, view = [maker, *before], builder.views[value]
+    view = builder.requantized(view, builder.in_bytes(view.tensor.qparams), node)
+    source = builder.memory.arranged(view, view.order)
+    op = _function(builder.arithmetic, node, builder.head(node, (source,), source.shape), before)
+    return View(builder.memory.emit(op), view.shape, view.order)
+
+
 def _power_refusal(node: ir.Node, _: Arithmetic) -> str | None:
     broadcasts = static_shape(node.inputs[0]) != static_shape(node.outputs[0])
     return "with several exponents" if math.isnan(_exponent(node)) or broadcasts else None
@@ -132,5 +161,6 @@ def _power_refusal(node: ir.Node, _: Arithmetic) -> str | None:
 LOWERINGS = {
     "Abs": Lowering(elementwise(_abs), (Abs,)),
     **dict.fromkeys(_FUNCTIONS, Lowering(elementwise(_function), (Lookup, Table))),
+    "Reciprocal": Lowering(_lower_reciprocal, (Lookup, Table)),
     "Pow": Lowering(elementwise(_function), (Lookup, Table, Rsqrt), _power_refusal),
 }

@@ -22,6 +22,10 @@ class MatMul(Computation):
 
     scaling: Scaling
 
+    @property
+    def macs(self) -> int:
+        return self.output.size * self.inputs[0].shape[-1]
+
     def run(self, *inputs: Array) -> Array:
         rows, columns = map(Tensor.centered, self.inputs, inputs)
         return self.scaling.apply(rows @ columns.swapaxes(-1, -2)) + self.output.zero_point

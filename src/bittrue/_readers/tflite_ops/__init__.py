@@ -1,10 +1,22 @@
 """A file for each family of TFLite operators, with the functions that add their ONNX counterparts."""
 
-from bittrue._readers.tflite_ops import elementwise, linear, movement, pooling, recurrent, resampling, state
+from bittrue._readers.tflite_ops import (
+    dilation,
+    elementwise,
+    indexing,
+    linear,
+    movement,
+    pooling,
+    recurrent,
+    resampling,
+    state,
+)
 from bittrue._readers.tflite_ops.common import Converter
 
 CONVERTERS: dict[str, Converter] = {
+    **dilation.CONVERTERS,
     **elementwise.CONVERTERS,
+    **indexing.CONVERTERS,
     **linear.CONVERTERS,
     **movement.CONVERTERS,
     **pooling.CONVERTERS,

@@ -6,6 +6,7 @@ from bittrue._readers.tflite_builder import Builder, Operator
 from bittrue._readers.tflite_ops.common import CLAMPS, UNARY, Converter, activate, finish, option, source_of
 
 _BINARY = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div", "PRELU": "PRelu", "MINIMUM": "Min", "MAXIMUM": "Max"}
+_BINARY |= {"POW": "Pow"}
 
 
 def _unary(graph: Builder, op: Operator) -> None:
@@ -43,8 +44,14 @@ def _convert(graph: Builder, op: Operator) -> None:
         graph.define(op.outputs[0], source, first=first)
 
 
+def _l2_norm(graph: Builder, op: Operator) -> None:
+    source, first = source_of(graph, op)
+    finish(graph, op, "LpNormalization", [source], first, axis=1 if first else -1)
+
+
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys((*UNARY, *CLAMPS, "LEAKY_RELU", "GELU", "RSQRT", "SQUARE"), _unary),
     **dict.fromkeys((*_BINARY, "SQUARED_DIFFERENCE"), _binary),
-    **dict.fromkeys(("QUANTIZE", "DEQUANTIZE"), _convert),
+    **dict.fromkeys(("QUANTIZE", "DEQUANTIZE", "DENSIFY"), _convert),
+    "L2_NORMALIZATION": _l2_norm,
 }

@@ -45,7 +45,7 @@ class Footprint:
 def footprint(program: Program) -> Footprint:
     steps, arena = write_steps(program)
     flash = max(sum(step.constant_bytes(helium=helium) for step in steps) for helium in (False, True))
-    return Footprint(flash, arena.size, arena.size, sum(layer.macs for layer in program.layers))
+    return Footprint(flash, arena.size, arena.size, program.macs)
 
 
 def c_side_files(path: Path) -> tuple[Path, Path]:

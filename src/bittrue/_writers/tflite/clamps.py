@@ -33,4 +33,4 @@ def write_clamped(flat: FlatModel, entry: Entry, op: Computation) -> None:
     for kind, end in steps:
         limit = replace(variant(result, kind.lower(), (1,)), codes=np.array([end]))
         source, current = current, result if kind == steps[-1][0] else variant(result, "floored")
-        flat.add(kind, [source, limit], current, versions=(3, 4))
+        flat.add(kind, [source, limit], current, versions=(2 + (len(result.shape) > 4), 4))

@@ -5,8 +5,12 @@ from bittrue._integer.ops.elementwise import Add, Minimum, Mul, Rectify
 from bittrue._writers.tflite.writer import Entry, Writer
 
 
+def _broadcasts_five_axes(op: Op) -> bool:
+    return len(op.output.shape) > 4 and op.inputs[0].shape != op.inputs[1].shape
+
+
 def _add(writer: Writer, op: Add) -> None:
-    name, versions = ("Sub", (3, 5)) if op.subtract else ("Add", (2, 4))
+    name, versions = ("Sub", (2 + _broadcasts_five_axes(op), 5)) if op.subtract else ("Add", (2, 4))
     writer.flat.add(
         name.upper(),
         op.inputs,
@@ -19,7 +23,8 @@ def _add(writer: Writer, op: Add) -> None:
 
 
 def _mul(writer: Writer, op: Mul) -> None:
-    writer.flat.add("MUL", op.inputs, op.output, "Mul", (3, 4), fusedActivationFunction=writer.activation)
+    enlarges = op.inputs[0].scale * op.inputs[1].scale >= op.output.scale
+    writer.flat.add("MUL", op.inputs, op.output, "Mul", (2 + enlarges, 4), fusedActivationFunction=writer.activation)
 
 
 def _requantize(writer: Writer, op: Requantize) -> None:
@@ -34,7 +39,7 @@ def _rectify(writer: Writer, op: Rectify) -> None:
 
 
 def _minimum(writer: Writer, op: Minimum) -> None:
-    writer.flat.add("MINIMUM", op.inputs, op.output, versions=(3, 4))
+    writer.flat.add("MINIMUM", op.inputs, op.output, versions=(2 + _broadcasts_five_axes(op), 4))
 
 
 WRITERS: dict[type[Op], Entry] = {

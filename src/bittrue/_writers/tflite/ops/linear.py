@@ -10,7 +10,6 @@ from bittrue._integer.ops.movement import Slice
 from bittrue._writers.tflite.ops.movement import write_slice
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 
-_PER_CHANNEL_DENSE_VERSIONS = (12, 12)
 _GROUPED_CONV_VERSIONS = (6, 6)
 
 
@@ -22,13 +21,12 @@ def _layer(writer: Writer, op: Layer) -> None:
 
 def _dense(writer: Writer, op: Layer, bias: int) -> None:
     matrix = replace(op.weights, shape=(op.weights.shape[0], op.weights.shape[3]))
-    versions = _PER_CHANNEL_DENSE_VERSIONS if matrix.qparams.scale.size > 1 else (5, 7)
     writer.flat.add(
         "FULLY_CONNECTED",
         [*op.inputs, matrix, bias],
         op.output,
         "FullyConnected",
-        versions,
+        (4, 7),
         fusedActivationFunction=writer.activation,
     )
 

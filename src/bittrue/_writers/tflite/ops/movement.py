@@ -14,13 +14,15 @@ def _reshape(writer: Writer, op: Reshape) -> None:
 
 
 def _transpose(writer: Writer, op: Transpose) -> None:
-    writer.flat.add("TRANSPOSE", [*op.inputs, writer.flat.numbers(op.order)], op.output, versions=(3, 5))
+    versions = (4 if len(op.order) > 4 else 2, 5)
+    writer.flat.add("TRANSPOSE", [*op.inputs, writer.flat.numbers(op.order)], op.output, versions=versions)
 
 
 def write_slice(writer: Writer, op: Slice) -> None:
     (source,), numbers = op.inputs, writer.flat.numbers
     if set(op.steps) == {1}:
-        writer.flat.add("SLICE", [source, numbers(op.starts), numbers(op.output.shape)], op.output, versions=(3, 5))
+        versions = (5, 5) if len(source.shape) > 4 else (2, 4)
+        writer.flat.add("SLICE", [source, numbers(op.starts), numbers(op.output.shape)], op.output, versions=versions)
         return
     ends = op.starts + np.multiply(op.steps, np.subtract(op.output.shape, 1)) + np.sign(op.steps)
     open_ends = sum(1 << axis for axis, end in enumerate(ends) if end < 0)
@@ -29,14 +31,19 @@ def write_slice(writer: Writer, op: Slice) -> None:
         [source, *map(numbers, (op.starts, ends, op.steps))],
         op.output,
         "StridedSlice",
-        (3, 4),
+        (2, 4),
         endMask=open_ends,
     )
 
 
+def pad_versions(op: Op) -> tuple[int, int]:
+    return (4, 4) if len(op.output.shape) > 4 else (2, 3)
+
+
 def _pad(writer: Writer, op: Pad) -> None:
     after = np.subtract(op.output.shape, op.inputs[0].shape) - op.before
-    writer.flat.add("PAD", [*op.inputs, writer.flat.numbers(np.transpose([op.before, after]))], op.output)
+    sides = writer.flat.numbers(np.transpose([op.before, after]))
+    writer.flat.add("PAD", [*op.inputs, sides], op.output, versions=pad_versions(op))
 
 
 def _concat(writer: Writer, op: Concat) -> None:

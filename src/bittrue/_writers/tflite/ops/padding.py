@@ -6,12 +6,13 @@ import numpy as np
 
 from bittrue._integer.operation import Op
 from bittrue._integer.ops.padding import FilledPad, ReflectPad
+from bittrue._writers.tflite.ops.movement import pad_versions
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 
 
 def _filled(writer: Writer, op: FilledPad) -> None:
     filler = replace(variant(op.output, "filler", (1,)), codes=np.array([op.fill]))
-    writer.flat.add("PADV2", [*op.inputs, writer.flat.numbers(op.sides), filler], op.output)
+    writer.flat.add("PADV2", [*op.inputs, writer.flat.numbers(op.sides), filler], op.output, versions=pad_versions(op))
 
 
 def _reflected(writer: Writer, op: ReflectPad) -> None:

@@ -15,7 +15,7 @@ def _resize(writer: Writer, op: Resize) -> None:
         inputs,
         op.output,
         options,
-        (3, 4),
+        (2 + (op.sampling == "half_pixel" or (op.sampling == "align_corners" and not op.linear)), 4),
         alignCorners=op.sampling == "align_corners",
         halfPixelCenters=op.sampling == "half_pixel",
     )
