@@ -26,7 +26,9 @@ def collect_outputs(
 
     def run(batch: Batch) -> tuple[int, Tensors]:
         outputs = present(run_batch(stream.runner(batch), batch))
-        return len(batch.rows), {name: batch.trim(flatten_output(value)) for name, value in _shown(outputs).items()}
+        return len(batch.rows), {
+            name: batch.trim(flatten_output(value)) for name, value in without_variables(outputs).items()
+        }
 
     counts: list[int] = []
     parts: dict[str, list[Array]] = defaultdict(list)
@@ -47,11 +49,11 @@ def collect_outputs(
 
 def comparable(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
     """The outputs that hold numbers, each as one array without the batch's padding."""
-    arrays = {name: flatten_output(value) for name, value in _shown(outputs).items()}
+    arrays = {name: flatten_output(value) for name, value in without_variables(outputs).items()}
     return {name: batch.trim(array) for name, array in arrays.items() if array.dtype.kind in "iufb"}
 
 
-def _shown(outputs: Mapping[str, Any]) -> dict[str, Any]:
+def without_variables(outputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in outputs.items() if not is_variable_output(name)}
 
 

@@ -16,7 +16,7 @@ from bittrue._evaluation.tasks.maps import softmax
 from bittrue._evaluation.verdict import Finding
 from bittrue._evaluation.verification import Verification
 from bittrue._graph.access import all_nodes, name_of
-from bittrue._graph.layers import weight_inputs
+from bittrue._graph.layers import is_embedding, weight_inputs
 from bittrue._plan.plan import Mode, Role, State
 from bittrue._reports.summary import SampleCounts, Size, Speed
 from bittrue._reports.verdict import Verdict
@@ -74,7 +74,9 @@ def verification_warnings(state: State, verification: Verification) -> Iterator[
     if state.plan.specs:  # else the file is the user's own model, kernel for kernel
         yield from kernel_loss_warnings(verification)
     planned = sum(
-        state.plan.mode(name_of(node)) in (Mode.INTEGER, Mode.DYNAMIC) and bool(weight_inputs(node))
+        state.plan.mode(name_of(node)) in (Mode.INTEGER, Mode.DYNAMIC)
+        and bool(weight_inputs(node))
+        and not is_embedding(node)
         for node in all_nodes(state.model.graph)
     )
     if (missing := planned - verification.kernels.integer_layers) > 0:

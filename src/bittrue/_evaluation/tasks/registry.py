@@ -20,7 +20,7 @@ from bittrue._evaluation.tasks.regression import Regression
 from bittrue._evaluation.tasks.segmentation import Segmentation
 from bittrue._evaluation.tasks.task import Task
 from bittrue._evaluation.tasks.transcription import Transcription
-from bittrue._execution.outputs import flatten_output
+from bittrue._execution.outputs import flatten_output, without_variables
 from bittrue._graph.access import name_of
 from bittrue._graph.watching import cache_outputs
 from bittrue._support.arrays import Array, Tensors, shape_text
@@ -64,7 +64,7 @@ def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
 
 def task_outputs(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
     """A runner's outputs as tasks take them: arrays of numbers or names, without the batch's padding."""
-    arrays = {name: flatten_output(value) for name, value in outputs.items() if value is not None}
+    arrays = {name: flatten_output(value) for name, value in without_variables(outputs).items() if value is not None}
     return {name: batch.trim(array.astype(str) if array.dtype.hasobject else array) for name, array in arrays.items()}
 
 
