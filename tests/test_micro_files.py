@@ -163,7 +163,7 @@ def test_forms_that_vendors_get_wrong_are_rewritten_to_the_bit(body, activations
 
 @pytest.mark.parametrize(("activations", "versions"), [("int8", [2, 2, 2, 2, 4]), ("int16", [4, 5, 4, 5, 7])])
 def test_operator_versions_are_the_lowest(activations, versions, tmp_path):
-    body = "m = Mul(x, x) s = Sub(m, x) a, b = Split<axis=1>(s, parts) y = Transpose<perm=[0,1,3,2]>(b) "
+    body = "m = Mul(x, x) s = Sub(m, x) a, c = Split<axis=1>(s, parts) y = Transpose<perm=[0,1,3,2]>(c) "
     model = model_of(body + "f = Flatten(x) z = Gemm(f, dense)")
     result = bittrue.quantize(model, normal(8, 4, 7, 6), target="litert", effort="fast", activations=activations)
     result.export(tmp_path / "model.tflite")

@@ -36,7 +36,8 @@ def averager(first):
     assign(net, handle(net), np.full((1, 7, 6, 4), first))
     net.graph.outputs, net.graph = [], main
     net.op("CALL_ONCE", [], (1,), "CallOnce", initSubgraphIndex=1)
-    main.operators[-1].outputs, memory, shape = [], handle(net), (1, 7, 6, 4)
+    main.operators[-1].outputs = []
+    memory, shape = handle(net), (1, 7, 6, 4)
     kept = net.op("MUL", [net.op("READ_VARIABLE", [memory], shape), [0.9]], shape, "Mul")
     assign(net, memory, total := net.op("ADD", [kept, net.x], shape, "Add"))
     net.conv(total, (1, 7, 6, 2), weights(2, 1, 1, 4))

@@ -13,14 +13,15 @@ _VALID = 1  # of the enumeration Padding
 
 def _space_to_batch(graph: Builder, op: Operator) -> None:
     (result,), blocks, paddings = op.outputs, graph.numbers(op, 1).tolist(), graph.numbers(op, 2)
-    rank, (_, *area) = len(graph.shape(result)), graph.shape(result)
-    sides = np.pad(paddings, ((1, rank - 1 - len(blocks)), (0, 0)))
+    _, *area = graph.shape(result)
+    sides = np.pad(paddings, ((1, len(area) - len(blocks)), (0, 0)))
     value = graph.node("Pad", [graph.value(op.inputs[0], first=False), sizes(graph, op, sides.T)], result)
     if not _dilate(graph, op, blocks):
-        count, rest = len(blocks), math.prod(area[len(blocks) :])
-        split = graph.reshape(value, (-1, *np.ravel([area[:count], blocks], "F"), rest), result)
-        order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2)]
-        value = graph.reshape(graph.node("Transpose", [split], result, perm=order), (-1, *area), result)
+        for axis, block in reversed(list(enumerate(blocks))):
+            before = math.prod(area[: axis + 1]) * math.prod(blocks[:axis])
+            split = graph.reshape(value, (-1, before, block, math.prod(area[axis + 1 :])), result)
+            value = graph.node("Transpose", [split], result, perm=(2, 0, 1, 3))
+        value = graph.reshape(value, (-1, *area), result)
     graph.define(result, value, first=False)
 
 
@@ -28,10 +29,11 @@ def _batch_to_space(graph: Builder, op: Operator) -> None:
     (result,), blocks, crops = op.outputs, graph.numbers(op, 1).tolist(), graph.numbers(op, 2)
     (batch, *area), count, value = graph.shape(op.inputs[0]), len(blocks), graph.value(op.inputs[0], first=False)
     if batch != graph.shape(result)[0]:  # no dilated convolution has taken the blocks' place
-        split = graph.reshape(value, (*blocks, -1, *area[:count], math.prod(area[count:])), result)
-        order = [count, *(axis for at in range(count) for axis in (count + 1 + at, at)), 2 * count + 1]
-        shape = (-1, *np.multiply(area[:count], blocks), *area[count:])
-        value = graph.reshape(graph.node("Transpose", [split], result, perm=order), shape, result)
+        for axis, block in enumerate(blocks):
+            split = graph.reshape(value, (block, -1, math.prod(area[: axis + 1]), math.prod(area[axis + 1 :])), result)
+            value = graph.node("Transpose", [split], result, perm=(1, 2, 0, 3))
+            area[axis] *= block
+        value = graph.reshape(value, (-1, *area), result)
     if crops.any():
         bounds = crops[:, 0], crops[:, 0] + graph.shape(result)[1 : count + 1], range(1, count + 1)
         value = graph.node("Slice", [value, *(sizes(graph, op, row) for row in bounds)], result)
