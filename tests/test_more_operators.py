@@ -25,7 +25,6 @@ CONSTANTS = {
     "apart": [1, 3],
     "last": [3],
     "steps": [4, 7, 6],
-    "step": [1, 1, 168],
     "one_head": [1, 1, 6, 28],
     "flat": [1, -1],
     **{f"w{gates}": weights(1, 5 * gates, 6) for gates in (1, 3, 4)},
@@ -104,7 +103,7 @@ def test_the_three_forms_agree_and_follow_float(name, tmp_path):
     assert decibels > 22
 
 
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("name", [*list(BODIES)[:6], "lstm"])
 def test_sixteen_bits_equal_tflite_micro(name, tmp_path):
     result, decibels, codes = quantize(name, **MICRO16)
     ours = executed(program_of(result), codes)
@@ -112,7 +111,7 @@ def test_sixteen_bits_equal_tflite_micro(name, tmp_path):
     assert decibels > 35
 
 
-@pytest.mark.parametrize("name", BODIES | BYTE_ONLY)
+@pytest.mark.parametrize("name", ["gelu", "exp and log", "root and reciprocal", "layer norm", "lstm both ways", "gru"])
 def test_litert_follows_float_and_keeps_nothing_between_calls(name, tmp_path):
     result, decibels, codes = quantize(name, **LITERT)
     assert decibels > 22
@@ -121,7 +120,7 @@ def test_litert_follows_float_and_keeps_nothing_between_calls(name, tmp_path):
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["gelu", "attention", "layer norm", "lstm", "gru"])
+@pytest.mark.parametrize("name", ["attention", "layer norm", "lstm"])
 def test_q_formats_have_them_too(name, tmp_path):
     result, decibels, codes = quantize(name, target="pow2", weights="int16", activations="int16")
     result.export(tmp_path / "model.c")

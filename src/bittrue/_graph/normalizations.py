@@ -1,11 +1,12 @@
 """Normalizations, divisions and powers, spelt out as means, products and a reciprocal square root."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, is_static, sole_reader, static_shape
+from bittrue._graph.access import attribute, constant, input_at, is_static, rank_of, sole_reader, static_shape
 from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.decomposition import Inserter
 from bittrue._graph.editing import become
@@ -15,6 +16,17 @@ from bittrue._graph.wide_values import mark_inside_table, mark_wide
 _RSQRT = -0.5  # ONNX has no such operator, so it is a Pow
 _MEANS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _LEAST_SQUARED_NORM = 1e-12  # where a vector is zero, so is the result
+
+
+def exponent_of(power: ir.Node) -> float:
+    """NaN unless it is one constant number that leaves the shape alone."""
+    exponent, base = constant(power.inputs[1]), power.inputs[0]
+    fits = exponent is not None and exponent.size == 1 and exponent.ndim <= (rank_of(base) or 0)
+    return float(exponent.item()) if exponent is not None and fits else math.nan
+
+
+def is_rsqrt(node: ir.Node) -> bool:
+    return is_op(node, "Pow") and exponent_of(node) == _RSQRT
 
 
 def _standardized(
@@ -77,10 +89,10 @@ def _length(graph: Inserter, node: ir.Node) -> None:
 
 
 def _power(graph: Inserter, node: ir.Node) -> None:
-    exponent, base = constant(node.inputs[1]), node.inputs[0]
-    if np.array_equal(np.ravel(exponent), [2]):
+    exponent, base = exponent_of(node), node.inputs[0]
+    if exponent == 2:
         become(node, "Mul", base, base)
-    elif np.array_equal(np.ravel(exponent), [0.5]):
+    elif exponent == 0.5:
         become(node, "Sqrt", base)
 
 
@@ -135,8 +147,7 @@ DECOMPOSITIONS: dict[str, Callable[[Inserter, ir.Node], None]] = {
 def widen_normalizations(graph: ir.Graph, quantized: Collection[str]) -> None:
     """Squares span twice the decibels of their roots, so 8 bits cannot hold them. This also finds spelt-out forms."""
     for root in graph:
-        is_rsqrt = is_op(root, "Pow") and np.array_equal(np.ravel(constant(root.inputs[1])), [_RSQRT])
-        if not is_rsqrt or root.outputs[0].name in quantized or not (chain := _variance_before(root)):
+        if not is_rsqrt(root) or root.outputs[0].name in quantized or not (chain := _variance_before(root)):
             continue
         source, wide = chain[-1].inputs[0], {node.outputs[0] for node in (root, *chain)}
         centring = _producer(source)

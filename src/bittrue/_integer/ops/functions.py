@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, static_shape
+from bittrue._graph.access import attribute, constant
+from bittrue._graph.normalizations import exponent_of, is_rsqrt
 from bittrue._graph.wide_values import is_inside_table
 from bittrue._integer.arithmetic import Arithmetic, FixedPoint
 from bittrue._integer.builder import Builder, Lowering
@@ -75,7 +76,7 @@ _FUNCTIONS: dict[str, Callable[[ir.Node, Array], Array]] = {
     "Gelu": _gelu,
     "Log": lambda _, x: np.log(x.clip(0)),
     "Mish": lambda _, x: x * np.tanh(np.logaddexp(x, 0)),
-    "Pow": lambda node, x: x ** _exponent(node),
+    "Pow": lambda node, x: x ** exponent_of(node),
     "Reciprocal": lambda _, x: 1 / x,
     "Selu": lambda node, x: attribute(node, "gamma", 1.050701) * _elu(x, attribute(node, "alpha", 1.673263)),
     "Sin": lambda _, x: np.sin(x),
@@ -92,15 +93,6 @@ _SPANNED: dict[str, Callable[..., Array]] = {
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Tanh": np.tanh,
 }
-
-
-def _exponent(node: ir.Node) -> float:
-    exponent = constant(node.inputs[1])
-    return float(exponent.item()) if exponent is not None and exponent.size == 1 else math.nan
-
-
-def is_rsqrt(node: ir.Node) -> bool:
-    return node.op_type == "Pow" and _exponent(node) == -0.5
 
 
 def is_table(node: ir.Node) -> bool:
@@ -154,8 +146,7 @@ def _lower_reciprocal(builder: Builder, node: ir.Node) -> View:
 
 
 def _power_refusal(node: ir.Node, _: Arithmetic) -> str | None:
-    broadcasts = static_shape(node.inputs[0]) != static_shape(node.outputs[0])
-    return "with several exponents" if math.isnan(_exponent(node)) or broadcasts else None
+    return "without one constant exponent" if math.isnan(exponent_of(node)) else None
 
 
 LOWERINGS = {
