@@ -153,6 +153,16 @@ def test_a_skipped_layer_stays_float_through_a_run_file(tmp_path):
     assert sqnr(outputs(small_cnn(), data)[0], real_outputs(content, [data.transpose(0, 2, 3, 1)])[0]) > 30
 
 
+def test_a_sigmoid_that_uses_little_of_its_fixed_range_falls_back_to_float():
+    model = build(
+        "(float[1,12] x) => (y) { a = Gemm(x, w, low) s = Sigmoid(a) y = Reciprocal(s) }",
+        w=weights(12, 6) / 4,
+        low=np.full(6, -6.0),
+    )
+    content = tflite_bytes(bittrue.quantize(model, data := normal(48, 12), target="litert"))
+    assert sqnr(outputs(model, data)[0], real_outputs(content, [data])[0]) > 30
+
+
 @pytest.mark.parametrize(("target", "kind"), [("litert", np.float32), ("tflite-micro", np.int16)])
 def test_scores_survive_beside_pixel_boxes(target, kind):
     model = build(

@@ -10,7 +10,7 @@ from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorG
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.activations import as_self_gate
 from bittrue._graph.device_options import DeviceOptions
-from bittrue._plan.plan import Fallback, Mode, Plan, Role, State
+from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
 from bittrue._steps.context import Context
 from bittrue._steps.equalization import with_float_gates
 from bittrue._steps.step import Step
@@ -21,8 +21,8 @@ _RUINOUS_DB = 5.0
 _INACCURATE_DB = 10.0
 _SAFE_DB = 3.0
 # A float operator keeps a file off integer-only accelerators, so on a device only a ruined model gets one unasked.
-# The benchmark's classifiers are above this before rounding, and stay in integer.
-_DEVICE_DB = 12.0
+# MobileNetV1-0.25 has 20 dB at this point, and stays in integer; rounding then adds about 3 dB.
+_DEVICE_DB = 17.0
 _HALF_DB, _QUARTER_DB, _TWENTIETH_DB = 3.0, 6.0, 13.0
 
 
@@ -32,6 +32,7 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
         return state
     activations, weights = tensor_groups(state.plan)
     gates = _gated_activations(state, activations)
+    activations += _dictated_groups(state.plan, context)
     inside = {name for gate in gates.values() for name in gate}
     activations = [*(group for group in activations if group[0] not in inside), *gates.values()]
     order = {name_of(value): at for at, node in enumerate(all_nodes(state.model.graph)) for value in node.outputs}
@@ -57,6 +58,15 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
     fallbacks = {name: Fallback(_reason(state.plan, name)) for group in sensitive for name in group}
     plan = replace(state.plan, fallbacks={**state.plan.fallbacks, **fallbacks})
     return with_float_gates(replace(state, plan=plan), context)
+
+
+def _dictated_groups(plan: Plan, context: Context) -> list[TensorGroup]:
+    """The tensors whose scale a kernel fixes, as TFLite's sigmoid does. Their values may use little of that range."""
+    owners = [name for name, spec in plan.specs.items() if spec.origin is Origin.GIVEN and spec.role is Role.ACTIVATION]
+    groups = {name: [name] for name in owners if name not in context.terms.quantizers}
+    for name in (name for name in plan.specs if name not in groups and plan.owner(name) in groups):
+        groups[plan.owner(name)].append(name)
+    return list(map(tuple, groups.values()))
 
 
 def _gated_activations(state: State, groups: list[TensorGroup]) -> dict[str, TensorGroup]:
