@@ -72,6 +72,10 @@ class Backend(ABC):
         require_release(model := self.dialect(state, watched).model)
         return model
 
+    def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:
+        """The state on the target's own arithmetic, giving these tensors too. None leaves it to `lower`'s graph."""
+        return None
+
     def open_reference(self, source: SourceModel) -> Runner | None:
         """The user's model, against which errors are taken. None if the runtime lacks one of its operators."""
         if unknown_nodes(source.model):

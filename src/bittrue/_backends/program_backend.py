@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,9 @@ from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.layers import Layer
 from bittrue._graph.other_sizes import probe_sizes
 from bittrue._graph.quantizers import Quantizer
-from bittrue._graph.tflite_extras import FILE_NAMES
+from bittrue._graph.tflite_extras import FILE_NAMES, Extras
 from bittrue._graph.variables import variable_names
+from bittrue._graph.watching import with_outputs
 from bittrue._integer.arithmetic import Arithmetic
 from bittrue._integer.executor import execute
 from bittrue._integer.lowering import lower_program
@@ -61,6 +63,8 @@ from bittrue._writers.tflite import tflite_bytes
 from bittrue._writers.tflite.firmware import write_firmware
 from bittrue._writers.tflite.floats import lower_float
 
+# The guard runs each sample many times, and the executor is NumPy. The MLPerf Tiny models have 0.3 to 13 million.
+_MOST_EXECUTED_MACS = 20_000_000
 _MAX_EXAMPLES = 3
 _EXAMPLE_BYTES = 64_000  # so that the self-test fits a small device's flash
 
@@ -148,6 +152,16 @@ class ProgramBackend(Backend):
         if form == "tflite" and bits <= 4 and not (self.for_apps or layer.is_convolution):
             return Weights(format=f"int{bits}", granularity="tensor")
         return super().packed_weights(layer, bits, form)
+
+    def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:
+        outputs = {name_of(value) for value in state.model.graph.outputs}
+        if variable_names(state.model) or Extras.from_properties(state.model.metadata_props).subgraphs:
+            return None
+        if set(tensors) - outputs - state.plan.specs.keys() or (model := with_outputs(state.model, tensors)) is None:
+            return None
+        program = self.program(state := replace(state, model=model))
+        is_slow = not self.for_apps and sum(layer.macs for layer in program.layers) > _MOST_EXECUTED_MACS
+        return None if is_slow else self.device(program, state)
 
     def open_reference(self, source: SourceModel) -> Runner | None:
         """A float TFLite file runs on LiteRT, so that speeds compare, unless its variables must be seen."""

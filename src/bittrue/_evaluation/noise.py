@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from bittrue._data.samples import Batch, Samples
 from bittrue._execution.running import run_batch
-from bittrue._execution.session import Optimization
+from bittrue._execution.session import FunctionRunner, Optimization, Runner
 from bittrue._execution.streams import Stream
 from bittrue._execution.taps import Taps
 from bittrue._graph.layers import vocabularies
@@ -102,7 +102,12 @@ class NoiseMeter:
         return mean_ratios(self.by_sample(model, optimization))
 
     def by_sample(
-        self, model: ir.Model, optimization: Optimization, *, rough: bool = False, listener: Listener | None = None
+        self,
+        model: ir.Model | Runner,
+        optimization: Optimization,
+        *,
+        rough: bool = False,
+        listener: Listener | None = None,
     ) -> Array:
         """[batch, part], and NaN where a batch lacks a part. If `rough`, of the first `rough_count` batches only."""
 
@@ -132,21 +137,22 @@ class NoiseMeter:
     def has_signal(self) -> bool:
         return bool(self._floors)
 
-    def _taps(self, model: ir.Model, optimization: Optimization, listener: Listener | None) -> Taps:
-        return Taps(model, [*self.watched, *self._samples.links, *(listener.outputs if listener else ())], optimization)
+    def _taps(self, model: ir.Model | Runner, optimization: Optimization, listener: Listener | None) -> Runner:
+        """A runner must give the watched tensors already."""
+        if not isinstance(model, ir.Model):
+            return model
+        taps = Taps(model, [*self.watched, *self._samples.links, *(listener.outputs if listener else ())], optimization)
+        return FunctionRunner(lambda feeds: {name: found[-1] for name, found in taps.run(feeds).items() if found})
 
     def _map(
         self,
-        taps: Taps,
+        taps: Runner,
         samples: Samples,
         work: Callable[[Batch, Tensors], _Value],
         listener: Listener | None,
         known: Mapping[tuple[int, ...], Tensors] | None = None,
     ) -> Iterator[_Value]:
         """`work` gets the watched tensors. Those of the `known` batches are not computed again."""
-
-        def run(feeds: Mapping[str, Array]) -> Tensors:
-            return {name: found[-1] for name, found in taps.run(feeds).items() if found}
 
         def watch(stream: Stream, batch: Batch) -> Tensors:
             if known and batch.rows in known:
@@ -161,7 +167,7 @@ class NoiseMeter:
             }
 
         def over(stretch: Samples) -> list[_Value]:
-            stream = Stream(run, stretch)
+            stream = Stream(taps.run, stretch)
             return [work(batch, watch(stream, batch)) for batch in stretch.batches()]
 
         return chain.from_iterable(parallel_map(over, samples.stretches()))

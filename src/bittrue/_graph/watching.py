@@ -58,3 +58,14 @@ def before_softmax(model: ir.Model, names: Collection[str]) -> list[str]:
         logits = node.inputs[0] if node is not None and has(node, Trait.TAKES_LOGITS) else None
         found.append(name if logits is None else name_of(logits))
     return list(dict.fromkeys(found))
+
+
+def with_outputs(model: ir.Model, names: Collection[str]) -> ir.Model | None:
+    """A copy that also gives these tensors; None unless all are in the main graph, with a known type."""
+    model = model.clone()
+    values = values_by_name(model)
+    added = [values[name] for name in dict.fromkeys(names) if values[name] not in model.graph.outputs]
+    if any(value.graph is not model.graph or value.type is None or value.producer() is None for value in added):
+        return None
+    model.graph.outputs.extend(added)
+    return model

@@ -28,8 +28,9 @@ _STANDARD_ERRORS = 2.5  # as Student's t asks of about six samples
 
 
 def noise_by_sample(meter: NoiseMeter, backend: Backend, state: State, listener: Listener | None = None) -> Array:
-    """Every measurement of a whole plan runs through here."""
-    return meter.by_sample(backend.lower(state, meter.watched), backend.optimization, listener=listener)
+    """Every measurement of a whole plan runs through here, on the target's own arithmetic where that can be had."""
+    candidate = backend.open_candidate(state, meter.watched) or backend.lower(state, meter.watched)
+    return meter.by_sample(candidate, backend.optimization, listener=listener)
 
 
 def error_of(meter: NoiseMeter, backend: Backend, state: State) -> float:

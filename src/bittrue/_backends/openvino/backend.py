@@ -1,6 +1,7 @@
 """Load, time and audit a file on OpenVINO."""
 
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from bittrue._backends.openvino.target import TARGET
 from bittrue._execution.session import Runner
 from bittrue._graph import serial
 from bittrue._graph.access import name_of
+from bittrue._graph.watching import with_outputs
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
+from bittrue._writers.qdq import write_onnx
 
 
 class OpenVino(OnnxBackend):
@@ -33,6 +36,13 @@ class OpenVino(OnnxBackend):
             open_unfused(path),
             verified_by="file",
         )
+
+    def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:
+        if serial.is_huge(state.model) or (model := with_outputs(self.lower(state, tensors), tensors)) is None:
+            return None
+        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
+            write_onnx(model, path := Path(folder, "candidate.onnx"), side_file=False)
+            return Compiled(path, [*map(name_of, model.graph.outputs)])
 
     def open_baseline(self, source: SourceModel) -> Runner:
         outputs = [*map(name_of, source.model.graph.outputs)]
