@@ -36,6 +36,17 @@ def _bgr_352(image: Image.Image) -> np.ndarray:
     return np.asarray(image.resize((352, 352), Image.Resampling.BILINEAR)).transpose(2, 0, 1)[::-1]
 
 
+def _yolox() -> Pair:
+    """Stretched to 416 by 416, BGR, 0 to 255. Few photographs hold an object, so 200 are scored."""
+
+    def read(folder: str) -> dict[str, np.ndarray]:
+        images = (Image.open(file).convert("RGB") for file in sorted((IMAGES / folder).glob("*.jpg"))[:200])
+        pixels = np.stack([np.asarray(image.resize((416, 416), Image.Resampling.BILINEAR)) for image in images])
+        return {"images": pixels.transpose(0, 3, 1, 2)[:, None, ::-1].astype(np.float32, order="C")}
+
+    return read("calib"), read("eval")
+
+
 def _luma_112(image: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("L").resize((112, 112), Image.Resampling.BICUBIC))[None]
 
@@ -139,6 +150,7 @@ def _wikitext() -> Pair:
 MAKERS: dict[str, Callable[[], Pair]] = {
     "mnist": _mnist,
     "fastestdet": lambda: _photographs("input.1", _bgr_352),
+    "yolox": _yolox,
     "super-resolution": lambda: _photographs("input", _luma_112),
     "gtcrn": _gtcrn,
     "ocr-detection": lambda: _rendered_text(320, 320, 5, (14, 34)),

@@ -65,7 +65,9 @@ def integer_layers(path: Path) -> str:
 
 def _op_types(graph: onnx.GraphProto) -> list[str]:
     bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
-    return [node.op_type for node in graph.node] + [op_type for body in bodies for op_type in _op_types(body)]
+    # Bittrue applies a factor for each channel with a convolution of one tap, which is no layer of the model.
+    nodes = [node for node in graph.node if not any("_channel_factors" in name for name in node.input)]
+    return [node.op_type for node in nodes] + [op_type for body in bodies for op_type in _op_types(body)]
 
 
 def latencies_ms(subject: Subject, paths: Sequence[Path], seconds: float = 9.0) -> list[float]:

@@ -69,6 +69,7 @@ CLASSIFIERS = {
 OTHERS = {
     "mnist": _prepared("mnist", "MNIST CNN", CORPUS / "models/mnist/mnist_cnn.onnx"),
     "fastestdet": _prepared("fastestdet", "FastestDet", CORPUS / "models/onnx/fastestdet.onnx"),
+    "yolox": _prepared("yolox", "YOLOX-nano", CORPUS / "models/onnx/yolox_nano.onnx"),
     "super-resolution": _prepared("super-resolution", "Super-resolution", CORPUS / "models/onnx/super_resolution.onnx"),
     "gtcrn": _prepared(
         "gtcrn",

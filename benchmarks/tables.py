@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks import scoring
+from benchmarks.boxes import box_f1, yolox_boxes
 from benchmarks.pages import Row
 from benchmarks.peers import PEERS, TRANSFORMER_PEERS
 from benchmarks.preparation import prepare
@@ -69,6 +70,8 @@ def side_by_side(name: str, folder: Path, repeats: int, patterns: Sequence[str] 
         if labels is not None:
             top1, change, margin = scoring.accuracy_change(outputs["float"], outputs[tool], labels)
             row["Top-1 %"] = f"{top1:.1f}" + ("" if tool == "float" else f" ({change:+.1f} ± {margin:.1f})")
+        if name == "yolox" and tool != "float":
+            row["Box F1"] = f"{box_f1(*([*map(yolox_boxes, outputs[one])] for one in ('float', tool))):.2f}"
         if name in TRANSFORMERS and tool != "float":
             row["Agreement %"] = f"{scoring.agreement(outputs['float'], outputs[tool]):.1f}"
         row["Latency ms"] = f"{latency[tool]:.3g}"

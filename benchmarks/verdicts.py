@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks.boxes import box_f1, suppressed, yolox_boxes
 from benchmarks.pages import Row
 from benchmarks.preparation import prepare
 from benchmarks.scoring import open_session
@@ -43,32 +44,8 @@ def _pixels(image: Image.Image, side: int | None = None) -> np.ndarray:
     return np.asarray(image, np.float32).transpose(2, 0, 1)
 
 
-def _overlap(first: tuple, second: tuple) -> float:
-    """Of two (class, score, x, y, width, height)."""
-    common = 1.0
-    for centre, size in ((2, 4), (3, 5)):
-        ends = [(box[centre] - box[size] / 2, box[centre] + box[size] / 2) for box in (first, second)]
-        common *= max(0, min(end for _, end in ends) - max(start for start, _ in ends))
-    return (first[0] == second[0]) * common / (first[4] * first[5] + second[4] * second[5] - common + 1e-12)
-
-
-def _suppressed(boxes: list[tuple]) -> list[tuple]:
-    kept = []
-    for box in sorted(boxes, key=lambda box: -box[1])[:300]:
-        kept += [box] * all(_overlap(box, better) <= 0.45 for better in kept)
-    return kept
-
-
 def _yolox_boxes(files: list[Path], model: Path) -> list[list[tuple]]:
-    cells = [(x, y, stride) for stride in (8, 16, 32) for y in range(416 // stride) for x in range(416 // stride)]
-
-    def decode(rows: np.ndarray) -> Iterator[tuple]:
-        for at in np.flatnonzero(rows[:, 4] * rows[:, 5:].max(axis=1) > 0.25):
-            row, (x, y, stride) = rows[at], cells[at]
-            box = np.array([row[0] + x, row[1] + y, *np.exp(row[2:4])]) * stride / 416
-            yield row[5:].argmax(), row[4] * row[5:].max(), *box
-
-    return [_suppressed([*decode(rows)]) for rows in _run(model, (_pixels(Image.open(f), 416)[::-1] for f in files))]
+    return [yolox_boxes(rows) for rows in _run(model, (_pixels(Image.open(file), 416)[::-1] for file in files))]
 
 
 def _fastestdet_boxes(files: list[Path], model: Path) -> list[list[tuple]]:
@@ -84,17 +61,7 @@ def _fastestdet_boxes(files: list[Path], model: Path) -> list[list[tuple]]:
             )
 
     inputs = (_pixels(Image.open(file), 352)[::-1] / 255 for file in files)
-    return [_suppressed([*decode(grid)]) for grid in _run(model, inputs)]
-
-
-def _box_f1(wanted: list, actual: list) -> float:
-    hits = 0
-    for ours, theirs in zip(wanted, map(list, actual), strict=True):
-        for box in ours:
-            if theirs and _overlap(box, best := max(theirs, key=partial(_overlap, box))) >= 0.5:
-                theirs.remove(best)
-                hits += 1
-    return 2 * hits / sum(map(len, wanted + actual))
+    return [suppressed([*decode(grid)]) for grid in _run(model, inputs)]
 
 
 def _detector(name: str, folder: Path) -> Case:
@@ -109,9 +76,9 @@ def _detector(name: str, folder: Path) -> Case:
     if name == "yolox":
         options = {"channels": "bgr", "letterbox": 114, "letterbox_align": "top-left"}
         outputs = partial(_yolox_boxes, files)
-        return Case("YOLOX-nano", _YOLOX, *shared, options, formats, outputs, _box_f1, {"divisor": 255})
+        return Case("YOLOX-nano", _YOLOX, *shared, options, formats, outputs, box_f1, {"divisor": 255})
     options, outputs = {"channels": "bgr", "divisor": 255}, partial(_fastestdet_boxes, files)
-    return Case("FastestDet", _FASTESTDET, *shared, options, formats, outputs, _box_f1, {"divisor": None})
+    return Case("FastestDet", _FASTESTDET, *shared, options, formats, outputs, box_f1, {"divisor": None})
 
 
 def _pages(folder: Path, lines: int, count: int) -> Iterator[tuple[Path, str]]:

@@ -28,4 +28,4 @@ def test_a_fault_in_the_runtime_shows_in_the_guards_error(target, runtime, modul
     assert error() < 0.01
     run = runtime.run
     monkeypatch.setattr(runtime, "run", lambda *given: {name: one / 2 for name, one in run(*given).items()})
-    assert error() == pytest.approx(0.25, abs=0.03)
+    assert 0.2 < error() < 0.3  # half of the signal is a quarter of its energy

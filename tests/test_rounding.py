@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import build, exported, normal, outputs, quantized, session, sqnr, weights, worst_sqnr
 
 import bittrue
-from bittrue._numerics.compensation import round_at_best_scale, round_compensated
+from bittrue._numerics.compensation import refit_to_inputs, round_at_best_scale, round_compensated
 from bittrue._numerics.formats import Format
 from bittrue._steps import rounding
 
@@ -116,3 +116,10 @@ def test_measured_correction_removes_the_mean_error_that_clipping_leaves():
         return np.abs((outputs(written, fresh)[0] - outputs(model, fresh)[0]).mean(axis=0)).mean()
 
     assert mean_error(True) < mean_error(False) / 4
+
+
+def test_weights_are_refitted_to_inputs_that_arrive_weakened_and_mixed(rng):
+    exact, steps = rng.normal(size=(500, 2)), np.array([[[3.0, -1.0]]])
+    real = exact @ np.array([[0.5, 0.0], [0.25, 1.0]])
+    found = refit_to_inputs(steps, (real.T @ real)[None], (real.T @ (exact - real))[None], 1e-9)
+    assert found.ravel() == pytest.approx([6, -2.5], abs=1e-4)  # 6 (x / 2 + y / 4) - 2.5 y = 3 x - y

@@ -46,7 +46,8 @@ class Walk:
         value = node.inputs[0] if watched is None else self._values[watched]
         assert value is not None
         restore = value.producer()
-        padded = watched is None and self._state.plan.nodes[layer.name].padding
+        placement = self._state.plan.nodes.get(layer.name)  # none in the float graph
+        padded = watched is None and placement is not None and placement.padding
         if restore is not None and has(restore, Trait.DEQUANTIZES) and value.graph is self._lowering.model.graph:
             codes, scale, zero_point = restore.inputs[0], constant(restore.inputs[1]), constant(input_at(restore, 2))
             if padded and codes is not None and (pad := codes.producer()) is not None:

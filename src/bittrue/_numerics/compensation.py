@@ -65,6 +65,17 @@ def round_compensated(
     return codes[:, place].transpose(0, 2, 1).reshape(groups, -1, inputs)
 
 
+def refit_to_inputs(steps: Array, covariance: Array, cross: Array, damping: float) -> Array:
+    """The weights whose outputs on the real inputs come nearest to those of `steps` on the exact ones, as in GPTAQ.
+
+    This is ridge regression around the present weights. `cross` is [group, real input, exact minus real input].
+    """
+    floor = np.einsum("gii->gi", covariance).mean(axis=1)[:, None, None]
+    damped = covariance + np.where(floor > 0, damping * floor, 1) * np.eye(covariance.shape[1])
+    change = np.linalg.solve(damped, cross @ steps.transpose(0, 2, 1)).transpose(0, 2, 1)
+    return np.asarray(steps + change, np.float32) if np.isfinite(change).all() else steps
+
+
 def round_at_best_scale(
     steps: Array, covariance: Array, low: Array, high: Array, form: Format, damping: float, run: int | None = None
 ) -> Array:

@@ -13,7 +13,7 @@ from bittrue._graph.access import name_of
 from bittrue._graph.layers import Layer
 from bittrue._graph.patches import Patches
 from bittrue._graph.serial import is_huge
-from bittrue._numerics.compensation import round_at_best_scale, round_compensated
+from bittrue._numerics.compensation import refit_to_inputs, round_at_best_scale, round_compensated
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Plan, Spec, State
 from bittrue._steps.bias_correction import with_estimated_bias
@@ -53,10 +53,18 @@ def compensate_rounding(state: State, context: Context) -> State:
         return with_estimated_bias(plan, layer, state.statistics) if context.corrects_biases else plan
 
     def refit(layer: Layer, plan: Plan) -> Plan:
-        (patches,) = _draw_patches(walk, [layer], context)
-        return store(plan, layer, _round(layer, specs[name_of(layer.weight)], patches, damping, parallel_map))
+        (patches,), wanted = _draw_patches(walk, [layer], context), None
+        if exact is not None and not layer.works_on_rows:
+            step = np.float32(walk.reading(layer).scale)
+            wanted = (chunk / step for chunk in _draw_patches(exact, [layer], context)[0])
+        return store(plan, layer, _round(layer, specs[name_of(layer.weight)], patches, damping, parallel_map, wanted))
 
-    if is_huge(state.model) or any(specs[name_of(layer.weight)].format.bits < _FINE_BITS for layer in layers):
+    coarse = [layer for layer in layers if specs[name_of(layer.weight)].format.bits < _FINE_BITS]
+    if is_huge(state.model) or coarse:
+        # In a branch, the two graphs need not see the same samples.
+        refits = not is_huge(state.model) and all(layer.node.graph is state.model.graph for layer in layers)
+        refits = refits and any(layer.is_convolution for layer in coarse)
+        exact = Walk(State(state.model), context.backend, context.calibration) if refits else None
         return walk.refit(layers, refit, context.progress, "Rounding weights")
     plan, drawn = state.plan, zip(layers, _draw_patches(walk, layers, context), strict=True)
     found = parallel_map(lambda one: _round(one[0], specs[name_of(one[0].weight)], one[1], damping, map), drawn)
@@ -67,12 +75,19 @@ def compensate_rounding(state: State, context: Context) -> State:
 
 
 def _round(
-    layer: Layer, spec: Spec, patches: Iterator[Array], damping: float, map_blocks: Callable[..., Iterable[Any]]
+    layer: Layer,
+    spec: Spec,
+    patches: Iterator[Array],
+    damping: float,
+    map_blocks: Callable[..., Iterable[Any]],
+    exact: Iterator[Array] | None = None,
 ) -> _Rounded:
+    """With `exact`, the same patches in the float graph, the weights first make up for the errors of their inputs."""
     qparams, form, shape = spec.fitted, spec.format, layer.weights.shape
     taps = math.prod(shape[2:])
     blocks = _blocks(layer, taps, by_position=form.pairs_by_position)
-    covariances, count = _covariances(patches, blocks, centred=layer.bias is not None and not layer.works_on_rows)
+    centred = layer.bias is not None and not layer.works_on_rows
+    covariances, crosses, count = _covariances(patches, exact, blocks, centred=centred)
     if count < 2:
         return None
     steps = layer.to_matrix(layer.weights / form.spread(qparams.scale, shape))
@@ -86,9 +101,11 @@ def _round(
     )
     searches = corrects_gain and steps.shape[2] <= _FEW_INPUTS
 
-    def round_block(block: tuple[Array, Array]) -> tuple[Array, Array]:
-        columns, covariance = block
+    def round_block(block: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        columns, covariance, cross = block
         wanted, damped = steps[..., columns], damping + _DAMPING_FOR_SCARCITY * len(columns) / count
+        if cross is not None and units is None:
+            wanted = refit_to_inputs(wanted, covariance, cross, damping + len(columns) / count)
         echo = wanted @ covariance if corrects_gain else None
         problem = wanted, covariance, form.lowest - zero, form.highest - zero, form, damped
         run = len(columns) // taps if form.pairs_by_position else None
@@ -99,7 +116,7 @@ def _round(
         return rounded, np.zeros(2) if echo is None else np.stack([np.vecdot(echo, wanted), np.vecdot(echo, rounded)])
 
     codes, sums = np.empty(steps.shape, form.dtype), []
-    results = map_blocks(round_block, zip(blocks, covariances, strict=True))
+    results = map_blocks(round_block, zip(blocks, covariances, crosses, strict=True))
     for columns, (rounded, products) in zip(blocks, results, strict=True):
         codes[..., columns] = rounded + zero[..., None]
         sums.append(products)
@@ -159,22 +176,33 @@ def _blocks(layer: Layer, taps: int, *, by_position: bool) -> list[Array]:
     return [columns[:, start : start + width].ravel() for start in range(0, columns.shape[1], width)]
 
 
-def _covariances(chunks: Iterator[Array], blocks: list[Array], *, centred: bool) -> tuple[list[Array], int]:
-    """Centred where a bias takes care of the mean."""
-    sums: list[Array] = [np.zeros((), np.float32)] * len(blocks)
-    count, origin, drift = 0, np.zeros((), np.float32), np.zeros((), np.float32)
+def _covariances(
+    chunks: Iterator[Array], exact: Iterator[Array] | None, blocks: list[Array], *, centred: bool
+) -> tuple[list[Array], Sequence[Array | None], int]:
+    """Of the inputs, and of those with what they lack of `exact`. Centred where a bias takes care of the mean."""
+    zero = np.zeros((), np.float32)
+    sums, crosses, count = list[Array]([zero] * len(blocks)), list[Array]([zero] * len(blocks)), 0
+    origin = drift = lack = zero
     for patches in chunks:
+        wanted = None if exact is None else next(exact, None)
+        if wanted is None or wanted.shape != patches.shape:  # one graph dropped patches that were not finite
+            exact = None
+        errors = None if exact is None or wanted is None else wanted - patches
         if centred and not count:  # a rough mean first, so that float32 keeps the small differences
             origin = patches.mean(axis=1, keepdims=True)
         patches -= origin
         count, drift = count + patches.shape[1], drift + patches.sum(axis=1, keepdims=True)
+        lack = lack if errors is None else lack + errors.sum(axis=1, keepdims=True)
         for index, columns in enumerate(blocks):
             part = patches if len(blocks) == 1 else patches.take(columns, axis=2)
             sums[index] = sums[index] + part.transpose(0, 2, 1) @ part
-    if centred and count:
-        for total, columns in zip(sums, blocks, strict=True):
-            total -= drift[..., columns].transpose(0, 2, 1) * drift[..., columns] / count
-    return sums, count
+            if errors is not None:
+                crosses[index] = crosses[index] + part.transpose(0, 2, 1) @ errors.take(columns, axis=2)
+    for total, cross, columns in zip(sums, crosses, blocks, strict=True) if centred and count else ():
+        total -= drift[..., columns].transpose(0, 2, 1) * drift[..., columns] / count
+        if exact is not None:
+            cross -= drift[..., columns].transpose(0, 2, 1) * lack[..., columns] / count
+    return sums, [None] * len(blocks) if exact is None else crosses, count
 
 
 def _joined(pieces: Iterator[Array]) -> Iterator[Array]:
