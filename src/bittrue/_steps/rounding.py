@@ -29,6 +29,9 @@ _WIDEST_BLOCK = 600  # of inputs that share a covariance
 _PATCHES_PER_INPUT = 64
 # More damping where there are few patches for the size of the covariance, which would otherwise be overfitted.
 _DAMPING_FOR_SCARCITY = 0.1
+# Times the recipe's number, for a layer that is refitted. Int4 MobileNetV1-0.25 has 9.3 dB without refitting, 10.8 dB
+# with the usual patches and 11.4 dB with about these.
+_REFITTING_PATCHES = 2.5
 _MOST_GAIN = 1.5  # by which a channel's scale is corrected
 _LOUDEST_ROW = 2.0  # times the median
 _FEW_INPUTS = 32  # up to which many scales are tried
@@ -53,10 +56,13 @@ def compensate_rounding(state: State, context: Context) -> State:
         return with_estimated_bias(plan, layer, state.statistics) if context.corrects_biases else plan
 
     def refit(layer: Layer, plan: Plan) -> Plan:
-        (patches,), wanted = _draw_patches(walk, [layer], context), None
-        if exact is not None and not layer.works_on_rows:
+        if exact is None or layer.works_on_rows:
+            (patches,), wanted = _draw_patches(walk, [layer], context), None
+        else:
+            count = int(_REFITTING_PATCHES * context.recipe.steps.rounding.patches)
+            (patches,), (floats,) = (_draw_patches(one, [layer], context, count) for one in (walk, exact))
             step = np.float32(walk.reading(layer).scale)
-            wanted = (chunk / step for chunk in _draw_patches(exact, [layer], context)[0])
+            wanted = (chunk / step for chunk in floats)
         return store(plan, layer, _round(layer, specs[name_of(layer.weight)], patches, damping, parallel_map, wanted))
 
     coarse = [layer for layer in layers if specs[name_of(layer.weight)].format.bits < _FINE_BITS]
@@ -129,11 +135,11 @@ def _round(
     return qparams, layer.from_matrix(codes)
 
 
-def _draw_patches(walk: Walk, layers: Sequence[Layer], context: Context) -> list[Iterator[Array]]:
+def _draw_patches(walk: Walk, layers: Sequence[Layer], context: Context, count: int = 0) -> list[Iterator[Array]]:
     """For each layer, in units of its input's step, since rounding does not depend on the scale of the covariance."""
     readings, geometries = [walk.reading(layer) for layer in layers], [Patches(layer) for layer in layers]
     most = context.recipe.steps.rounding.patches
-    counts = [min(most, _PATCHES_PER_INPUT * layer.weights.size // layer.output_channels) for layer in layers]
+    counts = [count or min(most, _PATCHES_PER_INPUT * layer.weights.size // layer.output_channels) for layer in layers]
 
     def draw(index: int, tapped: list[list[Array]]) -> list[tuple[int, Array]]:
         rng, drawn = np.random.default_rng([context.seed, index]), []
