@@ -116,6 +116,14 @@ def _ssd(objects):
     return {"loc": offsets, "conf": np.log(np.hstack([1 - scores.sum(axis=1, keepdims=True), scores]))[None] + 5}
 
 
+def _blazeface(objects):
+    """Offsets and sizes in pixels, and a keypoint, for more anchors than any list has rows."""
+    rng, scores = np.random.default_rng(1), np.full((1, 400, 1), -9.5)
+    scores[0, objects[:, 2].astype(int) + objects[:, 0].astype(int), 0] = 3
+    parts = rng.normal(size=(400, 2)), rng.uniform(20, 40, (400, 2)), rng.normal(size=(400, 2))
+    return {"a": np.hstack(parts)[None], "b": scores}
+
+
 def _detr(objects):
     _, boxes, objectness, classes = _cells(objects)
     scores = objectness * classes
@@ -173,4 +181,5 @@ ANCHORED_HEADS = {
         level.reshape(1, 3, 8, *level.shape[2:]).transpose(0, 1, 3, 4, 2) for level in _levels(_anchored(objects))
     ),
     "SSD": _ssd,
+    "BlazeFace": _blazeface,
 }

@@ -10,10 +10,12 @@ import onnx
 import pytest
 from PIL import Image
 from support import build, exported, integer_share, normal, outputs, small_cnn, sqnr, weights
-from task_cases import tiny_detector
+from task_cases import OBJECTS, PLACED_HEADS, batch_of, tasks_of, tiny_detector
 
 import bittrue
 from bittrue import InputError
+from bittrue._evaluation.judging import Run
+from bittrue._reports.pictures import worst_pictures
 
 DATA, UNSEEN = normal(40, 8), normal(60, 8, seed=1)
 PICTURES = normal(12, 3, 16, 16)
@@ -258,3 +260,24 @@ def test_a_third_partys_file_gets_the_same_figures(tmp_path):
     assert report["outputs"][0]["sqnr_db"] == pytest.approx(
         sqnr(*(outputs(m, UNSEEN)[0] for m in (dense(), exported(result)))), abs=0.01
     )
+
+
+@pytest.mark.parametrize("kind", ["detection", "keypoints", "audio", "image", "transcription"])
+def test_every_kind_of_picture_shows_the_difference(kind):
+    tone, points = np.sin(0.3 * np.arange(8000))[None] / 2, np.random.default_rng(0).uniform(5, 60, (1, 6, 2))
+    frames, picture = (
+        np.eye(12)[[[3, 0, 0, 5, 0, 0, 7, 0]]] * 0.88 + 0.01,
+        np.random.default_rng(0).random((1, 3, 96, 96)),
+    )
+    wanted, actual = {
+        "detection": [PLACED_HEADS["YOLOX"](objects)["y"] for objects in (OBJECTS, OBJECTS[1:])],
+        "keypoints": (points, points[:, ::-1]),
+        "audio": (tone, tone**3),
+        "image": (picture, picture**2),
+        "transcription": (frames, frames[:, ::-1]),
+    }[kind]
+    (task,) = tasks_of([{"y": wanted}], chosen={"y": kind})
+    (gallery,) = worst_pictures([(task, [(1.0, Run(batch_of(), {"y": wanted}, {"y": actual}))])], bgr=False)
+    before, after = gallery.pairs[0].sides
+    assert before != after
+    assert Image.open(io.BytesIO(base64.b64decode(after.png))).width == 320

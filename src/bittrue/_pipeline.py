@@ -82,7 +82,7 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
                 state, splits, stages = run_effort(State(model), splits, context, job.effort, job.own_steps)
         finally:
             reference = loading.result()  # if the model is invalid, the runtime says best why
-    odd_samples = unlike_training(model, splits.verification) if splits and reference else None
+    odd_samples = unlike_training(lambda: model, splits.verification) if splits and reference else None
     return Outcome(
         source, terms, job.effort, splits, state, stages, checking.result(), job.tasks, odd_samples
     ), reference

@@ -92,7 +92,7 @@ def compare_result(
         summary,
         integer_only=backend.target.integer_only,
         own_verdict=own_verdict,
-        odd_samples=None if own_verdict else unlike_training(canonicalize(source.model), samples),
+        odd_samples=None if own_verdict else unlike_training(lambda: canonicalize(source.model), samples),
     )
 
 
@@ -123,7 +123,7 @@ def _compare_file(
         size,
         None,
         integer_only=backend.target.integer_only,
-        odd_samples=unlike_training(canonical, samples),
+        odd_samples=unlike_training(lambda: canonical, samples),
     )
 
 

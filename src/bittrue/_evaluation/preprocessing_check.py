@@ -1,5 +1,6 @@
 """Notice pictures that are unlike what the model was trained on, by what its first layer makes of them."""
 
+from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
@@ -14,17 +15,19 @@ from bittrue._graph.layers import all_layers
 
 _SAMPLES = 3
 _PIXEL_PEAK, _NORMALIZED_PEAK = 32, 4  # raw pixels exceed the first, and normalized ones stay under the second
-# Training leaves a first layer's outputs with a spread near one. The benchmark's models have 0.2 to 4 on the
-# right pictures, and a hundred times more or less with the divisor forgotten or added.
+# Training leaves a first layer's outputs with a spread near one. Twelve models of the corpus have 0.19 to 3.2 on the
+# right samples, and a divisor that is forgotten or added changes that over a hundredfold.
 _WIDEST_SPREAD, _NARROWEST_SPREAD = 25.0, 0.02
 _BIAS_OVER_SPREAD = 20
 
 
-def unlike_training(model: ir.Model, samples: Samples) -> str | None:
-    """A sentence on what seems wrong, or None. The model is canonical, so its batch norms are folded."""
+def unlike_training(canonical: Callable[[], ir.Model], samples: Samples) -> str | None:
+    """A sentence on what seems wrong, or None. A canonical model has its batch norms folded."""
     batches = list(islice(samples.batches(), _SAMPLES))
-    frame, layers = frame_of(batches[0].feeds), all_layers(model)
-    if frame is None or not layers or not layers[0].is_convolution or layers[0].node.graph is not model.graph:
+    if (frame := frame_of(batches[0].feeds)) is None:
+        return None
+    layers = all_layers(model := canonical())
+    if not layers or not layers[0].is_convolution or layers[0].node.graph is not model.graph:
         return None
     layer, name = layers[0], name_of(layers[0].output)
     taps = Taps(model, [name], "none")

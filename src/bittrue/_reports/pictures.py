@@ -26,7 +26,7 @@ from bittrue._evaluation.tasks.task import Task
 from bittrue._evaluation.tasks.transcription import Transcription
 from bittrue._support.arrays import Array
 
-_SIDE = 320
+_SIDE, _FONT_SIZE = 320, 15
 _SHARED, _ALONE = (40, 220, 110), (255, 70, 70)
 _SPECTRUM_DB = 60
 _MOST_SHOWN = 40  # boxes, or symbols of a text
@@ -119,7 +119,9 @@ def _boxes(batch: Batch, own: list[Boxes], other: list[Boxes], _: object) -> Sid
         colour = _SHARED if shared[at] else _ALONE
         pen.rectangle(corners, outline=colour, width=2)
         label = f"{boxes.classes[at]}: {boxes.scores[at]:.2f}"
-        pen.text((corners[0] + 3, corners[1] + 2), label, colour, stroke_width=1, stroke_fill=(0, 0, 0))
+        left, top, right, bottom = pen.textbbox((corners[0] + 3, corners[1]), label, font_size=_FONT_SIZE)
+        pen.rectangle((left - 3, top - 3, right + 2, bottom + 2), colour)
+        pen.text((corners[0] + 3, corners[1]), label, (0, 0, 0), font_size=_FONT_SIZE)
     return _encoded(picture)
 
 

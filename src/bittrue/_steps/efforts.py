@@ -106,6 +106,7 @@ class _Loop:
                 check_time()
                 self.take(step, doubtful)
         except OutOfTimeError:
+            check_time()  # a search's own deadline gives up the whole trial
             seconds = time.perf_counter() - started
             self._guard.stages.append(Stage(step.name, self._guard.error, None, False, seconds, out_of_time=True))
 

@@ -14,8 +14,8 @@ class OutOfTimeError(Exception):
 
 @contextmanager
 def until(deadline: float | None) -> Iterator[None]:
-    """Loops over samples and layers on this thread stop at that `time.perf_counter()`."""
-    token = _DEADLINE.set(deadline)
+    """Loops over samples and layers on this thread stop at that `time.perf_counter()`, or at an outer deadline."""
+    token = _DEADLINE.set(min((one for one in (deadline, _DEADLINE.get()) if one is not None), default=None))
     try:
         yield
     finally:

@@ -22,6 +22,7 @@ from bittrue._tuning.space import Space
 
 _VERSION = 1
 _NAME = "history.json"
+TIME_BUDGET = "time budget"  # a setting only if it cut the first trial short, on which all others build
 
 
 @dataclass
@@ -69,7 +70,7 @@ def read_history(path: Path) -> History:
         ) from error
 
 
-def open_history(folder: Path, settings: Mapping[str, str]) -> tuple[History, str | None]:
+def open_history(folder: Path, settings: Mapping[str, str], time_budget: float | None) -> tuple[History, str | None]:
     """A history of other settings is moved aside, and the text says so."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +79,8 @@ def open_history(folder: Path, settings: Mapping[str, str]) -> tuple[History, st
     if not (folder / _NAME).exists():
         return History(dict(settings)), None
     history = read_history(folder / _NAME)
-    if not (changed := [key for key, value in settings.items() if history.settings.get(key) != value]):
+    wanted = {**settings, **({TIME_BUDGET: str(time_budget)} if TIME_BUDGET in history.settings else {})}
+    if not (changed := [key for key, value in wanted.items() if history.settings.get(key) != value]):
         return history, None
     aside = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}").exists())
     aside.mkdir()

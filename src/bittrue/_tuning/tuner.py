@@ -33,7 +33,7 @@ from bittrue._support.deadline import OutOfTimeError, check_time, until
 from bittrue._support.errors import InputError
 from bittrue._support.workers import remote_map
 from bittrue._tuning.goal import Goal
-from bittrue._tuning.history import Start, model_digest, open_history, samples_digest
+from bittrue._tuning.history import TIME_BUDGET, Start, model_digest, open_history, samples_digest
 from bittrue._tuning.metrics import Metric
 from bittrue._tuning.space import Space, extended, measure_space
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
@@ -93,7 +93,7 @@ class Tuner:
             "effort": job.effort,
             "seed": str(job.seed),
         } | ({"task": json.dumps(job.tasks, sort_keys=True)} if job.tasks else {})
-        self._history, self._notice = open_history(options.folder, settings)
+        self._history, self._notice = open_history(options.folder, settings, options.time_budget)
         self._outcome = replace(self._start(job), tasks=job.tasks)
         assert self._outcome.splits is not None
         self._splits: Splits = self._outcome.splits
@@ -131,7 +131,9 @@ class Tuner:
     def _start(self, given: Job) -> Outcome:
         job, path, known = self._job, self._options.folder / "start.bittrue", self._history.start
         if known is None or not path.exists():
-            outcome, fallback_stages = run_steps(given)[0], None
+            outcome, fallback_stages = run_steps(replace(given, deadline=self._deadline))[0], None
+            if any(stage.out_of_time for stage in outcome.stages):
+                self._history.settings[TIME_BUDGET] = str(self._options.time_budget)
             if given.recipe != job.recipe and any(one.kept and one.name == _FALLBACK.name for one in outcome.stages):
                 write_run(self._options.folder / _QUANTIZED, outcome.state, {}, ())
                 # If time ends first, that result is the start, and the only trial.
@@ -349,7 +351,7 @@ class Tuner:
 
 
 _MISSED = "No trial met the goal, so this is the nearest one. Allow more trials or time, or a larger drop or size."
-_OVERRUN = "The run took {:.1f} s, over its time budget, since the first trial and the verification always finish."
+_OVERRUN = "The run took {:.1f} s, over its time budget, since calibration and verification always finish."
 
 
 def _fallback(enabled: bool) -> dict[str, Any]:

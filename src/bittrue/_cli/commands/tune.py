@@ -43,9 +43,7 @@ _OWN = {
     ),
     "strategy": option("NAME", "sensitivity (default), milp, tpe, gp, random or exhaustive.", _SEARCH),
     "max_trials": option("N", "Stop after N trials. The default is 30.", _SEARCH, int),
-    "time_budget": option(
-        "SECONDS", "Finish within this time. The first trial always runs to its end.", _SEARCH, float
-    ),
+    "time_budget": option("SECONDS", "Give up the work that would run past this time.", _SEARCH, float),
     "workdir": option(
         "DIR", "Where trials are saved, so that the same command resumes. The default is OUTPUT.tuning.", _SEARCH, Path
     ),

@@ -35,7 +35,8 @@ class Audio(Task[Array]):
             return None
         axis = int(np.argmax(array.shape))
         bins = [at for at, size in enumerate(array.shape[:-1]) if size >= _FEWEST_BINS and (size - 1).bit_count() == 1]
-        if array.ndim > 2 and array.shape[-1] == 2 and len(bins) == 1 and (forced or evidence.frame is None):
+        may_be_sound = forced or evidence.frame is None or any(feed.shape == array.shape for feed in evidence.feeds)
+        if array.ndim > 2 and array.shape[-1] == 2 and len(bins) == 1 and may_be_sound:
             return cls((name,), bins[0], True)
         return cls((name,), axis, False) if forced or _is_waveform(evidence, name, axis) else None
 

@@ -20,7 +20,7 @@ _NEARLY_ALL = 0.98
 _MOST_QUERIES = 1000  # of a DETR. A dense head has more candidates, and needs NMS.
 _SSD_VARIANCES = (0.1, 0.2)
 _WIDEST_OFFSETS = 12.0  # BlazeFace's are in pixels, and so larger
-_FEWEST_ANCHORS = 16
+_FEWEST_ANCHORS, _LONGEST_LIST = 16, 300
 # Of the picture: a typical box's side, which is 8 of 640 pixels at YOLO's finest stride; and a typical coordinate.
 _SMALLEST_SHARE, _LEAST_MEDIAN_SHARE = 0.004, 0.03
 
@@ -198,15 +198,17 @@ def _completed(evidence: Evidence, head: BoxList) -> BoxList | None:
     whole, values = head.coordinates.part(0), _gathered(evidence, head.coordinates)
     scores, _ = head.scores.best(_gathered(evidence, head.score_columns))
     confident = values[scores > USUAL_THRESHOLD]
-    typical = confident if len(confident) >= _FEWEST_ANCHORS else values[np.ptp(values, axis=1) > 0]
-    coding, is_alone = _coding(typical, confident), len(head.outputs) == 1
+    candidates, count = evidence.first(whole.output).shape[-2 + whole.transposed], len(evidence.batches[0].rows)
+    # The tail of a short list may hold anything, but every candidate of a dense head is a box.
+    is_dense = candidates > _LONGEST_LIST
+    typical = values[np.ptp(values, axis=1) > 0] if is_dense or len(confident) < _FEWEST_ANCHORS else confident
+    coding, is_alone = _coding(typical, confident, is_dense=is_dense), len(head.outputs) == 1
     if not _look_like_boxes(typical, coding) or (is_alone and not len(typical)):
         return None
     # Where boxes are shares of the picture too, only rare scores or a class number tell them from other shares.
     is_doubtful = is_alone and head.labels is None and whole.width > 5 and evidence.is_unit(whole.output)
     if is_doubtful and (np.median(scores) > USUAL_THRESHOLD or np.median(values[:, :2]) < USUAL_THRESHOLD):
         return None
-    candidates, count = evidence.first(whole.output).shape[-2 + whole.transposed], len(evidence.batches[0].rows)
     if "offsets" in coding and (is_alone or candidates < _FEWEST_ANCHORS):
         return None
     others = [one for one in _companions(evidence, whole) if one.output not in head.outputs]
@@ -233,11 +235,15 @@ def _completed(evidence: Evidence, head: BoxList) -> BoxList | None:
     )
 
 
-def _coding(values: Array, confident: Array) -> Coding:
-    if not len(values) or np.mean((values[:, 2:] >= values[:, :2]).all(axis=1)) >= _NEARLY_ALL:
+def _coding(values: Array, confident: Array, *, is_dense: bool) -> Coding:
+    if not len(values):
+        return "corners"
+    # Over a whole grid, places lie about the middle of the picture, and offsets about zero.
+    are_places = not is_dense or np.median(values[:, :2]) > 0.25 * np.median(np.abs(values[:, 2:]))
+    if are_places and np.mean((values[:, 2:] >= values[:, :2]).all(axis=1)) >= _NEARLY_ALL:
         return "corners"
     has_sizes = np.mean((values[:, 2:] >= 0).all(axis=1)) >= _NEARLY_ALL
-    if has_sizes and np.mean(values[:, :2] >= 0) > 0.8:
+    if are_places and has_sizes and np.mean(values[:, :2] >= 0) > 0.8:
         return "centres"
     sizes = (confident if len(confident) else values)[:, 2:]
     return "pixel offsets" if np.median(sizes) > _WIDEST_OFFSETS else "offsets"

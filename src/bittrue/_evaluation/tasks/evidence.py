@@ -136,8 +136,8 @@ class Evidence:
     def tables(self) -> list[tuple[int, int]]:
         """The rows and the width of each table in which the model looks tokens up."""
         looked_up = [input_at(node, 0) for node in all_nodes(self.model.graph) if has(node, Trait.LOOKS_UP)]
-        stored = [_stored_source(value) for value in looked_up if value is not None]
-        shapes = [value.const_value.shape.numpy() for value in stored if value.const_value is not None]
+        stored = [ir.convenience.get_const_tensor(_stored_source(value)) for value in looked_up if value is not None]
+        shapes = [tensor.shape.numpy() for tensor in stored if tensor is not None]
         return [(shape[0], shape[1]) for shape in shapes if len(shape) == 2]
 
 
