@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import (
+    cortex_m,
     devices,
     hub,
     language,
@@ -35,6 +36,7 @@ SECTIONS = {
     "large": (large.three_gigabytes, ["generated"]),
     "openvino": (on_openvino.beside_nncf, ["resnet18", "mobilenet-v2"]),
     "microcontrollers": (devices.microcontrollers, list(devices.TINY)),
+    "cortex-m": (cortex_m.beside_cmsis_nn, list(devices.TINY)),
     "phones": (devices.phones, ["mobilenet-v2"]),
     "shipped": (shipped.beside_edge_quantizer, list(shipped.SHIPPED)),
     "four-bits": (training.four_bits, training.FOUR_BIT_MODELS),

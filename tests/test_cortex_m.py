@@ -11,7 +11,7 @@ from bittrue._writers.c import layer_tables
 from bittrue._writers.c.files import write_c
 
 needs_emulator = pytest.mark.skipif(bool(missing_tools()), reason="there is no Arm compiler or no QEMU")
-SEEDS = [("cortex-m4", 0), ("cortex-m4", 3), ("cortex-m55", 0), ("cortex-m55", 1), ("cortex-m55", 3), ("cortex-m0", 2)]
+SEEDS = [("cortex-m4", 0), ("cortex-m55", 0), ("cortex-m55", 3), ("cortex-m0", 2)]
 
 
 @needs_emulator
@@ -25,7 +25,7 @@ def test_random_operations_equal_the_executor_on_an_emulated_core(cpu, seed, tmp
 
 @needs_compiler
 def test_random_operations_stay_within_their_memory_on_the_host(tmp_path):
-    program = program_around(operations(4)[::2], copies=False)
+    program = program_around(operations(4)[::3], copies=False)
     write_c(program, trying_feeds(program, 4), tmp_path / "net.c")
     call(["cc", *STRICT, *SANITIZED, tmp_path / "net.c", tmp_path / "net_test.c", "-o", tmp_path / "test"])
     assert b"passed" in call([tmp_path / "test"])

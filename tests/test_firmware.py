@@ -17,7 +17,7 @@ from bittrue._writers.c.affine import find_affine_form, real_factor
 from bittrue._writers.c.files import footprint, write_c
 from bittrue._writers.c.steps import write_steps
 
-CLASSES = ['say "hi"', "back\\slash */", "??/", "crane", "crane", "señal 1"]
+CLASSES = ['say "hi"', "back\\slash */", "??/ señal", "crane", "crane"]
 CONFIG = """
 #include <stdio.h>
 #define FIRST_WEIGHTS_SECTION __attribute__((section(".external_flash")))

@@ -61,7 +61,7 @@ def header(interface: Interface, arena: Arena, layers: int, class_names: Sequenc
 
 def _macros(start: str, port: Port, arena: Arena) -> str:
     tensor = port.tensor
-    place = f"(({type_name(tensor.dtype)} *)(void *)((char *)(arena) + {arena.offsets[tensor]}))"
+    place = f"(({type_name(tensor.dtype)}*)(void*)((char*)(arena) + {arena.offsets[tensor]}))"
     lines = [
         f"SIZE {tensor.size}",
         f"SCALE {tensor.scale:.9e}f",

@@ -4,7 +4,15 @@
    all, and each pair of filters runs over the panel with its eight sums in registers.
 
    With Helium, the pixels take turns by vectors. Without, they take turns by pairs of halfwords, and bytes are widened
-   with 128 added, since the smallest cores load unsigned values faster. */
+   with 128 added, since the smallest cores load unsigned values faster. On other processors than Arm's 32-bit ones, one
+   pixel follows another, which compilers can vectorize. */
+#ifdef __thumb__
+#define BT_SLOT_BYTES(layer) (BT_HELIUM ? 16 : 4)
+#define BT_TURNS 4
+#else
+#define BT_SLOT_BYTES(layer) (2 * BT_PADDED(layer))
+#define BT_TURNS 1
+#endif
 #define BT_GRANULE(layer) (BT_HELIUM ? 16 : 4 * (layer)->size) /* the bytes of a patch in one step */
 #define BT_PANEL_BYTES(layer) (4 * BT_PADDED(layer) * (BT_HELIUM ? (layer)->size : 2))
 
@@ -20,10 +28,10 @@ BT_KERNEL void bt_stage_step(const bt_layer *layer, int8_t **panel, const int8_t
 #else
     BT_UNROLLED for (int32_t i = 0; i < 4; ++i) {
         const int32_t value = layer->size == 1 ? (uint8_t)(*from)[BT_ORDER(layer, i)] ^ 128 : bt_get(*from, i, 2);
-        bt_put(*panel, i / 2 * 8 + i % 2, 2, value);
+        bt_put(*panel, i / 2 * 2 * BT_TURNS + i % 2, 2, value);
     }
 #endif
-    *panel += 32, *from += 4 * layer->size;
+    *panel += 8 * BT_TURNS, *from += 4 * layer->size;
 #endif
 }
 
@@ -146,22 +154,49 @@ BT_KERNEL void bt_multiply_pair(const bt_layer *layer, int8_t *y, const int8_t *
     bt_put_four(layer, y, sums, 2, entry);
     if (both) bt_put_four(layer, y + layer->size, sums + 1, 2, entry + BT_ENTRY(layer));
 }
+#elif BT_TURNS == 1
+BT_KERNEL void bt_multiply_pair(const bt_layer *layer, int8_t *y, const int8_t *panel, const int8_t *weights,
+                                const int32_t *entry, int32_t both) {
+    const int32_t depth = BT_PADDED(layer), bias = entry[0], other_bias = entry[BT_ENTRY(layer)];
+    int32_t s0 = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0, s7 = 0;
+    const int16_t *values = (const int16_t *)(const void *)panel;
+    for (int32_t i = 0; i < depth; ++i) {
+        const int16_t one = weights[2 * i], other = (int16_t)bt_weight(layer, weights + 2 * i, 1);
+        s0 += values[i] * one, s1 += values[i] * other;
+        s2 += values[depth + i] * one, s3 += values[depth + i] * other;
+        s4 += values[2 * depth + i] * one, s5 += values[2 * depth + i] * other;
+        s6 += values[3 * depth + i] * one, s7 += values[3 * depth + i] * other;
+    }
+    const int32_t first[4] = {s0 + bias, s2 + bias, s4 + bias, s6 + bias};
+    const int32_t second[4] = {s1 + other_bias, s3 + other_bias, s5 + other_bias, s7 + other_bias};
+    bt_put_four(layer, y, first, 1, entry);
+    if (both) bt_put_four(layer, y + layer->size, second, 1, entry + BT_ENTRY(layer));
+}
 #else
+/* Of value `i` of a step. */
+BT_KERNEL int32_t bt_product(const bt_layer *layer, const int8_t *panel, int32_t i, int32_t pixel, int32_t weight) {
+    const int32_t value = bt_get(panel, i / 2 * 8 + i % 2 + 2 * pixel, 2);
+    return (layer->size == 1 ? (uint16_t)value : value) * weight;
+}
+
 BT_KERNEL void bt_multiply_filter(const bt_layer *layer, int8_t *y, const int8_t *panel, const int8_t *weights,
                                   const int32_t *entry, int32_t second) {
-    int32_t sums[4] = {entry[0], entry[0], entry[0], entry[0]};
-    BT_ROLLED for (const int8_t *end = weights + 2 * BT_PADDED(layer); weights != end;) {
+    const int8_t *const end = weights + 2 * BT_PADDED(layer);
+    BT_DECLARE_FOUR_SUMS;
+    s0 = s1 = s2 = s3 = entry[0];
+    BT_ROLLED do {
         BT_UNROLLED for (int32_t i = 0; i < 4; ++i) {
             const int32_t weight = bt_weight(layer, weights + 2 * i, second);
-            BT_UNROLLED for (int32_t pixel = 0; pixel < 4; ++pixel) {
-                const int32_t value = bt_get(panel, i / 2 * 8 + i % 2 + 2 * pixel, 2);
-                BT_ADD(sums[pixel], (layer->size == 1 ? (uint16_t)value : value) * weight);
-            }
+            BT_ADD(s0, bt_product(layer, panel, i, 0, weight));
+            BT_ADD(s1, bt_product(layer, panel, i, 1, weight));
+            BT_ADD(s2, bt_product(layer, panel, i, 2, weight));
+            BT_ADD(s3, bt_product(layer, panel, i, 3, weight));
         }
         weights += 8, panel += 32;
         BT_PIN(panel);
         BT_PIN(weights);
-    }
+    } while (weights != end);
+    const int32_t sums[4] = {s0, s1, s2, s3};
     bt_put_four(layer, y, sums, 1, entry);
 }
 
@@ -194,7 +229,7 @@ BT_KERNEL void bt_convolution(const bt_layer *layer, const int8_t *x, int8_t *y,
             left = last % layer->out_columns * layer->stride_x - layer->pad_left;
         }
         BT_ROLLED for (int32_t slot = 0; slot < 4; ++slot) {
-            bt_stage(layer, scratch + slot * (BT_HELIUM ? 16 : 4), spare, x, top, left);
+            bt_stage(layer, scratch + slot * BT_SLOT_BYTES(layer), spare, x, top, left);
             left += layer->stride_x;
             if (layer->out_rows > 1 && left == layer->out_columns * layer->stride_x - layer->pad_left) {
                 left = -layer->pad_left, top += layer->stride_y;

@@ -39,10 +39,13 @@
 #define BT_PIN(value) (void)0
 #endif
 
-/* The smallest cores keep a sum in a high register, which is good for little else. */
-#if defined(__GNUC__) && defined(__thumb__) && !defined(__thumb2__)
-#define BT_ADD(sum, term) __asm__ volatile("add %0, %1" : "+h"(sum) : "l"(term) : "memory")
+/* The smallest cores keep four sums in high registers, which are good for little else. */
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && defined(__thumb__) && !defined(__thumb2__)
+#define BT_DECLARE_FOUR_SUMS \
+    register int32_t s0 __asm__("r8"), s1 __asm__("r10"), s2 __asm__("r11"), s3 __asm__("r12")
+#define BT_ADD(sum, term) __asm__ volatile("add %0, %1" : "+r"(sum) : "l"(term) : "memory")
 #else
+#define BT_DECLARE_FOUR_SUMS int32_t s0, s1, s2, s3
 #define BT_ADD(sum, term) do { (sum) += (term); BT_PIN(sum); } while (0)
 #endif
 
@@ -63,7 +66,7 @@
 /* The smallest cores have no signed load at a constant offset, and would spend a register on it. */
 BT_KERNEL int32_t bt_get_byte(const int8_t *from) {
 #if defined(__GNUC__) && defined(__thumb__) && !defined(__thumb2__)
-    uint32_t byte = (uint8_t)*from;
+    uint32_t byte = *(const volatile uint8_t *)from;
     __asm__("" : "+l"(byte));
     return (int8_t)byte;
 #else

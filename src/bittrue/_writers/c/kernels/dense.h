@@ -102,7 +102,9 @@ BT_KERNEL void bt_dense_step(const bt_layer *layer, int32_t *sums, const int8_t 
     BT_UNROLLED for (int32_t i = 0; i < count; ++i) {
         const int32_t value = bt_get(x, i, layer->size);
         BT_UNROLLED for (int32_t f = 0; f < filters; ++f) {
-            BT_ADD(sums[f], value * bt_weight(layer, weights + f / 2 * 8 + 2 * BT_ORDER(layer, i), f % 2));
+            sums[f] += value * bt_weight(layer, weights + f / 2 * 8 + 2 * BT_ORDER(layer, i), f % 2);
+            BT_PIN(sums[f]);
+            BT_FENCE();
         }
     }
 }
