@@ -76,7 +76,8 @@ def tune(
         higher_is_better: Of your own metric.
         objective: `"latency"` or `"size"`.
         strategy: `"sensitivity"`, `"milp"`, `"tpe"`, `"gp"`, `"random"` or `"exhaustive"`.
-        max_trials, time_budget: The search ends after so many trials or seconds. Calibration and verification always finish.
+        max_trials, time_budget: The search ends after so many trials or seconds.
+            Calibration and verification always finish.
         workdir: A folder for the history. The same call resumes from it.
         tensorboard: A folder for TensorBoard runs.
         workers, scheduler, executor: Run shards and trials in so many processes, on a Dask cluster that you trust, or
