@@ -35,7 +35,8 @@ def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
     except InputError:
         raise
     except Exception as error:  # protobuf and onnx_ir raise many types on damaged input
-        if _is_valid(source):
+        # ONNX's checker lets tensors of the wrong size and broken text pass, which show as these two.
+        if not isinstance(_root(error), ValueError | TypeError) and _is_valid(source):
             raise
         raise _damaged(name, one_line(_root(error), 200)) from error
 
