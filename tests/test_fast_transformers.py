@@ -1,4 +1,4 @@
-"""The runtime's fused kernels, graphs that come fused, and the dynamic start of the default effort."""
+"""The runtime's fused kernels, graphs that come fused, and what the default effort does with wide layers."""
 
 import numpy as np
 import onnx
@@ -30,9 +30,10 @@ def attention(scaling="divided", opset=14, masked="m = Add(s, mask)", keys="x", 
             {masked}
             p = Softmax<axis=3>(m)
             a = MatMul(p, vt) t = Transpose<perm=[{order}]>(a) j = Reshape(t, joined)
-            y = MatMul(j, wo)
+            [out] o = MatMul(j, wo) y = Add(o, bias)
         }}""",
         opset,
+        bias=weights(WIDE),
         **{f"w{name}": weights(WIDE, WIDE, seed=at) for at, name in enumerate("qkvo")},
         heads=[0, 0, -1, 32],
         joined=[0, -1, WIDE],
@@ -63,6 +64,15 @@ def test_self_attention_becomes_one_kernel_with_the_same_result(model, fused):
     assert sqnr(*(session(one).run(None, feeds)[0] for one in (model, written))) > 28
 
 
+def test_static_layers_beside_fused_attention_add_their_bias_in_the_kernel():
+    data = {"x": normal(8, 6, WIDE) / 2, "other": normal(8, 6, WIDE), "mask": np.zeros((8, 1, 1, 6), "f")}
+    written = exported(bittrue.quantize(attention(), data, effort="fast"))
+    assert (kernels(written)["MatMulIntegerToFloat"], kernels(written)["Add"]) == (4, 0)
+    assert worst_sqnr(attention(), written, data) > 30
+    rows = {row["layer"]: row for row in bittrue.compare(attention(), written, data).to_dict()["layers"]}
+    assert (len(rows), rows["out"]["format"]) == (4, "int8 x uint8")
+
+
 def feed_forward(loud=60.0):
     """The hidden channels differ a lot, so smoothing scales them."""
     gains = np.where(np.arange(256) < 3, loud, 1.0)
@@ -80,12 +90,16 @@ def feed_forward(loud=60.0):
     )
 
 
-def test_wide_layers_start_dynamic_and_stay_fused_after_smoothing():
+def test_wide_layers_are_smoothed_first_and_stay_fused():
     result = bittrue.quantize(feed_forward(), normal(32, 8, WIDE))
     assert {stage.name for stage in result.summary.stages if stage.kept} >= {"smoothing"}
     found = kernels(written := exported(result))
-    assert (found["DynamicQuantizeMatMul"], found["Gelu"], found["ReduceMax"], found["Erf"]) == (2, 1, 0, 0)
-    assert worst_sqnr(feed_forward(), written, normal(8, 8, WIDE, seed=1)) > 32
+    assert (found["MatMulIntegerToFloat"], found["Gelu"], found["ReduceMax"], found["Erf"]) == (2, 1, 0, 0)
+    fresh = normal(8, 8, WIDE, seed=1)
+    assert worst_sqnr(feed_forward(), written, fresh) > 30
+    # What was verified on single samples holds in a batch, beside the loudest padding.
+    batch = session(written).run(None, {"x": np.concatenate([fresh, 50 * fresh])})[0][:8]
+    assert sqnr(outputs(written, fresh)[0], batch) > 60
 
 
 def test_loud_tokens_get_ranges_of_their_own():
@@ -96,12 +110,6 @@ def test_loud_tokens_get_ranges_of_their_own():
     assert (op_counts(written)["ReduceMax"], op_counts(written)["Abs"]) == (2, 1)  # GELU's result needs no Abs
     fresh = normal(8, 8, WIDE, seed=1) * loudness
     assert sqnr(*(outputs(model, fresh)[0][:, 1:] for model in (feed_forward(1.0), written))) > 30
-
-
-@pytest.mark.parametrize("options", [{"activations": "int8"}, {"recipe": {"steps": {"dynamic": False}}}])
-def test_static_ranges_can_still_be_asked_for(options):
-    found = op_counts(exported(bittrue.quantize(feed_forward(), normal(8, 8, WIDE), **options)))
-    assert found["QuantizeLinear"] > 0
 
 
 def test_long_samples_calibrate_in_smaller_numbers():

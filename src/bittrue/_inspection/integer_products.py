@@ -63,8 +63,9 @@ def _restore_fused(editor: Editor, node: ir.Node) -> dict[str, str]:
     whole = node.op_type == "DynamicQuantizeMatMul"
     measure = node if whole else _maker(node.inputs[0])
     scale, zero_point, bias = (input_at(node, at) for at in ((2, 3, 4) if whole else (3, 5, 6)))
-    weights, form = _real(node.inputs[1], scale, zero_point, -1), f"{_dtype(node.inputs[1])} x dynamic"
-    if weights is None or measure is None or not (whole or is_op(measure, "DynamicQuantizeLinear")):
+    ranged = _dtype(input_at(node, 4)) if is_op(measure, "QuantizeLinear") else "dynamic"
+    weights, form = _real(node.inputs[1], scale, zero_point, -1), f"{_dtype(node.inputs[1])} x {ranged}"
+    if weights is None or measure is None or not (whole or is_op(measure, "DynamicQuantizeLinear", "QuantizeLinear")):
         return {}
     return {_become_layer(editor, node, node, "Gemm" if bias else "MatMul", measure.inputs[0], weights, bias): form}
 

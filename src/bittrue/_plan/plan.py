@@ -122,13 +122,3 @@ class State:
     def quantized_layers(self) -> list[Layer]:
         """Those whose integers are ours to choose."""
         return [layer for layer in all_layers(self.model) if self.plan.chooses_weights(layer)]
-
-    @property
-    def is_mostly_dynamic(self) -> bool:
-        """Whether nine tenths of the weights started with dynamic ranges. Refining static ones then gains little."""
-        sizes, fallbacks = (
-            {name_of(one.weight): one.weights.size for one in all_layers(self.model)},
-            self.plan.fallbacks,
-        )
-        dynamic = sum(size for name, size in sizes.items() if name in fallbacks and fallbacks[name].dynamic)
-        return dynamic > 0.9 * sum(sizes.values())

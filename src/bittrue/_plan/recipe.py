@@ -139,7 +139,7 @@ class Dynamic(StepSettings):
 
 
 class PerToken(StepSettings):
-    sqnr: Annotated[float, Field(gt=0)] = 32.0  # tried on MiniLM, DistilBERT and ViT
+    sqnr: Annotated[float, Field(gt=0)] = 28.0  # tried on MiniLM, for its speed, and on Whisper-tiny
 
 
 class Smoothing(StepSettings):

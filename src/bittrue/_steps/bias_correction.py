@@ -18,6 +18,7 @@ from bittrue._plan.recipe import BiasCorrection, StepSettings
 from bittrue._steps.context import Context
 from bittrue._steps.step import Step
 from bittrue._steps.weights import ACCUMULATOR_LIMIT
+from bittrue._steps.wide_layers import is_mostly_wide
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
 
@@ -56,8 +57,7 @@ def measure_biases(state: State, context: Context) -> State:
     moments = state.statistics.moments
     results = {name: effect for name, effect in effects(state.quantized_layers()).items() if effect.tensor in moments}
     layers = [layer for layer in state.quantized_layers() if layer.bias is not None and layer.name in results]
-    # A dynamic range clips nothing, so the estimate has nearly all of such a layer's mean error.
-    if not layers or state.is_mostly_dynamic:
+    if not layers or is_mostly_wide(state.model, context):
         return state
     assert context.calibration is not None
     tensors = [results[layer.name].tensor for layer in layers]

@@ -14,6 +14,7 @@ from bittrue._plan.plan import Mode, Role, State
 from bittrue._steps.context import Context
 from bittrue._steps.edits import with_qparams
 from bittrue._steps.step import Step
+from bittrue._steps.wide_layers import is_mostly_wide
 from bittrue._support.arrays import Array
 from bittrue._writers.probe import probe
 
@@ -39,7 +40,7 @@ def clip_by_output_error(state: State, context: Context) -> State:
         for group in tensor_groups(state.plan)[0]
         if state.plan.specs[group[0]].role is Role.ACTIVATION and tokens.isdisjoint(group)
     ]
-    if not activations or state.is_mostly_dynamic or not (scan := context.scan(state)).meter.has_signal:
+    if not activations or is_mostly_wide(state.model, context) or not (scan := context.scan(state)).meter.has_signal:
         return state
     weights = [(name,) for name, spec in state.plan.specs.items() if spec.role is Role.WEIGHT]
     search, rest = (

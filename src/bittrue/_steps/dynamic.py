@@ -1,4 +1,4 @@
-"""Dynamic ranges for matrix products over tokens: from the start for wide ones, else where no static range suits."""
+"""Dynamic ranges for matrix products over tokens: from the start in a decoder, else where no static range suits."""
 
 from dataclasses import replace
 
@@ -8,40 +8,34 @@ import onnx_ir as ir
 from bittrue._calibration.rows import count_rows, draw_rows
 from bittrue._data.splits import Splits
 from bittrue._graph.access import name_of
-from bittrue._graph.layers import Layer, all_layers
+from bittrue._graph.layers import all_layers
+from bittrue._graph.tied_weights import layers_by_storage, tied_embeddings
+from bittrue._graph.watching import cache_outputs
 from bittrue._numerics.formats import QParams
-from bittrue._plan.placement import preset_qparams
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
+from bittrue._steps.wide_layers import is_mostly_wide, wide_layers
 from bittrue._support.arrays import Array
 
 _LEAST_GAIN = 2
 VARYING = Fallback("no one range suits all of its inputs", dynamic=True)
-_FROM_THE_START = Fallback("a range taken at run time is as fast as a static one", dynamic=True)
-# From this width on, finding a range takes little time beside the product. MiniLM's layers have 384.
-_NARROWEST_DYNAMIC = 128
-# With no static ranges to find, the steps need only as many tokens as rounding draws.
+_FROM_THE_START = Fallback("a decoder's calls differ too much for one static range", dynamic=True)
+# Smoothing and ranges need no more tokens than rounding draws.
 _ENOUGH_TOKENS, _FEWEST_SAMPLES, _COUNTED_SAMPLES = 4096, 24, 4
 
 
-def first_dynamic_layers(model: ir.Model, context: Context) -> list[Layer]:
-    """Placement leaves out those for which the recipe states a format."""
-    recipe, terms = context.recipe, context.terms
-    if Mode.DYNAMIC not in terms.target.modes or terms.links or not recipe.allows_dynamic_start:
-        return []
-    layers = [layer for layer in all_layers(model) if layer.works_on_rows and not preset_qparams(layer.input)]
-    return [layer for layer in layers if layer.input_channels >= _NARROWEST_DYNAMIC]
-
-
-def start_dynamic(state: State, splits: Splits, context: Context) -> tuple[State, Splits]:
-    if not (layers := first_dynamic_layers(state.model, context)):
+def start_transformer(state: State, splits: Splits, context: Context) -> tuple[State, Splits]:
+    """Decoders and shared weights start dynamic. An encoder does not: padding widens a dynamic range twofold."""
+    if not (layers := wide_layers(state.model, context)):
         return state, splits
-    fallbacks = {name_of(layer.weight): _FROM_THE_START for layer in layers}
-    state = replace(state, plan=Plan(fallbacks=fallbacks | dict(state.plan.fallbacks)))
+    shares_weights = len(layers_by_storage(layers)) < len(layers) or tied_embeddings(state.model, layers)
+    if cache_outputs(state.model) or shares_weights:
+        fallbacks = {name_of(layer.weight): _FROM_THE_START for layer in layers}
+        state = replace(state, plan=Plan(fallbacks=fallbacks | dict(state.plan.fallbacks)))
     assert splits.calibration is not None
-    if not state.is_mostly_dynamic or len(splits.calibration) <= _FEWEST_SAMPLES or context.recipe.rule:
+    if not is_mostly_wide(state.model, context) or len(splits.calibration) <= _FEWEST_SAMPLES:
         return state, splits
     tokens = count_rows(state.model, name_of(layers[0].input), splits.calibration.few(_COUNTED_SAMPLES))
     enough = max(_FEWEST_SAMPLES, _ENOUGH_TOKENS * _COUNTED_SAMPLES // max(tokens, 1))
@@ -52,6 +46,12 @@ def make_ranges_dynamic(state: State, context: Context) -> State:
     assert context.calibration is not None
     plan, tolerable = state.plan, 10 ** (-context.recipe.steps.dynamic.sqnr / 10)
     layers = [one for one in state.quantized_layers() if plan.mode(one.name) is Mode.INTEGER and not one.is_convolution]
+    later = (
+        {layer.name for layer in wide_layers(state.model, context)}
+        if context.recipe.steps.per_token.enabled is not False
+        else ()
+    )
+    layers = [layer for layer in layers if layer.name not in later]
     specs = {name_of(layer.input): plan.specs[name_of(layer.input)] for layer in layers}
     names = [name for name, spec in specs.items() if spec.origin is not Origin.FIXED and spec.format.bits == 8]
     drawn = draw_rows(state.model, names, context.calibration, only_tokens=True)
@@ -90,6 +90,6 @@ STEP = Step(
     make_ranges_dynamic,
     ("standard", "max"),
     _applies,
-    start=start_dynamic,
+    start=start_transformer,
     once_per_search=True,
 )

@@ -25,6 +25,7 @@ from bittrue._steps.fitting import fit_plan
 from bittrue._steps.importance import Importance
 from bittrue._steps.step import SecondChance, Step
 from bittrue._steps.tying import twin_layers
+from bittrue._steps.wide_layers import wide_layers
 from bittrue._support.arrays import Array
 from bittrue._support.mapping import release
 from bittrue._writers.probe import probe
@@ -46,7 +47,10 @@ def equalize(state: State, context: Context) -> State:
     model, plan = state.model.clone(), state.plan
     # Beside a float operator, two open ends do better than one set of factors for both sides.
     groups = adjustable_groups(model, plan, lambda node: plan.mode(name_of(node)) is Mode.INTEGER)
-    bound = {group: _bound_channels(group, plan, context) for group in groups if not _is_for_smoothing(group, plan)}
+    wide = {layer.name for layer in wide_layers(state.model, context)}
+    bound = {
+        group: _bound_channels(group, plan, context) for group in groups if not _is_for_smoothing(group, plan, wide)
+    }
     bound = {group: mask for group, mask in bound.items() if not mask.all()}
     if not bound:
         return state
@@ -152,10 +156,10 @@ def _gains_after_rounding(present: tuple[State, float], equalized: tuple[State, 
     return share * equalized[1] < present[1] and outlook(*equalized) < outlook(*present)
 
 
-def _is_for_smoothing(group: EqualizationGroup, plan: Plan) -> bool:
-    """The noise model knows neither dynamic ranges nor blocks."""
+def _is_for_smoothing(group: EqualizationGroup, plan: Plan, wide: set[str]) -> bool:
+    """The noise model knows neither dynamic ranges nor blocks, and `wide` layers would pay for two Mul nodes."""
     ends = [*group.sources, *group.sinks]
-    return not any(
+    return wide.issuperset(layer.name for layer in ends) or not any(
         layer.is_convolution
         or plan.mode(layer.name) is Mode.INTEGER
         or plan.specs[name_of(layer.weight)].format.axis is None

@@ -1,4 +1,4 @@
-"""Give a range for each token to those dynamic products where one for all tokens loses more than that costs."""
+"""Give a range for each token to those wide layers where one for all tokens loses more than that costs."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -10,10 +10,12 @@ from bittrue._calibration.rows import draw_rows
 from bittrue._graph.access import name_of
 from bittrue._graph.layers import Layer
 from bittrue._numerics.formats import Format, fit_qparams
-from bittrue._plan.plan import Mode, State
+from bittrue._plan.plan import Mode, Plan, State
 from bittrue._steps.context import Context
-from bittrue._steps.dynamic import VARYING, first_dynamic_layers, row_noises
+from bittrue._steps.dynamic import VARYING, row_noises
+from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
+from bittrue._steps.wide_layers import wide_layers
 
 # The recipe's SQNR is for square layers of this width, which a range for each token slows by a third.
 _REFERENCE_WIDTH = 384
@@ -22,23 +24,24 @@ _REFERENCE_WIDTH = 384
 def range_by_token(state: State, context: Context) -> State:
     assert context.calibration is not None
     plan, readers = state.plan, defaultdict[str, list[Layer]](list)
-    for layer in state.quantized_layers():
-        if plan.mode(layer.name) is Mode.DYNAMIC and name_of(layer.weight) in plan.fallbacks:
-            readers[name_of(layer.input)] += [] if plan.nodes[layer.name].by_row else [layer]
-    names = [name for name, layers in readers.items() if layers]
+    for layer in wide_layers(state.model, context):
+        mode, source = plan.mode(layer.name), name_of(layer.input)
+        is_static = mode is Mode.INTEGER and plan.specs[source].format.bits == 8
+        if is_static or (
+            mode is Mode.DYNAMIC and name_of(layer.weight) in plan.fallbacks and source not in plan.fallbacks
+        ):
+            readers[source].append(layer)
+    names = list(readers)
     tolerable, chosen = 10 ** (-context.recipe.steps.per_token.sqnr / 10), []
     for name, rows in draw_rows(state.model, names, context.calibration, only_tokens=True).items() if names else ():
-        # All samples share one range here, as they may in a batch.
+        # The range of all samples, which is what a static one covers, and a dynamic one in a large batch.
         seen = state.statistics.tensors.get(name)
         ends = (seen.low.min(), seen.high.max()) if seen and seen.finite else (rows.min(), rows.max())
         shared, own = row_noises(rows, fit_qparams(Format(symmetric=False), *ends))
         if shared - own > tolerable * _relative_cost(readers[name]):
             chosen.append(name)
-    if not chosen:
-        return state
-    nodes = {one.name: replace(plan.nodes[one.name], by_row=True) for name in chosen for one in readers[name]}
     fallbacks = {**plan.fallbacks, **dict.fromkeys(chosen, VARYING)}
-    return replace(state, plan=replace(plan, nodes={**plan.nodes, **nodes}, fallbacks=fallbacks))
+    return fit_plan(replace(state, plan=Plan(fallbacks=fallbacks)), context) if chosen else state
 
 
 def _relative_cost(layers: list[Layer]) -> float:
@@ -48,7 +51,7 @@ def _relative_cost(layers: list[Layer]) -> float:
 
 
 def _applies(model: ir.Model, context: Context) -> bool:
-    return bool(first_dynamic_layers(model, context))
+    return bool(wide_layers(model, context))
 
 
 STEP = Step(

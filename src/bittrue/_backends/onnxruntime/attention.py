@@ -26,16 +26,19 @@ class _Attention:
     scale: float
 
 
-def fuse_attention(state: State, lowered: ir.Model) -> None:
-    layers = {layer.output: layer for layer in all_layers(state.model) if state.plan.mode(layer.name) is Mode.DYNAMIC}
+def fuse_attention(state: State, lowered: ir.Model) -> bool:
+    """Says whether there was any."""
+    placed = [(layer, state.plan.nodes.get(layer.name)) for layer in all_layers(state.model)]
+    layers = {layer.output: layer for layer, one in placed if one and (one.mode is Mode.DYNAMIC or one.float_output)}
     found = [one for node in state.model.graph if layers and (one := _match(node, layers))]
     if not found:
-        return
+        return False
     editor, values, masks = Editor(lowered), values_by_name(lowered), dict[ir.Value | None, ir.Value]()
     for attention in found:
         _replace(editor, attention, values, masks)
     lowered.opset_imports[RUNTIME_DOMAIN] = 1
     prune(lowered.graph)
+    return True
 
 
 def _replace(

@@ -13,6 +13,7 @@ from bittrue._backends.onnxruntime.attention import fuse_attention
 from bittrue._backends.onnxruntime.audit import audit
 from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
 from bittrue._backends.onnxruntime.float_kernels import with_whole_operators
+from bittrue._backends.onnxruntime.products import fuse_static_biases
 from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
@@ -41,7 +42,8 @@ class OnnxRuntime(OnnxBackend):
         return (with_plain_gates(model) if 0 < recipe.widest_activations <= TARGET.kernel_bits else model), {}
 
     def lower_for_file(self, state: State) -> ir.Model:
-        fuse_attention(state, lowered := self.lower(state))
+        if fuse_attention(state, lowered := self.lower(state)):  # so the file needs the runtime's own operators anyway
+            fuse_static_biases(lowered)
         return lowered
 
     def deploy(self, state: State, path: Path) -> Deployment:

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, input_at
-from bittrue._graph.editing import Editor, become
+from bittrue._graph.access import attribute, constant, input_at, sole_reader
+from bittrue._graph.editing import Editor, become, prune
 from bittrue._graph.layers import Layer
-from bittrue._graph.traits import RUNTIME_DOMAIN
+from bittrue._graph.traits import RUNTIME_DOMAIN, is_op
 from bittrue._numerics.formats import Format, QParams
 from bittrue._support.arrays import Array
 
@@ -81,3 +81,27 @@ def block_product(editor: Editor, layer: Layer, weights: ir.Value, qparams: QPar
     node.domain, editor.model.opset_imports[RUNTIME_DOMAIN] = RUNTIME_DOMAIN, 1
     for name, size in sizes.items():
         node.attributes.add(ir.AttrInt64(name, size))
+
+
+def fuse_static_biases(lowered: ir.Model) -> None:
+    """The runtime makes this kernel of a QDQ MatMul by itself, but leaves the bias to a pass of its own."""
+    for node in lowered.graph:
+        adder = sole_reader(node.outputs[0]) if is_op(node, "MatMul") else None
+        makers = [
+            maker for value in node.inputs if value and is_op(maker := value.producer(), "DequantizeLinear") and maker
+        ]
+        if adder is None or not is_op(adder, "Add", "Sum") or len(adder.inputs) != 2 or len(makers) != 2:
+            continue
+        (codes, scale, zero_point), (weights, scales, zero_points) = (
+            [input_at(one, at) for at in range(3)] for one in makers
+        )
+        bias = adder.inputs[1 - adder.inputs.index(node.outputs[0])]
+        stored, offset, addend = constant(weights), constant(zero_point), constant(bias)
+        if stored is None or offset is None or addend is None or addend.shape != stored.shape[1:] or stored.ndim != 2:
+            continue
+        if (offset.dtype, offset.shape, stored.dtype) == (np.uint8, (), np.int8) and attribute(
+            makers[1], "axis", 1
+        ) == 1:
+            become(adder, "MatMulIntegerToFloat", codes, weights, scale, scales, zero_point, zero_points, bias)
+            adder.domain, adder.name, node.name = RUNTIME_DOMAIN, node.name, adder.name
+    prune(lowered.graph)
