@@ -191,9 +191,10 @@ class Summary:
                 groups.append(([name], quality))
         if len(groups) > _MOST_ROWS:
             groups.sort(key=lambda group: (group[1].task is None, group[1].sqnr_db))
-        for names, quality in groups[:_MOST_ROWS]:
+        shown = _MOST_ROWS - (len(groups) > _MOST_ROWS)
+        for names, quality in groups[:shown]:
             yield "Output", f"{listing(names)}: {quality.text()}"
-        if rest := groups[_MOST_ROWS:]:
+        if rest := groups[shown:]:
             yield "Output", f"{len(rest)} more, at {min(one.sqnr_db for _, one in rest):.1f} dB or better"
         score = next((one.score for one in self.outputs.values() if one.score is not None), None)
         if self.accuracy is not None:
