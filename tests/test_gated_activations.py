@@ -147,3 +147,22 @@ def test_the_runtime_quantizes_nothing_in_front_of_a_pooling_that_gives_indices(
     )
     written = exported(bittrue.quantize(model, DATA, effort="fast"))
     assert np.array_equal(outputs(written, DATA * 2)[1], outputs(model, DATA * 2)[1])
+
+
+def test_adding_a_number_moves_only_the_zero_point():
+    model = network("h = HardSwish(a) m = Add(h, one)", 2.0, padding=1)
+    result = bittrue.quantize(model, DATA, effort="fast")
+    before, after = (result._state.plan.specs[name].fitted for name in "hm")
+    codes = np.arange(256, dtype=np.uint8)
+    assert after.dequantize(codes) == pytest.approx(before.dequantize(codes) + 1, abs=1e-5)
+
+
+def test_a_sensitive_first_activation_goes_float_whole_and_without_its_factors():
+    model = network(SPELLINGS["SiLU"], UNEVEN)
+    result = bittrue.quantize(
+        model, DATA, effort="fast", recipe={"steps": {"equalization": True, "care": {"sqnr": 60}}}
+    )
+    assert [stage.kept for stage in result.summary.stages] == [True, True]
+    assert {"a", "g", "m"} <= result._state.plan.fallbacks.keys()
+    assert [node.op_type for node in result._state.model.graph] == ["Conv", "Sigmoid", "Mul", "Conv"]
+    assert sqnr(outputs(model, FRESH)[0], outputs(ir.to_proto(result._state.model), FRESH)[0]) > 100

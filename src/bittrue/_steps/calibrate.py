@@ -24,6 +24,7 @@ from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, Spec, State
 from bittrue._plan.specs import make_plan
 from bittrue._steps.context import Context
+from bittrue._steps.exact_offsets import with_exact_offsets
 from bittrue._steps.widths import narrowest
 
 # No real activation is this large; masks that stand in for minus infinity are.
@@ -62,6 +63,7 @@ def calibrate(state: State, context: Context) -> State:
         state = State(model, plan, statistics)
         if not (discovered := _unmeasurable(state, nested)):
             state = replace(state, plan=_with_qparams(state))
+            state = replace(state, plan=with_exact_offsets(state))
             state = replace(state, plan=context.terms.target.legalize_scales(state))
             target = context.terms.target
             discovered = mixed_output_fallbacks(state, target) if target.integer_only else _drowning_operands(state)
