@@ -109,17 +109,19 @@ def test_held_out_frames_are_reached_with_the_state_that_leads_to_them(target, t
     bittrue.load(tmp_path / "run.bittrue").export(file := tmp_path / "model.tflite")
     (wanted,), (found,) = on_litert(source.read_bytes(), [FRAMES[:3]]), bittrue.run(file, FRAMES[:3]).values()
     assert sqnr(wanted, real(result, found)) > 25
-    assert next(iter(bittrue.compare(source, file, FRAMES).to_dict()["outputs"].values()))["sqnr_db"] > 22
+    assert bittrue.compare(source, file, FRAMES).to_dict()["outputs"][0]["sqnr_db"] > 22
 
 
 @pytest.mark.parametrize(("target", "time_major"), [("litert", False), ("tflite-micro", True)])
 def test_an_lstm_over_several_steps_takes_each_sample_by_itself(target, time_major, tmp_path):
     source = lstm(7, time_major=time_major).save(tmp_path / "float.tflite")
     wanted = np.stack([on_litert(source.read_bytes(), [frame[None]])[0].ravel() for frame in FRAMES[:4]])
-    result = bittrue.quantize(source, FRAMES, target=target, effort="fast")
+    result = bittrue.quantize(source, FRAMES, eval=FRAMES[:4], target=target, effort="fast")
     result.export(file := tmp_path / "model.tflite")
     (found,) = bittrue.run(file, FRAMES[:4]).values()
-    assert sqnr(wanted, real(result, found).reshape(4, -1)) > 24
+    (told,) = result.summary.outputs.values()
+    assert told.sqnr_db == pytest.approx(sqnr(wanted, real(result, found).reshape(4, -1)), abs=0.05)
+    assert told.sqnr_db > 24
     assert result.summary.kernels.integer["Lstm"] == 1
 
 

@@ -31,7 +31,7 @@ from bittrue._backends.streaming import as_stream
 from bittrue._backends.tflite_micro.arena_size import arena_size
 from bittrue._data.inputs import ModelInput
 from bittrue._data.samples import Samples
-from bittrue._execution.session import Runner, unknown_nodes
+from bittrue._execution.session import FunctionRunner, Runner, unknown_nodes
 from bittrue._graph.access import name_of, values_by_name
 from bittrue._graph.device_form import to_device_form
 from bittrue._graph.device_options import DeviceOptions
@@ -166,7 +166,7 @@ class ProgramBackend(Backend):
     def open_reference(self, source: SourceModel) -> Runner | None:
         """A float TFLite file runs on LiteRT, so that speeds compare, unless its variables must be seen."""
         if source.tflite and not (source.rounds or variable_names(source.model) or unknown_nodes(source.model)):
-            return open_source(source)
+            return FunctionRunner(open_source(source).run_in_sequence)
         return super().open_reference(source)
 
     def open_baseline(self, source: SourceModel) -> Runner | None:

@@ -40,7 +40,9 @@ class Interpreter:
         if not self.inputs or not self.outputs:
             raise RuntimeRefusalError("it has no inputs or no outputs")
         self._is_resizable = any((port["shape_signature"] < 0).any() for port in self.inputs.values())
-        self._has_resources = "VAR_HANDLE" in operator_kinds(content)
+        kinds = operator_kinds(content)
+        self._has_resources = "VAR_HANDLE" in kinds
+        self._has_variables = any(word in kind for kind in kinds for word in ("LSTM", "RNN", "SVDF"))
 
     @first_call_alone
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
@@ -61,7 +63,7 @@ class Interpreter:
     def reset(self) -> None:
         if self._has_resources:  # only a new interpreter runs CALL_ONCE again
             vars(self._local).clear()
-        else:
+        elif self._has_variables:
             self._interpreter().reset_all_variables()
 
     def run_in_sequence(self, feeds: Mapping[str, Array]) -> Tensors:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Runnable
@@ -15,12 +16,12 @@ from bittrue._backends.litert.target import TfliteTarget
 from bittrue._backends.program_backend import ProgramBackend
 from bittrue._backends.tflite_micro.interpreter import MicroInterpreter, has_micro, micro_name
 from bittrue._backends.tflite_micro.vendor_forms import in_vendor_forms
-from bittrue._execution.session import FunctionRunner
+from bittrue._execution.session import FunctionRunner, RuntimeRefusalError
 from bittrue._graph.access import attribute, name_of
 from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.tflite_extras import RUNTIME_METADATA
-from bittrue._graph.traits import is_op
+from bittrue._graph.traits import Kind, is_op, kind_of
 from bittrue._integer.arithmetic import Tflite
 from bittrue._integer.ops.functions import is_table
 from bittrue._integer.program import Program
@@ -40,6 +41,7 @@ _FLOAT_KERNELS = """
     REDUCE_MAX RELU RELU6 RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SIN SLICE SOFTMAX SQRT STRIDED_SLICE SUB SUM
     TANH TRANSPOSE_CONV
 """.split()  # noqa: SIM905 (as a list it would take 40 lines)
+_MAX_INPUTS = 10  # of its CONCATENATION
 
 
 class _MicroDevice(Device):
@@ -71,9 +73,9 @@ class TfliteMicro(ProgramBackend):
         return super().tflite(in_vendor_forms(program), state)
 
     def device(self, program: Program, state: State) -> Device:
-        if not (has_micro() and _has_kernels(program)):
+        if not has_micro() or (interpreter := self._interpreter(program, state)) is None:
             return super().device(program, state)
-        device = _MicroDevice(program, self._interpreter(program, state))
+        device = _MicroDevice(program, interpreter)
         device.in_float = partial(self._in_float, state)
         return device
 
@@ -105,24 +107,35 @@ class TfliteMicro(ProgramBackend):
 
         return Deployment(FunctionRunner(run), micro_name(), planned, None, verified_by="file")
 
-    def _interpreter(self, program: Program, state: State) -> MicroInterpreter:
+    def _interpreter(self, program: Program, state: State) -> MicroInterpreter | None:
+        """None if the program has float operators that TFLite Micro cannot run."""
+        floats = [op for op in program.ops if isinstance(op, Builtin)]
+        if not all(map(_has_kernel, floats)):
+            return None
         names = ([port.name for port in side] for side in (program.inputs, program.outputs))
-        return MicroInterpreter(self.tflite(program, state), *names)
+        interpreter = MicroInterpreter(self.tflite(program, state), *names)
+        if floats:
+            try:
+                interpreter.run({port.name: np.zeros(port.tensor.shape, port.tensor.dtype) for port in program.inputs})
+            except RuntimeRefusalError:
+                return None
+        return interpreter
 
     def _in_float(self, state: State) -> Device | None:
+        """Recurrent layers have another form in float, so their times would not compare."""
         edges = edge_nodes(state.model.graph)
         nodes = [node for node in state.model.graph if node not in edges]
-        if DeviceOptions.of(state.model).types or float_refusals(state.model, nodes):
+        is_recurrent = any(kind_of(node) is Kind.RECURRENT for node in nodes)
+        if is_recurrent or DeviceOptions.of(state.model).types or float_refusals(state.model, nodes):
             return None
         floats = State(state.model, Plan(dict.fromkeys(map(name_of, nodes), Placement(Mode.FLOAT))))
-        program = self.program(floats)
-        return Device(program, self._interpreter(program, floats)) if _has_kernels(program) else None
+        interpreter = self._interpreter(program := self.program(floats), floats)
+        return interpreter and Device(program, interpreter)
 
 
-def _has_kernels(program: Program) -> bool:
-    floats = [op for op in program.ops if isinstance(op, Builtin)]
-    ranks = [len(tensor.shape) for op in floats for tensor in (*op.inputs, *op.outputs)]
-    return max(ranks, default=0) <= 4 and all(op.label in _FLOAT_KERNELS and not op.is_hybrid for op in floats)
+def _has_kernel(op: Builtin) -> bool:
+    rank = max(len(tensor.shape) for tensor in (*op.inputs, *op.outputs))
+    return op.label in _FLOAT_KERNELS and not op.is_hybrid and rank <= 4 and len(op.inputs) <= _MAX_INPUTS
 
 
 BACKEND = TfliteMicro()
