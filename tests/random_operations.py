@@ -11,6 +11,7 @@ from bittrue._integer.operation import Requantize, Tensor, Transpose
 from bittrue._integer.ops.elementwise import Add, Mul, Rectify
 from bittrue._integer.ops.linear import Layer
 from bittrue._integer.ops.lstm import Gate, Lstm, fixed_qparams
+from bittrue._integer.ops.movement import Pad
 from bittrue._integer.ops.pooling import Mean, Pool
 from bittrue._integer.program import Port, Program
 from bittrue._numerics.fixed_point import split_factor, twice_rounding
@@ -111,6 +112,13 @@ def broadcasting(rng, bits):
     return pick(rng, Mul(*head, scaling), Rectify(*head, Tflite().scaling(rng.uniform(0.3, 2)), scaling, 0))
 
 
+def pad(rng, bits):
+    source, (before, after) = activation(rng, rng.integers(1, (9, 40)), bits), rng.integers(0, 20, 2).tolist()
+    return Pad(
+        "pad", (source,), (replace(source, shape=(source.shape[0], before + source.shape[1] + after)),), (0, before)
+    )
+
+
 def lstm(rng):
     steps, width, units = rng.integers(1, (4, 40, 20)).tolist()
     source, result = activation(rng, (1, steps, width), 8), activation(rng, (1, steps, units), 8)
@@ -133,7 +141,14 @@ def operations(seed):
     layers = [layer(rng, kind, *both) for kind in ("Conv", "DepthwiseConv", "Dense") for both in widths]
     others = [pool(rng, pick(rng, 8, 8, 16), average=average) for average in (False, True)]
     others += [mean(rng, pick(rng, 8, 16)), add(rng, 8), add(rng, 16), requantize(rng, 8)]
-    return [*layers, *others, broadcasting(rng, 8), broadcasting(rng, pick(rng, 8, 16)), lstm(rng)]
+    return [
+        *layers,
+        *others,
+        broadcasting(rng, 8),
+        broadcasting(rng, pick(rng, 8, 16)),
+        lstm(rng),
+        pad(rng, pick(rng, 8, 16)),
+    ]
 
 
 def program_around(ops, *, copies=True):

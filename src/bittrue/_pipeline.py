@@ -130,7 +130,8 @@ def conclude(
         share = integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
     compiled = backend.run_compiled(outcome.state, outcome.terms.recipe, samples)
     if compiled and verification:
-        runtime = compiled.runtime or verification.runtime
+        ran = [verification.runtime] * (verification.verified_by == "file" or not compiled.runtime)
+        runtime = ", and on ".join([*ran, *filter(None, [compiled.runtime])])
         verification = replace(verification, runtime=runtime, verified_by=compiled.verified_by)
     calibration = outcome.splits.calibration if outcome.splits else None
     is_calibrated = calibration is not None and bool(outcome.terms.recipe.widest_activations)

@@ -40,7 +40,7 @@ def check_compiled(program: Program, samples: Samples | None, cpu: str | None) -
         warning = f"On {place}, {wrong:,} output values of the C differ from the executor's. Please report this."
         return Compiled(None, "estimate", cost, (warning,))
     inputs = f"{len(examples) + 1} inputs" if examples else "one input"
-    return Compiled(f"{place} as C, and matched Bittrue's bit-true executor on {inputs}", "file", cost)
+    return Compiled(f"{place} as C, which matched Bittrue's bit-true executor on {inputs}", "file", cost)
 
 
 def _examples(program: Program, samples: Samples | None, macs: int) -> list[Tensors]:

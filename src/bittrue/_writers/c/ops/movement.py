@@ -28,7 +28,23 @@ def _slice(kernel: Kernel, op: Slice) -> str:
     return _copy(kernel, op.output.shape, 0, np.multiply(strides, op.steps).tolist(), int(np.dot(strides, op.starts)))
 
 
+def _pad_channels(kernel: Kernel, op: Pad) -> str:
+    """In one pass, so that the output can take the input's place."""
+    source, result, size = op.inputs[0], op.output, op.output.dtype.itemsize
+    before, kept, width = op.before[-1] * size, source.shape[-1] * size, result.shape[-1] * size
+    kernel.include("copy.h")
+    kernel.lead = result.nbytes - source.nbytes
+    body = f"""
+        int8_t *to = (int8_t *)y + i * {width};
+        bt_copy(to + {before}, (const int8_t *){kernel.inputs[0]} + i * {kept}, {kept});
+        bt_fill(to, {result.zero_point}, {before});
+        bt_fill(to + {before + kept}, {result.zero_point}, {width - before - kept});"""
+    return loop("i", result.nbytes // width, body)
+
+
 def _pad(kernel: Kernel, op: Pad) -> str:
+    if op.inputs[0].shape[:-1] == op.output.shape[:-1] and (op.output.dtype.itemsize == 1 or not op.output.zero_point):
+        return _pad_channels(kernel, op)
     shape, corner = op.inputs[0].shape, int(np.dot(strides_of(op.output.shape), op.before))
     return (
         loop("i", op.output.size, f"y[i] = {op.output.zero_point};")
