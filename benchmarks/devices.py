@@ -82,17 +82,8 @@ def microcontrollers(name: str, folder: Path, repeats: int) -> Iterator[Row]:
             np.count_nonzero(np.stack([runner.run(one).ravel().copy() for one in codes]) != executed)
             for runner in runners
         )
-        times = milliseconds([partial(runner.run, codes[0]) for runner in runners])
-        arenas = [int(runners[0].values["ARENA_BYTES"]), *(runner.arena_bytes() for runner in runners[1:])]
-        yield (
-            {"Model": "", "Tool": f"Bittrue {scheme}"}
-            | _quality(wanted, runners[0].outputs(samples), labels)
-            | {
-                "Differing values": str(differing),
-                "ms, C / Micro": " / ".join(f"{one:.3g}" for one in times),
-                "Arena bytes, C / Micro": " / ".join(f"{one:,}" for one in arenas),
-            }
-        )
+        quality = _quality(wanted, runners[0].outputs(samples), labels)
+        yield {"Model": "", "Tool": f"Bittrue {scheme}", **quality, "Differing values": str(differing)}
 
 
 def phones(name: str, folder: Path, repeats: int) -> Iterator[Row]:

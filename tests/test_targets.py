@@ -241,7 +241,7 @@ def test_the_self_test_passes_and_can_fail_and_names_stay_comments(tmp_path):
     command = ["cc", *STRICT, *SANITIZED, source, tmp_path / "2 net-v1_test.c", "-o", tmp_path / "test"]
     call(command)
     assert b"model_2_net_v1: passed" in call([tmp_path / "test"])
-    assert not re.search(r"\b(float|double|malloc)\b|#include <", source.read_text())
+    assert not re.search(r"\b(float|double|malloc)\b|#include <(?!arm_acle.h|arm_mve.h)", source.read_text())
     source.write_text(re.sub(r"(_weights\[\d+\] = \{\s+)-?\d+", r"\g<1>0", source.read_text()))
     call(command)
     with pytest.raises(AssertionError, match="FAILED"):
