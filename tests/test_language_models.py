@@ -106,8 +106,8 @@ def test_prefill_and_decoding_are_timed_apart(monkeypatch):
             qkv = MatMul(e, w)
             count = ReduceSum<keepdims=0>(attention_mask, one) last = Sub(count, one) lengths = Cast<to=6>(last)
             longest = ReduceMax<keepdims=0>(count) total = Cast<to=6>(longest)
-            a, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
-                qkv, "", "", past_key, past_value, lengths, total)
+            a, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>(
+                qkv, "", "", past_key, past_value, lengths, total, cosines, sines)
             logits = MatMul(a, head)
         }""",
         domains=', "com.microsoft": 1',
@@ -115,6 +115,8 @@ def test_prefill_and_decoding_are_timed_apart(monkeypatch):
         w=weights(64, 128),
         head=weights(64, WORDS),
         one=[1],
+        cosines=np.cos(angles := np.outer(range(256), np.geomspace(1, 1e-3, 8))),
+        sines=np.sin(angles),
     )
     data = TOKENS | {"attention_mask": np.ones((16, 12), np.int64)}
     summary = bittrue.quantize(model, eval=data, activations="dynamic").summary
@@ -123,4 +125,5 @@ def test_prefill_and_decoding_are_timed_apart(monkeypatch):
         (1, 129, 128),
     ]
     assert summary.speed.decoding.tokens == 128
+    assert not summary.left_in_float  # the tables of angles are no weights
     assert "decoding one token after 128 tokens" in str(summary)

@@ -212,7 +212,8 @@ def has_other_weights(node: ir.Node) -> bool:
     """Whether it reads float matrices that are not known as weights. Beside integer ones, those are scales."""
     arrays = [array for array in map(constant, node.inputs) if array is not None]
     kinds = {array.dtype.kind for array in arrays if sum(size > 1 for size in array.shape) > 1}
-    return kinds == {"f"} and (kind_of(node) is Kind.OTHER or has(node, Trait.LOOKS_UP)) and not weight_inputs(node)
+    may_have = (kind_of(node) is Kind.OTHER and not has(node, Trait.ROTATES)) or has(node, Trait.LOOKS_UP)
+    return kinds == {"f"} and may_have and not weight_inputs(node)
 
 
 def _float_constant(value: ir.Value | None) -> Array | None:

@@ -46,6 +46,7 @@ class Trait(Flag):
     ADDS = auto()  # its two inputs, with broadcasting
     MULTIPLIES = auto()  # its two inputs, with broadcasting
     TAKES_LOGITS = auto()  # and gives probabilities that sum to one
+    ROTATES = auto()  # its constants are tables of sines and cosines, and no weights
     CASTS = auto()  # to the type in the attribute `to`
     QUANTIZES = auto()  # inputs 1 and 2 are the scale and the zero point
     DEQUANTIZES = auto()  # likewise
@@ -144,7 +145,7 @@ _RUNTIME_TRAITS = {
         "MoE": ((2, 1), (4, 1), (6, 1)),
     }.items()
     for name in names.split()
-}
+} | _all("GroupQueryAttention RotaryEmbedding", Traits(Kind.OTHER, Trait.ROTATES, foldable=False))
 
 RESHAPES = tuple(name for name, traits in _TRAITS.items() if Trait.RESHAPES in traits.flags)
 

@@ -99,7 +99,7 @@ def fuse_static_biases(lowered: ir.Model) -> None:
         stored, offset, addend = constant(weights), constant(zero_point), constant(bias)
         if stored is None or offset is None or addend is None or addend.shape != stored.shape[1:] or stored.ndim != 2:
             continue
-        if (offset.dtype, offset.shape, stored.dtype) == (np.uint8, (), np.int8) and attribute(
+        if (offset.dtype.name, offset.shape, stored.dtype.name) == ("uint8", (), "int8") and attribute(
             makers[1], "axis", 1
         ) == 1:
             become(adder, "MatMulIntegerToFloat", codes, weights, scale, scales, zero_point, zero_points, bias)
