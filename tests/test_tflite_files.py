@@ -19,7 +19,7 @@ from devices import (
     tflite_bytes,
     tflite_kinds,
 )
-from support import build, normal, outputs, small_cnn, sqnr, weights
+from support import CORPUS, build, needs_corpus, normal, outputs, small_cnn, sqnr, weights
 from test_tflite_reader import DATA, IMAGE, STRIDES, Net
 
 import bittrue
@@ -69,6 +69,19 @@ def test_a_spectrum_passes_through_with_its_complex_values(tmp_path):
     path = net.save(tmp_path / "model.tflite")
     content = tflite_bytes(bittrue.quantize(path, DATA, **FAST))
     assert sqnr(on_litert(path.read_bytes(), [DATA])[0], real_outputs(content, [DATA])[0]) > 30
+
+
+@needs_corpus
+def test_a_wake_word_keeps_its_variables_names_and_can_be_compared(tmp_path):
+    source, frames = CORPUS / "models/devices/okay_nabu.tflite", 13 + 5 * normal(12, 3, 40)
+    bittrue.quantize(source, target="litert").export(path := tmp_path / "again.tflite")
+
+    def names(file):
+        operators = schema.ModelT.InitFromPackedBuf(file.read_bytes(), 0).subgraphs[0].operators
+        return {one.builtinOptions.sharedName for one in operators if hasattr(one.builtinOptions, "sharedName")}
+
+    assert names(path) == names(source)
+    assert "StatefulPartitionedCall:0" in str(bittrue.compare(source, path, frames))
 
 
 def any_size_net():

@@ -25,6 +25,11 @@ def variable_ports(name: str) -> tuple[str, str]:
     return _PREFIX + name, _PREFIX + name + _SUFFIX
 
 
+def variable_name(port: str) -> str:
+    """In the file, from the name of its input."""
+    return port.removeprefix(_PREFIX)
+
+
 def variable_links(outputs: Iterable[str]) -> dict[str, str]:
     """The input that each variable's output feeds."""
     return {name: name.removesuffix(_SUFFIX) for name in outputs if is_variable_output(name)}

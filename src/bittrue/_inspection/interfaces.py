@@ -62,4 +62,5 @@ class Adapter:
 
 
 def _paired(ours: list[str], theirs: list[str]) -> dict[str, str]:
-    return dict(zip(ours, ours if set(ours) == set(theirs) else theirs, strict=True))
+    others = (name for name in theirs if name not in ours)
+    return {name: name if name in theirs else next(others) for name in ours}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from bittrue._graph.access import name_of
-from bittrue._graph.variables import initial_value, variable_links
+from bittrue._graph.variables import initial_value, variable_links, variable_name
 from bittrue._integer.ops.variables import AssignVariable, ReadVariable
 from bittrue._integer.program import Program
 
@@ -20,7 +20,7 @@ def with_variables(program: Program, graph: ir.Graph) -> Program:
         read_at = next((at for at, op in enumerate(ops) if current in op.inputs), None)
         if read_at is None:  # its operator holds the state itself
             continue
-        variable = replace(current, name=f"{name}/stored", variable=True)
+        variable = replace(current, name=variable_name(name), variable=True)
         codes = None if initial is None else current.qparams.quantize(ports[name].to_device(initial))
         ops.insert(read_at, ReadVariable(name, (variable,), (current,), codes))
         naming = next(op for op in ops if following in op.outputs)
