@@ -17,6 +17,12 @@ CORPUS = Path(os.environ.get("BITTRUE_CORPUS", Path(__file__).parents[2] / "shar
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus is not here")
 
 
+def needs_runtime(release):
+    """For a test whose float model or peer is too new for the ONNX Runtime of `make test-lowest`."""
+    installed = int(onnxruntime.__version__.split(".")[1])
+    return pytest.mark.skipif(installed < release, reason=f"needs ONNX Runtime 1.{release}")
+
+
 def build(text, opset=17, ir_version=8, domains="", **constants):
     """A model from ONNX's text syntax. Constants of Python or 64-bit floats become float32."""
     model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": {opset}{domains}]> g {text}')

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import build, nodes, normal, op_counts, outputs, session, small_cnn, sqnr, weights
+from support import build, needs_runtime, nodes, normal, op_counts, outputs, session, small_cnn, sqnr, weights
 
 from bittrue import InputError
 from bittrue._graph.canonical import canonicalize
@@ -161,7 +161,7 @@ def test_a_spatial_mean_becomes_global_pooling(keep, shape):
         (11, "y, rest = Split<axis=1>(x)"),
         (13, "y, rest = Split<axis=1>(x)"),
         (13, "y = LayerNormalization<axis=-1>(x, width)"),
-        (22, "y = Relu(x)"),
+        pytest.param(22, "y = Relu(x)", marks=needs_runtime(21)),
     ],
 )
 def test_old_operators_keep_their_meaning(opset, body):

@@ -12,7 +12,19 @@ import onnx
 import openpyxl
 import pytest
 from onnxruntime import quantization
-from support import CORPUS, build, exported, needs_corpus, normal, outputs, small_cnn, sqnr, twenty_layers, weights
+from support import (
+    CORPUS,
+    build,
+    exported,
+    needs_corpus,
+    needs_runtime,
+    normal,
+    outputs,
+    small_cnn,
+    sqnr,
+    twenty_layers,
+    weights,
+)
 
 import bittrue
 from bittrue._numerics.description import integer_bits
@@ -79,6 +91,7 @@ def by_another_tool(model, path, **options):
     return path
 
 
+@needs_runtime(21)
 def test_another_tool_s_saturation_fallback_clipping_and_worst_sample_are_found(tmp_path):
     path = by_another_tool(
         small_cnn(), tmp_path / "other.onnx", nodes_to_exclude=["head"], op_types_to_quantize=["Conv"]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from modules import IMAGES, LABELS, file_scores, fit, scores
-from support import exported, formats, kernels, normal, outputs, sqnr
+from support import exported, formats, kernels, needs_runtime, normal, outputs, sqnr
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -181,6 +181,7 @@ def test_the_export_has_the_learned_scales_and_agrees_with_the_module(net, optio
     assert result.summary.kernels.integer_layers == (1 if "operators" in options else 3)
 
 
+@needs_runtime(24)
 def test_abs_max_activations_export_as_dynamic(net):
     prepared = fit(prepare_qat(net, IMAGES[:64], activation_range="abs_max"))
     written = exported(convert(prepared))

@@ -13,6 +13,7 @@ from support import (
     exported,
     formats,
     kernels,
+    needs_runtime,
     normal,
     outputs,
     quantized,
@@ -92,7 +93,7 @@ def encoder(path, norm=torch.nn.LayerNorm, opset=17, dynamo=False):
         (torch.nn.LayerNorm, 14, False),
         (SpeltOutNorm, 17, False),
         (torch.nn.LayerNorm, 21, True),
-        (torch.nn.RMSNorm, 23, True),
+        pytest.param(torch.nn.RMSNorm, 23, True, marks=needs_runtime(24)),
     ],
 )
 def test_an_encoder_is_accurate_and_keeps_the_runtimes_fusions(norm, opset, dynamo, tmp_path):

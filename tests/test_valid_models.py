@@ -277,3 +277,10 @@ def test_other_files_are_named_for_what_they_are(name, content, advice, tmp_path
     (tmp_path / name).write_bytes(content)
     with pytest.raises(bittrue.InputError, match=advice):
         bittrue.quantize(tmp_path / name, activations="float")
+
+
+def test_a_model_with_local_functions_is_verified():
+    text = """(float[N,16] x) => (float[N,8] y) { a = MatMul(x, w) y = own.Twice(a) }
+        <domain: "own", opset_import: ["": 17]> Twice(p) => (q) { q = Add(p, p) }"""
+    model = build(text, domains=', "own": 1', w=weights(16, 8))
+    assert bittrue.quantize(model, TOKENS[:, 0], effort="fast").summary.outputs["y"].sqnr_db > 25

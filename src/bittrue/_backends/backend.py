@@ -115,7 +115,7 @@ class Backend(ABC):
 
     def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:
         """Raise anything if a run file's state cannot be exported."""
-        self.lower(state)
+        self.dialect(state)
 
     def layer_formats(self, state: State) -> list[dict[str, Any]]:
         """The formats inside each operation, where Bittrue chooses them."""

@@ -123,7 +123,9 @@ def unknown_nodes(model: ir.Model) -> list[ir.Node]:
     """The nodes for which the runtime has no kernel, such as a user's custom operators."""
     from onnx import defs
 
-    unusual = [node for node in all_nodes(model.graph) if not defs.has(node.op_type, node.domain)]
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    nodes = [node for graph in graphs for node in all_nodes(graph) if node.op_identifier() not in model.functions]
+    unusual = [node for node in nodes if not defs.has(node.op_type, node.domain)]
     if not (unusual := [node for node in unusual if not runs_on_litert(node)]):
         return []
     kernels = runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()

@@ -4,6 +4,7 @@ import onnx_ir as ir
 from onnx import defs, helper, version_converter
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at
+from bittrue._graph.editing import Editor
 from bittrue._graph.naming import name_everything
 from bittrue._graph.serial import NEWEST_QDQ_OPSET, flesh_out, skeleton
 from bittrue._graph.traits import is_op
@@ -34,6 +35,8 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
             if is_op(node, "Scan"):
                 _scan_each_sample(node)
         name_everything(model)
+    if version < 13:
+        _flatten_hardmax(model)
     _convert(model, CANONICAL_OPSET)
     if version < 11:
         _keep_old_resizing(model)
@@ -99,6 +102,18 @@ def _convert(model: ir.Model, newer: int, sparing: str = "") -> None:
     # The converter drops some of the model's descriptive fields, so only its graph is taken.
     converted.graph.metadata_props.update(model.graph.metadata_props)
     model.graph = converted.graph
+
+
+def _flatten_hardmax(model: ir.Model) -> None:
+    """Before opset 13 it spans all axes from `axis` on, which the converter of older ONNX releases overlooks."""
+    for node in [node for node in all_nodes(model.graph) if is_op(node, "Hardmax")]:
+        editor, source = Editor(model), node.inputs[:1]
+        shape = editor.before(node, "Shape", source, f"{node.name}_shape")
+        rows = editor.before(node, "Flatten", source, f"{node.name}_rows", axis=attribute(node, "axis", 1))
+        node.replace_input_with(0, rows)
+        node.attributes.add(ir.AttrInt64("axis", 1))
+        editor.append_to(node.outputs[0], "Reshape", shape)
+        node.outputs[0].shape = None
 
 
 def _keep_old_resizing(model: ir.Model) -> None:
