@@ -14,6 +14,7 @@ from task_cases import OBJECTS, PLACED_HEADS, batch_of, tasks_of, tiny_detector
 
 import bittrue
 from bittrue import InputError
+from bittrue._backends.tflite_micro.interpreter import has_micro
 from bittrue._evaluation.judging import Run
 from bittrue._reports.pictures import worst_pictures
 
@@ -68,7 +69,7 @@ def test_an_offset_hides_no_error_and_the_advice_holds():
 
 def test_a_remedy_that_does_not_help_is_not_advised():
     summary = fast(dense(), DATA / 30, target="tflite-micro", task="regression").summary
-    assert (summary.verdict, summary.verified_by) == ("broken", "reference")
+    assert (summary.verdict, summary.verified_by) == ("broken", "file" if has_micro() else "reference")
     assert "int16" not in summary.verdict_reason
     assert "wider formats are not enough" in summary.verdict_reason
 

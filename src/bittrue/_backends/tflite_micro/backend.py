@@ -130,7 +130,7 @@ class TfliteMicro(ProgramBackend):
             return None
         floats = State(state.model, Plan(dict.fromkeys(map(name_of, nodes), Placement(Mode.FLOAT))))
         interpreter = self._interpreter(program := self.program(floats), floats)
-        return interpreter and Device(program, interpreter)
+        return None if interpreter is None else Device(program, interpreter)
 
 
 def _has_kernel(op: Builtin) -> bool:
