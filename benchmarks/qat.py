@@ -16,13 +16,12 @@ import bittrue.torch
 from benchmarks.pages import Row
 from benchmarks.subjects import CORPUS
 
-# The network, and the bits of weights and activations in all of its layers.
-SETTINGS = {"depthwise-w4a4": ("depthwise", 4, 4), "depthwise-w2": ("depthwise", 2, 8), "plain-w2": ("plain", 2, 8)}
+SETTINGS = {"w2a8": (2, 8), "w4a4": (4, 4)}  # the bits of weights and activations, in all layers
 SEEDS = (0, 1, 2)
 BATCH, CALIBRATION = 64, 256
 FLOAT_EPOCHS, FLOAT_RATE = 6, 1e-2
-EPOCHS, RATE = 3, 2e-3
-TIMED_STEPS = 15
+EPOCHS, RATE = 3, 5e-3
+TIMED_STEPS = 24
 
 
 @functools.cache
@@ -31,15 +30,14 @@ def digits(name: str) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.tensor(data["x"]).reshape(-1, 1, 28, 28) / 255, torch.tensor(data["y"]).long()
 
 
-def network(kind: str) -> nn.Module:
+def network() -> nn.Module:
     def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> list[nn.Module]:
         conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
         return [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
 
     layers = unit(1, 16, 3, 2)
     for inputs, outputs, stride in ((16, 32, 2), (32, 32, 1), (32, 64, 2)):
-        separable = unit(inputs, inputs, 3, stride, inputs) + unit(inputs, outputs, 1)
-        layers += separable if kind == "depthwise" else unit(inputs, outputs, 3, stride)
+        layers += unit(inputs, inputs, 3, stride, inputs) + unit(inputs, outputs, 1)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
@@ -65,9 +63,9 @@ def train(model: nn.Module, epochs: int, rate: float, before_last_epoch: Callabl
 
 
 @functools.cache
-def float_model(kind: str, seed: int) -> nn.Module:
+def float_model(seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    train(model := network(kind), FLOAT_EPOCHS, FLOAT_RATE)
+    train(model := network(), FLOAT_EPOCHS, FLOAT_RATE)
     return model.eval()
 
 
@@ -88,7 +86,7 @@ def with_bittrue(model: nn.Module, weights: int, activations: int) -> tuple[floa
     """Top-1 of the converted file before and after training, and the module as it trained."""
     images = digits("train_6000")[0]
     formats = {"weights": f"int{weights}", "activations": f"int{activations}"}
-    prepared = bittrue.torch.prepare_qat(model, images[:CALIBRATION], **formats)
+    prepared = bittrue.torch.prepare_qat(model, images[:CALIBRATION], freeze_oscillations=True, **formats)
     before, untrained = file_top1(prepared), copy.deepcopy(prepared).train()
     train(prepared.train(), EPOCHS, RATE)
     prepared.estimate_batch_norm(images[rows] for rows in batches(1)[:30])
@@ -147,10 +145,10 @@ def step_seconds(models: list[nn.Module]) -> list[float]:
 
 def beside_torchao(name: str, folder: Path, repeats: int) -> Iterator[Row]:
     torch.set_num_threads(1)
-    kind, weights, activations = SETTINGS[name]
+    weights, activations = SETTINGS[name]
     tools, runs, floats, costs = {"Bittrue": with_bittrue, "torchao": with_torchao}, [], [], []
     for seed in SEEDS:
-        model, results = float_model(kind, seed), []
+        model, results = float_model(seed), []
         for run in tools.values():
             torch.manual_seed(seed)
             results.append(run(model, weights, activations))
@@ -161,7 +159,7 @@ def beside_torchao(name: str, folder: Path, repeats: int) -> Iterator[Row]:
     for at, tool in enumerate(tools):
         before, after = ([results[at][column] for results in runs] for column in (0, 1))
         yield {
-            "Network": f"{kind}, {weights}-bit weights, {activations}-bit activations" * (at == 0),
+            "Weights, activations": f"{weights}, {activations}" * (at == 0),
             "Float": _listed(floats) * (at == 0),
             "Tool": tool,
             "Calibrated": _listed(before),

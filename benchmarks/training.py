@@ -1,8 +1,5 @@
-"""The tables for four bits and for quantization-aware training."""
+"""The table for four bits."""
 
-import re
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +12,7 @@ from benchmarks.devices import tiny_samples
 from benchmarks.interpreters import LiteRt
 from benchmarks.pages import Row
 from benchmarks.preparation import prepare
-from benchmarks.subjects import CORPUS, ROOT
+from benchmarks.subjects import CORPUS
 
 FOUR_BIT_MODELS = ["resnet18", "mobilenet-v2", "resnet8", "resnet8-a4"]
 _METHODS = {
@@ -68,12 +65,3 @@ def four_bits(name: str, folder: Path, repeats: int) -> Iterator[Row]:
             "SQNR dB": f"{scoring.sqnr_db(wanted, actual):.1f}",
             "Minutes": f"{minutes:.1f}",
         }
-
-
-def mnist_example(bits: str, folder: Path, repeats: int) -> Iterator[Row]:
-    data = [CORPUS / "data/mnist" / name for name in ("train_6000.npz", "test_2000.npz")]
-    command = [sys.executable, ROOT / "examples/mnist_pact.py", *data, bits]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True, cwd=folder).stdout
-    yield {"Bits": bits} | {
-        title.capitalize(): figures for title, figures in re.findall(r"^(.+?): (.+)$", printed, re.MULTILINE)
-    }
