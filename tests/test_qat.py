@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -169,6 +170,14 @@ def test_a_checkpoint_brings_its_own_equalization(uneven):
     assert sqnr(scores(trained), file_scores(convert(other))) > SAME_DB
     with pytest.raises(InputError, match="damaged"):
         other.load_state_dict(state | {"quantizers.rescaling": state["quantizers.rescaling"][:200]})
+
+
+def test_a_stored_checkpoint_gives_the_same_outputs(uneven):
+    stored = {key: torch.tensor(array) for key, array in np.load(Path(__file__).parent / "samples/qat-v1.npz").items()}
+    wanted, prepared = stored.pop("outputs").numpy(), copy.deepcopy(uneven)
+    prepared.load_state_dict(stored)
+    assert sqnr(wanted, scores(prepared, IMAGES[:8])) > SAME_DB
+    assert sqnr(wanted, file_scores(convert(prepared), IMAGES[:8])) > SAME_DB
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,8 @@ class _ActivationAssembly:
 
     def run(self) -> None:
         for result, number in self._makers.items():
-            self._spell_out(self._values[result or ""], number)
+            for place in range(len(self._calls[number].sources)):
+                self._spell_out(self._values[result or ""], number, place)
         for value in self._waiting:
             self._add_activation(value)
         for node in self._graph:
@@ -170,16 +171,16 @@ class _ActivationAssembly:
         """Through the calls that left nothing in the graph, such as dropout."""
         while isinstance(source, int):
             call = self._calls[source]
-            if call.result in self._values or not call.gives_one_tensor:
+            if call.result in self._values or not call.passes_on:
                 return call.result
             source = call.sources[0]
         return source
 
-    def _spell_out(self, result: ir.Value, number: int) -> None:
-        """If the call is an activation function with quantized tensors inside."""
+    def _spell_out(self, result: ir.Value, number: int, place: int) -> None:
+        """If the call's result is an activation function of its tensor at `place`, with quantized tensors inside."""
         call, shape, inner, waiting = self._calls[number], self._factors.shape(name_of(result)), {result}, [result]
-        source = self._name_of_source(call.sources[0])
-        if len(call.sources) != 1 or source is None:
+        source = self._name_of_source(call.sources[place])
+        if source is None or None in call.sources:  # a parameter would not train within it
             return
         while waiting:
             node = (value := waiting.pop()).producer()
@@ -195,7 +196,9 @@ class _ActivationAssembly:
         ends = [self._factors.between(name, name) for name in (source, name_of(result))]
         if not quantized or ends[0] is None or ends[1] is None:
             return
-        core = ActivationCore(source, (self._held(source, ends[0]), self._held(name_of(result), ends[1])), {}, [])
+        core = ActivationCore(
+            source, place, (self._held(source, ends[0]), self._held(name_of(result), ends[1])), {}, []
+        )
         for node in (node for node in self._graph if node.outputs[0] in inner):
             output = name_of(node.outputs[0])
             core.instructions.append(self._instruction(node, core, quantized=node.outputs[0] in quantized))

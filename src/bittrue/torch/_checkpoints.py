@@ -76,14 +76,15 @@ def _from_traced(module: nn.Module, simulation: Simulation, old: dict[str, Tenso
     nodes = {node.name: node for node in _assemble_anew(module, simulation, None).graph}
     watchers, paths = watch_calls(module, simulation), {part: path for path, part in simulation.paths.items()}
     renamed = dict(old)
-    for name in layers:
+    for path in layers:
+        name = path if path in nodes else path.rstrip("_")  # which was added where the name was taken
         if name in simulation.layers:
             number, core = simulation.layers[name]
-            _adopt_layer(core, watchers[number], _under(name, old))
-            for key, value in _under(f"{name}.weight_quantizer", old).items():
+            _adopt_layer(core, watchers[number], _under(path, old))
+            for key, value in _under(f"{path}.weight_quantizer", old).items():
                 renamed[f"{paths[core.quantizer]}.{key}"] = value
         elif name in nodes:
-            _adopt_float_layer(module, simulation, nodes[name], watchers, _under(name, old))
+            _adopt_float_layer(module, simulation, nodes[name], watchers, _under(path, old))
         else:
             raise InputError(f"The checkpoint has the layer {name}, and this module has not. Prepare the same model.")
     for quantizer in simulation.paths.values():

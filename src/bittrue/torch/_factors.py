@@ -39,8 +39,8 @@ class Factors:
             return None
         axis, factors = found
         factors = np.where(np.abs(factors - 1) < _SAME, 1, factors).astype(np.float32)
-        if original not in self._axes and (factors == 1).all():
-            return np.ones((), np.float32)
+        if original not in self._axes and np.allclose(factors, factors[0], _SAME, 0):  # any axis would have fitted
+            return np.ones((), np.float32) if factors[0] == 1 else factors[:1]
         return factors.reshape(-1, *[1] * (-1 - axis))
 
     def _measure(self, name: str, original: str) -> tuple[int, Array] | None:

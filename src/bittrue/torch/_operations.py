@@ -11,6 +11,7 @@ from torch.utils import _pytree
 from bittrue._differentiable.ops import call
 from bittrue.torch._quantizers import Quantizer
 from bittrue.torch._scopes import Function, supersede
+from bittrue.torch._trace import tensors_in
 from bittrue.torch._weights import Norm, WeightQuantizer
 
 
@@ -179,12 +180,13 @@ class ActivationCore(Core):
     """An activation function that the target computes in several steps, with integers between them, such as SiLU."""
 
     source: str
+    place: int  # of that among the tensors of the arguments
     factors: tuple[Held | None, Held | None]  # of its input and its result
     constants: dict[str, Held]
     instructions: list[Instruction]
 
     def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        x = next(leaf for leaf in (*arguments, *keywords.values()) if isinstance(leaf, Tensor))
+        x = tensors_in((arguments, keywords))[self.place]
         values = {name: held.tensor for name, held in self.constants.items()}
         values[self.source] = x if self.factors[0] is None else x * self.factors[0].tensor
         for op_type, attributes, inputs, output, quantizer in self.instructions:

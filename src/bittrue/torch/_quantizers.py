@@ -18,7 +18,7 @@ RangeType = Literal["abs_max", "channel_wise_abs_max", "range_abs_max", "moving_
 # A scale that is a power of two starts with a range in the middle of those that give it.
 _MID_OCTAVE = 0.75
 # Ranges move slowly, and measuring them costs as much as quantizing. So after its first steps, training measures
-# moving averages and the extremes of weights only now and then. Tried on the benchmark's networks.
+# moving averages and the extremes of weights only now and then. Tried on the benchmark's network.
 _FIRST_STEPS, _INTERVAL = 8, 4
 
 

@@ -8,6 +8,8 @@ from torch.utils import _pytree
 
 from bittrue.torch._scopes import Scope
 
+_COPIES = ("clone", "contiguous", "detach", "float", "to", "type_as")
+
 
 @dataclass
 class Call:
@@ -21,6 +23,11 @@ class Call:
     gives_one_tensor: bool
     nodes: list[str] = field(default_factory=list)
     result: str | None = None  # its name in the graph
+
+    @property
+    def passes_on(self) -> bool:
+        """Whether its result, in eval mode, is its first argument."""
+        return "dropout" in self.function or self.function in _COPIES
 
 
 @dataclass(frozen=True)

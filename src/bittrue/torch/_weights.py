@@ -15,7 +15,7 @@ from bittrue.torch._scopes import is_recomputing
 
 Norm = nn.modules.batchnorm._BatchNorm
 # How far from its calibrated integer a weight may start, in steps. On the edge, the first update would undo
-# compensated rounding; in the middle, no small update could ever move it. Tried on the benchmark's two networks.
+# compensated rounding; in the middle, no small update could ever move it. The benchmark uses this value.
 _STARTING_DISTANCE = 0.35
 # A calibrated scale this much coarser than the weights need was set by the bias, and must not bind them as they grow.
 _WIDEST_SHARE = 4.0
