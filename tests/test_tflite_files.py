@@ -216,7 +216,7 @@ FIRMWARE = """#include <cstdio>
 #include <cstdint>
 #include "net.h"
 int main() { net_resolver resolver; fwrite(net_tflite, 1, sizeof net_tflite, stdout);
-return net_add_operators(resolver) != kTfLiteOk || resolver.added != 5 || (uintptr_t)net_tflite % 16; }
+return net_add_operators(resolver) != kTfLiteOk || resolver.added != KINDS || (uintptr_t)net_tflite % 16; }
 """
 
 
@@ -226,7 +226,7 @@ def test_firmware_holds_the_file_and_an_arena_that_is_enough(tmp_path):
     result.export(tmp_path / "net.cc")
     (folder := tmp_path / "tensorflow/lite/micro").mkdir(parents=True)
     (folder / "micro_mutable_op_resolver.h").write_text(RESOLVER)
-    (tmp_path / "main.cc").write_text(FIRMWARE)
+    (tmp_path / "main.cc").write_text(FIRMWARE.replace("KINDS", str(len(set(tflite_kinds(tflite_bytes(result)))))))
     sources = [tmp_path / "main.cc", tmp_path / "net.cc"]
     call(["c++", "-std=c++11", "-Wall", "-Werror", "-I", tmp_path, *sources, "-o", tmp_path / "main"])
     content = tflite_bytes(result)
