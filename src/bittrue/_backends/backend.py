@@ -14,12 +14,11 @@ from bittrue._data.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
 from bittrue._graph.canonical import canonicalize
-from bittrue._graph.layers import Layer
 from bittrue._graph.passthrough import is_passthrough
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.random_ops import draws_noise
 from bittrue._plan.plan import State
-from bittrue._plan.recipe import Recipe, Weights
+from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
@@ -63,10 +62,6 @@ class Backend(ABC):
     def memory_use(self, state: State, form: str) -> MemoryUse:
         """As "c" or as "tflite". Only a backend that takes budgets is asked."""
         raise NotImplementedError
-
-    def packed_weights(self, layer: Layer, bits: int, form: str) -> Weights:
-        """The settings under which a layer's weights take only so many bits each."""
-        return Weights(format=f"int{bits}")
 
     def lower(self, state: State, watched: Sequence[str] = ()) -> ir.Model:
         require_release(model := self.dialect(state, watched).model)

@@ -35,7 +35,6 @@ from bittrue._execution.session import FunctionRunner, Runner, unknown_nodes
 from bittrue._graph.access import name_of, values_by_name
 from bittrue._graph.device_form import to_device_form
 from bittrue._graph.device_options import DeviceOptions
-from bittrue._graph.layers import Layer
 from bittrue._graph.other_sizes import probe_sizes
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.tflite_extras import FILE_NAMES, Extras
@@ -50,7 +49,7 @@ from bittrue._integer.support import check_ports, unsupported_nodes
 from bittrue._integer.unquantized import FLOAT, Dequantize, Quantize, is_quantized
 from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.plan import State
-from bittrue._plan.recipe import Recipe, Weights
+from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
@@ -146,12 +145,6 @@ class ProgramBackend(Backend):
             return MemoryUse((cost := footprint(program)).flash_bytes, cost.ram_bytes)
         content = self.tflite(program, state)
         return MemoryUse(len(content), arena_size(content).bytes)
-
-    def packed_weights(self, layer: Layer, bits: int, form: str) -> Weights:
-        """TFLite Micro unpacks a dense layer's weights only if they have one scale."""
-        if form == "tflite" and bits <= 4 and not (self.for_apps or layer.is_convolution):
-            return Weights(format=f"int{bits}", granularity="tensor")
-        return super().packed_weights(layer, bits, form)
 
     def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:
         outputs = {name_of(value) for value in state.model.graph.outputs}

@@ -10,7 +10,7 @@ from bittrue._graph.access import name_of, static_shape
 from bittrue._graph.layers import all_layers
 from bittrue._graph.traits import data_inputs
 from bittrue._plan.plan import Plan, State
-from bittrue._plan.recipe import Activations, Recipe, Rule
+from bittrue._plan.recipe import Activations, Recipe, Rule, Weights
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 
@@ -60,14 +60,13 @@ def _activation_rules(state: State) -> list[Rule]:
 def _weight_rules(state: State, context: Context) -> list[Rule]:
     """For each width in turn, the layers that add the least noise for each byte saved come first."""
     rules, specs = list[Rule](), state.plan.specs
-    pack, form = context.backend.packed_weights, context.recipe.device.budget_for
     for bits in _WEIGHT_WIDTHS:
         layers = [
             one
             for one in all_layers(state.model)
             if (spec := specs.get(name_of(one.weight))) and spec.format.bits > bits
         ]
-        narrower = {layer.name: Rule(name=(layer.name,), weights=pack(layer, bits, form)) for layer in layers}
+        narrower = {layer.name: Rule(name=(layer.name,), weights=Weights(format=f"int{bits}")) for layer in layers}
         noise = dict.fromkeys(narrower, 1.0)
         if layers and context.calibration is not None:
             scan = context.scan(_refitted(state, context, list(narrower.values())))
