@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest install-check bench
+.PHONY: demo test test-lowest install-check runtime-check bench
 
 demo: .venv/.core
 	$(BIN)/bittrue demo
@@ -18,6 +18,9 @@ test-lowest: .venv/lowest/.dev
 
 install-check:
 	PYTHON=$(PYTHON) scripts/check_install.sh $(or $(FROM),lowest)
+
+runtime-check: .venv/.dev
+	$(BIN)/python scripts/check_runtimes.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -9,7 +9,7 @@ from benchmarks.machine import has_vnni
 from benchmarks.subjects import SUBJECTS, Subject
 
 
-def _model(subject: Subject) -> onnx.ModelProto:
+def at_opset_13(subject: Subject) -> onnx.ModelProto:
     """Per-channel scales need opset 13, and the peers leave that upgrade to their user."""
     model = onnx.load(subject.model)
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
@@ -35,21 +35,21 @@ def _quantize_static(subject: Subject, model: onnx.ModelProto | str, output: str
 
 
 def onnxruntime_default(subject: Subject, output: str) -> None:
-    _quantize_static(subject, _model(subject), output)
+    _quantize_static(subject, at_opset_13(subject), output)
 
 
 def onnxruntime_unsigned(subject: Subject, output: str, reduce_range: bool) -> None:
     from onnxruntime.quantization import QuantType
 
     settings = {"per_channel": True, "reduce_range": reduce_range, "activation_type": QuantType.QUInt8}
-    _quantize_static(subject, _model(subject), output, weight_type=QuantType.QInt8, **settings)
+    _quantize_static(subject, at_opset_13(subject), output, weight_type=QuantType.QInt8, **settings)
 
 
 def onnxruntime_best(subject: Subject, output: str) -> None:
     """Pre-processing first, and unsigned weights on a CPU where signed ones saturate."""
     from onnxruntime.quantization import QuantType, quant_pre_process
 
-    onnx.save(_model(subject), original := f"{output}.original.onnx")
+    onnx.save(at_opset_13(subject), original := f"{output}.original.onnx")
     quant_pre_process(original, prepared := f"{output}.prepared.onnx", skip_symbolic_shape=True)
     weights = QuantType.QInt8 if has_vnni() else QuantType.QUInt8
     _quantize_static(subject, prepared, output, per_channel=True, activation_type=QuantType.QUInt8, weight_type=weights)
@@ -65,7 +65,7 @@ def onnxruntime_blocks(subject: Subject, output: str, symmetric: bool) -> None:
     """The last layer stays float, since 4 bits ruin it."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    model = _model(subject)
+    model = at_opset_13(subject)
     last = [node.name for node in model.graph.node if node.op_type == "MatMul"][-1:]
     tool = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=symmetric, nodes_to_exclude=last)
     tool.process()
@@ -86,13 +86,13 @@ def _nncf_quantize(subject: Subject, model: object, best: bool, transformer: boo
 
 
 def nncf_static(subject: Subject, output: str, best: bool = False, transformer: bool = False) -> None:
-    onnx.save(_nncf_quantize(subject, _model(subject), best, transformer), output)
+    onnx.save(_nncf_quantize(subject, at_opset_13(subject), best, transformer), output)
 
 
 def nncf_blocks(subject: Subject, output: str, mode: str) -> None:
     import nncf
 
-    model = onnx.version_converter.convert_version(_model(subject), 21)
+    model = onnx.version_converter.convert_version(at_opset_13(subject), 21)
     model.ir_version = 10
     onnx.save(nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), group_size=32), output)
 

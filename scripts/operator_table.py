@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bittrue._backends.program_backend import ProgramBackend
 from bittrue._backends.registry import BACKENDS
 from bittrue._integer.support import SPELT_OUT_OPS
 from bittrue._plan.target import Target
@@ -31,7 +32,8 @@ integers. Each target's page has the details.
 def _entry(target: Target, operator: str) -> str:
     if operator not in target.integer_ops:
         return "-"
-    return "rewritten" if target.integer_only and operator in SPELT_OUT_OPS else "integer"
+    lowered = isinstance(BACKENDS[target.name], ProgramBackend)
+    return "rewritten" if lowered and operator in SPELT_OUT_OPS else "integer"
 
 
 def page_text() -> str:

@@ -42,6 +42,8 @@ def open_job(
     if report is not None:
         check_output(Path(report), (".html",))
     backend.require()
+    if recipe.device.accelerator is not None:
+        backend.check_accelerator(recipe.device.accelerator)
     opened = open_inputs(model, data, evaluation, options)
     if ".c" in backend.target.suffixes:
         recipe = recipe.with_device(class_names=read_class_names(options.get("classes")))

@@ -41,6 +41,7 @@ def quantize(
     max_flash: int | str | None = None,
     max_ram: int | str | None = None,
     budget_for: str | None = None,
+    accelerator: str | None = None,
     recipe: RecipeSource | None = None,
     steps: Sequence[UserStep] = (),
     time_budget: float | None = None,
@@ -73,6 +74,7 @@ def quantize(
         cpu: For C: verify on this emulated core, such as `"cortex-m4"`, and count instructions and code size.
         max_flash, max_ram: Bytes, as in `"256kB"`. Widths are lowered to fit; see `result.summary.budget.met`.
         budget_for: Whether those are for the model as `"c"` (the default) or as `"tflite"`.
+        accelerator: For `ethos-u`: the NPU that Vela compiles for, such as `"ethos-u55-128"`.
         recipe: A TOML file, or the same tables as a dict.
         steps: Your own steps, which run last and under the guard. Each is a function that changes a `Draft`.
         time_budget: Seconds after which the remaining steps are given up; for the effort `"max"`, of training.
@@ -110,7 +112,9 @@ def quantize(
         raise InputError("A report needs samples to measure on. Give some with --eval.")
     stated = with_training_options(
         read_recipe(recipe).with_options(weights, activations, skip, min_qsnr), time_budget, device
-    ).with_device(integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu)
+    ).with_device(
+        integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu, accelerator=accelerator
+    )
     stated = stated.with_device(max_flash=max_flash, max_ram=max_ram, budget_for=budget_for)
     job = replace(
         open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task),

@@ -56,6 +56,7 @@ def tune(
     input_type: str | None = None,
     output_type: str | None = None,
     cpu: str | None = None,
+    accelerator: str | None = None,
     recipe: RecipeSource | None = None,
     task: TaskOption = None,
     report: StrPath | None = None,
@@ -97,7 +98,9 @@ def tune(
         require(module, extra, f"The strategy {strategy}")
     board = None if tensorboard is None else Board(Path(tensorboard))
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
-    stated = stated.with_device(integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu)
+    stated = stated.with_device(
+        integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu, accelerator=accelerator
+    )
     if stated.device.max_flash or stated.device.max_ram:
         raise InputError("tune has no budgets for flash and RAM. Remove them from the recipe, and give --max-size.")
     job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)

@@ -49,6 +49,11 @@ class Backend(ABC):
                     f"--{key.replace('_', '-')} is for TFLite and C, and {self.target.name} writes ONNX. Drop it."
                 )
 
+    def check_accelerator(self, name: str) -> None:
+        raise InputError(
+            f"{self.target.name} compiles for no accelerator. Drop --accelerator, or choose another target."
+        )
+
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, Quantizer]]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from bittrue._backends.backend import Backend
 from bittrue._backends.compiled.checking import check_compiled
 from bittrue._backends.compiled.emulator import check_core
-from bittrue._backends.deployment import Artifact, Compiled, Deployment, MemoryUse, Runnable
+from bittrue._backends.deployment import Artifact, Compiled, Deployment, MemoryUse, Portability, Runnable
 from bittrue._backends.device import Device
 from bittrue._backends.device_preparation import (
     anchor_integer_ports,
@@ -26,6 +26,7 @@ from bittrue._backends.device_preparation import (
 from bittrue._backends.device_warnings import device_warnings
 from bittrue._backends.layer_formats import layer_formats
 from bittrue._backends.litert.interpreter import open_source
+from bittrue._backends.litert.releases import oldest_release
 from bittrue._backends.pixels import fold_normalization
 from bittrue._backends.streaming import as_stream
 from bittrue._backends.tflite_micro.arena_size import arena_size
@@ -169,12 +170,14 @@ class ProgramBackend(Backend):
     def build(self, state: State) -> Iterator[Artifact]:
         program = self.program(state)
         as_tflite = ".tflite" in self.target.suffixes and has_module("ai_edge_litert")
-        size = len(self.tflite(program, state)) if as_tflite else footprint(program).flash_bytes
+        content = self.tflite(program, state) if as_tflite else None
+        size = footprint(program).flash_bytes if content is None else len(content)
         yield Artifact(
             size,
             lambda: self.deploy(self.device(program, state)),
             lambda: footprint(program) if compiles_to_c(program) else None,
             warnings=tuple(self.file_warnings(program, state)),
+            portability=lambda: Portability(oldest_release(content, self.target.name) if content else None),
         )
 
     def file_warnings(self, program: Program, state: State) -> Iterator[str]:

@@ -87,6 +87,11 @@ DEVICE = {
         "Refuse an operator that has no integer kernel, or leave it in float. Only litert leaves it by default.",
         DEVICES,
     ),
+    "accelerator": option(
+        "NAME",
+        "For ethos-u: also compile with Vela for this NPU, such as ethos-u55-128, into NAME_vela.tflite.",
+        DEVICES,
+    ),
     "input_type": option(
         "TYPE",
         "int8, uint8, int16 or float32. With uint8, pictures go in as raw pixels, without normalization.",

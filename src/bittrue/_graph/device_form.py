@@ -22,14 +22,18 @@ from bittrue._graph.windows import window_of
 
 
 def to_device_form(
-    canonical: ir.Model, sample: Mapping[str, tuple[int, ...]], *, hard_swish: bool
+    canonical: ir.Model, sample: Mapping[str, tuple[int, ...]], *, hard_swish: bool, native: Collection[str] = ()
 ) -> tuple[ir.Model, dict[str, Quantizer]]:
-    """`hard_swish` says whether the target has that operator. Also gives the quantizers that the model came with."""
+    """`hard_swish` says whether the target has that operator, and `native` which others need no spelling out.
+
+    Also gives the quantizers that the model came with.
+    """
     model = canonical.clone()
     fix_shapes(model, sample)
     rewriter = _Rewriter(model, hard_swish=hard_swish)
     for node in _static_nodes(model):
-        rewriter.decompose(node)
+        if node.op_type not in native:
+            rewriter.decompose(node)
     fold_constants(model)
     prune(model.graph)
     infer_shapes(model)

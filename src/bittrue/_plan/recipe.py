@@ -214,6 +214,7 @@ class DeviceSettings(_Table):
     output_type: _PortType | None = None
     cpu: str | None = None  # the emulated core on which the C is verified
     class_names: tuple[str, ...] = ()
+    accelerator: str | None = None
     max_flash: _Bytes | None = None
     max_ram: _Bytes | None = None
     budget_for: Literal["c", "tflite"] = "c"  # the form of the model that the two budgets are for

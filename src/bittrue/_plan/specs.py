@@ -100,7 +100,9 @@ def _held(quantizer: Quantizer | None, form: Format) -> QParams | None:
     if (form.symmetric and zero_point.any()) or (form.power_of_two and (np.frexp(quantizer.scale)[0] != 0.5).any()):
         return None
     return QParams(
-        replace(form, axis=quantizer.axis, narrow=False), quantizer.scale, np.asarray(zero_point, form.dtype)
+        replace(form, axis=quantizer.axis, narrow=False),
+        quantizer.scale,
+        np.asarray(zero_point + form.middle, form.dtype),
     )
 
 

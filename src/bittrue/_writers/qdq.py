@@ -37,6 +37,8 @@ def write_onnx(model: ir.Model, path: Path, *, side_file: bool) -> None:
 
 
 class Lowering:
+    widest_fused_clamp = 8  # in bits: a clamp before a wider quantizer stays a float operator
+
     def __init__(self, state: State, watched: Sequence[str] = ()) -> None:
         """`watched` tensors stay in the graph even where nothing reads them in float."""
         self.model = state.model.clone()
@@ -106,7 +108,11 @@ class Lowering:
             qparams = spec.fitted
             low, high = np.asarray(-np.inf), np.asarray(np.inf)
             # A float clamp would keep the runtime from fusing the node with its quantizer.
-            for clamp in clamps_after(node.outputs[0])[: len(placement.fused)] if qparams.format.bits <= 8 else []:
+            for clamp in (
+                clamps_after(node.outputs[0])[: len(placement.fused)]
+                if qparams.format.bits <= self.widest_fused_clamp
+                else []
+            ):
                 limits = clamp_limits(clamp)
                 assert limits is not None
                 low, high = np.clip(low, *limits), np.clip(high, *limits)

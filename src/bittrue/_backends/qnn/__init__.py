@@ -1,0 +1,1 @@
+"""Qualcomm's Hexagon NPU (HTP), through ONNX Runtime's QNN execution provider."""

@@ -1,0 +1,98 @@
+"""Prepare a graph for the HTP, and verify its file on the simulator."""
+
+import functools
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+
+from bittrue._backends.deployment import Artifact, Deployment, Kernels, Npu, Portability
+from bittrue._backends.onnx_backend import OnnxBackend
+from bittrue._backends.qnn import simulator
+from bittrue._backends.qnn.dialect import QnnLowering
+from bittrue._backends.qnn.preparation import FIXED_SHAPES, prepare_for_htp
+from bittrue._backends.qnn.target import TARGET
+from bittrue._execution.session import RuntimeRefusalError, Session, runtime_name
+from bittrue._graph.layers import all_layers
+from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.traits import copies_values
+from bittrue._plan.plan import Mode, State
+from bittrue._plan.recipe import Recipe
+from bittrue._support.errors import listing
+
+_ESTIMATED = "Its accuracy was estimated on ONNX Runtime's float kernels."
+_INSTALLING = "For Qualcomm's simulator, on x86 Linux, run in Bittrue's folder: pip install '.[qnn]'"
+
+
+class Qnn(OnnxBackend):
+    target = TARGET
+    dialect = QnnLowering
+
+    def check_job(self, model: ir.Model, recipe: Recipe) -> None:
+        """Of the options for devices it takes only --integer-only."""
+        others = recipe.device.model_copy(update={"integer_only": None})
+        super().check_job(model, recipe.model_copy(update={"device": others}))
+
+    def prepare(
+        self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
+    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+        return prepare_for_htp(model, shapes, recipe)
+
+    @contextmanager
+    def build(self, state: State) -> Iterator[Artifact]:
+        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
+            self.export(state, (), path := Path(folder, "model.onnx"))
+            load = functools.cache(lambda: _load(path))
+            yield Artifact(
+                sum(file.stat().st_size for file in path.parent.iterdir()),
+                lambda: _deployment(state, path, load()),
+                portability=lambda: _portability(state, load()),
+            )
+
+    def deploy(self, state: State, path: Path) -> Deployment:
+        return _deployment(state, path, _load(path))
+
+
+def _load(path: Path) -> simulator.HtpSession | str:
+    """The file on the simulator, or why it is not there."""
+    if not simulator.is_installed():
+        return f"This file was not run on the HTP. {_ESTIMATED} {_INSTALLING}"
+    try:
+        return simulator.HtpSession(path)
+    except RuntimeRefusalError as error:
+        return f"The HTP refuses this file: {error}. {_ESTIMATED} Find the operator at fault with --stop-at."
+
+
+def _deployment(state: State, path: Path, loaded: simulator.HtpSession | str) -> Deployment:
+    """A simulator's speed says nothing of the device's, so nothing is timed. The kernels are those of the plan."""
+    plan, layers = state.plan, all_layers(state.model)
+    computing = [node for node in state.model.graph if node.name in plan.nodes and not copies_values(node)]
+    integer, floating = (
+        Counter(node.op_type for node in computing if (plan.mode(node.name or "") is Mode.INTEGER) is side)
+        for side in (True, False)
+    )
+    integer_layers = sum(plan.mode(layer.name) is Mode.INTEGER for layer in layers)
+    kernels = Kernels(len(layers), integer_layers, dict(integer.most_common()), dict(floating.most_common()), 0)
+    if isinstance(loaded, str):
+        return Deployment(Session(path, "float"), runtime_name(), kernels, None, verified_by="estimate")
+    return Deployment(loaded, simulator.simulator_name(), kernels, None, verified_by="file")
+
+
+def _portability(state: State, loaded: simulator.HtpSession | str) -> Portability:
+    warnings = []
+    if fixed := state.model.metadata_props.get(FIXED_SHAPES):
+        warnings.append(f"The HTP needs fixed shapes, so {fixed}. Quantize once for each shape that you need.")
+    if isinstance(loaded, str):
+        return Portability(warnings=(*warnings, loaded))
+    if loaded.cpu_operators:
+        warnings.append(
+            f"{listing(list(loaded.cpu_operators))} would leave the NPU and run on the CPU, so the file loads only "
+            "with CPU fallback on. Cut that part off with --start-at or --stop-at."
+        )
+    return Portability(npu=Npu("HTP", "the QNN provider", loaded.cpu_operators), warnings=tuple(warnings))
+
+
+BACKEND = Qnn()
