@@ -28,7 +28,7 @@ bench: .venv/.bench
 .venv/lowest/.dev: pyproject.toml
 	$(PYTHON) -m venv --clear .venv/lowest
 	$(PYTHON) scripts/requirements.py --lowest > .venv/lowest/pins.txt
-	.venv/lowest/bin/pip install --quiet --constraint .venv/lowest/pins.txt --editable '.[dev]'
+	.venv/lowest/bin/pip install --quiet --constraint .venv/lowest/pins.txt --editable '.[test]'
 	touch $@
 
 .venv/.core: pyproject.toml

@@ -26,7 +26,7 @@ from benchmarks.subjects import CORPUS, Subject
 
 HTP_MODELS = ["mobilenet-v1", "mobilenet-v2", "resnet18", "yolox"]
 ACCELERATOR = "ethos-u55-128"
-_SIMULATED_SAMPLES = 8  # the simulator takes up to seconds for each
+_SIMULATED_SAMPLES = 6  # the simulator takes up to seconds for each
 
 
 @cache
@@ -49,7 +49,7 @@ def on_htp(path: Path, feeds: list[dict[str, np.ndarray]]) -> np.ndarray:
     return np.stack([session.run(None, feed)[0].ravel() for feed in feeds])
 
 
-def _qnn_configuration(subject: Subject, output: Path, bits: int) -> None:
+def _qnn_configuration(subject: Subject, output: Path) -> None:
     """ONNX Runtime's own preprocessing and configuration, with a scale for each channel."""
     model, feeds = at_opset_13(subject), subject.feeds(subject.calibration)
     for name, array in next(subject.feeds(subject.calibration)).items():
@@ -62,7 +62,7 @@ def _qnn_configuration(subject: Subject, output: Path, bits: int) -> None:
         def get_next(self) -> dict | None:
             return next(feeds, None)
 
-    kinds = {"activation_type": quantization.QuantType[f"QUInt{bits}"], "weight_type": quantization.QuantType.QInt8}
+    kinds = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
     quantization.quantize(source, output, qnn.get_qnn_qdq_config(source, Reader(), per_channel=True, **kinds))
 
 
@@ -80,19 +80,12 @@ def beside_qnn_configuration(name: str, folder: Path, repeats: int) -> Iterator[
             print(f"{path.name}: {error}", file=sys.stderr)
             return "not on the HTP"
 
-    for bits in (8, 16):
-        ours, theirs = folder / f"bittrue{bits}.onnx", folder / f"ort{bits}.onnx"
-        options = {"target": "qnn", "activations": f"int{bits}", **subject.preprocessing}
-        one = next(subject.calibration.glob("*.jpg"))  # its own verification would simulate many more
-        bittrue.quantize(subject.model, subject.calibration, eval=one, **options).export(ours)
-        _qnn_configuration(subject, theirs, bits)
-        scores = [score(ours), score(theirs)]
-        yield {
-            "Model": subject.title if bits == 8 else "",
-            "Activations": f"uint{bits}",
-            "Bittrue, dB": scores[0],
-            "ONNX Runtime's QNN configuration, dB": scores[1],
-        }
+    ours, theirs = folder / "bittrue.onnx", folder / "ort.onnx"
+    # One sample for Bittrue's own verification, which would otherwise simulate many more.
+    one = feeds[0] if subject.calibration.is_file() else next(subject.calibration.glob("*.jpg"))
+    bittrue.quantize(subject.model, subject.calibration, eval=one, target="qnn", **subject.preprocessing).export(ours)
+    _qnn_configuration(subject, theirs)
+    yield {"Model": subject.title, "Bittrue, dB": score(ours), "ONNX Runtime's QNN configuration, dB": score(theirs)}
 
 
 def _vela_estimates(path: Path, folder: Path) -> Row:
