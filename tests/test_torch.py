@@ -194,7 +194,7 @@ def test_abs_max_activations_export_as_dynamic(net):
         > 50
     )
     with pytest.raises(InputError, match="dynamic"):
-        prepare_qat(net, IMAGES[:8], activation_range="abs_max", target="litert")
+        prepare_qat(net, IMAGES[:8], activation_range="abs_max", target="tflite-micro")
 
 
 def test_ranges_follow_their_rules_and_freeze():
