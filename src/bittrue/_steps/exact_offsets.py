@@ -9,7 +9,7 @@ from bittrue._graph.activations import as_affine
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, Origin, Plan, State
 
-_FEWEST_STEPS = 2  # in the number, so that the scale grows by half at most
+_FEWEST_STEPS = 2  # in the number, so that the scale grows by half at most; tried on the PP-OCRv4 recognizer
 
 
 def with_exact_offsets(state: State) -> Plan:

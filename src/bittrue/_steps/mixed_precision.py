@@ -23,6 +23,7 @@ _SAFE_DB = 3.0
 # A float operator keeps a file off integer-only accelerators, so on a device only a ruined model gets one unasked.
 # MobileNetV1-0.25 has 20 dB at this point, and stays in integer; rounding then adds about 3 dB.
 _DEVICE_DB = 17.0
+# Shares of the noise. A quarter takes the first two activations of YOLOX-nano, which gains 4 dB at the same speed.
 _HALF_DB, _QUARTER_DB, _TWENTIETH_DB = 3.0, 6.0, 13.0
 
 
