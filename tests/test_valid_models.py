@@ -166,14 +166,16 @@ def test_sparse_weights_are_read():
 
 def test_a_scikit_learn_pipeline_with_strings_and_a_zipmap(rng, tmp_path):
     model = build(
-        """(string[N] town, float[N,4] size) => (float[N,2] p, seq(map(string, float[])) y) {
+        """(string[N] town, float[N,4] size) => (float[N,2] p, seq(map(string, float[])) y, string[N,1] name) {
             h = ai.onnx.ml.OneHotEncoder<cats_strings=["Oslo", "Köln", "Rome"]>(town)
             c = Concat<axis=1>(h, size) a = MatMul(c, w) r = Relu(a) s = MatMul(r, v) p = Softmax(s)
             y = ai.onnx.ml.ZipMap<classlabels_strings=["no", "yes"]>(p)
+            k = ArgMax<axis=1>(p) name = Gather(names, k)
         }""",
         domains=ML,
         w=weights(7, 16),
         v=weights(16, 2),
+        names=np.array(["no", "yes"], object),
     )
     data = {"town": rng.choice(["Oslo", "Köln", "Rome"], 40), "size": normal(40, 4)}
     onnx.save(model, tmp_path / "model.onnx")

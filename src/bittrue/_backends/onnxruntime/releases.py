@@ -12,6 +12,7 @@ from bittrue._support.errors import InputError
 # Releases are 1.N, and these tables hold N.
 _OLDEST = 18  # the first with opset 21, in which Bittrue writes
 ALL_FORMATS = 24  # the first that runs dynamic convolutions, and so every format that Bittrue writes
+_FOUR_BITS = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.FLOAT4E2M1)
 _BY_OPSET = {21: 18, 22: 21, 23: 24, 24: 24, 25: 24, 26: 25, 27: 32, 28: 32}
 _BY_IR_VERSION = {10: 18, 11: 23, 12: 24, 13: 24, 14: 32}
 # Kernels that came later than their opset, and those of other domains.
@@ -54,7 +55,7 @@ def require_release(model: ir.Model) -> None:
 
 def _needs(node: ir.Node) -> Iterator[int]:
     yield _BY_OPERATOR.get(node.op_type, _OLDEST)
-    if any(value and value.is_initializer() and value.dtype and value.dtype.bitwidth == 4 for value in node.inputs):
+    if any(value and value.is_initializer() and value.dtype in _FOUR_BITS for value in node.inputs):
         yield 19 if is_op(node, "DequantizeLinear") else 23
     if is_op(node, "ConvInteger") and (weights := input_at(node, 1)) and weights.dtype != ir.DataType.UINT8:
         yield 24
