@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from old_runtimes import requirement_for, run_on
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import support
 import test_bit_true
+import test_fast_transformers
+import test_more_operators
 import test_tensorrt
 
 import bittrue
@@ -40,6 +43,9 @@ def onnx_cases():
                 yield f"{title}-{weights}-{activations}", model, data, {"weights": weights, "activations": activations}
         blocks = {"activations": "float", "recipe": {"weights": {"block": 32}}}
         yield f"{title}-blocks", model, data, blocks
+    tokens = {"x": support.normal(20, 6, 128), "other": support.normal(20, 6, 128), "mask": support.normal(20, 1, 1, 6)}
+    for activations in ("int8", "dynamic"):
+        yield f"attention-{activations}", test_fast_transformers.attention(), tokens, {"activations": activations}
     for opset in range(22, 27):
         text = "(float[N,8] x) => (float[N,4] y) { p = Gemm(x, w) y = Tanh(p) }"
         newest = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
@@ -48,10 +54,14 @@ def onnx_cases():
 
 def tflite_cases():
     """Each operator that the tests hold bit-exact, at both widths."""
-    for title, body in test_bit_true.BODIES.items():
-        for activations in ("int8", "int16"):
-            options = {"activations": activations}
-            yield f"{title}-{activations}", test_bit_true.model_of(body), support.normal(20, 4, 7, 6), options
+    more = test_more_operators.BODIES | test_more_operators.BYTE_ONLY
+    for module, bodies in ((test_bit_true, test_bit_true.BODIES), (test_more_operators, more)):
+        for title, body in bodies.items():
+            for activations in ("int8", "int16"):
+                options = {"activations": activations}
+                yield f"{title}-{activations}", module.model_of(body), support.normal(20, 4, 7, 6), options
+    for port in ("float32", "uint8"):
+        yield port, support.small_cnn(), test_tensorrt.IMAGES, {"input_type": port, "output_type": port}
 
 
 def write_case(folder, target, title, model, data, options):
@@ -61,18 +71,20 @@ def write_case(folder, target, title, model, data, options):
     except bittrue.InputError:
         return None
     result.export(path := folder / f"{target}-{title}.{'onnx' if target == 'onnxruntime' else 'tflite'}")
-    inputs = [data[:1]]
     if target == "onnxruntime":
-        outputs = support.outputs(str(path), data[:1])
+        inputs = [array[:1] for array in (data.values() if isinstance(data, dict) else [data])]
+        runner = support.session(str(path))
+        outputs = runner.run(None, dict(zip((port.name for port in runner.get_inputs()), inputs, strict=True)))
     else:
         from ai_edge_litert import interpreter
-        from run_on_old_runtime import on_litert
+        from run_on_old_runtime import PACKAGES
 
-        rng = np.random.default_rng(0)
-        ports = interpreter.Interpreter(str(path)).get_input_details()
-        reach = {np.int8: 100, np.int16: 20_000}
-        inputs = [rng.integers(-reach[one["dtype"]], reach[one["dtype"]], one["shape"], one["dtype"]) for one in ports]
-        outputs = on_litert(interpreter, path, inputs)
+        (port,) = interpreter.Interpreter(str(path)).get_input_details()
+        reach = 20_000 if port["dtype"] == np.int16 else 100
+        inputs = [np.random.default_rng(0).integers(-reach, reach, port["shape"]).astype(port["dtype"])]
+        name, run = PACKAGES["ai-edge-litert" if target == "litert" else target]
+        np.savez(path.with_suffix(".npz"), *inputs, *result.summary.outputs)  # TFLite Micro does not count its outputs
+        outputs = run(import_module(name), path, inputs)
     sides = {"in": inputs, "out": outputs}
     np.savez(path.with_suffix(".npz"), **{f"{side}{at}": one for side in sides for at, one in enumerate(sides[side])})
     return path, result.summary.minimum_runtime

@@ -73,12 +73,14 @@ MICRO, MICRO16, LITERT = (
 )
 
 
-def quantize(name, **options):
-    body = (BODIES | BYTE_ONLY)[name]
+def model_of(body):
     used = {key: value for key, value in CONSTANTS.items() if re.search(rf"[ (]{key}[,)]", body)}
     results = "float[] y, float[] z" if "z =" in body else "float[] y"
-    model = build(f"(float[1,4,7,6] x) => ({results}) {{ {body} }}", 21, 10, **used)
-    model, data = onnx.shape_inference.infer_shapes(model), normal(24, 4, 7, 6) + np.float32(0.3)
+    return onnx.shape_inference.infer_shapes(build(f"(float[1,4,7,6] x) => ({results}) {{ {body} }}", 21, 10, **used))
+
+
+def quantize(name, **options):
+    model, data = model_of((BODIES | BYTE_ONLY)[name]), normal(24, 4, 7, 6) + np.float32(0.3)
     result = bittrue.quantize(model, data, effort="fast", **options)
     found, decibels = bittrue.run(result, data), []
     for port, wanted in zip(program_of(result).outputs, outputs(model, data), strict=True):
