@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -67,6 +68,12 @@ def tensorrt_files_keep_its_rules(monkeypatch):
         assert broken_rules(path) == []
 
     monkeypatch.setattr(TensorRt, "export", checked)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A suite that is started in the background inherits an ignored Ctrl-C, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -183,6 +183,7 @@ def test_the_public_surface():
         "Report",
         "Result",
         "__version__",
+        "capture",
         "compare",
         "load",
         "quantize",

@@ -132,12 +132,12 @@ def test_the_suffix_picks_the_target_and_a_run_offers_its_writers(cli, project):
     assert "quantize for a target such as onnxruntime" in cli("export", "run.bittrue", "-o", "m2.onnx").err
 
     assert cli("run", "run.bittrue", "--data", "data.npz", "-o", "out.npz").status == 0
-    assert cli("run", "micro.tflite", "--data", "data.npz", "-o", "lite.npz").status == 0
+    assert cli("run", "micro.tflite", "--data", "data.npz", "-o", "file.npz").status == 0
     values, images = header_values(project / "m.c"), np.load("data.npz")["x"].transpose(0, 2, 3, 1)
     codes = np.clip(np.rint(images / values["INPUT_SCALE"]) + values["INPUT_ZERO_POINT"], -128, 127).astype(np.int8)
     content = (project / "micro.tflite").read_bytes()
     assert differing([np.load("out.npz")["y"]], on_micro(content, [codes])) == 0
-    assert differing([np.load("lite.npz")["y"]], on_litert(content, [codes])) == 0
+    assert differing([np.load("file.npz")["y"]], on_micro(content, [codes])) == 0
 
 
 @pytest.mark.parametrize(

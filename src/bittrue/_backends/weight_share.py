@@ -33,6 +33,8 @@ def _weights(model: ir.Model) -> Iterator[tuple[int, int, bool]]:
             continue
         if any(_is_parameter(use.node, use.idx) for use in value.uses()):
             continue
+        if tensor.dtype.is_floating_point() and all(has(use.node, Trait.ADDS) for use in value.uses()):
+            continue  # an offset, as a bias is: a detector's anchors, or a mask
         shape, is_integer = tensor.shape.numpy(), tensor.dtype.is_integer()
         is_dequantized = any(has(use.node, Trait.DEQUANTIZES) for use in value.uses())
         # Wider integers are indices or shapes.
