@@ -14,8 +14,9 @@
 #define BT_HELIUM 0
 #endif
 
-/* A kernel is inlined into each layer's function, where its sizes are constants and its branches fold away. */
-#if defined(__OPTIMIZE__) && (__GNUC__ + 0 >= 8 || defined(__clang__))
+/* A kernel is inlined into each layer's function, where its sizes are constants and its branches fold away.
+   With AddressSanitizer's checks in every copy, GCC would take ten times as long. */
+#if defined(__OPTIMIZE__) && (__GNUC__ + 0 >= 8 || defined(__clang__)) && (BT_DSP || !defined(__SANITIZE_ADDRESS__))
 #define BT_KERNEL static inline __attribute__((always_inline, no_instrument_function, unused))
 #define BT_UNROLLED _Pragma("GCC unroll 16")
 #define BT_ROLLED _Pragma("GCC unroll 1")
