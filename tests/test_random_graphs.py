@@ -13,7 +13,7 @@ import bittrue
 SEEDS = range(int(os.environ.get("BITTRUE_GRAPHS", "24")))
 UNARY = ["Relu", "Sigmoid", "Tanh", "HardSwish", "HardSigmoid", "LeakyRelu", "Neg", "Identity"]
 NEAREST = 'Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
-FLOAT_ONLY = ["Abs", "Erf", "Softplus"]
+RARE_UNARY = ["Abs", "Erf", "Softplus"]
 
 
 def random_graph(seed):
@@ -47,7 +47,7 @@ def random_graph(seed):
         twin = rng.choice([name for name in shapes if shapes[name] == shape])
         choices = [
             *[convolution(source, channels) for _ in range(3)],
-            f"{rng.choice(UNARY + FLOAT_ONLY * (seed % 4 == 3))}({source})",
+            f"{rng.choice(UNARY + RARE_UNARY * (seed % 4 == 3))}({source})",
             f"Clip({source}, {constant(-rng.random())}, {constant(1 + rng.random())})",
             f"{rng.choice(['Add', 'Mul'])}({source}, {twin})",
             f"{rng.choice(['Add', 'Sub', 'Mul'])}({source}, {constant(rng.uniform(0.5, 1, (channels, 1, 1)))})",
@@ -96,15 +96,13 @@ def test_onnx(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_tflite_and_c(seed, tmp_path):
     model, data = random_graph(seed)
-    unsupported = {node.op_type for node in model.graph.node} & set(FLOAT_ONLY)
     for target in ("tflite-micro", ("sq8", "pow2")[seed % 2]):
         try:
             result = bittrue.quantize(model, data, target=target)
         except bittrue.InputError as error:
-            if not any(f"{kind} " in str(error) for kind in (*unsupported, "AveragePool that leaves")):
+            if "AveragePool that leaves " not in str(error):
                 raise
             continue
-        assert not unsupported
         (port,) = program_of(result).inputs
         codes = np.concatenate([port.to_device(port.tensor.qparams.quantize(sample[None])) for sample in data])
         result.export(tmp_path / "model.c")
