@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bittrue._plan.plan import Spec
 from bittrue._graph.access import all_nodes, name_of, sole_reader
 from bittrue._graph.activations import as_affine
 from bittrue._numerics.formats import QParams
@@ -14,7 +15,7 @@ _FEWEST_STEPS = 2  # in the number, so that the scale grows by half at most; tri
 
 def with_exact_offsets(state: State) -> Plan:
     """Two nearly equal scales would round every value the same way, which is a bias and not noise."""
-    plan, changed = state.plan, {}
+    plan, changed = state.plan, dict[str, Spec]()
     shared = {spec.sources[0] for spec in plan.specs.values() if spec.origin is Origin.SHARED}
     for node in all_nodes(state.model.graph):
         affine = as_affine(node) if plan.mode(name_of(node)) is Mode.INTEGER else None
