@@ -14,7 +14,9 @@ def requirements(*, lowest: bool = False, without: str | None = None) -> list[st
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     lines = project["dependencies"]
     if lowest:
-        extras = [some for name, some in project["optional-dependencies"].items() if name not in ("dev", "test", "bench")]
+        extras = [
+            some for name, some in project["optional-dependencies"].items() if name not in ("dev", "test", "bench")
+        ]
         bounded = [line for some in (lines, *extras) for line in some if ">=" in line]
         lines = [re.sub(r"\[.*?\]", "", line).replace(">=", "==", 1) for line in bounded]
     return [line for line in dict.fromkeys(lines) if re.split(r"[^\w.-]", line)[0] != without]

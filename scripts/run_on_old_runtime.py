@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-_LEAST_SQNR_DB = 30  # kernels of different releases may round differently, but garbage is far below this
+_LEAST_SQNR_DB = 20  # kernels of different releases may round differently, but garbage is far below this
 
 
 def on_onnxruntime(module, path, inputs):

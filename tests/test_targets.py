@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from devices import SANITIZED, STRICT, as_c, call, differing, header_values, litert, needs_compiler, on_litert, on_micro
+from devices import SANITIZED, STRICT, as_c, call, differing, header_values, litert, needs_compiler, on_micro
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CORPUS, build, formats, needs_corpus, normal, small_cnn, weights

@@ -33,7 +33,7 @@ MAY_NAME_OPERATORS = {
             "gate_form",
             "normalizations",
             "opsets",
-"pixel_inputs",
+            "pixel_inputs",
             "random_ops",
             "rescaling",
             "rewrites",

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._plan.plan import Spec
 from bittrue._graph.access import all_nodes, name_of, sole_reader
 from bittrue._graph.activations import as_affine
 from bittrue._numerics.formats import QParams
-from bittrue._plan.plan import Mode, Origin, Plan, State
+from bittrue._plan.plan import Mode, Origin, Plan, Spec, State
 
 _FEWEST_STEPS = 2  # in the number, so that the scale grows by half at most; tried on the PP-OCRv4 recognizer
 
