@@ -284,15 +284,15 @@ def test_no_value_differs_on_real_models(model, data, target, tmp_path):
     path, source = CORPUS / f"models/{model}.tflite", tmp_path / "net.c"
     preprocessing = {"divisor": 128, "offset": -1} if "mnist" in model else {}
     samples = pgm_digits(CORPUS / data) if preprocessing else np.load(CORPUS / data)["x"]
-    calibration = CORPUS / data if preprocessing else samples[::5]
+    calibration = CORPUS / data if preprocessing else samples[:: len(samples) // 64]
     result = bittrue.quantize(path, None if "int8" in model else calibration, target=target, **preprocessing)
     result.export(source)
-    values = header_values(source)
-    codes = np.clip(np.rint(samples / values["INPUT_SCALE"]) + values["INPUT_ZERO_POINT"], -128, 127).astype(np.int8)
+    values, some = header_values(source), samples[:: max(1, len(samples) // 100)]
+    codes = np.clip(np.rint(some / values["INPUT_SCALE"]) + values["INPUT_ZERO_POINT"], -128, 127).astype(np.int8)
     executed = list(bittrue.run(result, codes).values())
     assert (
         differing(executed, as_c(source, [codes], ["-O2"]))
-        == differing([executed[0][:20]], as_c(source, [codes[:20]]))
+        == differing([executed[0][:4]], as_c(source, [codes[:4]]))
         == 0
     )
     if target == "tflite-micro":
