@@ -48,8 +48,8 @@ def test_a_time_budget_gives_up_steps_and_still_verifies(monkeypatch):
         monkeypatch.setattr(deadline, "time", SimpleNamespace(perf_counter=lambda: float("inf")))
         return plain(*arguments)
 
-    plain = rounding._draw_patches
-    monkeypatch.setattr(rounding, "_draw_patches", draw)
+    plain = rounding.draw_patches
+    monkeypatch.setattr(rounding, "draw_patches", draw)
     stages = bittrue.quantize(small_cnn(), data, time_budget=1e6).summary.stages
     assert [stage.name for stage in stages if stage.out_of_time] == ["rounding", "bias_correction"]
 

@@ -28,9 +28,16 @@ class RangeMethod:
 
 
 def choose_qparams(
-    seen: TensorStatistics, form: Format, method: RangeMethod, limits: tuple[float, float] = (-np.inf, np.inf)
+    seen: TensorStatistics,
+    form: Format,
+    method: RangeMethod,
+    limits: tuple[float, float] = (-np.inf, np.inf),
+    clipping_costs: tuple[float, float] = (1, 1),
 ) -> QParams:
-    """`limits` are what clamps allow: no headroom for unseen values goes beyond them."""
+    """`limits` are what clamps allow: no headroom for unseen values goes beyond them.
+
+    `clipping_costs` are those of an error at the bottom and at the top, against an equal error of rounding.
+    """
     low, high = seen.extremes
     low, high = min(low, 0.0), max(high, 0.0)
     if method.name == "minmax" or not seen.histogram.counts.any():
@@ -39,7 +46,7 @@ def choose_qparams(
         return fit_qparams(form, *_percentiles(seen.histogram, low, high, method.percentile))
     if method.name == "kl":
         return _least_divergence(seen.histogram, form, low, high)
-    return _least_squared_error(seen.histogram, form, low, high, limits)
+    return _least_squared_error(seen.histogram, form, low, high, limits, clipping_costs)
 
 
 def constant_qparams(values: Array, form: Format) -> QParams:
@@ -73,7 +80,7 @@ def _percentiles(histogram: Histogram, low: float, high: float, percentile: floa
 
 
 def _least_squared_error(
-    histogram: Histogram, form: Format, low: float, high: float, limits: tuple[float, float]
+    histogram: Histogram, form: Format, low: float, high: float, limits: tuple[float, float], costs: tuple[float, float]
 ) -> QParams:
     """Values inside a range cost scale**2 / 12 each, and values outside their squared distance to it.
 
@@ -95,11 +102,12 @@ def _least_squared_error(
     under = moments[:, np.searchsorted(centres, bottom - slack)]
     over = moments[:, -1:] - moments[:, np.searchsorted(centres, top + slack, side="right")]
     inside = moments[0, -1] - under[0] - over[0]
-    error = _distance(under, bottom) + _distance(over, top) + inside * candidates.scale.astype(float) ** 2 / 12
+    below, above = _distance(under, bottom), _distance(over, top)
     if high > 0 and limits[1] > high:
-        error += _unseen_error(_tail_length(histogram.counts[::-1], histogram.width), top - high)
+        above += _unseen_error(_tail_length(histogram.counts[::-1], histogram.width), top - high)
     if low < 0 and limits[0] < low:
-        error += _unseen_error(_tail_length(histogram.counts, histogram.width), low - bottom)
+        below += _unseen_error(_tail_length(histogram.counts, histogram.width), low - bottom)
+    error = costs[0] * below + costs[1] * above + inside * candidates.scale.astype(float) ** 2 / 12
     best = int(np.argmin(error))
     return QParams(form, np.asarray(candidates.scale[best]), np.asarray(candidates.zero_point[best]))
 

@@ -39,13 +39,17 @@ def estimate_biases(state: State, context: Context) -> State:
     return replace(state, plan=plan)
 
 
-def with_estimated_bias(plan: Plan, layer: Layer, statistics: Statistics) -> Plan:
+def with_estimated_bias(plan: Plan, layer: Layer, statistics: Statistics, input_error: Array | None = None) -> Plan:
+    """`input_error` is what the mean patch of the quantized graph lacks of the float graph's."""
     spec, patch = plan.specs[name_of(layer.weight)], statistics.patches.get(layer.name)
     if layer.bias is None or spec.codes is None or patch is None:
         return plan
-    error = layer.to_matrix(layer.weights - spec.fitted.dequantize(spec.codes))
+    rounded = spec.fitted.dequantize(spec.codes)
+    shift = layer.to_matrix(layer.weights - rounded) @ patch.value.astype(np.float32)[..., None]
+    if input_error is not None:
+        shift += layer.to_matrix(rounded) @ input_error[..., None]
     release(layer.weights)
-    return with_correction(plan, layer, (error @ patch.value.astype(np.float32)[..., None]).ravel())
+    return with_correction(plan, layer, shift.ravel())
 
 
 def measure_biases(state: State, context: Context) -> State:

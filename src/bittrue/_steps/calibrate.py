@@ -146,7 +146,8 @@ def _with_qparams(state: State) -> Plan:
         else:
             parts = [saturation.statistics(source) for source in spec.sources if source in tensors]
             seen = reduce(TensorStatistics.merge, parts)
-            fit = partial(choose_qparams, seen, method=spec.method, limits=limits[name])
+            costs = saturation.clipping_costs(name) if spec.sources == (name,) else (1, 1)
+            fit = partial(choose_qparams, seen, method=spec.method, limits=limits[name], clipping_costs=costs)
             qparams = narrowest(name, spec, fit, partial(expected_qsnr, seen.histogram))
             if spec.method.name == "mse" and any(feeds_exponential(values[source]) for source in spec.sources):
                 (bottom, top), (low, high) = map(float, qparams.bounds()), seen.extremes

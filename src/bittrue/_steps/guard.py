@@ -25,6 +25,7 @@ _ENOUGH_SAMPLES = 24  # where fewer are held out and cannot tell, calibration sa
 _TRIFLING_CHANGE = 0.05  # of the noise, which is 0.2 dB; no further samples are run for less
 _LEANING = 0.8  # the chance from which a metric that cannot tell yet is worth further samples
 _STANDARD_ERRORS = 2.5  # as Student's t asks of about six samples
+_NEGLIGIBLE_NOISE = 0.1  # of the mean; a stretch of a stream that stays under it has little say
 
 
 def noise_by_sample(meter: NoiseMeter, backend: Backend, state: State, listener: Listener | None = None) -> Array:
@@ -62,6 +63,7 @@ class Gauge:
         self.meter = NoiseMeter(brief.model, watched, samples, seed, listener)
         self._tasks.settle(brief, tasks)
         self.tasks = self._tasks.tasks
+        self.stretches = [len(list(one.shards(1))) for one in samples.stretches()] if samples.links else []
 
     def read(self, backend: Backend, state: State) -> Reading:
         tallies: dict[int, list[Array]] = {}
@@ -136,11 +138,23 @@ class Guard:
         if winner is not None:
             return True, winner, True
         noise_before, noise_after = (np.concatenate([_by_batch(one.noise) for one in side]) for side in sides)
+        if self._gauge.stretches:
+            return _gains_by_stretch(noise_before, tolerance * noise_after, self._gauge.stretches), "noise", True
         gains = noise_before - tolerance * noise_after
         kept, margin = bool(gains.sum() > 0), _STANDARD_ERRORS * gains.std() / np.sqrt(max(len(gains) - 1, 1))
         is_trifling = abs(gains.mean()) + margin <= _TRIFLING_CHANGE * noise_before.mean()
         is_contested = any(chance < 1 - _LEANING if kept else chance > _LEANING for chance in leanings)
         return kept, "noise", bool(is_trifling or (abs(gains.mean()) > margin and not is_contested))
+
+
+def _gains_by_stretch(before: Array, after: Array, lengths: Sequence[int]) -> bool:
+    """Whether a stream's stretches gain more decibels than they lose.
+
+    Any change can tip a recurrent state over by chance, and that one burst would decide the mean.
+    """
+    starts, floor = np.cumsum([0, *lengths[:-1]]), _NEGLIGIBLE_NOISE * min(before.mean(), after.mean()) + 1e-300
+    old, new = (np.log(np.add.reduceat(noise, starts) / lengths + floor) for noise in (before, after))
+    return bool((old - new) @ lengths > 0)
 
 
 def _by_batch(noise: Array) -> Array:

@@ -20,6 +20,9 @@ from bittrue._support.arrays import Array
 _RUINOUS_DB = 5.0
 _INACCURATE_DB = 10.0
 _SAFE_DB = 3.0
+# A stream's error comes in bursts, so a few hundred frames tell its SQNR only to about this much. Aiming at the plain
+# goal, GTCRN and Silero ended anywhere from 20 to 37 dB, by the seed.
+_STREAM_MARGIN_DB = 8.0
 # A float operator keeps a file off integer-only accelerators, so on a device only a ruined model gets one unasked.
 # MobileNetV1-0.25 has 20 dB at this point, and stays in integer; rounding then adds about 3 dB.
 _DEVICE_DB = 17.0
@@ -38,7 +41,7 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
     activations = [*(group for group in activations if group[0] not in inside), *gates.values()]
     order = {name_of(value): at for at, node in enumerate(all_nodes(state.model.graph)) for value in node.outputs}
     activations.sort(key=lambda group: order.get(group[0], -1) if gates else 0)
-    among_weights, goal = Bisection(scan, weights, context.outputs, WEIGHT_RELIEF_DB), context.recipe.steps.care.sqnr
+    among_weights, goal = Bisection(scan, weights, context.outputs, WEIGHT_RELIEF_DB), _goal(context)
 
     def noise(groups: list[TensorGroup]) -> Array:
         return Bisection(scan, groups, context.outputs).remaining()
@@ -59,6 +62,12 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
     fallbacks = {name: Fallback(_reason(state.plan, name)) for group in sensitive for name in group}
     plan = replace(state.plan, fallbacks={**state.plan.fallbacks, **fallbacks})
     return with_float_gates(replace(state, plan=plan), context)
+
+
+def _goal(context: Context) -> float:
+    care = context.recipe.steps.care
+    is_unsure = bool(context.terms.links) and not context.terms.target.integer_only
+    return care.sqnr + _STREAM_MARGIN_DB * (is_unsure and "sqnr" not in care.model_fields_set)
 
 
 def _dictated_groups(plan: Plan, context: Context) -> list[TensorGroup]:
@@ -108,7 +117,7 @@ def _enough_db(context: Context, meter: NoiseMeter) -> float:
         return _DEVICE_DB
     if context.watched != context.outputs:
         return np.inf
-    return float(context.recipe.steps.care.sqnr + _SAFE_DB + 10 * np.log10(len(meter.parts)))
+    return float(_goal(context) + _SAFE_DB + 10 * np.log10(len(meter.parts)))
 
 
 STEP = Step(
