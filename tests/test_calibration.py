@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from support import build, normal, small_cnn, weights
+from support import build, exported, normal, small_cnn, weights, worst_sqnr
 
+import bittrue
 from bittrue._api.inputs import open_inputs
 from bittrue._calibration import thinned
 from bittrue._calibration.collector import Request, collect_statistics
 from bittrue._calibration.rescaled import rescale_with_statistics
+from bittrue._calibration.saturation import Saturation
 from bittrue._graph.canonical import canonicalize
 from bittrue._graph.equalization_groups import channel_axes, find_equalization_groups
 from bittrue._graph.layers import all_layers
@@ -74,3 +76,26 @@ def test_nothing_is_derived_from_values_that_did_not_fit_on_disk(monkeypatch):
     assert not before.thinned
     for name, seen in equalized(model, before).tensors.items():
         assert seen is before.tensors[name]  # outside every group, so still true
+
+
+def test_a_residual_branch_keeps_the_peaks_that_its_relu_passes(monkeypatch):
+    """The branch is mostly far below zero, so its rare peaks are all that the sum's ReLU lets through."""
+    model = build(
+        """(float[N,8,16,16] x) => (float[N,4,16,16] y) {
+            a = Conv(x, w0) b = Conv(a, w1, low) s = Add(a, b) r = Relu(s) y = Conv(r, w2)
+        }""",
+        w0=weights(8, 8, 1, 1) / 8,
+        w1=weights(8, 8, 1, 1) * 8,
+        low=np.full(8, -4.0),
+        w2=weights(4, 8, 1, 1),
+    )
+    data, fresh = (np.float32(np.random.default_rng(seed).laplace(size=(40, 8, 16, 16))) for seed in range(2))
+
+    def range_and_sqnr():
+        result = bittrue.quantize(model, data, effort="fast")
+        return *result._state.plan.specs["b"].fitted.bounds(), worst_sqnr(model, exported(result), fresh)
+
+    low, high, decibels = range_and_sqnr()
+    monkeypatch.setattr(Saturation, "clipping_costs", lambda self, tensor: (1, 1))
+    plain_low, plain_high, plain_decibels = range_and_sqnr()
+    assert (low > plain_low, high > plain_high, decibels > plain_decibels) == (True, True, True)

@@ -179,3 +179,21 @@ def test_clipping_does_not_give_up_strong_channels_for_a_weak_one():
         for on in (True, False)
     )
     assert clipped.outputs["y"].sqnr_db > plain.outputs["y"].sqnr_db - 1.5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pooling_indices_are_accurate_whichever_samples_are_held_out(seed):
+    """Noise makes a pooling pick another index now and then, which a few samples can miss."""
+    model = build(
+        """(float[N,3,12,12] x) => (float[N,4,12,12] y) {
+            a = Conv<pads=[1,1,1,1]>(x, w0) r = Relu(a) p, at = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)
+            b = Conv<pads=[1,1,1,1]>(p, w1) s = Relu(b) u = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(s, at)
+            y = Conv<pads=[1,1,1,1]>(u, w2)
+        }""",
+        w0=weights(8, 3, 3, 3),
+        w1=weights(8, 8, 3, 3),
+        w2=weights(4, 8, 3, 3),
+    )
+    written = exported(bittrue.quantize(model, normal(48, 3, 12, 12), seed=seed))
+    assert worst_sqnr(model, written, normal(100, 3, 12, 12, seed=1)) > 30
+    assert integer_share(written) > 0.5

@@ -14,6 +14,7 @@ from bittrue._readers.models import read_model
 from bittrue._steps import efforts
 from bittrue._steps.edits import with_qparams
 from bittrue._steps.fitting import fit_plan
+from bittrue._steps.guard import _gains_by_stretch
 
 DATA = normal(64, 3, 8, 8)
 
@@ -193,3 +194,26 @@ def test_equalization_that_only_burdens_the_weights_gets_a_second_chance(finer, 
     if finer:
         assert stages["equalized_rounding"].error_after < 0.6 * stages["equalization"].error_before
         assert stages["rounding"].error_after is None
+
+
+def test_one_burst_in_a_stream_does_not_outweigh_the_other_stretches():
+    """Three stretches gain 10 dB each, and the fourth loses 7 dB, which raises the mean noise."""
+    before, after = np.ones(8), np.repeat([0.1, 0.1, 0.1, 5], 2)
+    assert after.mean() > before.mean()
+    assert _gains_by_stretch(before, after, [2] * 4)
+    assert not _gains_by_stretch(after, before, [2] * 4)
+    assert not _gains_by_stretch(before, before, [2] * 4)
+    assert not _gains_by_stretch(before, after, [8])
+
+
+def test_max_is_standard_where_training_does_harm(monkeypatch):
+    pytest.importorskip("torch")
+    from bittrue._steps import block_training
+
+    def spoil(state, context):
+        return with_qparams(state, "x", replace(state.plan.specs["x"].fitted, scale=np.asarray(0.5, np.float32)))
+
+    monkeypatch.setattr(block_training, "reconstruct_blocks", spoil)
+    standard, most = (bittrue.quantize(small_cnn(), DATA, weights="int4", effort=one) for one in ("standard", "max"))
+    assert (most.summary.stages[-1].name, most.summary.stages[-1].kept) == ("reconstruction", False)
+    assert exported(most) == exported(standard)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support import build, exported, normal, outputs, quantized, session, sqnr, weights, worst_sqnr
 
 import bittrue
+from bittrue._calibration import covariances
 from bittrue._numerics.compensation import refit_to_inputs, round_at_best_scale, round_compensated
 from bittrue._numerics.formats import Format
 from bittrue._steps import rounding
@@ -123,3 +124,30 @@ def test_weights_are_refitted_to_inputs_that_arrive_weakened_and_mixed(rng):
     real = exact @ np.array([[0.5, 0.0], [0.25, 1.0]])
     found = refit_to_inputs(steps, (real.T @ real)[None], (real.T @ (exact - real))[None], 1e-9)
     assert found.ravel() == pytest.approx([6, -2.5], abs=1e-4)  # 6 (x / 2 + y / 4) - 2.5 y = 3 x - y
+
+
+def test_the_positions_of_one_picture_do_not_count_as_independent(monkeypatch):
+    """Each picture shows one thing all over, so 40 of them tell little about how 96 channels go together."""
+    model = build("(float[N,96,4,4] x) => (float[N,32,4,4] y) { y = Conv(x, w) }", w=weights(32, 96, 1, 1))
+    data, fresh = (normal(count, 96, 1, 1) + normal(count, 96, 4, 4) / 8 for count in (40, 200))
+    options = {"weights": "int4", "recipe": {"steps": {"rounding": True}, "guard": {"tolerance": 0.01}}}
+
+    damped = worst_sqnr(model, quantized(model, data, **options), fresh)
+    monkeypatch.setattr(covariances, "_ALIKE_POSITIONS", 1)
+    assert damped > worst_sqnr(model, quantized(model, data, **options), fresh) + 1
+
+
+def test_a_refitted_layer_cancels_the_mean_error_of_its_inputs():
+    """Clipping lowers every input of the second layer, whose weights are all positive."""
+    model = build(
+        "(float[N,8,8,8] x) => (float[N,4,8,8] y) { a = Conv(x, w0) r = Relu(a) y = Conv(r, w1) }",
+        w0=weights(16, 8, 1, 1),
+        w1=np.abs(weights(4, 16, 1, 1)),
+    )
+    recipe = {
+        "steps": {"rounding": True},
+        "rule": [{"op": "Relu", "activations": {"range": "percentile", "percentile": 90}}],
+    }
+    written, fresh = quantized(model, normal(100, 8, 8, 8), weights="int4", recipe=recipe), normal(100, 8, 8, 8, seed=1)
+    errors = outputs(written, fresh)[0] - outputs(model, fresh)[0]
+    assert np.abs(errors.mean(axis=(0, 2, 3))).max() < 0.05 * errors.std()

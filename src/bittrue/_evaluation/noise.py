@@ -81,7 +81,7 @@ class NoiseMeter:
     def __init__(
         self, model: ir.Model, watched: Sequence[str], samples: Samples, seed: int, listener: Listener | None = None
     ) -> None:
-        self.watched, self._samples = list(watched), samples
+        self.model, self.watched, self._samples = model, list(watched), samples
         self._vocabularies = vocabularies(model)
         taps = self._taps(model, "float", listener)
         first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found), listener))

@@ -44,3 +44,8 @@ def clamps_after(value: ir.Value) -> list[ir.Node]:
         chain.append(reader)
         value = reader.outputs[0]
     return chain
+
+
+def past_clamps(value: ir.Value) -> ir.Value:
+    """What every reader of a value sees."""
+    return chain[-1].outputs[0] if (chain := clamps_after(value)) else value

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from bittrue._backends.backend import Backend
 from bittrue._execution.session import Optimization
 from bittrue._graph.access import name_of
-from bittrue._graph.clamps import clamp_limits, clamps_after
+from bittrue._graph.clamps import clamp_limits, clamps_after, past_clamps
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, Origin, Role, State
@@ -50,7 +50,7 @@ class Pairing:
 
 
 def result_of(layer: Layer) -> ir.Value:
-    return [layer.output, *(clamp.outputs[0] for clamp in clamps_after(layer.output))][-1]
+    return past_clamps(layer.output)
 
 
 def own_tensors(state: State) -> dict[str, list[str]]:

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from bittrue._execution.session import Optimization
 from bittrue._graph.access import constant, input_at, name_of, sole_reader, values_by_name
-from bittrue._graph.clamps import clamps_after
+from bittrue._graph.channel_padding import without_padded_channels
+from bittrue._graph.clamps import past_clamps
 from bittrue._graph.editing import Editor, set_constant
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._graph.quantizers import Quantizer, dequantize_constants
@@ -37,6 +38,7 @@ class _Twin:
 
 def pair_graphs(reference: ir.Model, quantized: ir.Model, optimization: Optimization) -> Pairing:
     """Both are canonical. Layers pair up by name, or else by their order and sizes."""
+    quantized = without_padded_channels(quantized)
     plain = quantized.clone()
     quantizers = {name_of(value): quantizer for value, quantizer in dequantize_constants(plain).items()}
     pairs, twins, restored = [], {}, restore_float_layers(plain)
@@ -126,7 +128,7 @@ def _restored_result(layer: Layer) -> tuple[ir.Value, QParams | None]:
     value, adder = layer.output, sole_reader(layer.output)
     if adder is not None and is_op(adder, "Sum") and constant(input_at(adder, 1)) is not None:
         value = adder.outputs[0]
-    value = later = [value, *(clamp.outputs[0] for clamp in clamps_after(value))][-1]
+    value = later = past_clamps(value)
     while readers := [
         node
         for node in later.consumers()

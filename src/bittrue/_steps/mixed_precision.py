@@ -4,12 +4,14 @@ from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
+import onnx_ir as ir
 
 from bittrue._evaluation.noise import NoiseMeter
 from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
 from bittrue._graph.access import all_nodes, name_of
 from bittrue._graph.activations import as_self_gate
 from bittrue._graph.device_options import DeviceOptions
+from bittrue._graph.traits import Trait, has
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
 from bittrue._steps.context import Context
 from bittrue._steps.equalization import with_float_gates
@@ -20,9 +22,9 @@ from bittrue._support.arrays import Array
 _RUINOUS_DB = 5.0
 _INACCURATE_DB = 10.0
 _SAFE_DB = 3.0
-# A stream's error comes in bursts, so a few hundred frames tell its SQNR only to about this much. Aiming at the plain
-# goal, GTCRN and Silero ended anywhere from 20 to 37 dB, by the seed.
-_STREAM_MARGIN_DB = 8.0
+# Where the error comes in rare bursts, the samples tell the SQNR only to about this much. Aiming at the plain goal,
+# GTCRN, Silero and a small SegNet ended anywhere from 20 to 37 dB, by the seed.
+_BURST_MARGIN_DB = 8.0
 # A float operator keeps a file off integer-only accelerators, so on a device only a ruined model gets one unasked.
 # MobileNetV1-0.25 has 20 dB at this point, and stays in integer; rounding then adds about 3 dB.
 _DEVICE_DB = 17.0
@@ -41,7 +43,7 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
     activations = [*(group for group in activations if group[0] not in inside), *gates.values()]
     order = {name_of(value): at for at, node in enumerate(all_nodes(state.model.graph)) for value in node.outputs}
     activations.sort(key=lambda group: order.get(group[0], -1) if gates else 0)
-    among_weights, goal = Bisection(scan, weights, context.outputs, WEIGHT_RELIEF_DB), _goal(context)
+    among_weights, goal = Bisection(scan, weights, context.outputs, WEIGHT_RELIEF_DB), _goal(state.model, context)
 
     def noise(groups: list[TensorGroup]) -> Array:
         return Bisection(scan, groups, context.outputs).remaining()
@@ -64,10 +66,13 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
     return with_float_gates(replace(state, plan=plan), context)
 
 
-def _goal(context: Context) -> float:
+def _goal(model: ir.Model, context: Context) -> float:
+    """Noise can tip a stream's state over, or make a pooling pick another index."""
     care = context.recipe.steps.care
-    is_unsure = bool(context.terms.links) and not context.terms.target.integer_only
-    return care.sqnr + _STREAM_MARGIN_DB * (is_unsure and "sqnr" not in care.model_fields_set)
+    if "sqnr" in care.model_fields_set or context.terms.target.integer_only:
+        return care.sqnr
+    indices = [value for node in all_nodes(model.graph) if has(node, Trait.POOLS) for value in node.outputs[1:]]
+    return care.sqnr + _BURST_MARGIN_DB * (bool(context.terms.links) or any(value.uses() for value in indices))
 
 
 def _dictated_groups(plan: Plan, context: Context) -> list[TensorGroup]:
@@ -117,7 +122,7 @@ def _enough_db(context: Context, meter: NoiseMeter) -> float:
         return _DEVICE_DB
     if context.watched != context.outputs:
         return np.inf
-    return float(_goal(context) + _SAFE_DB + 10 * np.log10(len(meter.parts)))
+    return float(_goal(meter.model, context) + _SAFE_DB + 10 * np.log10(len(meter.parts)))
 
 
 STEP = Step(

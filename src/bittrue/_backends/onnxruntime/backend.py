@@ -11,6 +11,7 @@ from bittrue._backends.deployment import Deployment, Kernels, Portability, Runna
 from bittrue._backends.onnx_backend import OnnxBackend, as_runnable, open_unfused
 from bittrue._backends.onnxruntime.attention import fuse_attention
 from bittrue._backends.onnxruntime.audit import audit
+from bittrue._backends.onnxruntime.depthwise import pad_depthwise_channels
 from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
 from bittrue._backends.onnxruntime.float_kernels import with_whole_operators
 from bittrue._backends.onnxruntime.products import fuse_static_biases
@@ -44,6 +45,7 @@ class OnnxRuntime(OnnxBackend):
     def lower_for_file(self, state: State) -> ir.Model:
         if fuse_attention(state, lowered := self.lower(state)):  # so the file needs the runtime's own operators anyway
             fuse_static_biases(lowered)
+        pad_depthwise_channels(lowered)
         return lowered
 
     def deploy(self, state: State, path: Path) -> Deployment:

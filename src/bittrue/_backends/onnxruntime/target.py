@@ -5,7 +5,9 @@ from dataclasses import replace
 from bittrue._backends.onnx_target import OnnxCpuTarget
 from bittrue._backends.onnxruntime.releases import ALL_FORMATS
 from bittrue._execution.session import runtime_release
-from bittrue._graph.layers import Layer
+from bittrue._graph.access import sole_reader
+from bittrue._graph.clamps import past_clamps
+from bittrue._graph.layers import Layer, as_layer
 from bittrue._graph.traits import RESHAPES
 from bittrue._numerics.formats import Format
 from bittrue._numerics.pairs import PAIR_LIMIT
@@ -36,9 +38,14 @@ class _OnnxRuntime(OnnxCpuTarget):
         small = all(isinstance(size, int) and size < _SMALLEST_PADDED_SIDE for size in area)
         if not fused or layer.is_transposed or len(shape) != 4 or layer.groups > 1 or small:
             return 0
-        wide = shape[0] >= _FEWEST_PADDED_OUTPUTS and shape[1] >= _FEWEST_PADDED_INPUTS
+        wide = (shape[0] >= _FEWEST_PADDED_OUTPUTS or _feeds_depthwise(layer)) and shape[1] >= _FEWEST_PADDED_INPUTS
         pays = wide and shape[0] % 8 == 0 and shape[2] * shape[3] > 1
         return int(-shape[1] % 4) if pays else 0
+
+
+def _feeds_depthwise(layer: Layer) -> bool:
+    """Its outputs are then padded to the width of that kernel."""
+    return (reader := as_layer(sole_reader(past_clamps(layer.output)))) is not None and reader.is_depthwise
 
 
 TARGET = _OnnxRuntime(
