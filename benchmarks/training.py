@@ -14,7 +14,7 @@ from benchmarks.pages import Row
 from benchmarks.preparation import prepare
 from benchmarks.subjects import CORPUS
 
-FOUR_BIT_MODELS = ["resnet18", "mobilenet-v2", "resnet8", "resnet8-a4"]
+FOUR_BIT_MODELS = ["resnet18", "mobilenet-v2", "mobilenet-v1", "resnet8", "resnet8-a4"]
 _METHODS = {
     "nearest rounding": ("fast", {"weights": {"range": "minmax"}, "steps": {"bias_correction": False}}),
     "standard": ("standard", {}),
@@ -40,6 +40,7 @@ def four_bits(name: str, folder: Path, repeats: int) -> Iterator[Row]:
         row["operator"] for row in bittrue.quantize(model, activations="float").formats() if row["role"] == "weight"
     ]
     ends = {"name": [layers[0], layers[-1]], "weights": {"format": "int8"}, "activations": {"format": "int8"}}
+    title, rules = (f"{title}, all layers", []) if name == "mobilenet-v1" else (title, [ends])
     for method, (effort, recipe) in _METHODS.items():
         started = time.perf_counter()
         bittrue.quantize(
@@ -48,7 +49,7 @@ def four_bits(name: str, folder: Path, repeats: int) -> Iterator[Row]:
             effort=effort,
             weights="int4",
             activations=activations,
-            recipe=recipe | {"rule": [ends]},
+            recipe=recipe | {"rule": rules},
             **options,
         ).export(written)
         minutes = (time.perf_counter() - started) / 60

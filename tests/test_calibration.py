@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import build, exported, normal, small_cnn, weights, worst_sqnr
+from support import build, exported, normal, outputs, small_cnn, weights
 
 import bittrue
 from bittrue._api.inputs import open_inputs
@@ -89,13 +89,16 @@ def test_a_residual_branch_keeps_the_peaks_that_its_relu_passes(monkeypatch):
         low=np.full(8, -4.0),
         w2=weights(4, 8, 1, 1),
     )
-    data, fresh = (np.float32(np.random.default_rng(seed).laplace(size=(40, 8, 16, 16))) for seed in range(2))
+    data, fresh = (np.float32(np.random.default_rng(seed).laplace(size=(400, 8, 16, 16))) for seed in range(2))
 
-    def range_and_sqnr():
+    def range_and_worst_error():
         result = bittrue.quantize(model, data, effort="fast")
-        return *result._state.plan.specs["b"].fitted.bounds(), worst_sqnr(model, exported(result), fresh)
+        errors = outputs(exported(result), fresh)[0] - outputs(model, fresh)[0]
+        return *result._state.plan.specs["b"].fitted.bounds(), np.abs(errors).max()
 
-    low, high, decibels = range_and_sqnr()
+    low, high, error = range_and_worst_error()
     monkeypatch.setattr(Saturation, "clipping_costs", lambda self, tensor: (1, 1))
-    plain_low, plain_high, plain_decibels = range_and_sqnr()
-    assert (low > plain_low, high > plain_high, decibels > plain_decibels) == (True, True, True)
+    plain_low, plain_high, plain_error = range_and_worst_error()
+    assert low > plain_low
+    assert high > 1.5 * plain_high
+    assert error < plain_error / 2
