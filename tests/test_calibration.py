@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import build, exported, normal, outputs, small_cnn, weights
+from support import build, normal, small_cnn, stored, weights
 
 import bittrue
 from bittrue._api.inputs import open_inputs
@@ -89,16 +89,16 @@ def test_a_residual_branch_keeps_the_peaks_that_its_relu_passes(monkeypatch):
         low=np.full(8, -4.0),
         w2=weights(4, 8, 1, 1),
     )
-    data, fresh = (np.float32(np.random.default_rng(seed).laplace(size=(400, 8, 16, 16))) for seed in range(2))
+    data = np.float32(np.random.default_rng(0).laplace(size=(400, 8, 16, 16)))
+    constants = stored(model)
+    branch = np.einsum("oc,nchw->nohw", constants["w1"][..., 0, 0] @ constants["w0"][..., 0, 0], data) - 4
 
-    def range_and_worst_error():
-        result = bittrue.quantize(model, data, effort="fast")
-        errors = outputs(exported(result), fresh)[0] - outputs(model, fresh)[0]
-        return *result._state.plan.specs["b"].fitted.bounds(), np.abs(errors).max()
+    def clipped_below_and_above():
+        low, high = bittrue.quantize(model, data, effort="fast")._state.plan.specs["b"].fitted.bounds()
+        return np.count_nonzero(branch < low), np.count_nonzero(branch > high)
 
-    low, high, error = range_and_worst_error()
+    below, above = clipped_below_and_above()
     monkeypatch.setattr(Saturation, "clipping_costs", lambda self, tensor: (1, 1))
-    plain_low, plain_high, plain_error = range_and_worst_error()
-    assert low > plain_low
-    assert high > 1.5 * plain_high
-    assert error < plain_error / 2
+    plain_below, plain_above = clipped_below_and_above()
+    assert below > plain_below
+    assert above < plain_above / 10

@@ -166,3 +166,14 @@ def test_a_sensitive_first_activation_goes_float_whole_and_without_its_factors()
     assert {"a", "g", "m"} <= result._state.plan.fallbacks.keys()
     assert [node.op_type for node in result._state.model.graph] == ["Conv", "Sigmoid", "Mul", "Conv"]
     assert sqnr(outputs(model, FRESH)[0], outputs(ir.to_proto(result._state.model), FRESH)[0]) > 100
+
+
+@pytest.mark.parametrize("activation", [SPELLINGS["SiLU"], SPELLINGS["HardSwish"]])
+@pytest.mark.parametrize(("sizes", "options"), [(6.0, {"effort": "fast"}), (UNEVEN, EQUALIZED)], ids=["even", "uneven"])
+def test_compare_does_not_count_a_cut_range_as_error(activation, sizes, options):
+    model = network(activation, sizes)
+    result = bittrue.quantize(model, DATA, **options)
+    for candidate in (result, exported(result)):
+        layers = bittrue.compare(model, candidate, DATA)["layers"]
+        assert min(layer["sqnr_db"] for layer in layers) > 22
+        assert max(layer["clipped"] for layer in layers) < 0.02

@@ -10,7 +10,7 @@ import pytest
 from devices import SANITIZED, STRICT, as_c, call, differing, header_values, litert, needs_compiler, on_micro
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CORPUS, build, formats, needs_corpus, normal, small_cnn, weights
+from support import CORPUS, build, formats, needs_corpus, normal, op_counts, quantized, small_cnn, weights
 from test_streams import integrator
 
 import bittrue
@@ -306,3 +306,19 @@ def pgm_digits(folder):
     return np.stack(
         [np.frombuffer(file.read_bytes()[-784:], np.uint8) / 128 - 1 for file in sorted(folder.glob("*/*.pgm"))]
     ).reshape(-1, 28, 28, 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "litert", "activations": "int16"},
+        {"target": "tflite-micro", "recipe": {"rule": [{"op": "Conv", "activations": {"format": "int16"}}]}},
+        {"target": "pow2"},
+        {"target": "sq8"},
+    ],
+    ids=str,
+)
+def test_a_relu_that_a_quantizer_stands_for_survives_another_format(options):
+    qdq = quantized(small_cnn(), DATA)
+    assert not {"Relu", "Clip"} & set(op_counts(qdq))
+    assert bittrue.quantize(qdq, DATA, effort="fast", **options).summary.outputs["y"].sqnr_db > 25

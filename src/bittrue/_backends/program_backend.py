@@ -37,7 +37,7 @@ from bittrue._graph.access import name_of, values_by_name
 from bittrue._graph.device_form import to_device_form
 from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.other_sizes import probe_sizes
-from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.quantizers import Quantizer, restore_rectifiers
 from bittrue._graph.tflite_extras import FILE_NAMES, Extras
 from bittrue._graph.variables import variable_names
 from bittrue._graph.watching import with_outputs
@@ -51,6 +51,7 @@ from bittrue._integer.unquantized import FLOAT, Dequantize, Quantize, is_quantiz
 from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
+from bittrue._plan.specs import held_qparams
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
@@ -101,7 +102,8 @@ class ProgramBackend(Backend):
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, Quantizer]]:
         hard_swish = recipe.widest_activations <= 8 or not self.target.is_byte_only(ir.node("HardSwish", []))
-        to_form, wanted = partial(to_device_form, model, hard_swish=hard_swish), recipe.device
+        restore_rectifiers(source := model.clone(), partial(self._keeps, recipe))
+        to_form, wanted = partial(to_device_form, source, hard_swish=hard_swish), recipe.device
         names = model.graph.meta.get(FILE_NAMES) or {name: name for name in values_by_name(model)}
         prepared, quantizers = to_form(shapes)
         other_sizes = probe_sizes(model, prepared, lambda sizes: to_form(sizes)[0]) if self.for_apps else []
@@ -123,6 +125,11 @@ class ProgramBackend(Backend):
             class_names=list(wanted.class_names),
         ).attach(prepared)
         return prepared, quantizers
+
+    def _keeps(self, recipe: Recipe, quantizer: Quantizer) -> bool:
+        """Whether an activation keeps a quantizer that the model came with, whichever rule applies to it."""
+        forms = (self.target.activation_format(one, "the model") for one in recipe.stated_activations if one.bits)
+        return all(held_qparams(quantizer, form) for form in forms)
 
     def _settle_operators(
         self, model: ir.Model, quantizers: Collection[str], names: Mapping[str, str], *, float_fallback: bool

@@ -1,5 +1,6 @@
 """Take the quantizers out of a model that came with some, and remember them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnx_ir as ir
 from bittrue._graph.access import attribute, constant, input_at, name_of, sole_reader
 from bittrue._graph.constants import replace_by_constants
 from bittrue._graph.editing import Editor, hand_over, prune, remove, retype
-from bittrue._graph.traits import Kind, Trait, has, kind_of
+from bittrue._graph.traits import Kind, Trait, has, kind_of, traits_of
 from bittrue._support.arrays import Array
 
 
@@ -49,7 +50,7 @@ def strip_quantizers(model: ir.Model) -> dict[str, Quantizer]:
     return {name_of(value): quantizer for value, quantizer in found.items()}
 
 
-def restore_rectifiers(model: ir.Model) -> None:
+def restore_rectifiers(model: ir.Model, is_kept: Callable[[Quantizer], bool] = lambda _: False) -> None:
     """Tools drop a ReLU or ReLU6 whose limits the next quantizer imposes. Another range would not impose them."""
     editor = Editor(model)
     for node in list(model.graph):
@@ -57,12 +58,17 @@ def restore_rectifiers(model: ir.Model) -> None:
         if quantizer is None or quantizer.axis is not None or source is None or source.producer() is None:
             continue
         codes = np.iinfo(quantizer.zero_point.dtype)
-        if quantizer.zero_point == codes.min and kind_of(source.producer() or node) not in (Kind.CLAMP, Kind.MOVE):
+        if quantizer.zero_point == codes.min and not is_kept(quantizer) and _may_hide_clamp(source.producer() or node):
             ends = (0, (codes.max - codes.min) * quantizer.scale)
             limits = [editor.constant(f"{source.name}_limit", np.asarray(end, np.float32)) for end in ends]
             clamped = editor.before(node, "Clip", [source, *limits], f"{source.name}_clamped")
             clamped.type, clamped.shape = source.type, source.shape
             node.replace_input_with(0, clamped)
+
+
+def _may_hide_clamp(writer: ir.Node) -> bool:
+    gives_probabilities = traits_of(writer).gate or has(writer, Trait.TAKES_LOGITS)
+    return not gives_probabilities and kind_of(writer) not in (Kind.CLAMP, Kind.MOVE)
 
 
 def dequantize_constants(model: ir.Model) -> dict[ir.Value, Quantizer]:

@@ -79,15 +79,16 @@ def _sums(pair: Pair, wanted: Array, actual: Array, quota: int, rng: np.random.G
     if np.isfinite(low).any() or np.isfinite(high).any():  # some tools quantize before the activation
         actual = actual.clip(low, high)
     step = (wanted.size // _ROW_VALUES) | 1
-    ours, theirs = (
+    ours, theirs, is_cut = (
         np.nan_to_num(
             np.moveaxis(array, pair.layer.channel_axis, 0).reshape(channels, -1)[:, ::step].astype(float),
             posinf=0,
             neginf=0,
         )
-        for array in (wanted, actual)
+        for array in (wanted, actual, pair.is_harmlessly_cut(wanted, actual))
     )
-    chosen = rng.choice(ours.size, min(quota, ours.size), replace=False)
+    ours, theirs, counted = ours * (1 - is_cut), theirs * (1 - is_cut), np.flatnonzero(is_cut == 0)
+    chosen = rng.choice(counted, min(quota, len(counted)), replace=False)
     values = np.stack([ours.ravel()[chosen], theirs.ravel()[chosen], chosen // ours.shape[1]]).astype(np.float32)
     return np.stack([np.vecdot(ours, ours), np.vecdot(ours, theirs), np.vecdot(theirs, theirs)]), values
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from bittrue._backends.backend import Backend
 from bittrue._execution.session import Optimization
 from bittrue._graph.access import name_of
+from bittrue._graph.activations import distinguishable_range
 from bittrue._graph.clamps import clamp_limits, clamps_after, past_clamps
 from bittrue._graph.layers import Layer, all_layers
 from bittrue._numerics.formats import QParams
@@ -37,6 +38,15 @@ class Pair:
         for limits in filter(None, map(clamp_limits, clamps_after(self.layer.output))):
             low, high = np.clip(low, *limits), np.clip(high, *limits)
         return low, np.asarray(np.inf, np.float32) if self.rescaled else high
+
+    def is_harmlessly_cut(self, wanted: Array, actual: Array) -> Array:
+        """A range may end where the next activation stops telling values apart. What it cuts off there is no error."""
+        if self.qparams is None:
+            return np.zeros(wanted.shape, bool)
+        (bottom, top), bits, slack = self.qparams.bounds(), self.qparams.format.bits, self.qparams.scale / 2
+        low, high = distinguishable_range(self.result, lambda _: bits)
+        is_cut = ((wanted < low) & (actual < bottom + slack)) | ((wanted > high) & (actual > top - slack))
+        return np.asarray(is_cut & ~is_cut.all())  # some values must be left to show
 
 
 @dataclass(frozen=True)

@@ -230,10 +230,14 @@ class Recipe(_Table):
     device: DeviceSettings = DeviceSettings()
 
     @property
+    def stated_activations(self) -> list[Activations]:
+        """The general settings, and those under each rule."""
+        return [self.activations, *(self.activations.overlaid(rule.activations) for rule in self.rule)]
+
+    @property
     def widest_activations(self) -> int:
         """In bits; zero if all are float."""
-        stated = [self.activations, *(self.activations.overlaid(rule.activations) for rule in self.rule)]
-        return max(one.bits or 0 for one in stated)
+        return max(one.bits or 0 for one in self.stated_activations)
 
     @property
     def allows_dynamic_start(self) -> bool:

@@ -76,7 +76,7 @@ def _parameter_specs(
         searched = {"auto": coarse, "mse": True}.get(settings.weights.range)
         method = RangeMethod("mse" if searched else "minmax", min_qsnr=settings.weights.wanted_qsnr)
         specs[name] = Spec(Role.WEIGHT, form, Origin.OBSERVED, (name,), method)
-        if (qparams := _held(terms.quantizers.get(name), form)) is not None:
+        if (qparams := held_qparams(terms.quantizers.get(name), form)) is not None:
             specs[name] = Spec(Role.WEIGHT, qparams.format, Origin.GIVEN, qparams=qparams)
         elif name in tied and method.min_qsnr is None and (array := constant(weight)) is not None:
             # No step may fit it to one of its uses.
@@ -90,7 +90,7 @@ def _parameter_specs(
     return specs
 
 
-def _held(quantizer: Quantizer | None, form: Format) -> QParams | None:
+def held_qparams(quantizer: Quantizer | None, form: Format) -> QParams | None:
     """A quantizer that the model came with, as parameters of this format, if the format can hold it."""
     if quantizer is None or 8 * quantizer.zero_point.itemsize != form.bits or quantizer.axis not in (None, form.axis):
         return None
@@ -199,7 +199,7 @@ class _ActivationPlanner:
             self._writers.get(value),
         )
         dictated = writer and self._target.output_qparams(writer, form)
-        qparams = dictated or _held(self._terms.quantizers.get(name_of(value)), form)
+        qparams = dictated or held_qparams(self._terms.quantizers.get(name_of(value)), form)
         # The samples need not hold every token, so a lookup's range is that of its whole table.
         table = constant(writer.inputs[0]) if writer is not None and has(writer, Trait.LOOKS_UP) else None
         if qparams is None and table is not None:
