@@ -167,10 +167,6 @@ def test_records_are_copies_within_limits(net):
         {"weight_range": "range_abs_max", "target": "pow2"},
         {"weight_range": "lsq", "activation_range": "lsq", "weights": "int4", "activations": "int4"},
         {"activation_preprocess": Pact, "weights": "int4", "activations": "int4"},
-        pytest.param(
-            {"activation_preprocess": Pact, "weights": "int4", "activations": "int4", "target": "litert"},
-            marks=pytest.mark.xfail(reason="TFLite's kernels round twice, and training does not simulate that"),
-        ),
         {"operators": ["Linear"]},
     ],
     ids=str,
@@ -183,6 +179,20 @@ def test_the_export_has_the_learned_scales_and_agrees_with_the_module(net, optio
     assert result.summary.accuracy.quantized_top1 > 0.8
     assert formats(result)["head.weight"]["scale"] == prepared.head.weight_quantizer.scale.tolist()
     assert result.summary.kernels.integer_layers == (1 if "operators" in options else 3)
+
+
+def test_four_bits_on_litert_differ_from_the_module_by_a_code_now_and_then(net):
+    """TFLite's kernels round twice, which with a right shift of three bits moves one value in sixteen."""
+    options = {"activation_preprocess": Pact, "weights": "int4", "activations": "int4", "target": "litert"}
+    prepared = fit(prepare_qat(net, IMAGES[:64], **options))
+    prepared.freeze_batch_norm()
+    result = convert(fit(prepared, 5), IMAGES, labels=LABELS)
+    codes = np.rint(np.abs(scores(prepared) - file_scores(result)) / formats(result)["output"]["scale"])
+    assert codes.max() <= 1
+    assert codes.mean() < 0.1
+    assert result.summary.accuracy.quantized_top1 > 0.8
+    assert formats(result)["head.weight"]["scale"] == prepared.head.weight_quantizer.scale.tolist()
+    assert result.summary.kernels.integer_layers == 3
 
 
 @needs_runtime(24)
