@@ -72,21 +72,25 @@ def onnxruntime_blocks(subject: Subject, output: str, symmetric: bool) -> None:
     tool.model.save_model_to_file(output)
 
 
-def _nncf_quantize(subject: Subject, model: object, best: bool, transformer: bool = False) -> object:
+def _nncf_quantize(
+    subject: Subject, model: object, best: bool, transformer: bool = False, fast: bool = False
+) -> object:
     import nncf
 
     settings = {"model_type": nncf.ModelType.TRANSFORMER} if transformer else {}
     if best:
         settings |= {
             "preset": nncf.QuantizationPreset.MIXED,
-            "fast_bias_correction": False,
+            "fast_bias_correction": fast,
             "advanced_parameters": nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.DISABLE),
         }
     return nncf.quantize(model, nncf.Dataset(list(subject.feeds(subject.calibration))), **settings)
 
 
-def nncf_static(subject: Subject, output: str, best: bool = False, transformer: bool = False) -> None:
-    onnx.save(_nncf_quantize(subject, at_opset_13(subject), best, transformer), output)
+def nncf_static(
+    subject: Subject, output: str, best: bool = False, transformer: bool = False, fast: bool = False
+) -> None:
+    onnx.save(_nncf_quantize(subject, at_opset_13(subject), best, transformer, fast), output)
 
 
 def nncf_blocks(subject: Subject, output: str, mode: str) -> None:
@@ -109,6 +113,7 @@ PEERS = {
     "ORT u8, 7-bit": partial(onnxruntime_unsigned, reduce_range=True),
     "ORT best": onnxruntime_best,
     "NNCF": nncf_static,
+    "NNCF mixed": partial(nncf_static, best=True, fast=True),
     "NNCF best": partial(nncf_static, best=True),
 }
 TRANSFORMER_PEERS = {
