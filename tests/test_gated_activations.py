@@ -138,6 +138,17 @@ def test_what_an_exponential_reads_has_room_for_larger_values():
     assert top > seen.max() + 0.15 * np.ptp(seen)
 
 
+def test_the_layers_that_compute_an_exponent_have_room_too():
+    model = build(
+        "(float[1,4,6,6] x) => (float[1,4,6,6] y) { a = Conv(x, w) r = Relu(a) b = Conv(r, v) y = Exp(b) }",
+        w=weights(8, 4, 1, 1),
+        v=np.abs(weights(4, 8, 1, 1)),
+    )
+    loudest = DATA[[outputs(model, DATA)[0].max(axis=(1, 2, 3)).argmax()]] * np.float32(1.3)
+    written = exported(bittrue.quantize(model, DATA, eval=FRESH, effort="fast"))
+    assert outputs(written, loudest)[0].max() == pytest.approx(outputs(model, loudest)[0].max(), rel=0.1)
+
+
 def test_the_runtime_quantizes_nothing_in_front_of_a_pooling_that_gives_indices():
     model = build(
         """(float[1,4,6,6] x) => (float[1,4,3,3] y, int64[1,4,3,3] at) {

@@ -144,13 +144,15 @@ def _gates_own_input(node: ir.Node) -> bool:
     return product is not None and (gated := as_self_gate(product)) is not None and node in gated.gate
 
 
-def feeds_exponential(value: ir.Value) -> bool:
-    """Whether an Exp gets its values, moved or scaled at most."""
-    waiting, seen = list(value.consumers()), set[ir.Node]()
+def feeds_exponential(value: ir.Value, layers: int) -> bool:
+    """Whether an Exp gets its values, moved, clamped or scaled, and through so many layers at most."""
+    waiting, seen = [(reader, layers) for reader in value.consumers()], set[tuple[ir.Node, int]]()
     while waiting:
-        seen.add(node := waiting.pop())
+        seen.add(place := waiting.pop())
+        node, left = place
         if is_op(node, "Exp"):
             return True
-        if kind_of(node) in (Kind.MOVE, Kind.JOIN) or as_affine(node):
-            waiting += [reader for result in node.outputs for reader in result.consumers() if reader not in seen]
+        left -= kind_of(node) is Kind.LINEAR
+        if left >= 0 and (kind_of(node) in (Kind.MOVE, Kind.JOIN, Kind.CLAMP, Kind.LINEAR) or as_affine(node)):
+            waiting += {(reader, left) for result in node.outputs for reader in result.consumers()} - seen
     return False

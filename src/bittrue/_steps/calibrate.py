@@ -31,9 +31,9 @@ from bittrue._steps.widths import narrowest
 _MASK_MAGNITUDE = 1e30
 # A sum whose step is this much finer than an operand's has lost what 8 bits can give.
 _COARSEST_OPERAND = 64
-# Of the range. A clipped exponent is a large error in the largest result, and this much room costs 2 dB. Tried on a
-# small regression head, whose fresh samples passed the calibrated peak by 8% of the range.
-_EXPONENT_HEADROOM = 0.25
+# A clipped exponent is a large error in the largest result, and so is a clipped peak in the layers that compute it.
+# This share of the range costs 3.5 dB. Tried on a small regression head, where half of it failed with one seed in five.
+_EXPONENT_HEADROOM, _EXPONENT_LAYERS = 0.5, 2
 _UNIT = np.zeros(()), np.ones(())
 _NEVER_SEEN = Fallback("no calibration sample reached it")
 _MASKED = Fallback("it handles infinite or masked values")
@@ -149,7 +149,8 @@ def _with_qparams(state: State) -> Plan:
             costs = saturation.clipping_costs(name) if spec.sources == (name,) else (1, 1)
             fit = partial(choose_qparams, seen, method=spec.method, limits=limits[name], clipping_costs=costs)
             qparams = narrowest(name, spec, fit, partial(expected_qsnr, seen.histogram))
-            if spec.method.name == "mse" and any(feeds_exponential(values[source]) for source in spec.sources):
+            sources = (values[source] for source in spec.sources)
+            if spec.method.name == "mse" and any(feeds_exponential(one, _EXPONENT_LAYERS) for one in sources):
                 (bottom, top), (low, high) = map(float, qparams.bounds()), seen.extremes
                 reach = min(high + _EXPONENT_HEADROOM * (high - max(low, bottom)), max(limits[name][1], high))
                 qparams = fit_qparams(qparams.format, bottom, reach) if reach > top else qparams
