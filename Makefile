@@ -22,8 +22,14 @@ install-check:
 runtime-check: .venv/.dev
 	$(BIN)/python scripts/check_runtimes.py $(ARGS)
 
-bench: .venv/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv/bench/.bench
+	.venv/bench/bin/python -m benchmarks $(ARGS)
+
+# Apart from the tests: the peers hold some dependencies below the versions that users get.
+.venv/bench/.bench: pyproject.toml
+	$(PYTHON) -m venv .venv/bench
+	.venv/bench/bin/pip install --quiet --editable '.[bench]'
+	touch $@
 
 .venv/lowest/.dev: pyproject.toml
 	$(PYTHON) -m venv --clear .venv/lowest
@@ -36,6 +42,6 @@ bench: .venv/.bench
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.core
-	$(BIN)/pip install --quiet --editable '.[$*]'
+.venv/.dev: .venv/.core
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

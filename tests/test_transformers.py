@@ -28,7 +28,7 @@ import bittrue
 from benchmarks.large import generate
 from bittrue._data.inputs import ModelInput
 from bittrue._data.text import text_table
-from bittrue._data.tokenizer import open_tokenizer
+from bittrue._data.tokenizer import decode, open_tokenizer
 
 WORDS, WIDTH = 300, 64
 
@@ -286,6 +286,11 @@ def test_every_table_is_padded_with_the_token_that_the_tokenizer_names(tokenizer
     opened, inputs = open_tokenizer(tokenizer), [ModelInput("input_ids", np.dtype("int64"), ("N", 4))]
     for _ in ("calibration", "evaluation"):
         assert text_table([path], inputs, opened, None).columns["input_ids"].read(0).tolist() == [1, 5, 5, 5]
+
+
+def test_tokens_become_text_again_without_the_special_ones(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\ngood\nfilm\n")
+    assert decode(open_tokenizer(tmp_path), [[2, 4, 5, 3, 0], [], [5]]) == ["good film", "", "film"]
 
 
 def test_a_folder_without_a_tokenizer(tmp_path):

@@ -45,6 +45,12 @@ def encode(tokenizer: Any, texts: Sequence[str | tuple[str, str]], longest: int)
         ) from error
 
 
+def decode(tokenizer: Any, rows: Sequence[Sequence[int]]) -> list[str]:
+    """The text of each row of tokens, without the special ones."""
+    ready = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return [ready.decode(tokens) for tokens in rows]
+
+
 def _library() -> Any:
     return require("tokenizers", "text", "Reading text")
 

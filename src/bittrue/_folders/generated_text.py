@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bittrue._data.tokenizer import decode
 from bittrue._evaluation.scoring import Metric, Scored, Scorer
 from bittrue._evaluation.tasks.transcription import Transcription
 from bittrue._evaluation.verdict import Finding, findings_of
@@ -31,13 +32,14 @@ class GeneratedText:
 def compare_generations(
     wanted: Sequence[Generation], actual: Sequence[Generation], tokenizer: Any, *, held_out: bool
 ) -> tuple[GeneratedText, Finding]:
-    def symbols(run: Generation) -> Array:
-        tokens = run.tokens[run.prompt :]
-        return np.array([*map(ord, tokenizer.decode(tokens))] if tokenizer else tokens)
+    def symbols(runs: Sequence[Generation]) -> list[Array]:
+        rows = [run.tokens[run.prompt :] for run in runs]
+        if tokenizer is not None:
+            rows = [[*map(ord, text)] for text in decode(tokenizer, rows)]
+        return [*map(np.array, rows)]
 
     scorer, identical = Scorer(Transcription(("generated text",), 0, False, False)), 0
-    for pair in zip(wanted, actual, strict=True):
-        ours, theirs = map(symbols, pair)
+    for ours, theirs in zip(symbols(wanted), symbols(actual), strict=True):
         identical += (is_same := np.array_equal(ours, theirs))
         scorer.add("", Scored(scorer.task.tally([ours], [theirs]), hash(ours.tobytes()), is_exact=is_same))
     return GeneratedText(len(wanted), identical, scorer.metric(), held_out), findings_of([scorer], len(wanted))[0]
