@@ -19,6 +19,23 @@ with open_executor(2, None) as (pool, _):
     print(pool.submit(os.getpid).result(), flush=True)
     time.sleep(600)
 """
+ENVIRONMENT_WATCH = """
+import sys, threading
+import bittrue
+def watch(event, arguments):
+    if event in ("os.putenv", "os.unsetenv") and threading.active_count() > 1:
+        print(arguments[0])
+sys.addaudithook(watch)
+bittrue.quantize(sys.argv[1], sys.argv[2], divisor=16)
+"""
+
+
+def test_the_environment_stays_as_it_is_while_threads_run():
+    """glibc frees the old environment, and a runtime that reads it on another thread then crashes."""
+    demo, inherited = Path(bittrue.__file__).parent / "_demo", ("ORT_DISABLE_TELEMETRY", "KMP_DUPLICATE_LIB_OK")
+    command = [sys.executable, "-c", ENVIRONMENT_WATCH, demo / "digits.onnx", demo / "calibration.npz"]
+    fresh = {name: value for name, value in os.environ.items() if name not in inherited}
+    assert subprocess.check_output(command, env=fresh, text=True) == ""
 
 
 @posix

@@ -26,6 +26,9 @@ _PROVIDER = "CPUExecutionProvider"  # which every build has, also those for a GP
 _IN_MEMORY_BYTES = 16 << 20
 OWN_LOG_ID = "bittrue"  # tells our sessions from the user's
 
+# Before any thread starts: changing the environment can crash another thread that is reading it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 class RuntimeRefusalError(Exception):
     """The runtime could not load or run a model. Whether that is the user's fault depends on the model."""
@@ -45,7 +48,6 @@ class FunctionRunner:
 
 @functools.cache
 def runtime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
     except ImportError as error:

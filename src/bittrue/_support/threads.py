@@ -11,6 +11,9 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+# Importing it sets an environment variable. Done later, that could crash a thread that is in `getenv`.
+from threadpoolctl import ThreadpoolController
+
 from bittrue._support.deadline import check_time
 
 _Arguments = ParamSpec("_Arguments")
@@ -89,6 +92,4 @@ def first_call_alone(function: Callable[_Arguments, _Value]) -> Callable[_Argume
 
 @functools.cache
 def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
     return ThreadpoolController().select(user_api="blas")
