@@ -21,6 +21,7 @@ import bittrue
 
 _SAMPLES = 6
 _WIDEST = 256
+_FLOAT_DB = 60
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,15 @@ def faults(case: Case, effort: str) -> Iterator[str]:
         yield "the layer stayed float, and the summary does not say so"
 
 
+def litert_faults(case: Case) -> Iterator[str]:
+    """In float, the TFLite file must give ONNX Runtime's results. With integers it must be written and run."""
+    result = bittrue.quantize(case.model, eval=case.samples, target="litert", weights="float", activations="float")
+    for name, output in result.summary.outputs.items():
+        if output.sqnr_db is None or output.sqnr_db < _FLOAT_DB:
+            yield f"{name} has {output.sqnr_db} dB in float"
+    bittrue.quantize(case.model, case.samples, target="litert", effort="fast")
+
+
 def _is_fit(array) -> bool:
     is_float = isinstance(array, np.ndarray) and array.dtype == np.float32 and array.ndim > 0 and array.size > 0
     return is_float and max(array.shape) <= _WIDEST and bool(np.isfinite(array).all())
@@ -119,6 +129,7 @@ def _session(model: bytes | str) -> onnxruntime.InferenceSession:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--effort", default="standard")
+    parser.add_argument("--litert", action="store_true", help="for that target, in place of ONNX Runtime")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the tests' names")
     parser.add_argument("--opsets", nargs="+", type=int, default=[None, 21, 17], help="in place of each test's own")
     options = parser.parse_args()
@@ -126,7 +137,7 @@ def main() -> None:
     cases, failed = [case for test in tests if (case := between_layers(test, options.opsets))], 0
     for case in cases:
         try:
-            found = list(faults(case, options.effort))
+            found = list(litert_faults(case) if options.litert else faults(case, options.effort))
         except Exception as error:
             found = [f"{type(error).__name__}: {error}"]
         if found:

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import onnx
 import pytest
-from devices import as_c, differing, needs_compiler, on_litert, on_micro, program_of
-from support import build, normal, outputs, sqnr, weights
+from devices import as_c, differing, needs_compiler, on_litert, on_micro, program_of, real_outputs, tflite_bytes
+from support import build, needs_runtime, normal, outputs, sqnr, weights
 
 import bittrue
 from bittrue._integer.executor import execute
@@ -80,6 +80,7 @@ BODIES = {
     "max pool overhanging": "a = MaxPool<kernel_shape=[2,4], strides=[2,3], ceil_mode=1>(x) y = Relu(a)",
     "average pool": "y = AveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(x)",
     "padded average": "y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], count_include_pad=1>(x)",
+    "overhanging average": "y = AveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1, count_include_pad=1>(x)",
     "global pools": "a = GlobalAveragePool(x) m = GlobalMaxPool(x) y = Concat<axis=1>(a, m)",
     "mean": "y = ReduceMean<axes=[1,3], keepdims=0>(x)",
     "concat": "a = Conv(x, point) g = Sigmoid(a) y = Concat<axis=1>(x, a, g)",
@@ -171,3 +172,16 @@ def test_the_c_equals_the_executor_and_both_follow_float(name, scheme, tmp_path)
         actual = (found[port.name].astype(float) - port.tensor.zero_point) * port.tensor.scale
         wanted = wanted.reshape(-1, *port.shape).transpose(0, *np.add(port.order, 1))
         assert sqnr(wanted, actual.reshape(wanted.shape)) > LEAST_DB[scheme]
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        pytest.param(28, 'y = SpaceToDepth<blocksize=2, mode="CRD">(x)', marks=needs_runtime(32)),
+        (18, "a = ReduceSum<noop_with_empty_axes=1>(x, none) y = ReduceMean<noop_with_empty_axes=1>(a, none)"),
+    ],
+)
+def test_attributes_of_later_opsets_are_followed(opset, body):
+    model = build(f"(float[1,4,6,8] x) => (y) {{ {body} }}", opset=opset, ir_version=10, none=np.zeros(0, np.int64))
+    result = bittrue.quantize(model, data := normal(16, 4, 6, 8), target="litert", effort="fast")
+    assert sqnr(outputs(model, data)[0], real_outputs(tflite_bytes(result), [data])[0]) > 30

@@ -37,12 +37,31 @@ PLAIN = {
     "late reset": """a = Reshape(x, steps)
         y = GRU<hidden_size=3, direction="reverse", linear_before_reset=1>(a, into3, back3, bias3)""",
     "fourier": "a = Reshape(x, sound) y = DFT(a)",
+    "fourier and back": "a = Reshape(x, sound) b = DFT(a) c = Abs(b) y = DFT<inverse=1>(c)",
+    "inverse angles": "a = Softsign(x) b = Asin(a) c = Acos(a) d = Atanh(a) e = Asinh(x) y = Sum(b, c, d, e)",
+    "inverse cosine": "a = Abs(x) b = Add(a, two) y = Acosh(b)",
+    "infinities": "a = Round(x) b = Div(x, a) c = IsInf<detect_negative=0>(b) y = Where(c, x, row)",
+    "last peak": """r = Round(x) a = ArgMax<axis=2, select_last_index=1>(r) b = Cast<to=1>(a)
+        h = Hardmax(r) y = Add(b, h)""",
+    "scatter by value": "v, i = TopK<axis=2>(x, three) n = Neg(v) y = ScatterElements<axis=2>(x, i, n)",
+    "scattered sums": 'a = GatherND(x, places) y = ScatterND<reduction="add">(x, places, a)',
+    "norm with statistics": "a, m, i = LayerNormalization(x, row) y = Sum(a, m, i)",
+    "sum over nothing": "y = ReduceSum<noop_with_empty_axes=1>(x, none)",
+    "by definition": "a = MeanVarianceNormalization(x) y = Shrink<lambd=0.3, bias=0.1>(a)",
 }
 # Images and volumes, which the file takes and gives with channels last.
 WINDOWED = {
     "dilated": "y = Conv<pads=[2,0,1,3], dilations=[2,1], strides=[1,2], group=2>(x, grouped, gains)",
     "transposed": "y = ConvTranspose<strides=[2,3], pads=[1,0,0,1]>(x, square, gains)",
     "average": "a = AveragePool<kernel_shape=[3,2], pads=[2,0,0,1]>(x) y = MaxPool<kernel_shape=[2,2]>(a)",
+    "overhanging average": "y = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1, count_include_pad=1>(x)",
+    "dilated pools": "a = MaxPool<kernel_shape=[2,2], dilations=[2,3]>(x) y = LpPool<kernel_shape=[2,2]>(a)",
+    "unpool": """a, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(a, i)""",
+    "fold": "a = Reshape(x, patches) y = Col2Im<pads=[1,0,0,1]>(a, area, patch)",
+    "warp": "y = GridSample(x, grid)",
+    "warp by the data": 'g = Reshape(x, pairs) y = GridSample<padding_mode="border", align_corners=1>(x, g)',
+    "warp to the nearest": 'y = GridSample<mode="nearest", padding_mode="reflection">(x, grid)',
     "volume": """a = Reshape(x, volume) b = Conv<pads=[1,1,1,1,1,1]>(a, cube)
         c = Conv<group=2, pads=[1,0,1,1,0,0]>(b, thin) d = MaxPool<kernel_shape=[2,1,2], strides=[1,1,2]>(c)
         e = AveragePool<kernel_shape=[1,2,2], pads=[0,1,0,0,0,1]>(d) y = Flatten(e)""",
@@ -69,6 +88,12 @@ CONSTANTS = {
     "sound": [1, 192, 1],
     "volume": [1, 2, 4, 4, 6],
     "steps": [6, 4, 8],
+    "none": np.zeros(0, np.int64),
+    "patches": [1, 8, 24],
+    "area": [4, 6],
+    "patch": [2, 2],
+    "pairs": [1, 8, 12, 2],
+    "grid": normal(1, 5, 3, 2),
     **{f"into{gates}": weights(gates - 2, 3 * gates, 8, fan_in=8) for gates in (3, 4)},
     **{f"back{gates}": weights(gates - 2, 3 * gates, 3, fan_in=3) for gates in (3, 4)},
     **{f"bias{gates}": weights(gates - 2, 6 * gates, fan_in=4) for gates in (3, 4)},
@@ -123,8 +148,8 @@ def test_a_refusal_lists_every_operator_and_a_cut_that_works(options):
 
 
 def test_what_tflite_lacks_altogether_is_refused_with_its_cut():
-    model = build("(float[1,9] x) => (y) { a = MatMul(x, w) y = NonZero(a) }", w=weights(9, 9))
-    with pytest.raises(bittrue.InputError, match=r"no kernel for NonZero .* --stop-at a, or"):
+    model = build("(float[1,9] x) => (y) { a = MatMul(x, w) y = Unique(a) }", w=weights(9, 9))
+    with pytest.raises(bittrue.InputError, match=r"no kernel for Unique .* --stop-at a, or"):
         bittrue.quantize(model, normal(8, 9), target="litert")
 
 

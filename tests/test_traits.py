@@ -28,6 +28,8 @@ MAY_NAME_OPERATORS = {
         f"_graph/{name}.py"
         for name in (
             "constants",
+            "control_flow",
+            "definitions",
             "device_form",
             "fused_operators",
             "gate_form",

@@ -99,7 +99,10 @@ def starting_point(
     source: SourceModel, recipe: Recipe, backend: Backend, samples: Samples | None
 ) -> tuple[ir.Model, Terms]:
     shapes = {name: array.shape for name, array in next(samples.batches()).feeds.items()} if samples else {}
-    model, quantizers = backend.prepare(canonicalize(source.model), shapes, recipe)
+    model = canonicalize(source.model)
+    if samples:
+        backend.specialize(model, samples)
+    model, quantizers = backend.prepare(model, shapes, recipe)
     quantizers |= backend.adapt_inputs(model, samples, recipe) if samples else {}
     return model, Terms(recipe, backend.target, quantizers, samples.links if samples else {})
 

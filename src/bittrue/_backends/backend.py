@@ -54,6 +54,10 @@ class Backend(ABC):
             f"{self.target.name} compiles for no accelerator. Drop --accelerator, or choose another target."
         )
 
+    def specialize(self, model: ir.Model, samples: Samples) -> None:
+        """Change the canonical graph to suit what all samples have in common."""
+        return
+
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, Quantizer]]:

@@ -12,6 +12,7 @@ from bittrue._integer.executor import Executor
 from bittrue._integer.program import Program
 from bittrue._integer.unquantized import Dequantize, Quantize
 from bittrue._support.arrays import Array, Tensors, shape_text
+from bittrue._writers.tflite.floats.branches import all_ops
 from bittrue._writers.tflite.floats.builder import Builtin
 
 
@@ -62,7 +63,7 @@ class Device:
         return partial(self.run_integers, self.arrange(self.quantize(feeds)))
 
     def kernels(self) -> Kernels:
-        ops = [op for op in self.program.ops if op.computes and op.label != "DEQUANTIZE"]
+        ops = [op for op in all_ops(self.program) if op.computes and op.label != "DEQUANTIZE"]
         floats = [op for op in ops if isinstance(op, Builtin) and not op.is_hybrid]
         integer, in_float = (Counter(op.label for op in part) for part in (ops, floats))
         layers = len(self.program.weighted) + sum(isinstance(op, Builtin) and op.macs > 0 for op in ops)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of, reads
+from bittrue._graph.access import all_nodes, name_of, reads
 from bittrue._graph.cuts import cut_advice
 from bittrue._graph.device_options import keep_float, keep_integer
 from bittrue._graph.editing import Editor
@@ -57,6 +57,9 @@ def leave_in_float(
         keep_float(
             node, f"{fault} passes through unchanged" if is_passthrough(node) else f"no integer kernel for {fault}"
         )
+    for node in all_nodes(model.graph):
+        if node.graph is not model.graph:
+            keep_float(node, "in a branch that the data chooses")
     for node in float_front_end(model, quantizers) if faults else ():
         if node not in faults:
             keep_float(node, "it comes before the model's own first quantizer")

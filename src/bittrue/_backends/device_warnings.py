@@ -4,16 +4,23 @@ from collections.abc import Iterator
 
 from bittrue._backends.device_preparation import cut_flags
 from bittrue._graph.access import constant, name_of
+from bittrue._graph.control_flow import fixed_switches
 from bittrue._integer.program import Program
 from bittrue._integer.unquantized import Dequantize, Quantize, is_quantized
 from bittrue._plan.mixed_outputs import mixed_joins
 from bittrue._plan.plan import Mode, State
 from bittrue._support.errors import counted, listing
+from bittrue._writers.tflite.floats.branches import all_ops
 from bittrue._writers.tflite.floats.builder import Builtin
 
 
 def device_warnings(program: Program, state: State) -> Iterator[str]:
     yield from _float_cost(program, state)
+    for name, value in fixed_switches(state.model).items():
+        yield (
+            f"The file ignores input {name!r}, and always does what the model does for {value}, its value in all "
+            "samples. Quantize the model once for each value that you need."
+        )
     for join in mixed_joins(state)[-1:]:
         parts = [name_of(value) for value in join.inputs if value is not None and constant(value) is None]
         yield (
@@ -27,10 +34,10 @@ def device_warnings(program: Program, state: State) -> Iterator[str]:
 
 
 def _float_cost(program: Program, state: State) -> Iterator[str]:
-    floats = [op for op in program.ops if isinstance(op, Builtin) and op.kind != "DEQUANTIZE"]
+    floats = [op for op in all_ops(program) if isinstance(op, Builtin) and op.kind != "DEQUANTIZE"]
     if not floats or not any(placement.mode is Mode.INTEGER for placement in state.plan.nodes.values()):
         return
-    computed = [op for op in program.ops if op.computes and not (isinstance(op, Builtin) and op.kind == "DEQUANTIZE")]
+    computed = [op for op in all_ops(program) if op.computes and op.label != "DEQUANTIZE"]
     values, in_float = (sum(tensor.size for op in ops for tensor in op.outputs) for ops in (computed, floats))
     macs = sum(op.macs for op in floats if not any(map(is_quantized, op.inputs)))
     total = sum(op.macs for op in floats) + sum(layer.macs for layer in program.layers)

@@ -34,6 +34,8 @@ from bittrue._data.inputs import ModelInput
 from bittrue._data.samples import Samples
 from bittrue._execution.session import FunctionRunner, Runner, unknown_nodes
 from bittrue._graph.access import name_of, values_by_name
+from bittrue._graph.control_flow import fix_switches
+from bittrue._graph.definitions import expand_definitions
 from bittrue._graph.device_form import to_device_form
 from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.other_sizes import probe_sizes
@@ -46,7 +48,7 @@ from bittrue._integer.executor import execute
 from bittrue._integer.lowering import lower_program
 from bittrue._integer.operation import Reshape, Transpose
 from bittrue._integer.program import Program
-from bittrue._integer.support import check_ports, unsupported_nodes
+from bittrue._integer.support import PROGRAM_OPS, check_ports, unsupported_nodes
 from bittrue._integer.unquantized import FLOAT, Dequantize, Quantize, is_quantized
 from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.plan import State
@@ -62,7 +64,7 @@ from bittrue._writers.c.files import c_side_files, check_c_name, footprint, writ
 from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.tflite import tflite_bytes
 from bittrue._writers.tflite.firmware import write_firmware
-from bittrue._writers.tflite.floats import lower_float
+from bittrue._writers.tflite.floats import FLOAT_OPS, lower_float
 
 # The guard runs each sample many times, and the executor is NumPy. The MLPerf Tiny models have 0.3 to 13 million.
 _MOST_EXECUTED_MACS = 20_000_000
@@ -98,11 +100,15 @@ class ProgramBackend(Backend):
     def deploy(self, device: Device) -> Deployment:
         return Deployment(device, "Bittrue's bit-true executor", device.kernels(), None, verified_by="reference")
 
+    def specialize(self, model: ir.Model, samples: Samples) -> None:
+        fix_switches(model, (batch.feeds for batch in samples.batches()))
+
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, Quantizer]]:
         hard_swish = recipe.widest_activations <= 8 or not self.target.is_byte_only(ir.node("HardSwish", []))
         restore_rectifiers(source := model.clone(), partial(self._keeps, recipe))
+        expand_definitions(source, FLOAT_OPS | PROGRAM_OPS)
         to_form, wanted = partial(to_device_form, source, hard_swish=hard_swish), recipe.device
         names = model.graph.meta.get(FILE_NAMES) or {name: name for name in values_by_name(model)}
         prepared, quantizers = to_form(shapes)

@@ -44,6 +44,12 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...]:
     return tuple(value.shape.numpy())
 
 
+def reduces_nothing(node: ir.Node) -> bool:
+    """Of a reduction. Without this attribute, one that names no axis runs over all."""
+    axes = input_at(node, 1)
+    return bool(attribute(node, "noop_with_empty_axes")) and (axes is None or axes.shape == ir.Shape([0]))
+
+
 def sole_reader(value: ir.Value) -> ir.Node | None:
     """The only node that uses a value, if it is in the same scope and no graph returns the value."""
     uses = value.uses()

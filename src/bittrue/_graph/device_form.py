@@ -18,7 +18,7 @@ from bittrue._graph.shapes import infer_shapes
 from bittrue._graph.static import fix_shapes
 from bittrue._graph.traits import data_inputs_by_position, is_op
 from bittrue._graph.wide_values import mark_wide
-from bittrue._graph.windows import window_of
+from bittrue._graph.windows import stated_padding, window_of
 
 
 def to_device_form(
@@ -109,7 +109,7 @@ class _Rewriter(Inserter):
                 become(node, "GlobalAveragePool", node.inputs[0])
         elif attribute(node, "count_include_pad") and window.named_padding != "VALID":
             rank = len(static_shape(node.inputs[0])) - 2
-            sides = np.reshape(attribute(node, "pads") or [window.before[-rank:], window.after[-rank:]], (2, rank))
+            sides = stated_padding(node, np.array([window.before[-rank:], window.after[-rank:]]))
             pads = self.editor.constant(f"{node.name}_pads", np.pad(sides, ((0, 0), (2, 0))).ravel().astype(np.int64))
             node.replace_input_with(0, self.editor.before(node, "Pad", [node.inputs[0], pads], f"{node.name}_padded"))
             for name in ("pads", "auto_pad", "count_include_pad"):

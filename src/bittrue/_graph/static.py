@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, is_static, name_of, static_shape
+from bittrue._graph.access import all_nodes, attribute, is_static, name_of, static_shape
 from bittrue._graph.constants import fold_constants, replace_by_constants
+from bittrue._graph.control_flow import flatten_control_flow
 from bittrue._graph.editing import Editor, prune
 from bittrue._graph.shapes import forget_shapes, infer_shapes
 from bittrue._graph.traits import is_op
@@ -26,18 +27,20 @@ def fix_shapes(model: ir.Model, sample: Mapping[str, tuple[int, ...]]) -> None:
             raise InputError(
                 f"The shape of input {value.name!r} is {shape}, and must be fixed. Give samples with --data."
             )
-    outputs = list(model.graph.outputs)
     while True:
+        outputs = list(model.graph.outputs)
         model.graph.outputs.clear()  # inference leaves the interface alone
         forget_shapes(model)
         infer_shapes(model)
         model.graph.outputs.extend(outputs)
-        count, editor = len(model.graph), Editor(model)
-        for node in list(model.graph):
-            if is_op(node, "Shape") and node.inputs[0] is not None and is_static(node.inputs[0]):
-                sizes = static_shape(node.inputs[0])[attribute(node, "start") : attribute(node, "end")]
-                replace_by_constants(editor, node, [np.array(sizes, np.int64)])
+        count, editor = len(all_nodes(model.graph)), Editor(model)
+        for node in all_nodes(model.graph):
+            if is_op(node, "Shape", "Size") and node.inputs[0] is not None and is_static(node.inputs[0]):
+                sizes = np.array(
+                    static_shape(node.inputs[0])[attribute(node, "start") : attribute(node, "end")], np.int64
+                )
+                replace_by_constants(editor, node, [sizes if is_op(node, "Shape") else np.array(sizes.prod())])
         fold_constants(model)
         prune(model.graph)
-        if len(model.graph) == count:
+        if not flatten_control_flow(model) and len(all_nodes(model.graph)) == count:
             return

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import attribute, constant, input_at, static_shape
 from bittrue._graph.traits import Trait, has
+from bittrue._support.arrays import Array
 
 Pair = tuple[int, ...]
 Sampling = Literal["asymmetric", "half_pixel", "align_corners"]
@@ -50,6 +52,13 @@ class Window:
 
     def centred(self) -> Pair:
         return tuple(max(0, span - size) // 2 for span, size in zip(self.span, self.area, strict=True))
+
+
+def stated_padding(node: ir.Node, reached: Array) -> Array:
+    """As [(before, after), axis]. `reached` is how far the windows stick out, which with ceil_mode may be further."""
+    if attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+        return reached
+    return np.reshape(attribute(node, "pads", [0] * reached.size), reached.shape)
 
 
 def window_of(node: ir.Node) -> Window:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from bittrue._graph.access import constant, name_of, rank_of, static_shape
+from bittrue._graph.access import constant, is_static, name_of, rank_of
 from bittrue._graph.variables import variable_links
 from bittrue._integer.arithmetic import Arithmetic
 from bittrue._integer.builder import Builder
@@ -28,7 +28,8 @@ def lower_program(
     images, ports = _images(graph), Ports(state, builder)
 
     def order(value: ir.Value) -> Shape:
-        return (channels_last if behind_cast(value) in images else plain)(len(static_shape(value)))
+        is_image = behind_cast(value) in images and is_static(value)
+        return (channels_last if is_image else plain)(rank_of(value) or 0)
 
     inputs = {name_of(value): ports.input(value, order(value)) for value in graph.inputs}
     for node in (node for node in graph if node.name in state.plan.nodes):

@@ -12,6 +12,7 @@ from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array
 
 Shape = tuple[int, ...]
+UNKNOWN = -1  # in the shape of an unquantized tensor, a length that depends on the data
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,8 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """An unknown length counts as one."""
+        return abs(math.prod(self.shape))
 
     @property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import constant, is_static, static_shape
+from bittrue._graph.control_flow import fixed_switches
 from bittrue._graph.device_form import REWRITTEN_OPS
 from bittrue._graph.editing import op_types
 from bittrue._graph.traits import Kind, data_inputs, kind_of
@@ -30,7 +31,7 @@ def unsupported_nodes(model: ir.Model, target: Target, arithmetic: Arithmetic) -
 
 def check_ports(model: ir.Model, *, float_fallback: bool) -> None:
     for value in model.graph.inputs:
-        if not float_fallback and not behind_cast(value).uses():
+        if not float_fallback and not behind_cast(value).uses() and value.name not in fixed_switches(model):
             raise InputError(
                 f"No operator reads the input {value.name!r}, so it has no scale. Remove it from the model."
             )

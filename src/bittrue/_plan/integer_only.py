@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of, sole_reader
+from bittrue._graph.access import all_nodes, name_of, sole_reader
 from bittrue._graph.clamps import clamps_after
 from bittrue._graph.device_options import DeviceOptions, is_edge
 from bittrue._graph.traits import Kind, Trait, has, kind_of
@@ -45,7 +45,7 @@ def place_all(
 ) -> dict[str, Placement]:
     """A clamp does not fuse across a `given` quantizer."""
     absorbed = edge_nodes(model.graph)
-    nodes, floats = [node for node in model.graph if node not in absorbed], dict[ir.Node, Placement]()
+    nodes, floats = [node for node in all_nodes(model.graph) if node not in absorbed], dict[ir.Node, Placement]()
     if DeviceOptions.of(model).float_fallback:
         floats = float_placements(nodes, by_node, fallbacks, given)
     else:

@@ -1,6 +1,7 @@
 """Limits on what is read. They lie far above real files, and stop a small one from taking all time or memory."""
 
 NODES = 1_000_000  # of a model, with its functions inlined
+UNROLLED_NODES = 5000  # of one loop, on a device
 NESTING = 24  # of bodies and functions
 TENSOR_VALUES = 1 << 33
 SPARSE_VALUES = 1 << 28  # of a sparse tensor, with its zeros

@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue._graph.device_options import DeviceOptions
 from bittrue._graph.tflite_objects import Copier, builtin_code, code_index, empty_model, indices, unpack
-from bittrue._integer.operation import Tensor
+from bittrue._integer.operation import UNKNOWN, Tensor
 from bittrue._integer.program import Program
 from bittrue._integer.unquantized import is_quantized
 from bittrue._support.arrays import Array
@@ -108,6 +108,15 @@ class FlatModel:
         yield
         self._graph = main
 
+    @contextmanager
+    def subgraph(self, name: str) -> Iterator[int]:
+        """What is added in this block goes to a new subgraph, whose index it gives."""
+        outer, narrow = self._graph, self._narrow
+        self._graph, self._narrow = self.schema.SubGraphT([], [], [], [], name), {}
+        self.model.subgraphs.append(self._graph)
+        yield len(self.model.subgraphs) - 1
+        self._graph, self._narrow = outer, narrow
+
     def add(
         self,
         kind: str,
@@ -147,5 +156,7 @@ class FlatModel:
             self.model.buffers.append(self.schema.BufferT(codes.astype(dtype).tobytes()))
         buffer = 0 if codes is None else len(self.model.buffers) - 1
         number = getattr(self.schema.TensorType, "STRING" if dtype.hasobject else dtype.name.upper())
-        self._graph.tensors.append(self.schema.TensorT(list(shape), number, buffer, name, quantization, hasRank=True))
+        tensor = self.schema.TensorT(list(map(abs, shape)), number, buffer, name, quantization, hasRank=True)
+        tensor.shapeSignature = list(shape) if UNKNOWN in shape else None
+        self._graph.tensors.append(tensor)
         return len(self._graph.tensors) - 1

@@ -59,9 +59,11 @@ def _lower_transpose(builder: Builder, node: ir.Node) -> View:
 def _lower_blocks(builder: Builder, node: ir.Node) -> View:
     view, block = builder.read(node), attribute(node, "blocksize")
     batch, channels, rows, columns = view.shape
+    is_depth_first = attribute(node, "mode", "DCR") == "DCR"
     if is_op(node, "SpaceToDepth"):
-        shape, axes = (batch, channels, rows // block, block, columns // block, block), (0, 3, 5, 1, 2, 4)
-    elif attribute(node, "mode", "DCR") == "DCR":
+        shape = (batch, channels, rows // block, block, columns // block, block)
+        axes = (0, 3, 5, 1, 2, 4) if is_depth_first else (0, 1, 3, 5, 2, 4)
+    elif is_depth_first:
         shape, axes = (batch, block, block, channels // block**2, rows, columns), (0, 3, 4, 1, 5, 2)
     else:
         shape, axes = (batch, channels // block**2, block, block, rows, columns), (0, 1, 4, 2, 5, 3)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bittrue._graph.access import attribute, constant, input_at, name_of, static_shape
+from bittrue._graph.access import constant, input_at, name_of, reduces_nothing, static_shape
 from bittrue._graph.traits import is_op
 from bittrue._graph.windows import Window, window_of
 from bittrue._integer.arithmetic import Arithmetic, FixedPoint, Tflite
@@ -104,7 +104,7 @@ def _pool_refusal(node: ir.Node, arithmetic: Arithmetic) -> str | None:
 
 
 def _mean_refusal(node: ir.Node, _: Arithmetic) -> str | None:
-    return "over no axis" if attribute(node, "noop_with_empty_axes") and input_at(node, 1) is None else None
+    return "over no axis" if reduces_nothing(node) else None
 
 
 LOWERINGS = {

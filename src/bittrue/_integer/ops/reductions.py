@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, name_of, static_shape
+from bittrue._graph.access import attribute, constant, input_at, name_of, reduces_nothing, static_shape
 from bittrue._graph.windows import Window
 from bittrue._integer import fixed_point_functions
 from bittrue._integer.arithmetic import Arithmetic, Tflite
@@ -83,7 +83,7 @@ def _lower_log_softmax(builder: Builder, node: ir.Node) -> View:
 
 
 def _refusal(node: ir.Node, _: Arithmetic) -> str | None:
-    return "over no axis" if attribute(node, "noop_with_empty_axes") and input_at(node, 1) is None else None
+    return "over no axis" if reduces_nothing(node) else None
 
 
 def _log_softmax_refusal(node: ir.Node, arithmetic: Arithmetic) -> str | None:

@@ -1,24 +1,46 @@
 """Float fallback: a file for each family of ONNX operators, which lowers them to TFLite's float kernels."""
 
+from collections.abc import Callable
+from functools import partial
+
 import onnx_ir as ir
 
-from bittrue._graph.access import constant, is_static, static_shape
+from bittrue._graph.access import constant, is_static, reads
 from bittrue._graph.passthrough import is_passthrough
 from bittrue._integer.arithmetic import Tflite
 from bittrue._integer.builder import Builder
-from bittrue._integer.layout import View, plain
+from bittrue._integer.layout import View
+from bittrue._integer.operation import UNKNOWN
 from bittrue._plan.plan import State
 from bittrue._support.errors import InputError
-from bittrue._writers.tflite.floats import elementwise, linear, movement, recurrent, reductions, spectral, windows
-from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, native
+from bittrue._writers.tflite.floats import (
+    elementwise,
+    linear,
+    movement,
+    recurrent,
+    reductions,
+    sampling,
+    selection,
+    spectral,
+    windows,
+)
+from bittrue._writers.tflite.floats.branches import lower_if
+from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, as_view, native, shape_of
+from bittrue._writers.tflite.floats.dynamic import DynamicBuilder
 from bittrue._writers.tflite.floats.passthrough import lower_passthrough
 
-FLOAT_LOWERINGS: dict[str, FloatLowering] = {
+_TYPES_WITHOUT_KERNELS = {
+    one
+    for one in ir.DataType
+    if one.name.startswith(("DOUBLE", "BFLOAT", "FLOAT8", "FLOAT4", "INT4", "UINT4", "INT2", "UINT2"))
+}
+_FOR_FIXED_SHAPES: dict[str, FloatLowering] = {
     **elementwise.LOWERINGS,
     **linear.LOWERINGS,
     **movement.LOWERINGS,
     **recurrent.LOWERINGS,
     **reductions.LOWERINGS,
+    **sampling.LOWERINGS,
     **spectral.LOWERINGS,
     **windows.LOWERINGS,
 }
@@ -37,10 +59,9 @@ def float_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
     """Why some of these cannot be written in float, in words that follow "no kernel for"."""
     builder, found = Builder(State(model), Tflite()), {}
     for node in nodes:
-        for value in node.inputs:
-            if value is not None and constant(value) is None and value.dtype is not None and is_static(value):
-                shape = static_shape(value)
-                builder.views[value] = View(builder.memory.tensor("", shape, native(value)), shape, plain(len(shape)))
+        for value in reads(node):
+            if constant(value) is None and value.dtype is not None and value.shape is not None:
+                builder.views[value] = as_view(builder.memory.tensor("", shape_of(value), native(value)))
         try:
             _lower(builder, node)
         except NoKernelError as error:
@@ -49,16 +70,36 @@ def float_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
 
 
 def _lower(builder: Builder, node: ir.Node) -> None:
-    lowering = lower_passthrough if is_passthrough(node) else None if node.domain else FLOAT_LOWERINGS.get(node.op_type)
-    if lowering is None:
+    if not is_passthrough(node) and (node.domain or node.op_type not in FLOAT_OPS):
         raise NoKernelError(node.op_type)
     results = [value for value in node.outputs if value.name]
-    for value in (*filter(None, node.inputs), *results):
-        if constant(value) is None and not (is_static(value) and value.dtype is not None):
-            raise NoKernelError("operators whose shapes depend on the data")
-        if value.dtype in (ir.DataType.DOUBLE, ir.DataType.BFLOAT16):
+    values = [*reads(node), *results]
+    for value in values:
+        if value.dtype is None or not isinstance(value.type, ir.TensorType):
+            raise NoKernelError(f"{node.op_type} on sequences, or on values of unknown type")
+        if value.dtype in _TYPES_WITHOUT_KERNELS:
             raise NoKernelError(f"{node.op_type} on {value.dtype.name.lower()} values")
-    floats = FloatBuilder(builder, node)
-    views = lowering(floats, node)
+        shape_of(value)
+    floats, views = _views(builder, node, all(constant(value) is not None or is_static(value) for value in values))
     for value, view in zip(results, views if isinstance(views, list) else [views], strict=True):
-        builder.views[value] = floats.reshaped(floats.cast(view, native(value).format.dtype), static_shape(value))
+        result = floats.reshaped(floats.cast(view, native(value).format.dtype), shape_of(value))
+        builder.views[value] = result if UNKNOWN not in result.shape else as_view(floats.plain(result), shape_of(value))
+
+
+def _views(builder: Builder, node: ir.Node, has_fixed_shapes: bool) -> tuple[FloatBuilder, View | list[View]]:
+    lowering = lower_passthrough if is_passthrough(node) else _FOR_FIXED_SHAPES.get(node.op_type)
+    if has_fixed_shapes and lowering is not None:
+        return (floats := FloatBuilder(builder, node)), lowering(floats, node)
+    if is_passthrough(node) or node.op_type not in _FOR_ANY_SIZE:
+        raise NoKernelError(f"{node.op_type} on shapes that depend on the data")
+    return (dynamic := DynamicBuilder(builder, node)), _FOR_ANY_SIZE[node.op_type](dynamic, node)
+
+
+_FOR_ANY_SIZE: dict[str, Callable[[DynamicBuilder, ir.Node], View | list[View]]] = {
+    **elementwise.LOWERINGS,
+    **reductions.FOR_ANY_SIZE,
+    **selection.LOWERINGS,
+    **{name: linear.LOWERINGS[name] for name in ("Gemm", "MatMul")},
+    "If": partial(lower_if, _lower),
+}
+FLOAT_OPS = frozenset({*_FOR_FIXED_SHAPES, *_FOR_ANY_SIZE})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from bittrue._graph.access import constant, name_of
 from bittrue._integer.builder import Builder
 from bittrue._integer.layout import View, permuted, plain
-from bittrue._integer.operation import Op, Shape, Tensor
+from bittrue._integer.operation import UNKNOWN, Op, Shape, Tensor
 from bittrue._integer.unquantized import is_quantized, unquantized
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode
@@ -55,6 +56,19 @@ def native(value: ir.Value) -> QParams:
     return unquantized(value.dtype.numpy().name if value.dtype != ir.DataType.STRING else "object")
 
 
+def shape_of(value: ir.Value | None) -> Shape:
+    assert value is not None
+    if value.shape is None:
+        raise NoKernelError("operators whose number of axes depends on the data")
+    return tuple(size if isinstance(size, int) and size >= 0 else UNKNOWN for size in value.shape)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """An unknown length must fit a known one above one."""
+    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return tuple(max(set(sizes) - {1}, default=1) for sizes in columns)[::-1]
+
+
 class FloatBuilder(Builder):
     """Lowers one node. All its values are unquantized, so the integer lowerings that only move data serve too."""
 
@@ -72,11 +86,14 @@ class FloatBuilder(Builder):
     def read(self, node: ir.Node, index: int = 0) -> View:
         value = node.inputs[index]
         assert value is not None
+        return self.view(value)
+
+    def view(self, value: ir.Value) -> View:
         if (array := constant(value)) is not None:
             shift = self._plan.corrections.get(name_of(value))
             return self.literal(array if shift is None else array + shift)
         view = self.views[value]
-        return self.requantized(view, native(value), node) if is_quantized(view.tensor) else view
+        return self.requantized(view, native(value), self._node) if is_quantized(view.tensor) else view
 
     def literal(self, values: ArrayLike, dtype: DTypeLike | None = None) -> View:
         array = np.asarray(values, dtype)

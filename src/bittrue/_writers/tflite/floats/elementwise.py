@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
+import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import attribute, constant, input_at
 from bittrue._integer.layout import View
-from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, Operand
+from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, Operand, native
 
 _SAME_NAME = ("Abs", "Neg", "Exp", "Log", "Sqrt", "Sin", "Cos", "Floor", "Ceil", "Round", "Sign", "Relu", "Tanh")
 _UNARY = {name: name.upper() for name in _SAME_NAME}
@@ -73,6 +74,27 @@ def _power(floats: FloatBuilder, node: ir.Node) -> View:
     return floats.mul(base, base) if is_square else floats.map("POW", base, exponent)
 
 
+def _scale_and_zero_point(floats: FloatBuilder, node: ir.Node) -> list[View]:
+    """As floats that broadcast against the first input."""
+    x, *views = (floats.cast(floats.view(value), "float32") for value in node.inputs if value is not None)
+    if attribute(node, "block_size"):
+        raise NoKernelError(f"{node.op_type} in blocks")
+    if views[0].tensor.size > 1:
+        trailing = [1] * (len(x.shape) - 1 - attribute(node, "axis", 1) % len(x.shape))
+        views = [floats.reshaped(view, (*view.shape, *trailing)) for view in views]
+    return [*views, floats.literal(0, np.float32)][:2]
+
+
+def _quantize(floats: FloatBuilder, x: View, node: ir.Node) -> View:
+    (scale, zero_point), codes = _scale_and_zero_point(floats, node), np.iinfo(native(node.outputs[0]).format.dtype)
+    return _clamped(floats, floats.add(floats.map("ROUND", floats.div(x, scale)), zero_point), codes.min, codes.max)
+
+
+def _dequantize(floats: FloatBuilder, x: View, node: ir.Node) -> View:
+    scale, zero_point = _scale_and_zero_point(floats, node)
+    return floats.mul(floats.sub(floats.cast(x, "float32"), zero_point), scale)
+
+
 def _leaky(floats: FloatBuilder, node: ir.Node) -> View:
     x, slope = _operands(floats, node)
     return floats.add(floats.map("RELU", x), floats.mul(slope, floats.map("MINIMUM", x, 0)))
@@ -103,6 +125,25 @@ def _erf(floats: FloatBuilder, x: View, _: ir.Node) -> View:
 def _hyperbolic(sign: int, floats: FloatBuilder, x: View, _: ir.Node) -> View:
     rising = floats.map("EXP", x)
     return floats.mul(floats.add(rising, floats.div(sign, rising)), 0.5)
+
+
+def _other_side(floats: FloatBuilder, x: View) -> View:
+    """Of a right triangle whose longest side is one."""
+    return floats.map("SQRT", floats.mul(floats.sub(1, x), floats.add(x, 1)))
+
+
+def _inverse_hyperbolic(sign: int, floats: FloatBuilder, x: View, _: ir.Node) -> View:
+    size = floats.map("ABS", x)
+    angle = floats.map("LOG", floats.add(size, floats.map("SQRT", floats.add(floats.mul(x, x), sign))))
+    return floats.mul(angle, floats.map("SIGN", x))
+
+
+def _is_infinite(floats: FloatBuilder, x: View, node: ir.Node) -> View:
+    below, above = (
+        floats.map("EQUAL", x, value if attribute(node, f"detect_{side}", 1) else np.nan, dtype="bool")
+        for side, value in (("negative", -np.inf), ("positive", np.inf))
+    )
+    return floats.map("LOGICAL_OR", below, above)
 
 
 def _hard_sigmoid(floats: FloatBuilder, x: View, node: ir.Node) -> View:
@@ -141,6 +182,14 @@ _FUNCTIONS: dict[str, Callable[[FloatBuilder, View, ir.Node], View]] = {
     "Swish": lambda floats, x, node: floats.mul(x, floats.map("LOGISTIC", floats.mul(x, attribute(node, "alpha", 1)))),
     "Tan": lambda floats, x, node: floats.div(floats.map("SIN", x), floats.map("COS", x)),
     "Atan": lambda floats, x, node: floats.map("ATAN2", x, floats.add(floats.mul(x, 0), 1)),  # it does not broadcast
+    "Asin": lambda floats, x, node: floats.map("ATAN2", x, _other_side(floats, x)),
+    "Acos": lambda floats, x, node: floats.map("ATAN2", _other_side(floats, x), x),
+    "Asinh": partial(_inverse_hyperbolic, 1),
+    "Acosh": partial(_inverse_hyperbolic, -1),
+    "Atanh": lambda floats, x, node: floats.mul(floats.map("LOG", floats.div(floats.add(x, 1), floats.sub(1, x))), 0.5),
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": _dequantize,
+    "IsInf": _is_infinite,
     "Sinh": partial(_hyperbolic, -1),
     "Cosh": partial(_hyperbolic, 1),
     "IsNaN": lambda floats, x, node: floats.map("NOT_EQUAL", x, x, dtype="bool"),

@@ -11,7 +11,7 @@ from bittrue._graph.layers import as_layer
 from bittrue._integer.layout import View
 from bittrue._integer.operation import Tensor
 from bittrue._support.arrays import Array
-from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, as_view
+from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, as_view, broadcast
 
 _HYBRID_DENSE_VERSION = 12  # the first with a scale for each channel
 _BLOCKWISE_DENSE_VERSION = 13
@@ -28,7 +28,7 @@ def dense(floats: FloatBuilder, x: View, weights: Tensor, bias: Tensor, version:
         None,
         "FullyConnected",
         version=version,
-        macs=rows.shape[0] * weights.size,
+        macs=abs(rows.shape[0]) * weights.size,
         asymmetricQuantizeInputs=version > 1,
     )
     return as_view(product, shape)
@@ -44,7 +44,7 @@ def along_axis(floats: FloatBuilder, x: View, axis: int, matrix: Array) -> View:
 def _product(floats: FloatBuilder, first: View, second: View) -> View:
     first = floats.reshaped(first, (1, *first.shape)) if len(first.shape) == 1 else first
     second = floats.reshaped(second, (*second.shape, 1)) if len(second.shape) == 1 else second
-    shape = (*np.broadcast_shapes(first.shape[:-2], second.shape[:-2]), first.shape[-2], second.shape[-1])
+    shape = (*broadcast(first.shape[:-2], second.shape[:-2]), first.shape[-2], second.shape[-1])
     inputs = [floats.plain(floats.cast(view, "float32")) for view in (first, second)]
     return as_view(floats.emit("BATCH_MATMUL", inputs, shape, None, "BatchMatMul"))
 

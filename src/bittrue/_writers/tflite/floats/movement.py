@@ -97,12 +97,18 @@ def _gather(floats: FloatBuilder, node: ir.Node) -> View:
     return floats.mul(floats.requantized(as_view(rows), scales.qparams, node), as_view(factors))
 
 
-def _gather_elements(floats: FloatBuilder, node: ir.Node) -> View:
-    x, shape = floats.read(node), static_shape(node.outputs[0])
+def _element_places(floats: FloatBuilder, node: ir.Node, x: View) -> View:
+    """Where the indices point, counted through all of x."""
+    shape = static_shape(node.inputs[1])
     axis = attribute(node, "axis", 0) % len(shape)
     strides = [math.prod(x.shape[at + 1 :]) for at in range(len(shape))]
     starts = sum(place * strides[at] * (at != axis) for at, place in enumerate(np.indices(shape, sparse=True)))
-    places = floats.add(floats.mul(_indices(floats, node, x.shape[axis]), strides[axis]), np.asarray(starts))
+    return floats.add(floats.mul(_indices(floats, node, x.shape[axis]), strides[axis]), np.asarray(starts))
+
+
+def _gather_elements(floats: FloatBuilder, node: ir.Node) -> View:
+    x, shape = floats.read(node), static_shape(node.outputs[0])
+    places = _element_places(floats, node, x)
     flat = floats.plain(floats.reshaped(x, (math.prod(x.shape),)))
     return as_view(floats.emit("GATHER", [flat, floats.plain(places)], shape, None, "Gather"))
 
@@ -115,10 +121,47 @@ def _gather_nd(floats: FloatBuilder, node: ir.Node) -> View:
     return as_view(floats.emit("GATHER_ND", [floats.plain(x), floats.plain(indices)], static_shape(node.outputs[0])))
 
 
+def summed_at(floats: FloatBuilder, places: View, values: View, shape: Sequence[int]) -> View:
+    """Zeros, to which each value is added at its place, counted through all axes."""
+    count = math.prod(values.shape)
+    inputs = [floats.reshaped(floats.cast(places, "int32"), (count, 1)), floats.reshaped(values, (count,))]
+    size = [math.prod(shape)]
+    sums = floats.emit("SCATTER_ND", [*map(floats.plain, inputs), floats.sizes(size)], size, values.tensor.dtype)
+    return floats.reshaped(as_view(sums), shape)
+
+
+def written_at(floats: FloatBuilder, places: View, values: View, x: View) -> View:
+    """Values for the same place must be equal, since their mean is taken."""
+    ones = floats.literal(np.ones(values.shape, np.float32))
+    sums, hits = (summed_at(floats, places, one, x.shape) for one in (floats.cast(values, "float32"), ones))
+    means = floats.cast(floats.div(sums, floats.map("MAXIMUM", hits, 1)), x.tensor.dtype)
+    return floats.map("SELECT_V2", floats.map("GREATER", hits, 0, dtype="bool"), means, x)
+
+
+def _scattered(floats: FloatBuilder, node: ir.Node, x: View, places: View) -> View:
+    reduction, updates = attribute(node, "reduction", "none"), floats.read(node, 2)
+    if reduction not in ("none", "add"):
+        raise NoKernelError(f"{node.op_type} that reduces by {reduction}")
+    if reduction == "add":
+        return floats.add(x, summed_at(floats, places, updates, x.shape))
+    return written_at(floats, places, updates, x)
+
+
+def _scatter_elements(floats: FloatBuilder, node: ir.Node) -> View:
+    return _scattered(floats, node, x := floats.read(node), _element_places(floats, node, x))
+
+
 def _scatter_nd(floats: FloatBuilder, node: ir.Node) -> View:
+    if attribute(node, "reduction", "none") == "none" and constant(node.inputs[1]) is not None:
+        return _assigned(floats, node)
+    x, depth = floats.read(node), static_shape(node.inputs[1])[-1]
+    strides = np.array([math.prod(x.shape[axis + 1 :]) for axis in range(depth)])
+    starts = floats.reduce("SUM", floats.mul(_indices(floats, node, x.shape[:depth]), strides), [-1])
+    return _scattered(floats, node, x, floats.add(starts, np.arange(strides[-1])))
+
+
+def _assigned(floats: FloatBuilder, node: ir.Node) -> View:
     """An assignment to a slice, as exporters write it: each value is taken from the data or from the updates."""
-    if attribute(node, "reduction", "none") != "none":
-        raise NoKernelError("ScatterND with a reduction")
     x, indices, updates = floats.read(node), required(node, 1), floats.read(node, 2)
     sizes = math.prod(x.shape), math.prod(updates.shape)
     places = np.arange(sizes[0]).reshape(x.shape)
@@ -165,6 +208,7 @@ LOWERINGS: dict[str, FloatLowering] = {
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "ScatterND": _scatter_nd,
+    "ScatterElements": _scatter_elements,
     "Expand": _expand,
     "Tile": _tile,
     "ConstantOfShape": _filled,

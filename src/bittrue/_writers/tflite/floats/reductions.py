@@ -7,9 +7,18 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, name_of, static_shape
+from bittrue._graph.access import attribute, constant, input_at, name_of
 from bittrue._integer.layout import View, permuted
-from bittrue._writers.tflite.floats.builder import Builtin, FloatBuilder, FloatLowering, NoKernelError, required
+from bittrue._integer.operation import UNKNOWN
+from bittrue._writers.tflite.floats.builder import (
+    Builtin,
+    FloatBuilder,
+    FloatLowering,
+    NoKernelError,
+    required,
+    shape_of,
+)
+from bittrue._writers.tflite.floats.movement import taken
 
 _Reduction = Callable[[FloatBuilder, View, Sequence[int]], View]
 
@@ -62,9 +71,23 @@ def _log_softmax(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def _position(kind: str, options: str, floats: FloatBuilder, node: ir.Node) -> View:
-    if attribute(node, "select_last_index"):
-        raise NoKernelError(f"{node.op_type} that selects the last index")
-    x = floats.with_last(floats.read(node), attribute(node, "axis", 0))
+    x, axis = floats.read(node), attribute(node, "axis", 0)
+    if not attribute(node, "select_last_index"):
+        return first_position(kind, options, floats, x, axis)
+    if UNKNOWN in x.shape:
+        raise NoKernelError(f"{node.op_type} that selects the last index, on shapes that depend on the data")
+    backwards = taken(floats, x, axis % len(x.shape), np.arange(x.shape[axis])[::-1])
+    return floats.sub(x.shape[axis] - 1, first_position(kind, options, floats, backwards, axis))
+
+
+def _hardmax(floats: FloatBuilder, node: ir.Node) -> View:
+    x, axis = floats.read(node), attribute(node, "axis", -1)
+    peaks = first_position("ARG_MAX", "ArgMax", floats, x, axis)
+    return floats.map("EQUAL", peaks, np.indices(x.shape, sparse=True)[axis], dtype="bool")
+
+
+def first_position(kind: str, options: str, floats: FloatBuilder, x: View, axis: int) -> View:
+    x = floats.with_last(x, axis)
     inputs = [x.tensor, floats.sizes(len(x.shape) - 1)]
     found = floats.emit(kind, inputs, x.tensor.shape[:-1], "int64", options, outputType="INT64")
     return View(found, tuple(1 if axis == x.order[-1] else size for axis, size in enumerate(x.shape)), x.order)
@@ -74,9 +97,9 @@ def _top(floats: FloatBuilder, node: ir.Node) -> list[View]:
     def signed(view: View) -> View:
         return view if attribute(node, "largest", 1) else floats.map("NEG", view)
 
-    x, shape = floats.with_last(signed(floats.read(node)), attribute(node, "axis", -1)), static_shape(node.outputs[0])
+    x, shape = floats.with_last(signed(floats.read(node)), attribute(node, "axis", -1)), shape_of(node.outputs[0])
     values, places = (floats.result(permuted(shape, x.order), dtype) for dtype in (x.tensor.dtype, "int32"))
-    inputs = (x.tensor, floats.sizes(required(node, 1).item()))
+    inputs = (x.tensor, floats.plain(floats.reshaped(floats.cast(floats.read(node, 1), "int32"), ())))
     floats.memory.emit(Builtin(name_of(node), inputs, (values, places), "TOPK_V2", "", {}, 1))
     views = [signed(View(values, shape, x.order)), View(places, shape, x.order)]
     return [view for view, value in zip(views, node.outputs, strict=True) if value.name]
@@ -89,12 +112,14 @@ def _running_sum(floats: FloatBuilder, node: ir.Node) -> View:
     return replace(x, tensor=floats.emit("CUMSUM", [source, floats.sizes(axis)], source.shape, None, "Cumsum", **flags))
 
 
-def _normalized(floats: FloatBuilder, node: ir.Node, x: View, axes: Sequence[int], *, centre: bool = True) -> View:
-    if any(value.name for value in node.outputs[1:]):
-        raise NoKernelError(f"{node.op_type} that gives its statistics")
-    x = floats.sub(x, floats.reduce("MEAN", x, axes)) if centre else x
+def _normalized(
+    floats: FloatBuilder, node: ir.Node, x: View, axes: Sequence[int], *, centre: bool = True
+) -> list[View]:
+    """The result, the mean if it is taken off, and the inverse of the standard deviation."""
+    means = [floats.reduce("MEAN", x, axes)] if centre else []
+    x = floats.sub(x, *means) if centre else x
     variance = floats.add(floats.reduce("MEAN", floats.mul(x, x), axes), attribute(node, "epsilon", 1e-5))
-    return floats.mul(x, floats.map("RSQRT", variance))
+    return [floats.mul(x, inverse := floats.map("RSQRT", variance)), *means, inverse]
 
 
 def _affine(floats: FloatBuilder, node: ir.Node, x: View, trailing: int) -> View:
@@ -106,21 +131,25 @@ def _affine(floats: FloatBuilder, node: ir.Node, x: View, trailing: int) -> View
     return x
 
 
-def _layer_norm(centre: bool, floats: FloatBuilder, node: ir.Node) -> View:
+def _layer_norm(centre: bool, floats: FloatBuilder, node: ir.Node) -> list[View]:
     x = floats.read(node)
     axes = range(attribute(node, "axis", -1) % len(x.shape), len(x.shape))
-    return _affine(floats, node, _normalized(floats, node, x, axes, centre=centre), 0)
+    x, *statistics = _normalized(floats, node, x, axes, centre=centre)
+    views = zip((_affine(floats, node, x, 0), *statistics), node.outputs, strict=False)
+    return [view for view, value in views if value.name]
 
 
 def _instance_norm(floats: FloatBuilder, node: ir.Node) -> View:
     x = floats.read(node)
-    return _affine(floats, node, _normalized(floats, node, x, range(2, len(x.shape))), len(x.shape) - 2)
+    return _affine(floats, node, _normalized(floats, node, x, range(2, len(x.shape)))[0], len(x.shape) - 2)
 
 
 def _group_norm(floats: FloatBuilder, node: ir.Node) -> View:
     x, groups = floats.read(node), attribute(node, "num_groups")
     grouped = floats.reshaped(x, (x.shape[0], groups, x.shape[1] // groups, int(np.prod(x.shape[2:]))))
-    return _affine(floats, node, floats.reshaped(_normalized(floats, node, grouped, (2, 3)), x.shape), len(x.shape) - 2)
+    return _affine(
+        floats, node, floats.reshaped(_normalized(floats, node, grouped, (2, 3))[0], x.shape), len(x.shape) - 2
+    )
 
 
 def _unit_length(floats: FloatBuilder, node: ir.Node) -> View:
@@ -147,7 +176,8 @@ def _triangle(floats: FloatBuilder, node: ir.Node) -> View:
     return floats.map("SELECT_V2", floats.literal(keep), x, 0)
 
 
-LOWERINGS: dict[str, FloatLowering] = {
+# These need no length of an axis.
+FOR_ANY_SIZE: dict[str, FloatLowering] = {
     **{name: partial(_reduce, reduction) for name, reduction in _REDUCTIONS.items()},
     "GlobalAveragePool": partial(_global_pool, "MEAN"),
     "GlobalMaxPool": partial(_global_pool, "REDUCE_MAX"),
@@ -158,10 +188,13 @@ LOWERINGS: dict[str, FloatLowering] = {
     "TopK": _top,
     "CumSum": _running_sum,
     "LayerNormalization": partial(_layer_norm, True),
-    "RMSNormalization": partial(_layer_norm, False),
+    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), partial(_layer_norm, False)),
+    "LpNormalization": _unit_length,
+}
+LOWERINGS = FOR_ANY_SIZE | {
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,
-    "LpNormalization": _unit_length,
+    "Hardmax": _hardmax,
     "LRN": _local_response,
     "Trilu": _triangle,
 }

@@ -1,10 +1,10 @@
-"""Fourier transforms of real signals, in float."""
+"""Fourier transforms, in float."""
 
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import attribute, input_at, static_shape
-from bittrue._integer.layout import View
+from bittrue._integer.layout import View, permuted
 from bittrue._support.arrays import Array
 from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, as_view, required
 from bittrue._writers.tflite.floats.linear import along_axis
@@ -27,8 +27,8 @@ def _spectrum(floats: FloatBuilder, frames: View, bins: int) -> View:
 
 def _real_signal(floats: FloatBuilder, node: ir.Node) -> View:
     x = floats.read(node)
-    if attribute(node, "inverse") or (len(x.shape) > 2 and x.shape[-1] != 1):
-        raise NoKernelError(f"{node.op_type} that is inverse, or of complex values")
+    if len(x.shape) > 2 and x.shape[-1] != 1:
+        raise NoKernelError(f"{node.op_type} of complex values")
     return floats.reshaped(x, x.shape[:-1]) if x.shape[-1] == 1 else x
 
 
@@ -41,9 +41,27 @@ def _short_time(floats: FloatBuilder, node: ir.Node) -> View:
     return _spectrum(floats, floats.mul(frames, floats.read(node, 2)) if has_window else frames, bins)
 
 
+def _by_matrix(floats: FloatBuilder, node: ir.Node, axis: int) -> View:
+    """The transforms that TFLite has no kernel for are linear in the real and imaginary parts."""
+    x, shape = floats.read(node), static_shape(node.outputs[0])
+    count, parts = x.shape[axis], x.shape[-1]
+    is_inverse, gives_real = attribute(node, "inverse"), shape[-1] == 1
+    length = shape[axis] if gives_real else count if input_at(node, 1) is None else required(node, 1).item()
+    units = np.kron(np.eye(count), [1, 1j][:parts])
+    turns = (np.fft.irfft if gives_real else np.fft.ifft if is_inverse else np.fft.fft)(units, length, 0)[: shape[axis]]
+    matrix = np.stack([turns.real, turns.imag][: shape[-1]], axis=1).reshape(-1, count * parts)
+    axes = [*(other for other in range(len(shape) - 1) if other != axis), axis, len(shape) - 1]
+    outer = permuted(shape, axes[:-2])
+    lines = along_axis(floats, floats.reshaped(x.transposed(axes), (*outer, count * parts)), len(outer), matrix)
+    return floats.reshaped(lines, permuted(shape, axes)).transposed(np.argsort(axes).tolist())
+
+
 def _transform(floats: FloatBuilder, node: ir.Node) -> View:
-    x, shape = _real_signal(floats, node), static_shape(node.outputs[0])
+    shape = static_shape(node.outputs[0])
     axis = (-2 if input_at(node, 2) is None else required(node, 2).item()) % len(shape)
+    if attribute(node, "inverse") or static_shape(node.inputs[0])[-1] == 2:
+        return _by_matrix(floats, node, axis)
+    x = _real_signal(floats, node)
     length = x.shape[axis] if input_at(node, 1) is None else required(node, 1).item()
     sides = np.zeros((len(x.shape), 2), int)
     sides[axis, 1] = max(length - x.shape[axis], 0)

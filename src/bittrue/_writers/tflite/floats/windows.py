@@ -10,14 +10,15 @@ import onnx_ir as ir
 
 from bittrue._graph.access import attribute, constant, input_at, static_shape
 from bittrue._graph.traits import Trait, has, is_op
-from bittrue._graph.windows import sampling_of
+from bittrue._graph.windows import sampling_of, stated_padding
 from bittrue._integer.layout import View, channels_last
 from bittrue._integer.operation import Shape, Tensor
 from bittrue._integer.ops import LOWERINGS as INTEGER_LOWERINGS
 from bittrue._support.arrays import Array
-from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, required
+from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, as_view, required
 from bittrue._writers.tflite.floats.linear import along_axis
-from bittrue._writers.tflite.floats.movement import padded, taken
+from bittrue._writers.tflite.floats.movement import padded, taken, written_at
+from bittrue._writers.tflite.floats.reductions import first_position
 
 _HYBRID_CONV_VERSION = 5  # the first with a scale for each channel
 
@@ -44,6 +45,17 @@ class _Geometry:
     def sides(self) -> Array:
         after = np.maximum(self.span - self.before - self.area, 0)
         return np.pad(np.stack([self.before, after], axis=1), ((2, 0), (0, 0)))
+
+    def along(self, axis: int) -> Array:
+        """[stop, place in the kernel], counted from the start of the padding."""
+        starts = np.arange(self.stops[axis]) * self.strides[axis]
+        return np.asarray(starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis])
+
+    @property
+    def coordinates(self) -> Array:
+        """The same for all axes at once, as [axis, stop, place in the kernel]."""
+        stops, taps = (np.indices(tuple(sizes)).reshape(len(sizes), -1) for sizes in (self.stops, self.kernel))
+        return np.stack([self.along(axis)[np.ix_(stops[axis], taps[axis])] for axis in range(len(stops))])
 
 
 def _geometry(node: ir.Node) -> _Geometry:
@@ -167,12 +179,72 @@ def _transposed_convolution(floats: FloatBuilder, node: ir.Node) -> View:
     return view
 
 
-def _pool(kind: str, floats: FloatBuilder, node: ir.Node) -> View:
+def _patches(floats: FloatBuilder, x: View, window: _Geometry) -> View:
+    """Of a padded image, as [batch, channel, stop, place in the kernel]."""
+    places = np.ravel_multi_index(tuple(window.coordinates), x.shape[2:])
+    flat = floats.reshaped(x, (*x.shape[:2], math.prod(x.shape[2:])))
+    return floats.reshaped(taken(floats, flat, 2, places.ravel()), (*x.shape[:2], *places.shape))
+
+
+def _peak_places(floats: FloatBuilder, node: ir.Node, patches: View, window: _Geometry) -> View:
+    """MaxPool's indices, which count through all axes of its input."""
+    order = "F" if attribute(node, "storage_order") else "C"
+    inside = window.coordinates - window.before[:, None, None]
+    table = np.ravel_multi_index(tuple(inside), tuple(window.area), "clip", order)  # type: ignore[call-overload]
+    taps = floats.cast(first_position("ARG_MAX", "ArgMax", floats, patches, 3), "int32")
+    peaks = floats.plain(floats.add(taps, np.arange(0, table.size, table.shape[1])[:, None]))
+    places = as_view(floats.emit("GATHER", [floats.sizes(table.ravel()), peaks], peaks.shape, None, "Gather"))
+    return floats.add(
+        places, np.arange(math.prod(peaks.shape[:2])).reshape(*peaks.shape[:2], 1, 1) * window.area.prod()
+    )
+
+
+def _unpool(floats: FloatBuilder, node: ir.Node) -> View:
+    shape = tuple(required(node, 2).tolist()) if input_at(node, 2) else static_shape(node.outputs[0])
+    zeros = floats.emit("BROADCAST_TO", [floats.literal(np.float32(0)).tensor, floats.sizes(shape)], shape, version=2)
+    return written_at(floats, floats.read(node, 1), floats.read(node), as_view(zeros))
+
+
+def _fold(floats: FloatBuilder, node: ir.Node) -> View:
+    """Col2Im. What falls on the padding is summed in a spare row, which is dropped."""
+    x, (batch, channels, *_), area, kernel = (
+        floats.read(node),
+        static_shape(node.outputs[0]),
+        required(node, 1),
+        required(node, 2),
+    )
+    strides, dilations = (np.array(attribute(node, name, [1] * len(area))) for name in ("strides", "dilations"))
+    before, after = np.reshape(attribute(node, "pads", [0, 0] * len(area)), (2, -1))
+    span = area + before + after
+    stops = (span - (kernel - 1) * dilations - 1) // strides + 1
+    inside = _Geometry(area, stops, kernel, strides, dilations, before, span).coordinates - before[:, None, None]
+    is_inside, size = ((inside >= 0) & (inside < area[:, None, None])).all(axis=0), int(area.prod())
+    places = np.where(is_inside, np.ravel_multi_index(tuple(inside), tuple(area), "clip"), size).T
+    rows = floats.plain(floats.reshaped(x, (batch * channels, places.size)).transposed((1, 0)))
+    shape = (size + 1, batch * channels)
+    sums = floats.emit(
+        "SCATTER_ND", [floats.sizes(places.reshape(-1, 1)), rows, floats.sizes(shape)], shape, rows.dtype
+    )
+    return taken(floats, as_view(sums), 0, np.arange(size)).transposed((1, 0))
+
+
+def _norm_pool(floats: FloatBuilder, node: ir.Node) -> View:
+    window, power = _geometry(node), attribute(node, "p", 2)
+    powers = floats.map("POW", floats.map("ABS", floats.read(node)), power)
+    sums = floats.reduce("SUM", _patches(floats, padded(floats, powers, window.sides), window), [3])
+    return floats.map("POW", sums, 1 / power)
+
+
+def _pool(kind: str, floats: FloatBuilder, node: ir.Node) -> View | list[View]:
     x, window, shape = floats.read(node), _geometry(node), static_shape(node.outputs[0])
-    if any(value.name for value in node.outputs[1:]) or window.dilations.max() > 1:
-        raise NoKernelError(f"{node.op_type} with dilation or indices")
-    is_average = is_op(node, "AveragePool")
+    is_average, has_indices = is_op(node, "AveragePool"), any(value.name for value in node.outputs[1:])
     x = padded(floats, x, window.sides, None if is_average else floats.literal(np.finfo(np.float32).min))
+    if has_indices or window.dilations.max() > 1:  # TFLite's kernels have neither
+        patches = _patches(floats, x, window)
+        x = floats.reshaped(floats.reduce("MEAN" if is_average else "REDUCE_MAX", patches, [3]), shape)
+        if has_indices:
+            return [x, _peak_places(floats, node, patches, window)]
+        return _recounted(floats, node, x, window) if is_average else x
 
     def pooled(view: View, axes: slice) -> View:
         """Over the last one or two spatial axes, with the others among the rows of the batch."""
@@ -200,11 +272,11 @@ def _recounted(floats: FloatBuilder, node: ir.Node, x: View, window: _Geometry) 
     factors, rank = np.ones(()), len(window.area)
     counted = np.zeros((2, rank), int)
     if attribute(node, "count_include_pad"):
-        counted = np.reshape(attribute(node, "pads") or window.sides[2:].T, (2, rank))
+        counted = stated_padding(node, window.sides[2:].T)
     for axis in range(rank):
-        starts = np.arange(window.stops[axis]) * window.strides[axis] - window.before[axis]
-        ends = np.minimum(starts + window.kernel[axis], window.area[axis] + counted[1, axis])
-        factors = np.multiply.outer(factors, window.kernel[axis] / (ends - np.maximum(starts, -counted[0, axis])))
+        places = window.along(axis) - window.before[axis]
+        is_counted = (places >= -counted[0, axis]) & (places < window.area[axis] + counted[1, axis])
+        factors = np.multiply.outer(factors, window.kernel[axis] / is_counted.sum(axis=1).clip(1))
     return x if (factors == 1).all() else floats.mul(x, factors)
 
 
@@ -242,5 +314,8 @@ LOWERINGS: dict[str, FloatLowering] = {
     "ConvTranspose": _transposed_convolution,
     "MaxPool": partial(_pool, "MAX_POOL_2D"),
     "AveragePool": partial(_pool, "AVERAGE_POOL_2D"),
+    "Col2Im": _fold,
+    "LpPool": _norm_pool,
+    "MaxUnpool": _unpool,
     "Resize": _resize,
 }

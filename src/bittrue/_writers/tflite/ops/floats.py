@@ -1,12 +1,16 @@
 """Float operators, and the conversions around them, as TFLite operators."""
 
+from dataclasses import replace
+
 from bittrue._integer.operation import Op
 from bittrue._integer.unquantized import Dequantize, Quantize
+from bittrue._writers.tflite.floats.branches import Branches
 from bittrue._writers.tflite.floats.builder import Builtin
 from bittrue._writers.tflite.floats.passthrough import Passthrough
+from bittrue._writers.tflite.ops import movement, resampling
 from bittrue._writers.tflite.writer import Entry, Writer
 
-_ENUMERATIONS = {"padding": "Padding", "outputType": "TensorType"}
+_ENUMERATIONS = {"padding": "Padding", "outputType": "TensorType", "outType": "TensorType"}
 
 
 def _builtin(writer: Writer, op: Builtin) -> None:
@@ -23,6 +27,17 @@ def _passthrough(writer: Writer, op: Passthrough) -> None:
     writer.flat.inline(op.content, op.inputs, op.outputs)
 
 
+def _branches(writer: Writer, op: Branches) -> None:
+    fields, entries = {}, WRITERS | movement.WRITERS | resampling.WRITERS
+    for side, program in zip(("then", "else"), op.programs, strict=True):
+        with writer.flat.subgraph(f"{op.name}_{side}") as index:
+            for inner in program.ops:
+                entries[type(inner)].write(writer, inner)
+            writer.flat.finish(program)
+        fields[f"{side}SubgraphIndex"] = index
+    _builtin(writer, replace(op, fields=fields))
+
+
 def _quantize(writer: Writer, op: Quantize) -> None:
     writer.flat.add("QUANTIZE", op.inputs, op.output, versions=(1, 2))
 
@@ -34,6 +49,7 @@ def _dequantize(writer: Writer, op: Dequantize) -> None:
 
 WRITERS: dict[type[Op], Entry] = {
     Builtin: Entry(_builtin),
+    Branches: Entry(_branches),
     Passthrough: Entry(_passthrough),
     Quantize: Entry(_quantize),
     Dequantize: Entry(_dequantize),

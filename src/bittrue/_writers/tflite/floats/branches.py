@@ -1,0 +1,60 @@
+"""An If whose condition depends on the data, as TFLite's IF with a subgraph for each branch."""
+
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from bittrue._graph.access import attribute, constant, name_of, reads
+from bittrue._integer.builder import Builder
+from bittrue._integer.layout import Memory, View, plain
+from bittrue._integer.operation import Op
+from bittrue._integer.program import Port, Program
+from bittrue._writers.tflite.floats.builder import Builtin, as_view, native, shape_of
+from bittrue._writers.tflite.floats.dynamic import DynamicBuilder
+
+
+@dataclass(frozen=True, eq=False)
+class Branches(Builtin):
+    """The first input is the condition. Each branch takes all the others."""
+
+    programs: tuple[Program, ...] = ()  # for true, and for false
+
+
+def all_ops(program: Program) -> Iterator[Op]:
+    """With those in branches."""
+    for op in program.ops:
+        yield op
+        for branch in op.programs if isinstance(op, Branches) else ():
+            yield from all_ops(branch)
+
+
+def lower_if(lower: Callable[[Builder, ir.Node], None], floats: DynamicBuilder, node: ir.Node) -> list[View]:
+    """`lower` is for the nodes in the branches."""
+    used = [value for value in dict.fromkeys(reads(node)) if constant(value) is None]
+    inputs = tuple(floats.plain(floats.view(value)) for value in (*filter(None, node.inputs), *used))
+    outputs = tuple(floats.memory.tensor(name_of(one), shape_of(one), native(one)) for one in node.outputs)
+    bodies = [attribute(node, name) for name in ("then_branch", "else_branch")]
+    programs = tuple(_program(lower, floats, node, body, used) for body in bodies)
+    floats.memory.emit(Branches(name_of(node), inputs, outputs, "IF", "If", {}, 1, 0, programs))
+    return [as_view(tensor) for tensor, value in zip(outputs, node.outputs, strict=True) if value.name]
+
+
+def _program(
+    lower: Callable[[Builder, ir.Node], None], outer: Builder, owner: ir.Node, body: ir.Graph, used: list[ir.Value]
+) -> Program:
+    inner = copy(outer)
+    inner.memory = Memory([])
+    inner.views = {
+        value: as_view(inner.memory.tensor(name_of(value), shape_of(value), native(value))) for value in used
+    }
+    inputs = [view.tensor for view in inner.views.values()]
+    for node in body:
+        lower(inner, node)
+    floats, outputs = DynamicBuilder(inner, owner), []
+    for view in map(floats.view, body.outputs):  # copied, since an output can be no input, constant or other output
+        sizes = floats.lengths(view, plain(len(view.shape)))
+        outputs.append(floats.emit("RESHAPE", [floats.plain(view), sizes.tensor], view.shape))
+    ports = (tuple(Port(one.name, one, plain(len(one.shape))) for one in side) for side in (inputs, outputs))
+    return Program(next(ports), next(ports), tuple(inner.memory.ops))
