@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from devices import as_c, differing, needs_compiler, on_litert, on_micro, program_of, real_outputs, tflite_bytes
+from devices import as_c, differing, needs_compiler, on_litert, on_micro, program_of
 from support import build, needs_runtime, normal, outputs, sqnr, weights
 
 import bittrue
@@ -184,4 +184,6 @@ def test_the_c_equals_the_executor_and_both_follow_float(name, scheme, tmp_path)
 def test_attributes_of_later_opsets_are_followed(opset, body):
     model = build(f"(float[1,4,6,8] x) => (y) {{ {body} }}", opset=opset, ir_version=10, none=np.zeros(0, np.int64))
     result = bittrue.quantize(model, data := normal(16, 4, 6, 8), target="litert", effort="fast")
-    assert sqnr(outputs(model, data)[0], real_outputs(tflite_bytes(result), [data])[0]) > 30
+    (port,), (wanted,) = program_of(result).outputs, outputs(model, data)
+    codes = bittrue.run(result, data)["y"]
+    assert sqnr(wanted, port.qparams.dequantize(port.from_device(codes))) > 30

@@ -120,6 +120,6 @@ def test_the_c_keeps_the_input_of_a_fixed_switch(tmp_path):
     samples = [{"x": row[None], "mode": np.array(1)} for row in DATA]
     bittrue.quantize(switched(), samples, target="tflite-micro", effort="fast").export(source := tmp_path / "model.c")
     edges = header_values(source)
-    codes = np.clip(np.rint(DATA / edges["X_SCALE"]) + edges["X_ZERO_POINT"], -128, 127).astype(np.int8)
-    (found,) = as_c(source, [codes, np.ones(24, np.int64)])
-    assert sqnr(DATA @ WEIGHTS["w"], (found - edges["Y_ZERO_POINT"]) * edges["Y_SCALE"]) > 30
+    codes = np.clip(np.rint(DATA / edges["INPUT0_SCALE"]) + edges["INPUT0_ZERO_POINT"], -128, 127).astype(np.int8)
+    (found,) = as_c(source, [codes, np.ones(24, np.int32)])
+    assert sqnr(DATA @ WEIGHTS["w"], (found - edges["OUTPUT_ZERO_POINT"]) * edges["OUTPUT_SCALE"]) > 30

@@ -30,6 +30,10 @@ BODIES = {
     "reshaped": f"{ROWS} a = Unsqueeze(rows, second) b = Tile(a, repeats) c = Flatten(b) y = Transpose(c)",
     "gathered": "a = Greater(x, one) p = NonZero(a) t = Transpose(p) y = GatherND(x, t)",
     "sorted": f"{ROWS} v = Gather<axis=1>(rows, nought) k = Shape(v) u, i = TopK(v, k) y = Gather(rows, i)",
+    "guarded": f"""{ROWS} n = Size(rows) none = Equal(n, nought)
+        y = If(none) <then_branch = t () => (float[A,4] a) {{ a = Identity(rows) }},
+            else_branch = e () => (float[B,4] d) {{ b = Gather<axis=1>(rows, third) c = Unsqueeze(b, second)
+                m = ReduceMax<keepdims=0>(rows) d = Sum(rows, c, m) }}>""",
     "suppression": SUPPRESSION.format("", "x", "end, overlap, one"),
     "suppression to a few": SUPPRESSION.format("", "x", "two, overlap"),
     "suppression of any overlap": "a = Abs(x) " + SUPPRESSION.format("<center_point_box=1>", "a", "end"),
@@ -112,6 +116,7 @@ def test_a_detector_keeps_its_suppression_behind_integer_layers(tmp_path):
     assert np.mean(found) > 0.9
 
 
-def test_a_microcontroller_is_told_where_to_cut_the_suppression_off():
-    with pytest.raises(bittrue.InputError, match=r"NonMaxSuppression .at nms.* --stop-at"):
-        bittrue.quantize(detector(), normal(8, 24, 8), target="tflite-micro")
+@pytest.mark.parametrize("integer_only", [True, False])
+def test_a_microcontroller_is_told_where_to_cut_the_suppression_off(integer_only):
+    with pytest.raises(bittrue.InputError, match=r"at nms.* --stop-at b --stop-at t"):
+        bittrue.quantize(detector(), normal(8, 24, 8), target="tflite-micro", integer_only=integer_only)

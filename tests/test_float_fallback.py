@@ -147,6 +147,16 @@ def test_a_refusal_lists_every_operator_and_a_cut_that_works(options):
     assert cut.summary.outputs["f"].sqnr_db > 28
 
 
+@pytest.mark.parametrize("target", ["tflite-micro", "ethos-u"])
+def test_litert_stands_in_for_float_operators_that_the_target_did_not_run(target):
+    data = normal(24, 3, 8, 8)
+    result = bittrue.quantize(model := unusual_cnn(), data, eval=data, target=target, integer_only=False, effort="fast")
+    measured = sqnr(outputs(model, data)[0], real_outputs(tflite_bytes(result), [data.transpose(0, 2, 3, 1)])[0])
+    assert (result.summary.verified_by, result.summary.runtime[:6]) == ("estimate", "LiteRT")
+    assert result.summary.outputs["y"].sqnr_db == pytest.approx(measured, abs=0.2)
+    assert any("no kernel for ATAN2" in one for one in result.summary.warnings) == (target == "tflite-micro")
+
+
 def test_what_tflite_lacks_altogether_is_refused_with_its_cut():
     model = build("(float[1,9] x) => (y) { a = MatMul(x, w) y = Unique(a) }", w=weights(9, 9))
     with pytest.raises(bittrue.InputError, match=r"no kernel for Unique .* --stop-at a, or"):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, name_of, reads
+from bittrue._graph.access import all_nodes, is_static, name_of, reads
 from bittrue._graph.cuts import cut_advice
 from bittrue._graph.device_options import keep_float, keep_integer
 from bittrue._graph.editing import Editor
@@ -49,8 +49,19 @@ def cut_flags(starts: Collection[str], stops: Collection[str]) -> str:
 
 
 def leave_in_float(
-    model: ir.Model, faults: Mapping[ir.Node, str], quantizers: Collection[str], target: str, names: Mapping[str, str]
+    model: ir.Model,
+    faults: Mapping[ir.Node, str],
+    quantizers: Collection[str],
+    target: str,
+    names: Mapping[str, str],
+    *,
+    fixed_shapes: bool,
 ) -> None:
+    """`fixed_shapes` is for a runtime that plans all memory ahead."""
+    varying = [node for node in faults if not all(is_static(value) for value in node.outputs if value.name)]
+    if fixed_shapes and varying:
+        unplanned = dict.fromkeys(varying, "operators whose shapes depend on the data")
+        raise refusal(model, f"{target} has no kernel for", unplanned, names, "use the target litert")
     if impossible := float_refusals(model, list(faults)):
         raise refusal(model, f"{target} has no kernel for", impossible, names, "use the target onnxruntime")
     for node, fault in faults.items():

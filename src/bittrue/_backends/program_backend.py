@@ -25,7 +25,7 @@ from bittrue._backends.device_preparation import (
 )
 from bittrue._backends.device_warnings import device_warnings
 from bittrue._backends.layer_formats import layer_formats
-from bittrue._backends.litert.interpreter import open_source
+from bittrue._backends.litert.interpreter import Interpreter, litert_name, open_source
 from bittrue._backends.litert.releases import oldest_release
 from bittrue._backends.pixels import fold_normalization
 from bittrue._backends.streaming import as_stream
@@ -65,11 +65,16 @@ from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.tflite import tflite_bytes
 from bittrue._writers.tflite.firmware import write_firmware
 from bittrue._writers.tflite.floats import FLOAT_OPS, lower_float
+from bittrue._writers.tflite.floats.builder import Builtin
 
 # The guard runs each sample many times, and the executor is NumPy. The MLPerf Tiny models have 0.3 to 13 million.
 _MOST_EXECUTED_MACS = 20_000_000
 _MAX_EXAMPLES = 3
 _EXAMPLE_BYTES = 64_000  # so that the self-test fits a small device's flash
+
+
+class _StandIn(Device):
+    """Runs on LiteRT, which is not the target's runtime."""
 
 
 class ProgramBackend(Backend):
@@ -95,9 +100,14 @@ class ProgramBackend(Backend):
             raise InputError(f"{self.target.name} has no arena of a fixed size. Drop --max-ram, or use tflite-micro.")
 
     def device(self, program: Program, state: State) -> Device:
-        return Device(program)
+        """The executor has no float kernels, so LiteRT stands in for a program with such."""
+        if not any(isinstance(op, Builtin) for op in program.ops):
+            return Device(program)
+        return _StandIn(program, Interpreter(self.tflite(program, state), *program.port_names))
 
     def deploy(self, device: Device) -> Deployment:
+        if isinstance(device, _StandIn):
+            return Deployment(device, litert_name(), device.kernels(), None, verified_by="estimate")
         return Deployment(device, "Bittrue's bit-true executor", device.kernels(), None, verified_by="reference")
 
     def specialize(self, model: ir.Model, samples: Samples) -> None:
@@ -142,7 +152,7 @@ class ProgramBackend(Backend):
     ) -> None:
         faults, name = unsupported_nodes(model, self.target, self.arithmetic), self.target.name
         if float_fallback:
-            leave_in_float(model, faults, quantizers, name, names)
+            leave_in_float(model, faults, quantizers, name, names, fixed_shapes=not self.for_apps)
         elif faults:
             other = "drop --integer-only" if self.for_apps else "use the target litert"
             opening, front = f"{name} has no integer kernel for", float_front_end(model, quantizers)

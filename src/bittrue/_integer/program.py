@@ -47,6 +47,10 @@ class Program:
     ops: tuple[Op, ...]
 
     @property
+    def port_names(self) -> tuple[list[str], list[str]]:
+        return [port.name for port in self.inputs], [port.name for port in self.outputs]
+
+    @property
     def layers(self) -> list[Layer]:
         return [op for op in self.ops if isinstance(op, Layer)]
 

@@ -65,8 +65,7 @@ class LiteRt(ProgramBackend):
         content = tflite_bytes(program, state.model, twin)
         if extras.subgraphs and DeviceOptions.of(state.model).for_apps:
             return Device(program, Signatures(content, extras.signatures), twin)
-        names = ([port.name for port in side] for side in (program.inputs, program.outputs))
-        return Device(program, Interpreter(content, *names), twin)
+        return Device(program, Interpreter(content, *program.port_names), twin)
 
     def file_warnings(self, program: Program, state: State) -> Iterator[str]:
         yield from super().file_warnings(program, state)

@@ -1,6 +1,6 @@
 """Load and time a file on TFLite Micro. Where that is not installed, the executor has the same bits and stands in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ from bittrue._plan.plan import Mode, Placement, Plan, State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array, Tensors
+from bittrue._support.errors import listing
 from bittrue._writers.tflite.floats import float_refusals
 from bittrue._writers.tflite.floats.builder import Builtin
 
@@ -89,6 +90,14 @@ class TfliteMicro(ProgramBackend):
         )
         return deployed if baseline is None else replace(deployed, timed=device.call, timed_float=baseline.call)
 
+    def file_warnings(self, program: Program, state: State) -> Iterator[str]:
+        yield from super().file_warnings(program, state)
+        if untried := sorted({op.label for op in program.ops if isinstance(op, Builtin) and not _has_kernel(op)}):
+            yield (
+                f"TFLite Micro may have no kernel for {listing(untried)} as the file uses them, so it was not tried "
+                "there. Test it in your firmware, or drop --no-integer-only to get the cut that avoids them."
+            )
+
     def claims(self, path: Path) -> bool:
         return path.suffix.lower() == ".tflite" and has_micro() and _MARK.encode() in path.read_bytes()
 
@@ -112,8 +121,7 @@ class TfliteMicro(ProgramBackend):
         floats = [op for op in program.ops if isinstance(op, Builtin)]
         if not all(map(_has_kernel, floats)):
             return None
-        names = ([port.name for port in side] for side in (program.inputs, program.outputs))
-        interpreter = MicroInterpreter(self.tflite(program, state), *names)
+        interpreter = MicroInterpreter(self.tflite(program, state), *program.port_names)
         if floats:
             try:
                 interpreter.run({port.name: np.zeros(port.tensor.shape, port.tensor.dtype) for port in program.inputs})

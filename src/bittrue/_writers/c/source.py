@@ -68,7 +68,10 @@ def source(interface: Interface, steps: Sequence[Step], arena: Arena) -> list[st
             f"{prefix}_AFTER_LAYER({number}, {string(title)});",
         ]
     start = "char *const memory = (char *)arena;"
-    parts.append(indented("\n".join([f"{interface.run_signature} {{", start, "(void)memory;", *calls, "}"])))
+    read = {arena.ports.get(tensor) for step in steps for tensor in step.op.inputs}
+    unused = ["memory", *(label for label, port in interface.inputs.items() if port.tensor not in read)]
+    calls[:0] = [f"(void){name};" for name in unused]
+    parts.append(indented("\n".join([f"{interface.run_signature} {{", start, *calls, "}"])))
     if fills := [
         loop("i", tensor.size, f"({pointer(tensor)})[i] = {tensor.zero_point};")
         for tensor in interface.program.variables

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from bittrue._graph.access import attribute, constant, name_of, reads
 from bittrue._integer.builder import Builder
 from bittrue._integer.layout import Memory, View, plain
-from bittrue._integer.operation import Op
+from bittrue._integer.operation import UNKNOWN, Op, Tensor
 from bittrue._integer.program import Port, Program
 from bittrue._writers.tflite.floats.builder import Builtin, as_view, native, shape_of
 from bittrue._writers.tflite.floats.dynamic import DynamicBuilder
@@ -38,7 +38,14 @@ def lower_if(lower: Callable[[Builder, ir.Node], None], floats: DynamicBuilder, 
     bodies = [attribute(node, name) for name in ("then_branch", "else_branch")]
     programs = tuple(_program(lower, floats, node, body, used) for body in bodies)
     floats.memory.emit(Branches(name_of(node), inputs, outputs, "IF", "If", {}, 1, 0, programs))
-    return [as_view(tensor) for tensor, value in zip(outputs, node.outputs, strict=True) if value.name]
+    views = [as_view(tensor) for tensor, value in zip(outputs, node.outputs, strict=True) if value.name]
+    # IF leaves an empty result without a buffer, which an app could not read.
+    return [as_view(_copied(floats, view)) if UNKNOWN in view.shape else view for view in views]
+
+
+def _copied(floats: DynamicBuilder, view: View) -> Tensor:
+    sizes = floats.lengths(view, plain(len(view.shape)))
+    return floats.emit("RESHAPE", [floats.plain(view), sizes.tensor], view.shape)
 
 
 def _program(
@@ -52,9 +59,7 @@ def _program(
     inputs = [view.tensor for view in inner.views.values()]
     for node in body:
         lower(inner, node)
-    floats, outputs = DynamicBuilder(inner, owner), []
-    for view in map(floats.view, body.outputs):  # copied, since an output can be no input, constant or other output
-        sizes = floats.lengths(view, plain(len(view.shape)))
-        outputs.append(floats.emit("RESHAPE", [floats.plain(view), sizes.tensor], view.shape))
+    floats = DynamicBuilder(inner, owner)
+    outputs = [_copied(floats, floats.view(value)) for value in body.outputs]  # none may be an input or a constant
     ports = (tuple(Port(one.name, one, plain(len(one.shape))) for one in side) for side in (inputs, outputs))
     return Program(next(ports), next(ports), tuple(inner.memory.ops))
