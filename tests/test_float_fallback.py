@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from devices import litert, on_litert, real_outputs, tflite_bytes, tflite_kinds
+from devices import as_c, header_values, litert, needs_compiler, on_litert, real_outputs, tflite_bytes, tflite_kinds
 from support import build, normal, outputs, small_cnn, sqnr, weights
 
 import bittrue
@@ -22,6 +22,8 @@ PLAIN = {
     "softmax": "a = Softmax<axis=1>(x) y = LogSoftmax<axis=2>(a)",
     "arg min": "a = ArgMin<axis=2, keepdims=0>(x) y = Cast<to=1>(a)",
     "top k": "v, i = TopK<axis=2, largest=0>(x, three) g = GatherElements<axis=2>(x, i) y = Mul(v, g)",
+    "whole numbers": """m = Mul(x, row) i = Cast<to=6>(m) n = Neg(i) p = ReduceMax(n, planes) s = Add(n, p)
+        y = Cast<to=1>(s)""",
     "one hot": "a = ArgMax<axis=1, keepdims=0>(x) y = OneHot<axis=1>(a, four, pair)",
     "layer norm": "a = LayerNormalization(x, row, row) y = LpNormalization<axis=2, p=1>(a)",
     "group norm": "a = GroupNormalization<num_groups=2>(x, gains, gains) y = LRN<size=3, alpha=0.5>(a)",
@@ -73,6 +75,7 @@ CONSTANTS = {
     "four": 4,
     "three": [3],
     "last": [-1],
+    "planes": [2, 3],
     "second": [1],
     "pair": [-1.0, 3.0],
     "row": np.linspace(0.5, 2, 8),
@@ -155,6 +158,36 @@ def test_litert_stands_in_for_float_operators_that_the_target_did_not_run(target
     assert (result.summary.verified_by, result.summary.runtime[:6]) == ("estimate", "LiteRT")
     assert result.summary.outputs["y"].sqnr_db == pytest.approx(measured, abs=0.2)
     assert any("no kernel for ATAN2" in one for one in result.summary.warnings) == (target == "tflite-micro")
+
+
+@pytest.mark.parametrize(
+    ("target", "stored"),
+    [("litert", np.arange(8).reshape(1, 8)), ("litert", normal(1, 8)), ("tflite-micro", normal(1, 8))],
+)
+@pytest.mark.parametrize("writer", ["", "Neg", "Cast<to=1>"])
+def test_an_output_may_be_a_constant(target, stored, writer, tmp_path):
+    tail, constants = (f"anchors = {writer}(stored)", {"stored": stored}) if writer else ("", {"anchors": stored})
+    model = build(f"(float[N,9] x) => (y, anchors) {{ y = MatMul(x, w) {tail} }}", w=weights(9, 8), **constants)
+    result = bittrue.quantize(model, data := normal(24, 9), target=target)
+    y, anchors = real_outputs(content := tflite_bytes(result), [data])
+    assert sqnr(data @ weights(9, 8), y) > 30
+    assert sqnr(np.repeat(-stored if writer == "Neg" else stored, 24, axis=0), anchors) > 40
+    result.save(tmp_path / "run.bittrue")
+    assert tflite_bytes(bittrue.load(tmp_path / "run.bittrue")) == content
+
+
+def test_a_cast_to_another_type_is_not_taken_for_a_copy():
+    model = build("(float[1,9] x) => (y, int32[1,9] z) { y = MatMul(x, w) z = Cast<to=6>(x) }", w=weights(9, 8))
+    with pytest.raises(bittrue.InputError, match=r"'z' only repeats or casts an input"):
+        bittrue.quantize(model, normal(24, 9), target="litert")
+
+
+@needs_compiler
+def test_the_c_writes_a_constant_output(tmp_path):
+    model = build("(float[1,9] x) => (y, z) { y = MatMul(x, w) }", w=weights(9, 8), z=(stored := normal(1, 8)))
+    bittrue.quantize(model, normal(24, 9), target="tflite-micro", effort="fast").export(source := tmp_path / "model.c")
+    (_, codes), edges = as_c(source, [np.zeros((1, 9), np.int8)]), header_values(source)
+    assert sqnr(stored, (codes - edges["OUTPUT1_ZERO_POINT"]) * edges["OUTPUT1_SCALE"]) > 40
 
 
 def test_what_tflite_lacks_altogether_is_refused_with_its_cut():

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, is_static, name_of, reads
+from bittrue._graph.access import all_nodes, constant, is_static, name_of, reads
 from bittrue._graph.cuts import cut_advice
 from bittrue._graph.device_options import keep_float, keep_integer
-from bittrue._graph.editing import Editor
+from bittrue._graph.editing import Editor, become
 from bittrue._graph.passthrough import is_passthrough
 from bittrue._graph.quantizers import Quantizer
 from bittrue._graph.tflite_extras import MEDIAPIPE_METADATA, Extras
@@ -46,6 +46,24 @@ def refusal(
 def cut_flags(starts: Collection[str], stops: Collection[str]) -> str:
     sides = {"--start-at": starts, "--stop-at": stops}
     return " ".join(f"{flag} {shlex.quote(name)}" for flag, names in sides.items() for name in names)
+
+
+def copy_constant_outputs(model: ir.Model) -> None:
+    """On a device an operator must write each output, even one that holds a detector's anchors."""
+    editor = Editor(model)
+    for at, value in enumerate(model.graph.outputs):
+        if (array := constant(value)) is not None:
+            stored = editor.constant(f"{value.name}_stored", array)
+            value.replace_all_uses_with(stored, replace_graph_outputs=True)
+            del model.graph.initializers[name_of(value)]
+            model.graph.append(copy := editor.node("Identity", [stored], f"{value.name}_copy"))
+            (result,) = copy.outputs
+            result.name, result.type, result.shape = value.name, stored.type, stored.shape
+            model.graph.outputs[at] = result
+        elif (cast := value.producer()) is not None:
+            source = behind_cast(value)
+            if source.producer() is None and source.dtype == value.dtype:
+                become(cast, "Identity", source)
 
 
 def leave_in_float(

@@ -17,6 +17,7 @@ from bittrue._backends.device import Device
 from bittrue._backends.device_preparation import (
     anchor_integer_ports,
     byte_quantizer,
+    copy_constant_outputs,
     float_front_end,
     leave_in_float,
     port_types,
@@ -124,6 +125,7 @@ class ProgramBackend(Backend):
         prepared, quantizers = to_form(shapes)
         other_sizes = probe_sizes(model, prepared, lambda sizes: to_form(sizes)[0]) if self.for_apps else []
         float_fallback = self.for_apps if wanted.integer_only is None else not wanted.integer_only
+        copy_constant_outputs(prepared)
         self._settle_operators(prepared, quantizers, names, float_fallback=float_fallback)
         types = port_types(prepared, wanted, for_apps=self.for_apps)
         pixels = raw_bytes(prepared, types)

@@ -6,7 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph import normalizations
-from bittrue._graph.access import attribute, constant, input_at, is_static, name_of, sole_reader, static_shape
+from bittrue._graph.access import (
+    attribute,
+    constant,
+    holds_indices,
+    input_at,
+    is_static,
+    name_of,
+    sole_reader,
+    static_shape,
+)
 from bittrue._graph.clamps import clamp_limits, clamps_after
 from bittrue._graph.constants import fold_constants
 from bittrue._graph.decomposition import Inserter
@@ -70,7 +79,7 @@ class _Rewriter(Inserter):
     def decompose(self, node: ir.Node) -> None:
         if self._has_hard_swish and (argument := _hard_swish_argument(node)) is not None:
             become(node, "HardSwish", argument)
-        elif node.op_type in _DECOMPOSITIONS:
+        elif node.op_type in _DECOMPOSITIONS and (is_op(node, "Gather") or not holds_indices(node.outputs[0])):
             _DECOMPOSITIONS[node.op_type](self, node)
 
     def prepare(self, node: ir.Node, quantized: Collection[str]) -> None:

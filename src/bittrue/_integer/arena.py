@@ -76,7 +76,8 @@ def _buffers(program: Program, needs: Mapping[Op, Needs]) -> tuple[dict[Tensor, 
         for result in op.outputs:
             spare = [tensor for tensor in ending if (tensor.shape, tensor.dtype) == (result.shape, result.dtype)]
             origins[result], buffer = result, _Buffer(_aligned(result.nbytes), at, at)
-            if isinstance(op, Reshape) and not (result in outputs and origins[op.inputs[0]] in named):
+            is_view = isinstance(op, Reshape) and op.inputs[0].codes is None
+            if is_view and not (result in outputs and origins[op.inputs[0]] in named):
                 origins[result], buffer = origins[op.inputs[0]], buffers[op.inputs[0]]
             elif op.in_place and spare and result is op.outputs[0]:
                 buffer = buffers[spare[0]]

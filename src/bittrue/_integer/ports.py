@@ -60,7 +60,7 @@ class Ports:
         else:
             view = self._converted(view, like.tensor.qparams, value)
         tensor = memory.arranged(view, order)
-        return Port(name, memory.emit(Reshape(name, (tensor,), (replace(tensor, name=name),))), order)
+        return Port(name, memory.emit(Reshape(name, (tensor,), (replace(tensor, name=name, codes=None),))), order)
 
     def _pixels(self, name: str) -> QParams:
         scale, zero_point = self._options.pixels[name]

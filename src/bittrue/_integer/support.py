@@ -37,7 +37,9 @@ def check_ports(model: ir.Model, *, float_fallback: bool) -> None:
             )
     for value in model.graph.outputs:
         if behind_cast(value).producer() is None or model.graph.outputs.count(value) > 1:
-            raise InputError(f"The output {value.name!r} repeats an input, a constant or another output. Remove it.")
+            raise InputError(
+                f"The output {value.name!r} only repeats or casts an input, a constant or another output. Remove it."
+            )
 
 
 def _unsupported(node: ir.Node, target: Target, arithmetic: Arithmetic) -> str | None:

@@ -17,10 +17,10 @@ def tidy(program: Program) -> Program:
             if origin.shape == op.output.shape and op.output not in outputs:
                 renamed[op.output] = origin
 
-    # An output takes the place of the tensor that it only names, unless that is an input or has two such names.
+    # An output takes the place of the tensor that it only names, unless that is an input, a constant or named twice.
     namings = [(origins[tensor], tensor) for tensor in outputs if origins[tensor].shape == tensor.shape]
     claims = Counter([*(origin for origin, _ in namings), *(port.tensor for port in program.inputs)])
-    promoted = {origin: tensor for origin, tensor in namings if claims[origin] == 1}
+    promoted = {origin: tensor for origin, tensor in namings if claims[origin] == 1 and origin.codes is None}
 
     def final(tensor: Tensor) -> Tensor:
         tensor = renamed.get(tensor, tensor)
