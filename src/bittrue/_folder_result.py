@@ -1,6 +1,5 @@
 """What the user gets back for a Hugging Face folder."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from bittrue._evaluation.verdict import GRADES, Finding
 from bittrue._folders.folder import ModelFolder
 from bittrue._folders.generated_text import GeneratedText
-from bittrue._folders.writing import MARK, replacing_folder
+from bittrue._folders.writing import replacing_folder
 from bittrue._reports.summary import Summary
 from bittrue._reports.text import labelled_lines
 from bittrue._reports.verdict import verdict_of
@@ -59,15 +58,17 @@ class FolderResult(Result):
         rows += [("Generated", self._generated.text())] if self._generated else []
         return "\n\n".join([*blocks, "The models together", "\n".join(labelled_lines(rows))])
 
-    def export(self, path: StrPath) -> None:
-        """Write a folder with the layout of the float one, whole or not at all. `NAME.onnx` gets the model alone."""
+    def export(self, path: StrPath, *, force: bool = False) -> None:
+        """Write a folder with the layout of the float one, whole or not at all. `NAME.onnx` gets the model alone.
+
+        An existing folder must be empty or an unedited result, unless `force` is set.
+        """
         if Path(path).suffix.lower() == ".onnx":
             require_one_model(self._folder, Path(path))
-            return super().export(path)
-        with replacing_folder(Path(path), self._folder) as draft:
+            return super().export(path, force=force)
+        with replacing_folder(Path(path), self._folder, self._figures(), self._inputs, force=force) as draft:
             for name, part in self._parts.items():
                 part._backend.export(part._state, part._examples, draft / name)
-            (draft / MARK).write_text(json.dumps(self._figures(), indent=2), encoding="utf-8")
         return None
 
     def save(self, path: StrPath) -> None:

@@ -1,11 +1,13 @@
 """What the user gets back."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from pydantic import TypeAdapter
 
 from bittrue._backends.backend import Backend
@@ -17,6 +19,7 @@ from bittrue._readers.onnx_checks import check_size, check_structure, external_t
 from bittrue._reports.formats import tensor_formats
 from bittrue._reports.summary import Summary
 from bittrue._support.arrays import Tensors
+from bittrue._support.checksums import Fingerprint
 from bittrue._support.errors import InputError
 from bittrue._support.files import StrPath, check_output, replacing
 
@@ -36,32 +39,55 @@ class Result:
         examples: Sequence[Tensors],
         sources: tuple[Path, ...] = (),
     ) -> None:
+        """`sources` are the float model's files."""
         self._state, self._recipe, self._summary, self._examples = state, recipe, summary, examples
         self._backend = find_backend(summary.target)
         self._sources = tuple(path.resolve() for path in sources)
+        self._inputs: Iterable[Path] = self._sources  # which no output may replace
+        self._fingerprints: Sequence[Fingerprint] = ()  # of the float model's files, where their paths are not known
 
     @property
     def summary(self) -> Summary:
         """What was measured on the written file. Print it, read its fields, or call `to_dict()`."""
         return self._summary
 
-    def export(self, path: StrPath) -> None:
+    def export(self, path: StrPath, *, force: bool = False) -> None:
         """Write the verified model, in the form that the suffix names. A file is replaced whole or not at all.
 
-        `NAME.c` comes with `NAME.h` and a self-test in `NAME_test.c`.
+        `NAME.c` comes with `NAME.h` and a self-test in `NAME_test.c`. Such a side file is replaced only if Bittrue
+        wrote it and nobody edited it, or with `force`. An input is never replaced.
         """
-        path = Path(path)
-        check_export(path, self._backend, self._sources)
-        with replacing(path) as draft:
+        self._export(Path(path), force=force)
+
+    def _export(self, path: Path, *, force: bool) -> list[Path]:
+        """Gives the side files."""
+        check_export(path, self._backend, self._recipe, lambda: self._state.model, self._inputs, force=force)
+        self._refuse_float_model(path)
+
+        def check(side_file: Path) -> None:
+            self._refuse_float_model(side_file)
+            _check_side_file(side_file, path, self._backend, self._recipe, self._inputs, force=force)
+
+        with replacing(path, check) as draft:
             self._backend.export(self._state, self._examples, draft)
+            sides = [path.with_name(file.name) for file in sorted(draft.parent.iterdir()) if file != draft]
+        self._summary = as_exported(self._summary, self._backend, self._state, self._recipe, file_format(path))
+        return sides
+
+    def _refuse_float_model(self, path: Path) -> None:
+        if any(fingerprint.matches(path) for fingerprint in self._fingerprints):
+            raise InputError(
+                f"Cannot write {path}: it is the float model of this run. Choose another name, or if it is a copy, "
+                "delete it first."
+            )
 
     def save(self, path: StrPath) -> None:
         """Write a self-contained run file, whose name ends in `.bittrue`."""
         path = Path(path)
-        check_output(path, (RUN_SUFFIX,))
-        write_run(
-            path, self._state, {"recipe": self._recipe.to_dict(), "summary": self._summary.to_dict()}, self._examples
-        )
+        check_output(path, (RUN_SUFFIX,), (file for file in self._inputs if file.suffix.lower() != RUN_SUFFIX))
+        fingerprints = self._fingerprints or Fingerprint.of_files(self._sources)
+        details = {"recipe": self._recipe.to_dict(), "summary": self._summary.to_dict()}
+        write_run(path, self._state, details | {"float_files": [*map(asdict, fingerprints)]})
 
     def formats(self) -> list[dict[str, Any]]:
         """The format, scale and zero point of every tensor, in execution order."""
@@ -74,7 +100,16 @@ class Result:
         return f"<bittrue.Result of {self._summary.model} for {self._summary.target}>"
 
 
-def check_export(path: Path, backend: Backend, protected: Sequence[Path]) -> None:
+def check_export(
+    path: Path,
+    backend: Backend,
+    recipe: Recipe,
+    model: Callable[[], ir.Model],
+    protected: Iterable[Path],
+    *,
+    force: bool,
+) -> None:
+    """Refuse a path, or its side files, before anything is written."""
     suffix, target = path.suffix.lower(), backend.target
     if suffix not in target.suffixes and suffix in (other := backend_for(suffix).target).suffixes:
         raise InputError(
@@ -83,6 +118,39 @@ def check_export(path: Path, backend: Backend, protected: Sequence[Path]) -> Non
         )
     check_output(path, target.suffixes, protected)
     backend.check_export(path, protected)
+    for side_file in backend.side_files(path, recipe, model):
+        _check_side_file(side_file, path, backend, recipe, protected, force=force)
+
+
+def _check_side_file(
+    side_file: Path, path: Path, backend: Backend, recipe: Recipe, protected: Iterable[Path], *, force: bool
+) -> None:
+    check_output(side_file, (), protected)
+    # An empty file has nothing to lose, and build systems make them.
+    if not force and side_file.exists() and side_file.stat().st_size and not backend.wrote(side_file, path, recipe):
+        raise InputError(
+            f"Cannot write {path}: that would replace {side_file}, which Bittrue did not write or which was edited "
+            "since. Choose another name, or replace it with --force."
+        )
+
+
+def file_format(path: Path) -> str:
+    """Of a device's file, as the recipe names it."""
+    return "c" if path.suffix.lower() == ".c" else "tflite"
+
+
+def as_exported(summary: Summary, backend: Backend, state: State, recipe: Recipe, written_as: str) -> Summary:
+    """A run that can write two formats has measured one. The summary drops what does not hold for the other."""
+    if (budget := summary.budget) is not None and written_as != recipe.device.budget_for:
+        use = backend.memory_use(state, written_as)
+        if not (budget := budget.with_use(use)).met:
+            warning = (
+                f"The widths were chosen for the model as {recipe.device.budget_for}. As {written_as} it needs "
+                f"{use.flash_bytes:,} bytes of flash and {use.ram_bytes:,} of RAM, which misses the budget. Quantize "
+                f"straight to that file, or in Python with budget_for={written_as!r}."
+            )
+            summary = replace(summary, budget=budget, warnings=list(dict.fromkeys([warning, *summary.warnings])))
+    return summary
 
 
 def load(path: StrPath) -> Result:
@@ -92,6 +160,7 @@ def load(path: StrPath) -> Result:
     try:
         summary = TypeAdapter(Summary).validate_python(details["summary"])
         result = Result(state, read_recipe(dict(details["recipe"])), summary, details["examples"], (path,))
+        result._sources, result._fingerprints = (), [Fingerprint(**one) for one in details["float_files"]]
         check_size(state.model, str(path))
         check_structure(state.model)
         if any(external_tensors(state.model)):

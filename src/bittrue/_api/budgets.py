@@ -37,10 +37,7 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
         if wanted.max_flash is None or use.flash_bytes <= wanted.max_flash:
             break
         spare += use.flash_bytes - wanted.max_flash
-    met = use.flash_bytes <= (wanted.max_flash or use.flash_bytes) and use.ram_bytes <= (
-        wanted.max_ram or use.ram_bytes
-    )
     weights = {rule.name[0]: rule.weights.format for rule in rules if rule.weights.model_fields_set}
     activations = [rule.name[0] for rule in rules if rule.activations.model_fields_set]
-    budget = Budget(wanted.max_flash, wanted.max_ram, use.flash_bytes, use.ram_bytes, met, weights, activations)
+    budget = Budget(wanted.max_flash, wanted.max_ram, 0, 0, False, weights, activations).with_use(use)
     return narrowed, outcome, reference, budget

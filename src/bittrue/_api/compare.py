@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
+from bittrue._api.input_files import InputFiles
 from bittrue._api.inputs import DataOptions, finite_samples, loaded_result, open_inputs
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Kernels
@@ -57,8 +58,12 @@ def compare(
         raise InputError("A comparison needs samples. Give some with --data.")
     samples, tasks = finite_samples(opened.data), read_task_option(task, opened.source.model)
     if isinstance(other, Result):
-        return compare_result(opened.source, other, samples, Progress(progress), tasks)
-    return _compare_file(opened.source, read_model(other), samples, Progress(progress), tasks)
+        report = compare_result(opened.source, other, samples, Progress(progress), tasks)
+    else:
+        theirs = read_model(other, trust_code=options.get("trust_code", False))
+        report = _compare_file(opened.source, theirs, samples, Progress(progress), tasks)
+    report._inputs = InputFiles.of([*opened.source.files, quantized], [data], options)
+    return report
 
 
 def compare_result(

@@ -58,6 +58,7 @@ class DataOptions(TypedDict, total=False):
     classes: ClassesOption
     collate: Callable[[Any], Any] | None
     example: Any
+    trust_code: bool
     tokenizer: StrPath | None
     size: SizeOption
     crop: SizeOption
@@ -103,7 +104,7 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
     if _is_module(model):
         source, data, device = _read_module(model, data, options.get("example"), preprocessing, options.get("collate"))
     else:
-        source = read_model(cast(ModelSource, model))
+        source = read_model(cast(ModelSource, model), trust_code=options.get("trust_code", False))
     starts, stops = names_of(options.get("start_at")), names_of(options.get("stop_at"))
     cut = cut_source(source, starts, stops)
     if data is None and evaluation is None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bittrue._api.compare import compare_result
+from bittrue._api.input_files import InputFiles
 from bittrue._api.inputs import DataOptions, open_inputs
 from bittrue._backends.registry import find_backend
 from bittrue._data.class_names import read_class_names
@@ -40,7 +41,7 @@ def open_job(
     if seed < 0:
         raise InputError(f"The seed cannot be {seed}. Give a whole number from 0 up.")
     if report is not None:
-        check_output(Path(report), (".html",))
+        check_output(Path(report), (".html",), InputFiles.of([model], (data, evaluation), options))
     backend.require()
     if recipe.device.accelerator is not None:
         backend.check_accelerator(recipe.device.accelerator)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from bittrue._api.budgets import run_within_budget
 from bittrue._api.folder import quantize_folder
+from bittrue._api.input_files import InputFiles
 from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
 from bittrue._evaluation.tasks.registry import TaskOption
@@ -58,7 +59,8 @@ def quantize(
 
     Args:
         model: The path of an .onnx, .tflite or .pt2 file; or an ONNX model or a PyTorch module, which is not changed.
-            Loading a .pt2 file can run code. For a Hugging Face folder or Hub name, the result exports a folder.
+            For a Hugging Face folder or Hub name, the result exports a folder.
+        trust_code: Load a .pt2 file even if its pickles can run code.
         data: Typical inputs, about 100: a file, folder or glob; an array; a dict by input name; or any
             iterable of samples or batches; or what `capture()` recorded. Not needed with `activations="float"`.
         target: The runtime to write for; see `targets()`.
@@ -73,7 +75,8 @@ def quantize(
         input_type, output_type: For TFLite and C: `"int8"`, `"uint8"`, `"int16"` or `"float32"`.
         cpu: For C: verify on this emulated core, such as `"cortex-m4"`, and count instructions and code size.
         max_flash, max_ram: Bytes, as in `"256kB"`. Widths are lowered to fit; see `result.summary.budget.met`.
-        budget_for: Whether those are for the model as `"c"` (the default) or as `"tflite"`.
+        budget_for: For `tflite-micro`: whether the budgets and the verification are for `"c"` (the default) or for
+            `"tflite"`.
         accelerator: For `ethos-u`: the NPU that Vela compiles for, such as `"ethos-u55-128"`.
         recipe: A TOML file, or the same tables as a dict.
         steps: Your own steps, which run last and under the guard. Each is a function that changes a `Draft`.
@@ -103,7 +106,11 @@ def quantize(
     """
     arguments = {name: value for name, value in locals().items() if name not in ("model", "options")}
     if names_folder(model):
-        return quantize_folder(open_folder(cast(StrPath, model), Progress(progress)), quantize, arguments, options)
+        folder = open_folder(cast(StrPath, model), Progress(progress))
+        results = quantize_folder(folder, quantize, arguments, options)
+        models = [*results._sources, *(folder.root / name for name in folder.models)]
+        results._inputs = InputFiles.of([*models, recipe], (data, eval), options)
+        return results
     if callable(steps) or not all(map(callable, steps)):
         raise InputError("Expected a list of functions as steps. Bittrue's own steps are set in the recipe.")
     if data is None and steps:
@@ -126,4 +133,6 @@ def quantize(
     summary, examples = conclude(outcome, reference, job.progress, job.started)
     if budget is not None:
         summary = replace(summary, budget=budget, warnings=[*budget.warnings(), *summary.warnings])
-    return with_report(Result(outcome.state, job.recipe, summary, examples, job.source.files), job, report)
+    result = Result(outcome.state, job.recipe, summary, examples, job.source.files)
+    result._inputs = InputFiles.of([*job.source.files, recipe], (data, eval), options)
+    return with_report(result, job, report)

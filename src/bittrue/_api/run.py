@@ -30,18 +30,18 @@ def run(model: ModelSource | Result, data: Any, *, progress: bool = False, **opt
         Outputs by name, in the model's own types, with samples along axis 0. An output whose shape
         differs between samples comes as `name/0`, `name/1` and so on.
     """
-    loaded = _open(loaded_result(model))
+    loaded = _open(loaded_result(model), trust_code=options.get("trust_code", False))
     samples = tell_remarks(
         open_samples(data, sample_reader(loaded.inputs, loaded.outputs, options), "the data", by_folder=False)
     )
     return collect_outputs(loaded.run, samples, Progress(progress), loaded.present)
 
 
-def _open(model: ModelSource | Result) -> Runnable:
-    if isinstance(model, str | os.PathLike):
+def _open(model: ModelSource | Result, *, trust_code: bool) -> Runnable:
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() != ".pt2":
         return backend_of_file(Path(model)).open_file(Path(model))
     if not isinstance(model, Result):
-        source = read_model(model)
+        source = read_model(model, trust_code=trust_code)
         return as_runnable(source.model, open_user_model(source.loadable, source.name))
     try:
         return model._backend.runnable(model._state)

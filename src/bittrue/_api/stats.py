@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+from bittrue._api.input_files import InputFiles
 from bittrue._api.inputs import DataOptions, open_inputs, usable_samples
 from bittrue._graph.access import all_nodes
 from bittrue._graph.canonical import canonicalize
@@ -43,4 +44,6 @@ def stats(
     weights, activations, channels = model_statistics(
         graph, nodes, samples, min_qsnr, Progress(progress), inputs=not layer
     )
-    return statistics_report(weights, activations, channels if detailed else [], min_qsnr)
+    report = statistics_report(weights, activations, channels if detailed else [], min_qsnr)
+    report._inputs = InputFiles.of(opened.source.files, [data], options)
+    return report

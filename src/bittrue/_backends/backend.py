@@ -1,7 +1,7 @@
 """What the rest of Bittrue may ask of a runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -96,15 +96,19 @@ class Backend(ABC):
         """Write the model to a place of its own, which lasts for the block."""
 
     @abstractmethod
-    def check_export(self, path: Path, protected: Sequence[Path]) -> None:
-        """Refuse a path whose side files cannot be written. Its suffix is one of the target's."""
+    def check_export(self, path: Path, protected: Iterable[Path]) -> None:
+        """Refuse a path for reasons of this runtime. Its suffix is one of the target's."""
 
     @abstractmethod
     def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None: ...
 
-    def side_files(self, path: Path) -> Sequence[Path]:
-        """Those that every export to this path writes."""
-        return ()
+    @abstractmethod
+    def side_files(self, path: Path, recipe: Recipe, model: Callable[[], ir.Model]) -> Sequence[Path]:
+        """The files beside `path` that an export would replace, so that they are checked before any work."""
+
+    @abstractmethod
+    def wrote(self, side_file: Path, path: Path, recipe: Recipe) -> bool:
+        """Whether an existing side file is from an earlier export to `path`, and was not edited since."""
 
     @abstractmethod
     def runnable(self, state: State) -> Runnable: ...

@@ -2,11 +2,12 @@
 
 import tempfile
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Artifact, Deployment, Portability, Runnable
@@ -15,8 +16,10 @@ from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.session import Runner, Session
 from bittrue._graph.access import name_of
 from bittrue._graph.random_ops import draws_noise, with_fixed_noise
-from bittrue._graph.serial import is_huge
+from bittrue._graph.serial import is_huge, load
 from bittrue._plan.plan import State
+from bittrue._plan.recipe import Recipe
+from bittrue._readers.onnx_checks import external_tensors
 from bittrue._readers.onnx_file import read_onnx
 from bittrue._support.arrays import Tensors
 from bittrue._support.files import check_output
@@ -43,8 +46,19 @@ class OnnxBackend(Backend):
                 graph=lambda: read_onnx(path).model,
             )
 
-    def check_export(self, path: Path, protected: Sequence[Path]) -> None:
+    def check_export(self, path: Path, protected: Iterable[Path]) -> None:
         check_output(_weights_file(path), (), protected)
+
+    def side_files(self, path: Path, recipe: Recipe, model: Callable[[], ir.Model]) -> Sequence[Path]:
+        return [weights] if (weights := _weights_file(path)).exists() and is_huge(model()) else []
+
+    def wrote(self, side_file: Path, path: Path, recipe: Recipe) -> bool:
+        """It must hold the integer weights of the model that is being replaced."""
+        try:
+            tensors = [*external_tensors(load(path))]
+        except (OSError, DecodeError):
+            return False
+        return any(tensor.location == side_file.name and tensor.dtype.bitwidth <= 8 for tensor in tensors)
 
     def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
         write_onnx(self.lower_for_file(state), path, side_file=is_huge(state.model))

@@ -1,6 +1,6 @@
 """What the backends that lower to the integer program share. By default the executor verifies, and C is written."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -59,10 +59,11 @@ from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.extras import has_module, tflite_schema
-from bittrue._support.files import check_output
+from bittrue._writers.c.banner import is_generated
 from bittrue._writers.c.class_names import class_names
 from bittrue._writers.c.files import c_side_files, check_c_name, footprint, write_c
 from bittrue._writers.c.ops import KERNELS
+from bittrue._writers.c.self_test import synthetic_inputs
 from bittrue._writers.tflite import tflite_bytes
 from bittrue._writers.tflite.firmware import write_firmware
 from bittrue._writers.tflite.floats import FLOAT_OPS, lower_float
@@ -70,8 +71,6 @@ from bittrue._writers.tflite.floats.builder import Builtin
 
 # The guard runs each sample many times, and the executor is NumPy. The MLPerf Tiny models have 0.3 to 13 million.
 _MOST_EXECUTED_MACS = 20_000_000
-_MAX_EXAMPLES = 3
-_EXAMPLE_BYTES = 64_000  # so that the self-test fits a small device's flash
 
 
 class _StandIn(Device):
@@ -141,6 +140,7 @@ class ProgramBackend(Backend):
             for_apps=self.for_apps,
             other_sizes=other_sizes,
             class_names=list(wanted.class_names),
+            file_format=wanted.budget_for if "budget_for" in wanted.model_fields_set else None,
         ).attach(prepared)
         return prepared, quantizers
 
@@ -194,12 +194,20 @@ class ProgramBackend(Backend):
     @contextmanager
     def build(self, state: State) -> Iterator[Artifact]:
         program = self.program(state)
-        as_tflite = ".tflite" in self.target.suffixes and has_module("ai_edge_litert")
+        as_c = ".c" in self.target.suffixes and DeviceOptions.of(state.model).file_format == "c"
+        as_c = as_c and compiles_to_c(program)
+        as_tflite = ".tflite" in self.target.suffixes and has_module("ai_edge_litert") and not as_c
         content = self.tflite(program, state) if as_tflite else None
         size = footprint(program).flash_bytes if content is None else len(content)
+
+        def deploy() -> Deployment:
+            deployed = self.deploy(self.device(program, state))
+            # TFLite Micro has the bits of the C, but it is not that file and has not its speed.
+            return replace(deployed, verified_by="reference", timed=None, timed_float=None) if as_c else deployed
+
         yield Artifact(
             size,
-            lambda: self.deploy(self.device(program, state)),
+            deploy,
             lambda: footprint(program) if compiles_to_c(program) else None,
             warnings=tuple(self.file_warnings(program, state)),
             portability=lambda: Portability(oldest_release(content, self.target.name) if content else None),
@@ -208,27 +216,28 @@ class ProgramBackend(Backend):
     def file_warnings(self, program: Program, state: State) -> Iterator[str]:
         return device_warnings(program, state)
 
-    def check_export(self, path: Path, protected: Sequence[Path]) -> None:
+    def check_export(self, path: Path, protected: Iterable[Path]) -> None:
         if _is_c(path) or _is_firmware(path):
             check_c_name(path)
         if not _is_c(path):
             tflite_schema()
-        for side in self.side_files(path):
-            check_output(side)
 
     def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
         if _is_c(path):
             if not compiles_to_c(program := self.program(state)):
                 raise InputError(f"Cannot write {path}: C has no float kernels. Quantize with --integer-only.")
-            write_c(program, examples, path, class_names(state.model, program))
+            write_c(program, synthetic_inputs(program), path, class_names(state.model, program))
         elif _is_firmware(path):
             content = self.tflite(program := self.program(state), state)
             write_firmware(content, program, arena_size(content), path)
         else:
             path.write_bytes(self.tflite(self.program(state), state))
 
-    def side_files(self, path: Path) -> Sequence[Path]:
+    def side_files(self, path: Path, recipe: Recipe, model: Callable[[], ir.Model]) -> Sequence[Path]:
         return c_side_files(path) if _is_c(path) else [path.with_suffix(".h")] if _is_firmware(path) else ()
+
+    def wrote(self, side_file: Path, path: Path, recipe: Recipe) -> bool:
+        return is_generated(side_file)
 
     def runnable(self, state: State) -> Runnable:
         device = self.device(program := self.program(state), state)
@@ -241,14 +250,6 @@ class ProgramBackend(Backend):
         )
         return as_stream(runnable) if variable_names(state.model) else runnable
 
-    def examples(self, state: State, samples: Samples) -> list[Tensors]:
-        if ".c" not in self.target.suffixes or not compiles_to_c(program := self.program(state)):
-            return []
-        device = Device(program)
-        size = sum(port.tensor.nbytes for port in (*program.inputs, *program.outputs))
-        some = samples.select(samples.rows[: min(_EXAMPLE_BYTES // size, _MAX_EXAMPLES)])
-        return [device.arrange(device.quantize(batch.feeds)) for batch in some.batches()]
-
     def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> Compiled | None:
         wanted = recipe.device
         if ".c" not in self.target.suffixes or (wanted.cpu is None and wanted.budget_for != "c"):
@@ -257,8 +258,9 @@ class ProgramBackend(Backend):
 
     def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:
         program = self.program(state)
-        for example in examples:
-            execute(program, example)
+        if ".c" in self.target.suffixes and compiles_to_c(program):
+            for feeds in synthetic_inputs(program)[:1]:
+                execute(program, feeds)
 
     def layer_formats(self, state: State) -> list[dict[str, Any]]:
         return layer_formats(self.program(state), q_formats=False)

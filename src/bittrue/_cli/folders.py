@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import bittrue
+from bittrue._api.input_files import InputFiles
 from bittrue._cli.printing import Printer
 from bittrue._folder_result import FolderResult, require_one_model
 from bittrue._folders.folder import open_folder
@@ -15,7 +16,7 @@ from bittrue._support.progress import Progress
 
 
 def quantize_to_folder(
-    printer: Printer, model: Path, output: Path, *, save: Path | None = None, **options: Any
+    printer: Printer, model: Path, output: Path, *, save: Path | None = None, force: bool = False, **options: Any
 ) -> FolderResult:
     """Check the output paths before the work starts, quantize, and write."""
     folder = open_folder(model, Progress(not printer.quiet))
@@ -25,21 +26,22 @@ def quantize_to_folder(
         )
     for path in filter(None, (save, options.get("report"))):
         if path.resolve().is_relative_to(output.resolve()):
-            raise InputError(f"Cannot write {path}: {output} is replaced as a whole. Choose a place outside it.")
+            raise InputError(f"Cannot write {path}: {output} is for the model alone. Choose a place outside it.")
+    inputs = InputFiles.of([folder.root / name for name in folder.models], (options["data"], options["eval"]), options)
     if output.suffix.lower() == ".onnx":
         require_one_model(folder, output)
-        check_output(output, (), [folder.root / name for name in folder.models])
+        check_output(output, (), inputs)
     else:
-        check_folder_output(output, folder)
+        check_folder_output(output, folder, inputs, force=force)
     if save is not None:
         require_one_model(folder, save)
-        check_output(save, (RUN_SUFFIX,))
+        check_output(save, (RUN_SUFFIX,), inputs)
     result = bittrue.quantize(folder, progress=not printer.quiet, **options)
     assert isinstance(result, FolderResult)
     with together():
         if save is not None:
             result.save(save)
-        result.export(output)
+        result.export(output, force=force)
     summaries = {name: part.summary for name, part in result.files.items()}
     written = ", ".join(str(path) for path in (output, save, options.get("report")) if path is not None)
     printer.result(

@@ -41,7 +41,7 @@ def eval_option(help_text: str) -> Any:
     return Option("--eval", metavar="SOURCE", help=help_text)
 
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite or .pt2 model. Loading a .pt2 can run code.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .tflite or .pt2 model.")]
 RunFile = Annotated[Path, Argument(metavar="RUN.bittrue", help="A run file, as written by quantize --save.")]
 QuantizedFile = Annotated[Path, output_option("The quantized model to write: .onnx, .tflite, .c or .cc.")]
 TableFile = Annotated[Path | None, output_option("Also write the tables to a .csv, .json, .md or .xlsx file.")]
@@ -49,6 +49,11 @@ ReportFile = Annotated[
     Path | None, Option(metavar="FILE.html", help="Also write an HTML report of each layer's error.")
 ]
 
+FORCE = {
+    "force": switch(
+        "--force", "Also replace files beside the output that Bittrue did not write, or that were edited. Never inputs."
+    )
+}
 WRITING = {
     "target": option(
         "NAME",
@@ -57,6 +62,7 @@ WRITING = {
     ),
     "save": option("RUN.bittrue", "Also save the run, for the commands show, export and run.", kind=Path),
     "report": ReportFile,
+    **FORCE,
 }
 QUANTIZING = {
     "weights": option("FORMAT", "int8 (default), or another width such as int4.", FORMATS),
@@ -115,6 +121,7 @@ CUTTING = {
     "stop_at": option("TENSOR", "Cut the model, and make this tensor an output. Repeatable.", None, list[str]),
 }
 READING = {
+    "trust_code": switch("--trust-code", "Load a .pt2 model even if its pickles can run code."),
     "tokenizer": option(
         "NAME_OR_FOLDER",
         "Tokenizer for .txt, .csv, .tsv and .jsonl samples. A name is fetched from Hugging Face.",
@@ -207,9 +214,3 @@ def taking(*groups: Mapping[str, Any]) -> Callable[[Callable[..., None]], Callab
         return run
 
     return decorate
-
-
-def files_read(data: list[str], options: Mapping[str, Any]) -> list[Path]:
-    """The files that the options name, which no output may overwrite."""
-    named = [options[key] for key in ("labels", "classes", "tokenizer") if key in options]
-    return [Path(part) for part in (*named, *data, *(source.partition("=")[2] for source in data))]

@@ -1,5 +1,6 @@
 """Write what a command made, and print it."""
 
+import functools
 import os
 import shutil
 import tempfile
@@ -24,25 +25,35 @@ def quantize_to_file(
     target: str | None = None,
     save: Path | None = None,
     report: Path | None = None,
+    force: bool = False,
     **options: Any,
 ) -> "Result":
     """Check the output paths before the work starts, call `bittrue.quantize` or `bittrue.tune`, and write."""
+    from bittrue._api.input_files import InputFiles
     from bittrue._backends.registry import backend_for, find_backend
+    from bittrue._plan.recipe import read_recipe
     from bittrue._readers.models import read_model
-    from bittrue._result import RUN_SUFFIX, check_export
+    from bittrue._result import RUN_SUFFIX, check_export, file_format
 
     backend = backend_for(output.suffix) if target is None else find_backend(target)
     # Only the model itself can tell whether that side file is its own.
     risky = model.suffix.lower() == ".onnx" and os.path.exists(f"{output}.data")  # noqa: PTH110 (never raises)
-    check_export(output, backend, read_model(model).files if risky else [model])
+    source = functools.cache(lambda: read_model(model, trust_code=options.get("trust_code", False)))
+    inputs = InputFiles.of(source().files if risky else [model], (options["data"], options["eval"]), options)
+    recipe = read_recipe(options.get("recipe"))
+    if len(backend.target.suffixes) > 1:
+        options["recipe"] = recipe.with_device(budget_for=file_format(output)).to_dict()
+    recipe = recipe.with_device(accelerator=options.get("accelerator"))
+    check_export(output, backend, recipe, lambda: source().model, inputs, force=force)
+    source.cache_clear()
     if save is not None:
-        check_output(save, (RUN_SUFFIX,))
+        check_output(save, (RUN_SUFFIX,), inputs)
     if report is not None:
-        check_output(report, (".html",))
+        check_output(report, (".html",), inputs)
     with tempfile.TemporaryDirectory(prefix="bittrue-") as folder:
         page = report and Path(folder, "report.html")  # it waits there, to move into place with the other files
         result = function(model, target=backend.target.name, progress=not printer.quiet, report=page, **options)
-        write_result(printer, result, output, save, report, page)
+        write_result(printer, result, output, save, report, page, force=force)
     return result
 
 
@@ -53,17 +64,18 @@ def write_result(
     save: Path | None = None,
     report: Path | None = None,
     page: Path | None = None,
+    *,
+    force: bool = False,
 ) -> None:
     """`page` is a finished report, to be copied to `report`."""
     with together():
-        if output is not None:
-            result.export(output)
+        sides = [] if output is None else result._export(output, force=force)
         if save is not None:
             result.save(save)
         if report is not None and page is not None:
             with replacing(report) as draft:
                 shutil.copyfile(page, draft)
-    summary, sides = result.summary, () if output is None else result._backend.side_files(output)
+    summary = result.summary
     lines = summary.text(with_warnings=False)
     if written := [str(path) for path in (output, *sides, save, report) if path is not None]:
         lines += f"\n\nWrote {', '.join(written)}"

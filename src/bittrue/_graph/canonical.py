@@ -3,6 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from bittrue._graph.access import all_nodes
 from bittrue._graph.constants import fold_constants, gather_constants
 from bittrue._graph.editing import prune
 from bittrue._graph.fused_operators import unfuse_runtime_operators
@@ -19,6 +20,7 @@ def canonicalize(source: ir.Model) -> ir.Model:
     if model.functions:
         common.InlinePass()(model)
     forget_shapes(model)
+    _forget_stack_traces(model)
     name_everything(model)
     gather_constants(model)
     model = upgrade_opset(model)
@@ -37,6 +39,14 @@ def canonicalize(source: ir.Model) -> ir.Model:
     common.RemoveUnusedOpsetsPass()(model)
     _restore_interface(source, model)
     return model
+
+
+def _forget_stack_traces(model: ir.Model) -> None:
+    """PyTorch's exporters leave them on each node, with the paths of the user's machine."""
+    for node in all_nodes(model.graph):
+        node.doc_string = None
+        for key in [key for key in node.metadata_props if key.endswith("stack_trace")]:
+            del node.metadata_props[key]
 
 
 def _restore_interface(source: ir.Model, model: ir.Model) -> None:

@@ -5,7 +5,7 @@ import errno
 import io
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from bittrue._numerics.ranges import RangeMethod
 from bittrue._numerics.rounding import Rounding
 from bittrue._numerics.statistics import ExactMean, Histogram, Statistics, TensorStatistics
 from bittrue._plan.plan import Fallback, Mode, Origin, Placement, Plan, Role, Spec, State
-from bittrue._support.arrays import Array, Tensors
+from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.files import replacing
 from bittrue._support.mapping import mapped_copy, release
@@ -27,11 +27,11 @@ from bittrue._support.reading import check_unpacked_size, member_offset, require
 from bittrue._support.version import __version__
 
 _FORMAT = "bittrue-run"
-_VERSION = 2
+_VERSION = 3
 _DYNAMIC_IN_VERSION_1 = "no one range suits all of its inputs"
 
 
-def write_run(path: Path, state: State, details: Mapping[str, Any], examples: Sequence[Tensors]) -> None:
+def write_run(path: Path, state: State, details: Mapping[str, Any], _: object = ()) -> None:
     """`details` is JSON that higher packages want back: the target, the recipe and the summary."""
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         writer = _Writer(archive)
@@ -45,7 +45,6 @@ def write_run(path: Path, state: State, details: Mapping[str, Any], examples: Se
             "weights": {name: writer.array(tensor.numpy(), mapped=True) for name, tensor in weights.items()},
             "plan": writer.plan(state.plan),
             "statistics": writer.statistics(state.statistics),
-            "examples": [{name: writer.array(array) for name, array in feeds.items()} for feeds in examples],
         }
         writer.member("run.json", json.dumps(index, allow_nan=False).encode())
 
@@ -67,11 +66,12 @@ def read_run(path: Path) -> tuple[State, dict[str, Any]]:
                 raise ValueError(f"{damaged} fails its checksum")
             if index["version"] == 1:
                 _migrate_version_1(index["plan"])
+            if index["version"] <= 2:
+                _migrate_version_2(index)
             reader = _Reader(archive, stream)
             weights = {name: ir.tensor(reader.array(entry)) for name, entry in index["weights"].items()}
             model = flesh_out(onnx.load_model_from_string(archive.read("graph.onnx")), weights)
-            examples = index.get("examples", ())
-            index["examples"] = [{name: reader.array(entry) for name, entry in feeds.items()} for feeds in examples]
+            index["examples"] = []
             return State(model, reader.plan(index["plan"]), reader.statistics(index["statistics"])), index
     except InputError:
         raise
@@ -87,6 +87,12 @@ def _migrate_version_1(plan: dict[str, Any]) -> None:
         name: {"reason": reason, "dynamic": reason == _DYNAMIC_IN_VERSION_1}
         for name, reason in plan.pop("unfit").items()
     }
+
+
+def _migrate_version_2(index: dict[str, Any]) -> None:
+    """It knew the float model only by its size. Its `examples` were real samples, which are no longer used."""
+    sizes = [index["summary"]["size"]["float_bytes"]] if "summary" in index else []
+    index["float_files"] = [{"bytes": size, "sha256": None} for size in sizes]
 
 
 def damaged_run(path: Path, cause: Exception) -> InputError:

@@ -1,8 +1,10 @@
 """How a result stands to the budgets for flash and RAM."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+from bittrue._backends.deployment import MemoryUse
 from bittrue._reports.text import bytes_text
 from bittrue._support.errors import counted, listing
 
@@ -16,6 +18,10 @@ class Budget:
     met: bool
     narrowed_weights: dict[str, str]  # the new format, by layer
     narrowed_activations: list[str]  # the operators that went down to int8
+
+    def with_use(self, use: MemoryUse) -> Self:
+        changed = replace(self, flash_bytes=use.flash_bytes, ram_bytes=use.ram_bytes)
+        return replace(changed, met=all(used <= most for _, used, most in changed._limits()))
 
     def lines(self) -> Iterator[str]:
         for what, used, most in self._limits():

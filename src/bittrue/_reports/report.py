@@ -1,7 +1,7 @@
 """What `stats` and `compare` give back."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Report:
     ) -> None:
         """`headline` has a comparison's verdict, which comes first."""
         self._headline = headline or {}
+        self._inputs: Iterable[Path] = ()  # which `save` may not replace
         self._tables, self._findings, self._fields, self._page = tables, findings, fields, page
 
     def __getitem__(self, key: str) -> Any:
@@ -50,7 +51,7 @@ class Report:
     def save(self, path: StrPath) -> None:
         """As .json, .csv, .md or .xlsx; a comparison also as .html."""
         path, tables = Path(path), [table for table in self._tables if table.rows] or self._tables
-        check_report(path, pages=self._page is not None)
+        check_report(path, self._inputs, pages=self._page is not None)
         with replacing(path) as draft:
             if (suffix := path.suffix.lower()) == ".xlsx":
                 write_xlsx(tables, draft)
@@ -69,7 +70,7 @@ class Report:
                 )
 
 
-def check_report(path: Path, protected: Sequence[Path] = (), *, pages: bool) -> None:
+def check_report(path: Path, protected: Iterable[Path] = (), *, pages: bool) -> None:
     check_output(path, TABLE_SUFFIXES + (".html",) * pages, protected)
     if path.suffix.lower() == ".xlsx":
         require("xlsxwriter", "xlsx", "Writing .xlsx files")

@@ -1,6 +1,6 @@
 """TFLite in the forms that are fastest on an Ethos-U, whose results are those of TFLite Micro's reference kernels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +62,18 @@ class EthosU(ProgramBackend):
         if (accelerator := state.model.metadata_props.get(_ACCELERATOR)) is not None:
             self.check_accelerator(accelerator)
             compiled, _ = vela.compile_for(accelerator, path.read_bytes())
-            path.with_stem(f"{path.stem}_vela").write_bytes(compiled)
+            _compiled_file(path).write_bytes(compiled)
+
+    def side_files(self, path: Path, recipe: Recipe, model: Callable[[], ir.Model]) -> Sequence[Path]:
+        return [] if recipe.device.accelerator is None else [_compiled_file(path)]
+
+    def wrote(self, side_file: Path, path: Path, recipe: Recipe) -> bool:
+        """It must be what Vela's defaults make of the file that is being replaced."""
+        accelerators = sorted(vela.ACCELERATORS, key=lambda name: name != recipe.device.accelerator)
+        try:
+            return any(vela.compile_for(name, path.read_bytes())[0] == side_file.read_bytes() for name in accelerators)
+        except (InputError, OSError):
+            return False
 
     def _compiled(self, state: State) -> Portability:
         if not vela.is_installed():
@@ -78,6 +89,10 @@ class EthosU(ProgramBackend):
             "part off with --start-at or --stop-at, or register those kernels in the firmware."
         )
         return Portability(npu=npu, warnings=(left,) if npu.cpu_operators else ())
+
+
+def _compiled_file(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}_vela")
 
 
 def _pool_in_one_pass(node: ir.Node) -> None:

@@ -6,17 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 import bittrue
-from bittrue._cli.options import (
-    CUTTING,
-    JUDGING,
-    LABELS,
-    READING,
-    ReportFile,
-    TableFile,
-    data_option,
-    files_read,
-    taking,
-)
+from bittrue._cli.options import CUTTING, JUDGING, LABELS, READING, ReportFile, TableFile, data_option, taking
 from bittrue._cli.printing import Printer, exit_unless_good
 from bittrue._cli.writing import write_report
 from bittrue._reports.report import check_report
@@ -36,10 +26,13 @@ def compare(
     **options: Any,
 ) -> None:
     """Compare a quantized model with its float model, and list the most sensitive layers first."""
+    from bittrue._api.input_files import InputFiles
+
+    inputs = InputFiles.of([model, quantized], [data], options)
     if output is not None:
-        check_report(output, files_read(data, options), pages=True)
+        check_report(output, inputs, pages=True)
     if report is not None:
-        check_output(report, (".html",))
+        check_output(report, (".html",), inputs)
     strict = options.pop("strict", False)
     comparison = bittrue.compare(model, quantized, data, progress=not printer.quiet, **options)
     write_report(printer, comparison, output, report)

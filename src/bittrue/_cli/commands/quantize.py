@@ -25,7 +25,7 @@ from bittrue._cli.options import (
 from bittrue._cli.printing import GOAL_MISSED, Printer, exit_unless_good
 from bittrue._cli.writing import quantize_to_file
 
-_MODEL_HELP = "An .onnx, .tflite or .pt2 model, or a Hugging Face folder or Hub name. Loading a .pt2 can run code."
+_MODEL_HELP = "An .onnx, .tflite or .pt2 model, or a Hugging Face folder or Hub name."
 _OWN = {
     "min_qsnr": option(
         "DB",
@@ -68,8 +68,6 @@ def quantize(
     from bittrue._folders.folder import names_folder
 
     options |= {"data": data or None, "eval": evaluation or None}
-    if options.keys() & {"max_flash", "max_ram"}:
-        options["budget_for"] = "c" if output.suffix.lower() == ".c" else "tflite"
     strict = options.pop("strict", False)
     result = (
         quantize_to_folder(printer, model, output, **options)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 import bittrue
-from bittrue._cli.options import READING, data_option, files_read, output_option, taking
+from bittrue._cli.options import READING, data_option, output_option, taking
 from bittrue._cli.printing import Printer
 from bittrue._reports.text import options_text, printable
 from bittrue._support.errors import listing
@@ -22,11 +22,12 @@ def run(
     **options: Any,
 ) -> None:
     """Run inference on samples, and save the model's outputs."""
+    from bittrue._api.input_files import InputFiles
     from bittrue._data.array_files import write_npz
     from bittrue._result import RUN_SUFFIX
     from bittrue._support.arrays import shape_text
 
-    check_output(output, (".npz",), [model, *files_read(data, options)])
+    check_output(output, (".npz",), InputFiles.of([model], [data], options))
     result = bittrue.load(model) if model.suffix.lower() == RUN_SUFFIX else None
     outputs = bittrue.run(result or model, data, progress=not printer.quiet, **options)
     write_npz(output, outputs)
@@ -34,5 +35,5 @@ def run(
     shapes = [f"{name} ({shape_text(array.shape)}, {array.dtype})" for name, array in outputs.items()]
     printer.result({"output": str(output), "arrays": described}, printable(f"Wrote {output}: {listing(shapes, 6)}"))
     recorded = result.summary.preprocessing if result else {}
-    if recorded and not options.keys() - {"state", "tokenizer"}:
+    if recorded and not options.keys() - {"state", "tokenizer", "trust_code"}:
         printer.warn(f"The run was calibrated with {options_text(recorded)}. Repeat that unless these samples have it.")

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import bittrue
-from bittrue._cli.options import READING, Model, TableFile, data_option, files_read, option, switch, taking
+from bittrue._cli.options import READING, Model, TableFile, data_option, option, switch, taking
 from bittrue._cli.printing import Printer
 from bittrue._cli.writing import write_report
 from bittrue._reports.report import check_report
@@ -29,6 +29,8 @@ def stats(
     **options: Any,
 ) -> None:
     """Print the ranges, outliers and best fixed-point formats of a model's weights and activations."""
+    from bittrue._api.input_files import InputFiles
+
     if output is not None:
-        check_report(output, files_read(data or [], options), pages=False)
+        check_report(output, InputFiles.of([model], [data], options), pages=False)
     write_report(printer, bittrue.stats(model, data or None, progress=not printer.quiet, **options), output)

@@ -8,13 +8,12 @@ from pathlib import Path
 from bittrue._integer.program import Program
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
+from bittrue._writers.c.banner import write_generated
 from bittrue._writers.c.header import header
 from bittrue._writers.c.interface import Interface
 from bittrue._writers.c.self_test import self_test
 from bittrue._writers.c.source import source
 from bittrue._writers.c.steps import write_steps
-
-_BANNER = "/* Written by Bittrue. Change the model or the recipe rather than this file. */"
 
 
 @dataclass(frozen=True)
@@ -68,4 +67,4 @@ def write_c(program: Program, examples: Sequence[Tensors], path: Path, class_nam
         self_test(interface, examples),
     )
     for file, parts in zip((path, *c_side_files(path)), contents, strict=True):
-        file.write_bytes("\n\n".join([_BANNER, *parts]).encode() + b"\n")
+        write_generated(file, parts)

@@ -6,9 +6,30 @@ import numpy as np
 
 from bittrue._integer.executor import Executor
 from bittrue._integer.operation import Tensor
+from bittrue._integer.program import Program
+from bittrue._integer.unquantized import is_quantized
 from bittrue._support.arrays import Array, Tensors
 from bittrue._writers.c.interface import Interface
 from bittrue._writers.c.syntax import array_definition, indented, loop, type_name
+
+_AMPLITUDES = (1 / 2, 1 / 8, 1 / 64)  # of the range. Noise over all of it saturates the layers of many models
+_VECTOR_BYTES = 64_000  # so that the self-test fits a small device's flash
+
+
+def synthetic_inputs(program: Program) -> list[Tensors]:
+    """Test vectors that hold none of the user's samples: noise of several amplitudes around zero."""
+    rng, size = np.random.default_rng(1), sum(port.tensor.nbytes for port in (*program.inputs, *program.outputs))
+
+    def damped(tensor: Tensor, amplitude: float) -> Array:
+        noise = noise_for(tensor, rng)
+        if tensor.dtype.kind == "f":
+            return noise * tensor.dtype.type(amplitude)
+        if not is_quantized(tensor):  # indices
+            return rng.integers(0, 128 * amplitude, tensor.shape).astype(tensor.dtype)
+        return np.round(tensor.zero_point + amplitude * (noise - np.float64(tensor.zero_point))).astype(tensor.dtype)
+
+    amplitudes = _AMPLITUDES[: _VECTOR_BYTES // size]
+    return [{port.name: damped(port.tensor, amplitude) for port in program.inputs} for amplitude in amplitudes]
 
 
 def self_test(interface: Interface, examples: Sequence[Tensors]) -> list[str]:
