@@ -115,12 +115,6 @@ def test_a_tiff_without_a_nominal_range_arrives_as_stored(dtype, tmp_path):
     assert (read("N,3,4,4", tmp_path) == values).all()
 
 
-def test_a_gif_gives_its_first_frame(tmp_path):
-    first, second = (Image.new("RGB", (2, 2), colour) for colour in ((255, 0, 10), (0, 0, 0)))
-    first.save(tmp_path / "a.gif", save_all=True, append_images=[second])
-    assert read("N,3,2,2", tmp_path)[0, :, 0, 0].tolist() == [255, 0, 10]
-
-
 def test_of_a_thin_image_only_the_crop_is_resized(tmp_path):
     Image.fromarray(np.repeat(np.array([[0, 200, 0]], np.uint8), 20_000, axis=1)).save(tmp_path / "a.png")
     assert (read("N,1,4,4", tmp_path, size=8192, crop=4) == 200).all()

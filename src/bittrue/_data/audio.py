@@ -16,6 +16,9 @@ from bittrue._support.errors import InputError, counted, one_line
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
 _MOST_CHANNELS = 8
+_USUAL_RATE = 16000  # of nearly all models for speech and sound events
+_SHORTEST_CLIP = _USUAL_RATE // 10  # a shorter input is a frame, whose length says nothing of the rate
+_FILLS = 0.05  # how far a clip may be from the input's length and still be made for it: YAMNet takes 0.975 s
 _FILTER_SECONDS = 0.25  # read beyond the cut, so that the resampler's filter sees the true sound there
 
 
@@ -23,7 +26,7 @@ def audio_column(
     paths: Sequence[Path], model_input: ModelInput, sample_rate: int | None, *, in_frames: bool
 ) -> tuple[Column, tuple[str, ...]]:
     """Also gives warnings. `in_frames` cuts each clip into frames of the input's length, for a streaming model."""
-    durations, rate = _durations(paths, sample_rate)
+    seconds, rate = _durations(paths, sample_rate)
     sizes = model_input.sizes if len(model_input.sizes) == 1 else model_input.sizes[1:] or (None,)
     time_axis = max(range(len(sizes)), key=lambda axis: math.inf if sizes[axis] is None else sizes[axis] or 0)
     length, channels = (sizes[time_axis], math.prod(size or 1 for axis, size in enumerate(sizes) if axis != time_axis))
@@ -37,6 +40,17 @@ def audio_column(
             f"The model's {model_input} does not say how long a frame is. Cut {paths[0]} into frames, and give "
             "them as an array."
         )
+    notes = []
+    if sample_rate is None and not in_frames and length and length >= _SHORTEST_CLIP:
+        stored_rate, rate = rate, _model_rate(paths, seconds, rate, length)
+        if rate != stored_rate:
+            notes.append(
+                f"The clips were resampled from {stored_rate} to {rate} Hz, at which they fill the model's {length:,} "
+                "samples. If the model expects another rate, give it with --sample-rate."
+            )
+    durations = [round(one * rate) for one in seconds]
+    if not in_frames and length:
+        notes += _cut_warnings(paths, durations, length, rate)
     pieces = [
         (path, start)
         for path, duration in zip(paths, durations, strict=True)
@@ -65,11 +79,11 @@ def audio_column(
 
     starts = frozenset(index for index, (_, start) in enumerate(pieces) if in_frames and not start)
     column = Column(len(pieces), read, name, starts=starts, sample_rate=rate, decodes=True)
-    return column, () if in_frames or length is None else tuple(_cut_warnings(paths, durations, length, rate))
+    return column, tuple(notes)
 
 
-def _durations(paths: Sequence[Path], sample_rate: int | None) -> tuple[list[int], int]:
-    """In samples, at the rate that comes with them."""
+def _durations(paths: Sequence[Path], sample_rate: int | None) -> tuple[list[float], int]:
+    """In seconds; and the given sample rate, or else the clips' own."""
     import soundfile
 
     first_of_rate: dict[int, Path] = {}
@@ -78,11 +92,29 @@ def _durations(paths: Sequence[Path], sample_rate: int | None) -> tuple[list[int
         with _blaming(path):
             info = soundfile.info(path)
         first_of_rate.setdefault(info.samplerate, path)
-        durations.append(round(info.frames * (sample_rate or info.samplerate) / info.samplerate))
+        durations.append(info.frames / info.samplerate)
     if len(first_of_rate) > 1 and sample_rate is None:
         found = " and ".join(f"{path} at {rate} Hz" for rate, path in list(first_of_rate.items())[:2])
         raise InputError(f"The clips differ in sample rate: {found}. Give the model's rate with --sample-rate.")
     return durations, sample_rate or next(iter(first_of_rate))
+
+
+def _model_rate(paths: Sequence[Path], seconds: Sequence[float], rate: int, length: int) -> int:
+    """A model does not state its rate, but one of fixed length shows it by how long the clips are."""
+    longest, typical = max(seconds), float(np.median(seconds))
+
+    def fill(at_rate: int) -> bool:
+        return any(abs(one * at_rate / length - 1) <= _FILLS for one in (longest, typical))
+
+    if fill(_USUAL_RATE) and not fill(rate):
+        return _USUAL_RATE
+    if rate > _USUAL_RATE and typical * rate > (1 + _FILLS) * length:
+        raise InputError(
+            f"{paths[seconds.index(longest)]} lasts {longest:.3g} s at {rate} Hz, and the model's {length:,} samples "
+            f"would hold only {length / rate:.3g} s of it. Give the model's rate with --sample-rate, such as "
+            f"{_USUAL_RATE}; or {rate} to cut the clips."
+        )
+    return rate
 
 
 def _decode(path: Path, rate: int, most: int | None) -> Array:
@@ -105,9 +137,10 @@ def _decode(path: Path, rate: int, most: int | None) -> Array:
 
 
 def _cut_warnings(paths: Sequence[Path], durations: Sequence[int], length: int, rate: int) -> Iterator[str]:
-    if cut := [(path, duration) for path, duration in zip(paths, durations, strict=True) if duration > 2 * length]:
+    clips = zip(paths, durations, strict=True)
+    if cut := [(path, duration) for path, duration in clips if duration > (1 + _FILLS) * length]:
         yield (
-            f"Most of the sound is cut from {counted(len(cut), 'clip')}: the model takes {length:,} samples, and "
+            f"The end is cut from {counted(len(cut), 'clip')}: the model takes {length:,} samples, and "
             f"{cut[0][0]} has {cut[0][1]:,} at {rate} Hz. If the model expects a lower rate, give it with "
             "--sample-rate; else cut the clips to their typical parts."
         )

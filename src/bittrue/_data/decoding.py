@@ -22,6 +22,7 @@ def media_table(
 ) -> Table:
     """Images or sound for one input."""
     if files[0].suffix.lower() in IMAGE_SUFFIXES:
-        return Table({model_input.name: image_column(files, model_input, preprocessing)}, files=files)
+        column, sample_files = image_column(files, model_input, preprocessing)
+        return Table({model_input.name: column}, files=sample_files)
     column, notes = audio_column(files, model_input, preprocessing.sample_rate, in_frames=in_frames)
     return Table({model_input.name: column}, files=() if in_frames else files, remarks=Remarks(notes=notes))

@@ -1,24 +1,36 @@
 """Image files, brought to the size, colours and layout of a model's input."""
 
-from collections.abc import Sequence
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from bittrue._data.columns import Column
+from bittrue._data.columns import Column, Spool
 from bittrue._data.geometry import letterbox, placement
+from bittrue._data.image_files import IMAGE_SUFFIXES, TIFF_SUFFIXES, Page, page_numbers, read_pages
 from bittrue._data.inputs import ModelInput
 from bittrue._data.preprocessing import Preprocessing
 from bittrue._support import limits
 from bittrue._support.arrays import Array, shape_text
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import InputError
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pgm", ".ppm", ".bmp", ".tif", ".tiff", ".webp", ".gif")
-_TIFF_SUFFIXES = (".tif", ".tiff")
+__all__ = ["IMAGE_SUFFIXES", "image_column", "open_image"]
+
+_SENSOR_BITS = 14  # cameras and scanners save counts of 10, 12 or 14 bits in files of 16
 
 
-def image_column(paths: Sequence[Path], model_input: ModelInput, options: Preprocessing) -> Column:
+def open_image(path: Path, mode: str = "RGB", page: int = 0) -> Image.Image:
+    """Upright, and with 8 bits a band. `page` is one of the file's `page_numbers`."""
+    (found,) = read_pages(path, [page], mode)
+    pixels = np.rint(found.pixels * (255 / found.white)) if found.is_deep and found.white else found.pixels
+    return _as_image(pixels.clip(0, 255).astype(np.uint8))
+
+
+def image_column(paths: Sequence[Path], model_input: ModelInput, options: Preprocessing) -> tuple[Column, list[Path]]:
+    """Each page or frame is a sample, unless the pages are the input's channels. Also gives each sample's file."""
     sizes, axis = model_input.sizes, model_input.colour_axis
     flattened = len(sizes) == 2
     area: Sequence[int | None]
@@ -27,14 +39,34 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
         colours, area = (None if model_input.shape is None else 1), sizes[1:] if len(sizes) == 3 else ()
     else:
         colours, area = sizes[axis], sizes[-2:] if axis == -3 else sizes[-3:-1]
-    order = options.channels or ("gray" if colours == 1 else "rgb")
+    pages = {path: page_numbers(path) for path in paths}
+    stacked = colours not in (1, 3, 4) and all(len(numbers) == colours for numbers in pages.values())
+    order = "gray" if stacked else options.channels or ("gray" if colours == 1 else "rgb")
     mode = "L" if order == "gray" else "RGBA" if colours == 4 else "RGB"
+    places = [(path, at) for path in paths for at in range(1 if stacked else len(pages[path]))]
+
+    @functools.cache
+    def hold_counts() -> bool:
+        """Whether every deep picture stays so far below white that it must hold a sensor's counts."""
+        every = (page for path, numbers in pages.items() for page in read_pages(path, numbers, "RGB"))
+        return all(page.white == 65535 and page.pixels.max() < 1 << _SENSOR_BITS for page in every if page.is_deep)
+
+    def decode(path: Path) -> Iterator[Array]:
+        for page in read_pages(path, pages[path], mode):
+            values = page.pixels
+            if page.is_deep and page.white and not _takes_stored_values(model_input, options, hold_counts):
+                values = values.astype(np.float32) * 255 / np.float32(page.white)
+            yield _typed(_fitted_pixels(values, area, options, path), page, model_input, options, path)
+
+    page_of = _paged(decode, lambda path: len(pages[path]))
+
+    def name(index: int) -> str:
+        path, at = places[index]
+        return str(path) if stacked or len(pages[path]) == 1 else f"page {pages[path][at] + 1} of {path}"
 
     def read(index: int) -> Array:
-        pixels = np.asarray(_fitted(_decode(paths[index], mode), area, options, paths[index]))
-        pixels = pixels.reshape(*pixels.shape[:2], -1)
-        if pixels.shape[-1] < len(mode):  # one band of measurements, which Pillow cannot colour
-            pixels = np.repeat(pixels, len(mode), axis=-1)
+        path, at = places[index]
+        pixels = _stack(list(decode(path)), path) if stacked else page_of(path, at)
         if order == "bgr":
             pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]]
         elif order == "gray" and colours == 3:
@@ -44,13 +76,72 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
         sample = pixels.ravel() if flattened else pixels
         if model_input.arrange(sample) is None:
             raise InputError(
-                f"The image {paths[index]} comes to {shape_text(pixels.shape)}, which does not fit the model's "
+                f"The image {name(index)} comes to {shape_text(pixels.shape)}, which does not fit the model's "
                 f"{model_input}. Change or leave out size, crop and channels."
             )
         return sample
 
-    finite = not any(path.suffix.lower() in _TIFF_SUFFIXES for path in paths)
-    return Column(len(paths), read, lambda index: str(paths[index]), images=True, finite=finite, decodes=True)
+    finite = not any(path.suffix.lower() in TIFF_SUFFIXES for path in paths)
+    return Column(len(places), read, name, images=True, finite=finite, decodes=True), [path for path, _ in places]
+
+
+def _paged(decode: Callable[[Path], Iterator[Array]], count: Callable[[Path], int]) -> Callable[[Path, int], Array]:
+    """A frame is drawn over those before it, so a file of several is decoded once, into a temporary file."""
+    spool, starts, lock = functools.cache(Spool), dict[Path, int](), threading.Lock()
+
+    def read(path: Path, at: int) -> Array:
+        if count(path) == 1:
+            (pixels,) = decode(path)
+            return pixels
+        with lock:
+            if path not in starts:
+                start = len(spool())
+                for pixels in decode(path):
+                    spool().append(pixels)
+                starts[path] = start
+        return spool()[starts[path] + at]
+
+    return read
+
+
+def _stack(pages: Sequence[Array], path: Path) -> Array:
+    if len({page.shape for page in pages}) > 1:
+        raise InputError(f"The pages of {path} are the model's channels, but differ in size. Give a size.")
+    return np.dstack(pages)
+
+
+def _takes_stored_values(model_input: ModelInput, options: Preprocessing, hold_counts: Callable[[], bool]) -> bool:
+    """Whether pixels of over 8 bits are meant as stored, rather than from 0 to 255 as all others are."""
+    if options.divisor is not None:
+        return options.divisor == 1 or options.divisor > 256
+    is_wide = model_input.dtype.kind in "iu" and model_input.dtype.itemsize > 1 and model_input.qparams is None
+    numbers = (options.offset or 0, *(options.mean or ()), *(options.std or ()))
+    return is_wide or max(map(abs, numbers)) > 256 or hold_counts()
+
+
+def _typed(values: Array, page: Page, model_input: ModelInput, options: Preprocessing, path: Path) -> Array:
+    """Scaling and resizing give fractions, which an input of raw pixels cannot take."""
+    is_raw = model_input.real_dtype.kind in "iu" or (model_input.dtype == np.uint8 and not options.normalizes)
+    if not is_raw or values.dtype.kind != "f" or page.pixels.dtype.kind == "f":
+        return values
+    if model_input.dtype != np.uint8 or options.normalizes or not page.is_deep:
+        return np.asarray(np.rint(values))
+    if np.rint(values.max()) > 255:
+        raise InputError(
+            f"{path} holds counts up to {page.pixels.max()} in 16 bits, and the model's {model_input} takes 8. "
+            "Scale them as in training: save 8-bit pictures, or use --preprocess FILE.py:FUNCTION."
+        )
+    return np.asarray(np.rint(values), np.uint8)
+
+
+def _as_image(pixels: Array) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def _fitted_pixels(pixels: Array, area: Sequence[int | None], options: Preprocessing, path: Path) -> Array:
+    """Pillow has colours only in 8 bits, so deeper ones go band by band."""
+    parts = [pixels] if pixels.dtype == np.uint8 else np.dsplit(pixels.astype(np.float32), pixels.shape[-1])
+    return np.dstack([np.asarray(_fitted(_as_image(part), area, options, path)) for part in parts])
 
 
 def _fitted(image: Image.Image, area: Sequence[int | None], options: Preprocessing, path: Path) -> Image.Image:
@@ -72,18 +163,3 @@ def _fitted(image: Image.Image, area: Sequence[int | None], options: Preprocessi
         corners = np.array([[-left, -top], [kept[1] - left, kept[0] - top]]) * image.size / (width, height)
         return image.resize(kept[::-1], Image.Resampling.BILINEAR, tuple(corners.ravel().tolist()))
     return image.resize((width, height), Image.Resampling.BILINEAR).crop((-left, -top, kept[1] - left, kept[0] - top))
-
-
-def _decode(path: Path, mode: str) -> Image.Image:
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode == "F" or (image.mode == "I" and file.format == "TIFF"):
-                return image.convert("F")  # floats and signed integers have no nominal range to scale by
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip rather than scale
-                image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-            if image.mode == "P":
-                image = image.convert("RGBA")
-            return image.convert(mode)
-    except Exception as error:  # each of Pillow's decoders has its own
-        raise InputError(f"Cannot read {path} as an image: {one_line(error)}. Replace or remove it.") from error

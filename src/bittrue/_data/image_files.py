@@ -1,0 +1,169 @@
+"""Decode image files: upright, with every page and every bit that they store."""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+
+from bittrue._support import limits
+from bittrue._support.arrays import Array
+from bittrue._support.errors import InputError, one_line
+
+TIFF_SUFFIXES = (".tif", ".tiff")
+_PNG_SUFFIXES = (".png", ".apng")
+_PAGED_SUFFIXES = (*TIFF_SUFFIXES, *_PNG_SUFFIXES, ".gif", ".webp", ".avif")  # a JPEG's further frames are previews
+IMAGE_SUFFIXES = (*_PAGED_SUFFIXES, ".jpg", ".jpeg", ".jfif", ".jpe", ".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
+
+_PREVIEW_OR_MASK = 0b101  # the bits of a TIFF's NewSubfileType for pages that only repeat another
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as in Pillow
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
+# Dropping alpha loses a drawing if this share of it has the colour of the transparent ground, to within a tenth.
+_LOST_SHARE, _SAME_COLOUR = 0.25, 0.1
+
+
+@dataclass(frozen=True)
+class Page:
+    """One picture of a file."""
+
+    pixels: Array  # [row, column, band], as stored
+    white: int | None  # None for floats and signed integers, which have no nominal range
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether it has a nominal range of more than 8 bits."""
+        return self.white is not None and self.white > 255
+
+
+@contextmanager
+def reading_image(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as file:
+            file.filename = ""  # else Pillow maps an uncompressed TIFF, and scrambles one that is stored on its side
+            yield file
+    except InputError:
+        raise
+    except Exception as error:  # each of Pillow's decoders has its own
+        raise InputError(f"Cannot read {path} as an image: {one_line(error)}. Replace or remove it.") from error
+
+
+def page_numbers(path: Path) -> list[int]:
+    """Of a TIFF's pages, or of an animation's frames."""
+    suffix = path.suffix.lower()
+    if suffix in _PNG_SUFFIXES:
+        # Most are still. One that is damaged, or of another format, is left to the decoder.
+        with suppress(OSError, SyntaxError, ValueError), PngImagePlugin.PngImageFile(path) as png:
+            return _page_numbers(png, path)
+    elif suffix in _PAGED_SUFFIXES:
+        with reading_image(path) as file:
+            return _page_numbers(file, path)
+    return [0]
+
+
+def _page_numbers(file: Any, path: Path) -> list[int]:
+    count = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)
+    if count > 1 and count * file.width * file.height > limits.INPUT_VALUES:
+        raise InputError(f"The {count:,} pages of {path} have over {limits.INPUT_VALUES:,} pixels. Give some of them.")
+    if file.format != "TIFF":
+        return list(range(count > 1 and bool(file.info.get("default_image")), count))  # a cover is no frame
+    numbers = []
+    for number in range(count):
+        file.seek(number)
+        if not file.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
+            numbers.append(number)
+    return numbers or [0]
+
+
+def read_pages(path: Path, numbers: Sequence[int], mode: str) -> Iterator[Page]:
+    """`mode` is L, RGB or RGBA."""
+    with reading_image(path) as file:
+        for number in numbers:
+            file.seek(number)
+            yield _in_mode(_stored(file, path), mode)
+
+
+def _stored(file: Any, path: Path) -> Page:
+    """Grey or RGB, with or without alpha."""
+    arguments = file.tile[0].args if file.tile else None
+    raw_mode = str(arguments[0] if isinstance(arguments, tuple) else arguments)
+    if file.format == "PPM" and file.mode != "F" and isinstance(arguments, tuple) and arguments[-1] > 255:
+        return Page(netpbm_values(file, path), arguments[-1])
+    bits = max(file.tag_v2.get(ExifTags.Base.BitsPerSample, (1,))) if file.format == "TIFF" else None
+    if bits == 16 and len(file.getbands()) > 1 and file.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
+        raise InputError(f"{path} keeps its 16-bit colours in separate planes. Save it with interleaved pixels.")
+    if deep := _DEEP_COLOUR.fullmatch(raw_mode):
+        return Page(_deep_colours(file, path, *deep.groups()), 65535)
+    image = ImageOps.exif_transpose(file)
+    if image.mode == "F" or (image.mode == "I" and file.format == "TIFF"):
+        return Page(np.atleast_3d(image), None)
+    if image.mode.startswith("I"):
+        return Page(np.atleast_3d(image).astype(np.uint16), 2 ** (bits or 16) - 1)
+    mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+    return Page(np.atleast_3d(image.convert(mode)), 255)
+
+
+def netpbm_values(file: Any, path: Path) -> Array:
+    """Those of a PGM or PPM file with a maximum of its own, which Pillow would stretch to its full range."""
+    tile, shape = file.tile[0], (file.height, file.width, len(file.getbands()))
+    content = path.read_bytes()[tile.offset :]
+    if tile.codec_name == "ppm_plain":
+        values = np.array(re.sub(rb"#.*", b"", content).split()).astype(np.uint16)
+    else:
+        values = np.frombuffer(content, ">u2" if tile.args[-1] > 255 else "u1", int(np.prod(shape)))
+    return values[: np.prod(shape)].astype(np.uint16).reshape(shape)
+
+
+def _deep_colours(file: Any, path: Path, bands: str, order: str) -> Array:
+    """Pillow keeps only the high byte of a 16-bit colour. Told the opposite byte order, it keeps the low one."""
+
+    def decoded(image: Any, raw_mode: str) -> Array:
+        image.tile = [
+            tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
+            for tile in image.tile
+        ]
+        return np.asarray(ImageOps.exif_transpose(image), np.uint16)
+
+    if bands == "LA":  # its four bytes pass for four bands
+        parts = decoded(file, "RGBA")
+        return parts[..., ::2] << 8 | parts[..., 1::2]
+    is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
+    with reading_image(path) as again:
+        again.seek(file.tell())
+        return decoded(file, f"{bands};16{order}") << 8 | decoded(again, f"{bands};16{'L' if is_big_endian else 'B'}")
+
+
+def _in_mode(page: Page, mode: str) -> Page:
+    pixels, white = page.pixels, page.white
+    if white is None:
+        return Page(np.repeat(pixels, len(mode), axis=-1), None)
+    has_alpha = pixels.shape[-1] in (2, 4)
+    colours, alpha = (pixels[..., :-1], pixels[..., -1:]) if has_alpha else (pixels, None)
+    if alpha is not None and mode != "RGBA":
+        colours = _without_alpha(colours, alpha, white)
+    if mode == "L" and colours.shape[-1] == 3:
+        grey = np.rint(colours @ _LUMA) if page.is_deep else Image.fromarray(colours).convert("L")
+        colours = np.atleast_3d(grey).astype(pixels.dtype)
+    elif mode != "L" and colours.shape[-1] == 1:
+        colours = np.repeat(colours, 3, axis=-1)
+    if mode == "RGBA":
+        colours = np.dstack([colours, np.full_like(colours[..., :1], white) if alpha is None else alpha])
+    return Page(colours, white)
+
+
+def _without_alpha(colours: Array, alpha: Array, white: int) -> Array:
+    """Alpha is dropped, as in training. But a drawing that only alpha tells from its ground is laid on paper."""
+    is_ground = alpha[..., 0] == alpha.min()
+    if is_ground.all():
+        return colours
+    ground = colours[np.unravel_index(is_ground.argmax(), is_ground.shape)].astype(np.float32)
+    like_ground = np.abs(colours - ground).max(axis=-1) <= _SAME_COLOUR * white
+    if not like_ground[is_ground].all() or like_ground[~is_ground].mean() < _LOST_SHARE:
+        return colours
+    paper = 0 if ground.min() > white / 2 else white  # pale ink needs a dark one
+    opacity = alpha / np.float32(white)
+    return np.asarray(np.rint(colours * opacity + paper * (1 - opacity)), colours.dtype)
