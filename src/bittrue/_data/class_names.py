@@ -1,4 +1,4 @@
-"""Class names in the order of the model's outputs, from a list, a synset list or JSON."""
+"""Class names in the order of the model's outputs, from a list, a synset list, JSON or YAML."""
 
 import json
 import os
@@ -8,11 +8,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.files import StrPath
 from bittrue._support.reading import read_text
 
 ClassesOption = StrPath | Sequence[str] | None
+
+STRUCTURED_SUFFIXES = (".json", ".yaml", ".yml")
 
 _SYNSET = re.compile(r"(n\d{8})[\s:,]+(.+)")  # as in "n01440764 tench, Tinca tinca"
 _MOST_GAPS = 1000  # among the numbers; COCO leaves out a few
@@ -36,14 +40,15 @@ def _read(option: StrPath | Sequence[str]) -> dict[int, list[str]]:
     if not isinstance(option, str | os.PathLike):
         return _listed([str(name) for name in option])
     text = read_text(path := Path(option), "a list of class names")
-    if path.suffix.lower() != ".json":
+    if path.suffix.lower() not in STRUCTURED_SUFFIXES:
         return _listed(text.splitlines())
     try:
-        return _from_json(json.loads(text))
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        # The base loader keeps every word as text, where others would turn the classes `no` and `on` into booleans.
+        return _structured(json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader))
+    except (ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError) as error:
         raise InputError(
             f"Cannot read class names from {path}: {one_line(error, 100)}. Give a list of names, an object from class "
-            "numbers to names, or a config.json with id2label."
+            "numbers to names, a config.json with id2label, or a data.yaml with names."
         ) from error
 
 
@@ -55,7 +60,7 @@ def _listed(lines: Sequence[str]) -> dict[int, list[str]]:
     return {at: [name] for at, name in enumerate(names)}
 
 
-def _from_json(content: Any) -> dict[int, list[str]]:
+def _structured(content: Any) -> dict[int, list[str]]:
     if isinstance(content, Mapping):
         content = content.get("id2label") or content.get("label2id") or content.get("names") or content
     if isinstance(content, Mapping) and all(isinstance(number, int) for number in content.values()):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from bittrue._data.annotations import BoxLabels, MaskLabel, TextLabel
 from bittrue._data.samples import Batch
-from bittrue._evaluation.tasks.boxes import Boxes
+from bittrue._evaluation.tasks.boxes import Boxes, iou, match
 from bittrue._evaluation.tasks.classification import Classification
 from bittrue._evaluation.tasks.detection import Detection
 from bittrue._evaluation.tasks.evidence import frame_of
@@ -24,6 +25,7 @@ from bittrue._support.errors import InputError
 from bittrue._support.extras import require
 
 _LEAST_SCORE, _MOST_BOXES = 0.01, 100  # of the boxes that count for mAP; the second is COCO's own limit
+_SAME_OBJECT = 0.5  # the IoU from which a found box is a labelled one
 _UNLABELLED_PIXEL = 255  # as in Pascal VOC and Cityscapes
 
 
@@ -173,17 +175,24 @@ class MeanAveragePrecision(LabelScorer):
     def score(self) -> Score | None:
         if not any(len(label.classes) for label in self._truth):
             return None
-        # Models number their classes from zero, from one, or by COCO's ids. The float model shows which.
-        numberings = {tuple(self._truth[0].categories)} - {()} if any(len(one) for one in self._found[0]) else set()
-        count = 1 + max(int(label.classes.max(initial=0)) for label in self._truth)
-        choices = [np.arange(count), np.arange(count) + 1, *map(np.array, numberings)]
-
-        def hits(numbers: Array) -> int:
-            pairs = zip(self._truth, self._found[0], strict=True)
-            return sum(len(one) > 0 and one.classes[0] in numbers[label.classes] for label, one in pairs)
-
-        numbers = max(choices, key=hits)
+        numbers = self._numbering()
         return Score(self.name, *(self._precision(found, numbers) for found in self._found))
+
+    def _numbering(self) -> Array:
+        """The model's number for each class of the labels: from zero, from one, or COCO's id.
+
+        The float model shows which, by what it calls the objects that it finds.
+        """
+        votes: Counter[tuple[int, int]] = Counter()
+        for label, found in zip(self._truth, self._found[0], strict=True):
+            best = match(iou(found.corners, label.corners), _SAME_OBJECT)
+            votes.update(zip(label.classes[best[best >= 0]].tolist(), found.classes[best >= 0].tolist(), strict=True))
+        first = self._truth[0]
+        count = 1 + max(int(label.classes.max(initial=0)) for label in self._truth)
+        choices = [np.arange(count), np.arange(count) + 1, np.array(first.categories or range(count))]
+        if not first.numbered:
+            choices.append(_most_voted(votes, count))
+        return max(choices, key=lambda numbers: sum(votes[pair] for pair in enumerate(numbers.tolist())))
 
     def _precision(self, found: Sequence[Boxes], numbers: Array) -> float:
         coco, cocoeval = (require(f"pycocotools.{name}", "coco", "Scoring boxes") for name in ("coco", "cocoeval"))
@@ -218,6 +227,15 @@ class MeanAveragePrecision(LabelScorer):
             evaluation.accumulate()
         precision = evaluation.eval["precision"]
         return float(precision[precision >= 0].mean()) if np.any(precision >= 0) else 0.0
+
+
+def _most_voted(votes: Counter[tuple[int, int]], count: int) -> Array:
+    """For classes that have only names. One that the model never finds gets a number that it never gives."""
+    numbers = -1 - np.arange(count)
+    for (labelled, found), _ in votes.most_common():
+        if numbers[labelled] < 0 and found not in numbers:
+            numbers[labelled] = found
+    return numbers
 
 
 def label_scorer(
