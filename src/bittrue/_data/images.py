@@ -17,16 +17,9 @@ from bittrue._support import limits
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError
 
-__all__ = ["IMAGE_SUFFIXES", "image_column", "open_image"]
+__all__ = ["IMAGE_SUFFIXES", "image_column"]
 
 _SENSOR_BITS = 14  # cameras and scanners save counts of 10, 12 or 14 bits in files of 16
-
-
-def open_image(path: Path, mode: str = "RGB", page: int = 0) -> Image.Image:
-    """Upright, and with 8 bits a band. `page` is one of the file's `page_numbers`."""
-    (found,) = read_pages(path, [page], mode)
-    pixels = np.rint(found.pixels * (255 / found.white)) if found.is_deep and found.white else found.pixels
-    return _as_image(pixels.clip(0, 255).astype(np.uint8))
 
 
 def image_column(paths: Sequence[Path], model_input: ModelInput, options: Preprocessing) -> tuple[Column, list[Path]]:
@@ -134,14 +127,11 @@ def _typed(values: Array, page: Page, model_input: ModelInput, options: Preproce
     return np.asarray(np.rint(values), np.uint8)
 
 
-def _as_image(pixels: Array) -> Image.Image:
-    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-
-
 def _fitted_pixels(pixels: Array, area: Sequence[int | None], options: Preprocessing, path: Path) -> Array:
     """Pillow has colours only in 8 bits, so deeper ones go band by band."""
     parts = [pixels] if pixels.dtype == np.uint8 else np.dsplit(pixels.astype(np.float32), pixels.shape[-1])
-    return np.dstack([np.asarray(_fitted(_as_image(part), area, options, path)) for part in parts])
+    images = (Image.fromarray(part[..., 0] if part.shape[-1] == 1 else part) for part in parts)
+    return np.dstack([np.asarray(_fitted(image, area, options, path)) for image in images])
 
 
 def _fitted(image: Image.Image, area: Sequence[int | None], options: Preprocessing, path: Path) -> Image.Image:
