@@ -34,7 +34,8 @@ _OTHER_FORMATS = {
 }
 
 
-def read_model(source: ModelSource) -> SourceModel:
+def read_model(source: ModelSource, trust_code: bool = False) -> SourceModel:
+    """Only with `trust_code` may a file run code while it is read."""
     if isinstance(source, onnx.ModelProto | ir.Model):
         return read_onnx(source)
     if not isinstance(source, str | os.PathLike):
@@ -49,5 +50,5 @@ def read_model(source: ModelSource) -> SourceModel:
         require_torch("Reading .pt2 files")
         from bittrue._readers.torch_module import read_pt2
 
-        return read_pt2(path)
+        return read_pt2(path, trust_code=trust_code)
     return read_tflite(path) if path.suffix.lower() == ".tflite" else read_onnx(path)

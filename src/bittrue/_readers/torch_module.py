@@ -3,6 +3,7 @@
 import ast
 import inspect
 import logging
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,12 +22,14 @@ from bittrue._graph.editing import Names
 from bittrue._graph.opsets import CANONICAL_OPSET
 from bittrue._graph.traits import Kind, kind_of
 from bittrue._readers.onnx_file import read_onnx
+from bittrue._readers.pt2_file import load_program
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.extras import require
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_EXPORTING = threading.RLock()  # the exporter, the warning filters and the loggers are one for the whole process
 
 
 def parameter_names(module: torch.nn.Module) -> tuple[list[str], list[str]]:
@@ -50,7 +53,7 @@ def read_module(
     Also gives, by node, what `torch.fx.traceback.annotate` said when it was traced.
     """
     title = type(module).__name__
-    with evaluating(module), _quietly():
+    with _quietly(), evaluating(module):
         feeds = _first_accepted(module, candidates)
         # An axis of length one would be taken for a constant.
         doubled = {name: torch.cat([one, one]) if one.ndim and len(one) == 1 else one for name, one in feeds.items()}
@@ -73,16 +76,9 @@ def read_module(
         return _converted(program, title, list(feeds))
 
 
-def read_pt2(path: Path) -> SourceModel:
-    """Loading one can run code."""
+def read_pt2(path: Path, *, trust_code: bool) -> SourceModel:
     with _quietly():
-        try:
-            program = torch.export.load(path)
-        except Exception as error:  # an archive, pickles and JSON each fail in their own way
-            raise InputError(
-                f"Expected an exported PyTorch program, but {path} is not one, or is damaged ({one_line(error, 200)}). "
-                "Save it again with torch.export.save."
-            ) from error
+        program = load_program(path, trust_code=trust_code)
         return replace(_converted(program, path.name, None)[0], files=(path,), size=path.stat().st_size, converted=True)
 
 
@@ -233,8 +229,9 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter warns of its own deprecations, and of operators that no one asked for."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "torch.export"))}
-    with warnings.catch_warnings():
+    with _EXPORTING, warnings.catch_warnings():
+        names = ("torch.onnx", "torch.export", "torch._export.serde.serialize")
+        loggers = {logger: logger.level for logger in map(logging.getLogger, names)}
         warnings.simplefilter("ignore")
         for logger in loggers:
             logger.setLevel(logging.CRITICAL)
