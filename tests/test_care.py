@@ -85,11 +85,11 @@ def test_raw_features_that_go_straight_into_a_layer():
 
 @pytest.mark.parametrize("bad", [[7], [0, 20, 21, 40]])
 @pytest.mark.parametrize("seed", range(4))
-def test_bad_samples_are_named_wherever_the_split_puts_them(bad, seed):
+def test_a_recipe_leaves_bad_samples_out_wherever_the_split_puts_them(bad, seed):
     data = normal(64, 3, 8, 8)
     data[bad[0], 0, 0, 0] = 400
     data[bad[1:]] *= 255
-    result = bittrue.quantize(small_cnn(), data, seed=seed)
+    result = bittrue.quantize(small_cnn(), data, seed=seed, recipe={"steps": {"outliers": True}})
     assert sorted(int(name.split()[1]) for name in result.summary.samples.left_out) == bad
     assert "far beyond" in result.summary.warnings[0]
     assert worst_sqnr(small_cnn(), exported(result), normal(20, 3, 8, 8, seed=1)) > 30
@@ -102,7 +102,7 @@ def test_a_glitch_in_a_small_feature_is_seen_after_standardization():
     )
     data = normal(64, 2) * np.float32([1e5, 0.01])
     data[5, 1] = 9
-    assert [name.split()[1] for name in bittrue.quantize(model, data).summary.samples.left_out] == ["5"]
+    assert [name.split()[1] for name in bittrue.quantize(model, data).summary.samples.loud] == ["5"]
 
 
 @pytest.mark.parametrize("loudness", [np.geomspace(0.01, 10, 64), np.tile([1, 1, 30, 1], 16), np.arange(64) % 9 == 0])

@@ -14,6 +14,7 @@ from bittrue._backends.weight_share import integer_weight_share
 from bittrue._data.samples import Samples
 from bittrue._data.splits import Splits, split_samples
 from bittrue._evaluation.equivalence import changed_outputs
+from bittrue._evaluation.every_sample import SERVE_BOTH, overlooked_findings
 from bittrue._evaluation.judging import Brief
 from bittrue._evaluation.preprocessing_check import unlike_training
 from bittrue._evaluation.verdict import Finding
@@ -126,9 +127,13 @@ def conclude(
         baseline = baseline or backend.open_baseline(outcome.source)
     brief = Brief(outcome.source.model, outcome.tasks)
     with backend.build(outcome.state) as artifact:
-        verification = (
-            verify(artifact.deploy(), reference, baseline or reference, samples, brief, progress) if reference else None
-        )
+        verification, overlooked = None, list[Finding]()
+        if reference:
+            deployed = artifact.deploy()
+            verification = verify(deployed, reference, baseline or reference, samples, brief, progress)
+            if outcome.splits and (judgement := verification.judgement):
+                overlooked = overlooked_findings(judgement, outcome.splits, reference, deployed.runner, progress)
+            del deployed  # its session holds the file open, and as much memory as the model
         portability = artifact.portability()
         share = integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
     compiled = backend.run_compiled(outcome.state, outcome.terms.recipe, samples)
@@ -138,8 +143,10 @@ def conclude(
         verification = replace(verification, runtime=runtime, verified_by=compiled.verified_by)
     calibration = outcome.splits.calibration if outcome.splits else None
     is_calibrated = calibration is not None and bool(outcome.terms.recipe.widest_activations)
-    finding = decisive_finding(verification, calibration_alike=is_calibrated and _are_alike(calibration))
+    finding = decisive_finding(verification, overlooked, calibration_alike=is_calibrated and _are_alike(calibration))
     remedies = _remedies(outcome, verification, finding, progress) if advise else []
+    if outcome.splits and outcome.splits.loud and not finding.advice and not any(one.helps for one in remedies):
+        finding = replace(finding, advice=SERVE_BOTH)
     written = Written(
         artifact.bytes,
         verification,

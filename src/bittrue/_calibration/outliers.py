@@ -1,4 +1,4 @@
-"""Find samples that are far louder than all the rest, such as a glitch or an image that missed its normalization."""
+"""Find samples that are far louder than the rest: a sensor's events, a glitch, an image that was not normalized."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,6 @@ from bittrue._execution.taps import Taps
 from bittrue._support.arrays import Array
 from bittrue._support.progress import Progress
 
-# More loud samples than this are a part of the data, and the ranges must hold them.
-_LARGEST_SHARE = 0.15
 _FEWEST_ORDINARY = 4
 
 
@@ -32,19 +30,12 @@ def sample_peaks(model: ir.Model, tensors: Sequence[str], samples: Samples) -> A
     return np.concatenate(list(samples.map(peaks, Progress(), "")))
 
 
-def ordinary_limits(peaks: Array, ratio: float) -> Array:
-    """For each tensor, the largest peak below a gap of `ratio` that sets a few samples apart; else the largest."""
-    limits = []
+def are_loud(peaks: Array, ratio: float, share: float) -> Array:
+    """For each sample, whether some tensor has it above a gap of `ratio` that sets at most this share apart."""
+    loud = np.zeros(len(peaks), bool)
     for column in peaks.T:
         live = np.sort(column[column > 0])
-        loudest = live[max(len(live) - math.ceil(_LARGEST_SHARE * len(live)), _FEWEST_ORDINARY) - 1 :]
-        gaps = np.flatnonzero(loudest[1:] >= ratio * loudest[:-1])
-        limits.append(loudest[gaps[0]] if len(gaps) else live[-1] if len(live) else np.inf)
-    return np.array(limits)
-
-
-def outlier_rows(samples: Samples, peaks: Array, limits: Array, ratio: float) -> list[int]:
-    loud = np.asarray((peaks >= ratio * limits).any(axis=1))
-    if loud.sum() > math.ceil(_LARGEST_SHARE * len(loud)) or loud.all():
-        return []
-    return [row for row, is_loud in zip(samples.rows, loud, strict=True) if is_loud]
+        loudest = live[max(len(live) - math.ceil(share * len(live)), _FEWEST_ORDINARY) - 1 :]
+        if len(gaps := np.flatnonzero(loudest[1:] >= ratio * loudest[:-1])):
+            loud |= column > loudest[gaps[0]]
+    return loud & (loud.sum() <= math.ceil(share * len(loud)))

@@ -1,6 +1,7 @@
 """Share samples out between their uses. Verification samples influence no decision."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from bittrue._data.remarks import Remarks
 from bittrue._data.samples import Samples
 from bittrue._support.errors import InputError
+from bittrue._support.threads import parallel_map
 
 # Verification takes an eighth of the samples, and the guard a seventh of the rest, which is as many. The whole
 # benchmark is measured with these shares only. The upper limits bound the time that large sets take.
@@ -29,6 +31,15 @@ class Splits:
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by sample name
     guard: Samples | None = None
     guard_held_out: bool = False
+    shared: int = 0  # verification samples of which --data has a copy, so that they are not held out after all
+    # Far louder than the rest, and so judged apart: of the data, and of the verification samples.
+    loud: Samples | None = None
+    loud_verified: Samples | None = None
+
+    @property
+    def has_own_evaluation(self) -> bool:
+        """Whether the verification samples come from another source than those for calibration."""
+        return self.calibration is None or self.verification.columns is not self.calibration.columns
 
     @property
     def remarks(self) -> Remarks:
@@ -40,9 +51,11 @@ def split_samples(
 ) -> Splits | None:
     """`prepare` sees each source whole, before it is split."""
     left_out: dict[str, str] = {}
-    data = data and prepare(_finite_only(data, left_out))
+    data, evaluation = (part and _finite_only(part, left_out) for part in (data, evaluation))
+    shared = _count_shared(data, evaluation) if data and evaluation else 0
+    data = data and prepare(data)
     if evaluation is not None:
-        return Splits(data and _shuffled(data, seed), prepare(_finite_only(evaluation, left_out)), True, left_out)
+        return Splits(data and _shuffled(data, seed), prepare(evaluation), True, left_out, shared=shared)
     if data is None:
         return None
     if len(data) < _FEWEST_TO_SPLIT:
@@ -51,10 +64,38 @@ def split_samples(
     return Splits(_shuffled(data, seed).without(drawn.rows), drawn, True, left_out)
 
 
-def draw_guard_samples(splits: Splits, outliers: Sequence[int], seed: int) -> Splits:
+def with_loud_rows(splits: Splits, calibrating: Sequence[int], verifying: Sequence[int]) -> Splits:
+    """A range cannot hold what it never saw, so loud samples that were held out change places with ordinary ones.
+
+    Those of --eval stay. The loud ones come last, since some steps look only at the first few samples.
+    """
+    calibration, verification = splits.calibration, splits.verification
+    assert calibration is not None
+    ordinary = list(calibration.without(calibrating).rows)
+    if not splits.held_out:
+        verifying = calibrating
+    elif (
+        verifying
+        and not splits.has_own_evaluation
+        and len(verifying) < len(verification if calibration.links else ordinary)
+    ):
+        swapped = 0 if calibration.links else len(verifying)  # a stream's stretches stay unbroken
+        verification = verification.select([*verification.without(verifying).rows, *ordinary[:swapped]])
+        ordinary, calibrating, verifying = ordinary[swapped:], [*calibrating, *verifying], []
+    rows = [*ordinary, *calibrating]
+    return replace(
+        splits,
+        calibration=calibration.select(sorted(rows) if calibration.links else rows),
+        verification=verification,
+        loud=calibration.select(sorted(calibrating)) or None,
+        loud_verified=verification.select(verifying) or None,
+    )
+
+
+def draw_guard_samples(splits: Splits, seed: int) -> Splits:
     """With too few samples to spare any, the guard judges on the calibration samples."""
     assert splits.calibration is not None
-    ordinary = splits.calibration.without(outliers)
+    ordinary = splits.calibration.without(splits.loud.rows if splits.loud else ())
     if len(ordinary) < _FEWEST_TO_GUARD:
         return replace(splits, guard=ordinary)
     share, most = (
@@ -80,6 +121,24 @@ def _shuffled(samples: Samples, seed: int) -> Samples:
     if samples.links:
         return samples
     return samples.select(np.random.default_rng(seed).permutation(np.asarray(samples.rows)).tolist())
+
+
+def _count_shared(data: Samples, evaluation: Samples) -> int:
+    """By what the model is fed, so that copies count too, under any name and in any format."""
+    known = set(_digests(data)) - {None}
+    return sum(digest in known for digest in _digests(evaluation))
+
+
+def _digests(samples: Samples) -> Iterator[bytes | None]:
+    """None for a stream's frame that never changes its value, since any two recordings may share silence."""
+
+    def digest(row: int) -> bytes | None:
+        arrays = next(samples.select([row]).batches()).feeds.values()
+        if samples.links and all((array == array.flat[:1]).all() for array in arrays):
+            return None
+        return hashlib.sha256(b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)).digest()
+
+    return parallel_map(digest, samples.rows)
 
 
 def _finite_only(samples: Samples, left_out: dict[str, str]) -> Samples:

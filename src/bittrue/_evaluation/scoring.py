@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.samples import Batch
+from bittrue._evaluation.ruined_samples import SampleErrors
 from bittrue._evaluation.tasks.registry import has_nan
 from bittrue._evaluation.tasks.task import Task
 from bittrue._support.arrays import Array
@@ -80,9 +81,10 @@ def readable(
 
 
 class Scorer:
-    def __init__(self, task: Task[Any], *, frames: bool = False) -> None:
-        """Set `frames` for a stream."""
+    def __init__(self, task: Task[Any], *, frames: bool = False, bar_db: float | None = None) -> None:
+        """Set `frames` for a stream. A single batch is ruined under `bar_db`, or else where `broken` starts."""
         self.task = task
+        self.single = SampleErrors(task, task.broken if bar_db is None else bar_db)
         self.batches = 0  # that could be scored
         self.not_finite: str | None = None  # the first sample on which the float model gave NaN or infinity
         self.faults: dict[str, str] = {}  # the first sample with each
@@ -103,6 +105,7 @@ class Scorer:
             self._blocks.append(np.zeros_like(scored.tally))
         self._blocks[-1] += scored.tally
         self.batches += 1
+        self.single.add(sample, scored.tally)
         self.is_exact &= scored.is_exact
         if len(self._fingerprints) < 2:
             self._fingerprints.add(scored.fingerprint)
@@ -114,6 +117,10 @@ class Scorer:
     @property
     def sums(self) -> Array:
         return np.asarray(np.sum(self._blocks, axis=0))
+
+    @property
+    def usual_signal(self) -> float:
+        return self.task.usual_signal(self.sums, self.batches) if self.batches else 0.0
 
     @property
     def is_constant(self) -> bool:

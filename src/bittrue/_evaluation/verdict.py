@@ -1,6 +1,6 @@
 """From a task's metric to a word: good, degraded, broken, or unknown where the samples cannot tell."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ class Finding:
     text: str  # without a full stop; for `unknown`, it ends with what to try
     task: Task[Any] | None = None
     needs_samples: bool = False
+    advice: str | None = None  # where the cause is known
 
 
 def worst(findings: Iterable[Finding]) -> Finding:
@@ -41,7 +42,25 @@ def outputs_text(task: Task[Any]) -> str:
 def findings_of(scorers: Sequence[Scorer], samples: int) -> list[Finding]:
     """An output that is constant and exact, such as a length, does not count beside those that vary."""
     telling = [one for one in scorers if not (one.batches and one.is_constant and one.is_exact)]
-    return [_finding(scorer, scorer.metric(), samples) for scorer in telling or scorers]
+    findings = [_finding(scorer, scorer.metric(), samples) for scorer in telling or scorers]
+    judged = [one for one in telling if one.batches >= FEWEST_SAMPLES and not one.is_constant]
+    return [*findings, *(finding for one in judged for finding in ruin_findings(one, one.usual_signal))]
+
+
+def ruin_findings(scorer: Scorer, usual_signal: float, noun: str = "sample") -> Iterator[Finding]:
+    """What is wrong with single samples, whatever the metric over all of them says."""
+    task, where = scorer.task, outputs_text(scorer.task)
+    yield from _faults(scorer)
+    if ruined := scorer.single.under_bar(usual_signal):
+        which = f"{counted(len(ruined), noun)} ({listing([one.sample for one in ruined])})"
+        least = metric_text(task.metric, ruined[0].energy.sqnr_db)
+        yield Finding("degraded", f"on {which}, the {task.metric} of {where} falls to {least}")
+
+
+def _faults(scorer: Scorer) -> Iterator[Finding]:
+    for fault, sample in scorer.faults.items():
+        text = f"there is {fault} in {outputs_text(scorer.task)} for {sample}, where the float model has none"
+        yield Finding("broken", text, scorer.task)
 
 
 def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
@@ -50,8 +69,8 @@ def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
     def unknown(cause: str, *, needs_samples: bool = False) -> Finding:
         return Finding("unknown", cause, task, needs_samples)
 
-    for fault, sample in scorer.faults.items():
-        return Finding("broken", f"there is {fault} in {where} for {sample}, where the float model has none", task)
+    for finding in _faults(scorer):
+        return finding
     not_finite = unknown(
         f"the float model itself gives NaN or infinity in {where}, as for {scorer.not_finite}. "
         "Check the samples and their preprocessing"

@@ -184,6 +184,7 @@ class Reconstruction(StepSettings):
 
 class Steps(_Table):
     outliers: Outliers = Outliers.model_construct()
+    wide_ranges: StepSettings = StepSettings.model_construct()
     equalization: Equalization = Equalization.model_construct()
     ssd: Ssd = Ssd.model_construct()
     dynamic: Dynamic = Dynamic.model_construct()

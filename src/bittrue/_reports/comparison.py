@@ -14,6 +14,7 @@ from bittrue._reports.summary import OutputQuality, Size, Summary, verified_text
 from bittrue._reports.tables import Column, Table
 from bittrue._reports.verdict import Verdict, decisive_finding, verdict_of, works_in_float
 from bittrue._support.errors import counted, listing
+from bittrue._support.private_paths import distinct_bare_names, without_folders
 
 _DOMINANT_SHARE = 0.25
 _MUCH_CLIPPED = 0.01
@@ -47,7 +48,9 @@ def comparison_report(
     rows = sorted(_rows(errors), key=lambda row: (-(row["own_nsr"] or 0), row["sqnr_db"]))
     qualities = figures.output_qualities(verification)
     outputs = [_output_row(name, quality) for name, quality in qualities.items()]
-    samples = [{"sample": name, "sqnr_db": decibels} for name, decibels in comparison.worst_samples()]
+    worst = dict(comparison.worst_samples())
+    named = zip(distinct_bare_names([*worst]), worst.values(), strict=True)
+    samples = [{"sample": name, "sqnr_db": decibels} for name, decibels in named]
     sqnr = Column("sqnr_db", "SQNR dB", ".1f")
     tables = [
         Table("layers", "Layers, most sensitive first", _LAYER_COLUMNS, rows),
@@ -71,6 +74,7 @@ def comparison_report(
     fields = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
     finding = decisive_finding(verification)
     verdict = verdict_of(finding, None, None if works_in_float(verification) else odd_samples)
+    verdict = Verdict(verdict.grade, without_folders(verdict.reason))
     headline = {"verdict": verdict.grade, "verdict_reason": verdict.reason, "verified_by": verification.verified_by}
     if own_verdict and summary is not None:
         verdict = Verdict(summary.verdict, summary.verdict_reason)

@@ -1,7 +1,7 @@
 """Assemble the summary of a finished run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bittrue._backends.deployment import Portability
 from bittrue._data.splits import Splits
@@ -17,6 +17,7 @@ from bittrue._reports.summary import SampleCounts, Size, Summary
 from bittrue._reports.verdict import verdict_of, works_in_float
 from bittrue._steps.remedies import Remedy
 from bittrue._support.errors import counted
+from bittrue._support.private_paths import distinct_bare_names, without_folders
 from bittrue._writers.c.files import Footprint
 
 
@@ -55,7 +56,14 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         calibrated, verified = len(splits.calibration or ()), len(splits.verification) if comparison else 0
         guarding = len(splits.guard or ()) if splits.guard_held_out else 0
         samples = SampleCounts(
-            calibrated, verified, splits.held_out, splits.left_out, guarding, splits.remarks.counts()
+            calibrated,
+            verified,
+            splits.held_out and not splits.shared,
+            dict(zip(distinct_bare_names([*splits.left_out]), splits.left_out.values(), strict=True)),
+            guarding,
+            splits.remarks.counts(),
+            splits.shared if verified else 0,
+            distinct_bare_names([*map(splits.loud.name, splits.loud.rows)] if splits.loud else []),
         )
     size = Size(run.source.size, written.bytes, written.integer_weight_share)
     odd_samples = None if works_in_float(verification) else run.odd_samples
@@ -64,7 +72,7 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         figures.output_qualities(verification),
     )
     notices = [*filter(None, [odd_samples]), *warnings.verdict_warnings(written.finding, verdict)]
-    return Summary(
+    summary = Summary(
         model=run.source.name,
         target=run.terms.target.name,
         runtime=verification.runtime if verification else runtime_name(),
@@ -88,6 +96,19 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         verified_by=verification.verified_by if verification and comparison else None,
         minimum_runtime=written.portability.minimum_runtime,
         npu=written.portability.npu,
+    )
+    return _shareable(summary)
+
+
+def _shareable(summary: Summary) -> Summary:
+    """Summaries end up in run files and reports, which must not tell where the user's files are."""
+    options = {key: without_folders(one) if isinstance(one, str) else one for key, one in summary.preprocessing.items()}
+    return replace(
+        summary,
+        model=without_folders(summary.model),
+        preprocessing=options,
+        warnings=[*map(without_folders, summary.warnings)],
+        verdict_reason=without_folders(summary.verdict_reason),
     )
 
 

@@ -25,6 +25,7 @@ from bittrue._evaluation.tasks.segmentation import Segmentation
 from bittrue._evaluation.tasks.task import Task
 from bittrue._evaluation.tasks.transcription import Transcription
 from bittrue._support.arrays import Array
+from bittrue._support.private_paths import without_folders
 
 _SIDE, _FONT_SIZE = 320, 15
 _SHARED, _ALONE = (40, 220, 110), (255, 70, 70)
@@ -68,7 +69,8 @@ def worst_pictures(worst: Sequence[tuple[Task[Any], Sequence[tuple[float, Run]]]
                     draw(_in_rgb(batch) if bgr else batch, one, other, wanted)
                     for one, other in ((wanted, actual), (actual, wanted))
                 ]
-            pairs.append(Pair(batch.name, f"{PurePath(batch.name).name}: {task.metric} {value}", sides))
+            name = without_folders(batch.name)
+            pairs.append(Pair(name, f"{PurePath(name).name}: {task.metric} {value}", sides))
         if pairs:
             yield Gallery(task.name, legend, pairs)
 

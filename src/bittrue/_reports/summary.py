@@ -29,6 +29,8 @@ class SampleCounts:
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by sample name
     guard: int = 0  # held out for the guard; with none, it judged on the calibration samples
     passed_over: dict[str, int] = field(default_factory=dict)  # the number of files that were not read, by reason
+    shared: int = 0  # verification samples of which --data has a copy
+    loud: list[str] = field(default_factory=list)  # far louder than the rest of --data, and judged apart
 
 
 @dataclass(frozen=True)
@@ -257,6 +259,8 @@ class Summary:
         samples = self.samples
         if samples.calibration:
             held_out = f"{samples.verification:,} held out" if samples.held_out else "the same ones"
+            if samples.shared:
+                held_out = f"{samples.verification - samples.shared:,} held out and {samples.shared:,} of those"
             held_out = f"the {samples.verification:,} of the search" if self.tuning else held_out
             guard = f", {samples.guard:,} to validate the stages" if samples.guard else " and validate the stages"
             yield "Samples", f"{samples.calibration:,} to calibrate{guard if self.stages else ''}, {held_out} to verify"

@@ -23,12 +23,14 @@ class Verdict:
     reason: str
 
 
-def decisive_finding(verification: Verification | None, *, calibration_alike: bool = False) -> Finding:
+def decisive_finding(
+    verification: Verification | None, further: Sequence[Finding] = (), *, calibration_alike: bool = False
+) -> Finding:
     if verification is None:
         return Finding("unknown", "the runtime cannot run this model. Test the file on your own runtime", None, True)
     if verification.judgement is None:
         return Finding("unknown", "no samples were run. Give some with --eval", None, True)
-    found = worst([*verification.judgement.findings(), *_other_findings(verification)] or [_NO_OUTPUTS])
+    found = worst([*verification.judgement.findings(), *_other_findings(verification), *further] or [_NO_OUTPUTS])
     if calibration_alike:
         seen = f", and {found.text.partition(' (good')[0]}" if found.grade in ("degraded", "broken") else ""
         cause = f"all calibration samples are alike, so the ranges mean nothing{seen}"
@@ -69,7 +71,7 @@ def verdict_of(finding: Finding, remedies: Sequence[Remedy] | None, odd_samples:
             return Verdict("unknown", odd_samples)
         return Verdict(finding.grade, f"{_sentence(finding.text)} {odd_samples}")
     if finding.grade in ("degraded", "broken"):
-        finding = replace(finding, text=f"{finding.text}; {_advice(finding, remedies)}")
+        finding = replace(finding, text=f"{finding.text}; {finding.advice or _advice(finding, remedies)}")
     return Verdict(finding.grade, _sentence(finding.text))
 
 

@@ -39,7 +39,18 @@ def sample_warnings(samples: SampleCounts) -> Iterator[str]:
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
         yield f"Left out {counted(len(names), 'sample')} for {reason}: {listing(names, 5)}."
-    if samples.calibration and not samples.held_out:
+    if samples.loud:
+        yield (
+            f"{counted(len(samples.loud), 'sample')} with values far beyond those of the others: "
+            f"{listing(samples.loud, 5)}. The result has to serve both kinds, which can cost speed or accuracy. If "
+            "they are faults, remove them, or give a recipe with `outliers = true` under [steps]."
+        )
+    if samples.shared:
+        yield (
+            f"{samples.shared:,} of the {counted(samples.verification, 'sample')} of --eval are also in --data, so "
+            "they were not held out, and the figures are optimistic. Give other samples, or leave --eval out."
+        )
+    elif samples.calibration and not samples.held_out:
         yield (
             f"Too few samples to hold any out ({samples.calibration}), so the figures come from the calibration "
             "samples and are optimistic. Give about 100, or add --eval."

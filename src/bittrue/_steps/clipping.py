@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._evaluation.noise import NoiseMeter
+from bittrue._evaluation.noise import NoiseMeter, mean_ratios
 from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
 from bittrue._numerics.formats import fit_qparams
 from bittrue._plan.plan import Mode, Role, State
 from bittrue._steps.context import Context
 from bittrue._steps.edits import with_qparams
+from bittrue._steps.guard import harms_a_sample
 from bittrue._steps.step import Step
 from bittrue._steps.wide_layers import is_mostly_wide
 from bittrue._support.arrays import Array
@@ -52,26 +53,33 @@ def clip_by_output_error(state: State, context: Context) -> State:
     meter = NoiseMeter(state.model, context.watched, context.calibration.few(_MOST_SAMPLES), context.seed)
     for group in context.progress.track(search.sensitive, "Searching ranges", len(search.sensitive)):
         qparams = state.plan.specs[group[0]].fitted
-        if (ends := _best_range(state, meter, group)) != tuple(map(float, qparams.bounds())):
+        if (ends := _best_range(state, meter, group, frames=bool(context.calibration.links))) != tuple(
+            map(float, qparams.bounds())
+        ):
             state = with_qparams(state, group[0], fit_qparams(qparams.format, *ends))
     return state
 
 
-def _best_range(state: State, meter: NoiseMeter, group: TensorGroup) -> tuple[float, float]:
+def _best_range(state: State, meter: NoiseMeter, group: TensorGroup, *, frames: bool) -> tuple[float, float]:
+    """The mean must not gain by giving up a rare sample. A stream's single frames say too little for that."""
     specs = state.plan.specs
     form, (low, high) = specs[group[0]].format, map(float, specs[group[0]].fitted.bounds())
 
     def errors(ends: tuple[float, float]) -> Array:
         plan = state.plan.with_specs({name: replace(specs[name], qparams=fit_qparams(form, *ends)) for name in group})
-        return meter.measure(probe(replace(state, plan=plan), group), "float")
+        return meter.by_sample(probe(replace(state, plan=plan), group), "float")
 
-    best, least = (low, high), errors((low, high))
+    unclipped = errors((low, high))
+    best, least = (low, high), mean_ratios(unclipped)
 
     def gains(*ends: float) -> bool:
         nonlocal best, least
-        if ends[0] < low or ends[1] > high or not _improves(found := errors((ends[0], ends[1])), least):
+        if ends[0] < low or ends[1] > high:
             return False
-        best, least = (ends[0], ends[1]), found
+        found = errors((ends[0], ends[1]))
+        if not _improves(mean_ratios(found), least) or (not frames and harms_a_sample(unclipped, found)):
+            return False
+        best, least = (ends[0], ends[1]), mean_ratios(found)
         return True
 
     step = 0.5 if form.power_of_two else _SHRINKING

@@ -30,6 +30,7 @@ class Context:
     thorough: bool = False  # whether calibration also gathers what the guarded steps need
     deadline: float | None = None  # the `time.perf_counter()` at which the run should be over
     tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
+    loud: Samples | None = None  # those of `calibration` that are far louder than the rest
     _last_scan: list[Scan] = field(default_factory=list, init=False)
 
     @property

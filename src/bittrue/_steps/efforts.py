@@ -15,6 +15,7 @@ from bittrue._steps.context import Context
 from bittrue._steps.draft import UserStep, apply_user_step
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.guard import Gauge, Guard, error_of
+from bittrue._steps.outliers import find_loud_samples
 from bittrue._steps.registry import STEPS
 from bittrue._steps.step import SecondChance, Step
 from bittrue._steps.tying import tie_weights
@@ -22,6 +23,8 @@ from bittrue._support.deadline import OutOfTimeError, check_time, until
 
 _DRAFT_SAMPLES = 16  # for `Draft.error`, which a user's step may call many times
 _FITTING = "Choosing ranges"
+_MOST_LOUD = 32  # on which the guard measures each step
+_OUTLIER = "values far beyond those of all other samples"
 
 
 def run_effort(
@@ -29,6 +32,9 @@ def run_effort(
 ) -> tuple[State, Splits | None, list[Stage]]:
     """The splits come back as they were finally used."""
     model, recipe = state.model, context.recipe
+    if splits is not None:
+        splits = find_loud_samples(model, splits, context)
+        context = replace(context, calibration=splits.calibration, loud=splits.loud)
     steps = [step for step in STEPS if step.is_chosen(recipe, effort) and step.applies(model, context)]
     for step in steps:
         step.check(context)
@@ -38,14 +44,14 @@ def run_effort(
             return fit_plan(state, context), splits, []
     outputs = watched or smooth_outputs(model, splits.calibration.links)
     watched = watched or before_softmax(model, outputs)
-    screened: dict[str, dict[int, str]] = {}
-    for step in steps:
-        if step.screen is not None:
-            screened[step.name], splits = step.screen(model, splits, context)
-    doubtful = [row for rows in screened.values() for row in rows]
-    guarded = splits if splits.guard is not None else draw_guard_samples(splits, doubtful, context.seed)
+    loud = splits.loud.rows if splits.loud else ()
+    guarded = splits if splits.guard is not None else draw_guard_samples(splits, context.seed)
     for step in steps:
         state, guarded = step.start(state, guarded, context)
+    assert guarded.calibration is not None
+    assert guarded.guard is not None
+    if lost := sorted(set(loud).difference(guarded.calibration.rows)):  # to a start that needs fewer samples
+        guarded = replace(guarded, calibration=guarded.calibration.select([*guarded.calibration.rows, *lost]))
     assert guarded.calibration is not None
     assert guarded.guard is not None
     measuring = time.perf_counter()
@@ -59,7 +65,7 @@ def run_effort(
     context = replace(
         context, calibration=guarded.calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True
     )
-    spare = guarded.calibration.without([*doubtful, *guarded.guard.rows])
+    spare = guarded.calibration.without([*loud, *guarded.guard.rows])
     can_add = bool(spare) and not spare.links
 
     def more(count: int) -> Gauge:
@@ -67,18 +73,19 @@ def run_effort(
         return Gauge(brief, watched, spare.select(spare.rows[-count:]), context.seed, gauge.tasks)
 
     with context.progress.stage(_FITTING):
-        guard = Guard(
-            fit_plan(state, context), gauge, context.backend, recipe.guard.tolerance, more if can_add else None
-        )
+        state = fit_plan(state, context)
+        guard = Guard(state, gauge, context.backend, recipe.guard.tolerance, more if can_add else None)
+        if splits.loud and not recipe.steps.outliers.enabled:  # a recipe that asks for that step gives them up
+            guard.protect(NoiseMeter(model, watched, splits.loud.select(loud[:_MOST_LOUD]), context.seed))
     loop = _Loop(guard, meter, context, guarded)
     # Writing and verifying come last, and take about as long as running the float model and fitting did.
     deadline = None if context.deadline is None else context.deadline - (time.perf_counter() - measuring)
     deadline = None if any(step.keeps_time_budget for step in steps) else deadline
     for number, step in enumerate(steps, start=1):
         with context.progress.stage(f"{step.title} (step {number} of {len(steps)})"):
-            loop.take_until(deadline, step, screened.get(step.name))
+            loop.take_until(deadline, step)
     if own_steps:
-        samples = guarded.calibration.without(doubtful).few(_DRAFT_SAMPLES)
+        samples = guarded.calibration.without(loud).few(_DRAFT_SAMPLES)
         measure = partial(error_of, NoiseMeter(model, watched, samples, context.seed), context.backend)
         for own in own_steps:
             name = getattr(own, "__name__", type(own).__name__)
@@ -93,33 +100,44 @@ def _run(step: Step, state: State, context: Context) -> State:
     return state if changed is state else tie_weights(changed, context)
 
 
+def _without_loud(splits: Splits, *, for_good: bool) -> Splits:
+    """They leave the ranges, and only `for_good` the verdict too."""
+    calibration, loud = splits.calibration, splits.loud
+    assert calibration is not None
+    assert loud is not None
+    splits = replace(splits, calibration=calibration.without(loud.rows))
+    if not for_good:
+        return splits
+    if not splits.held_out:
+        splits = replace(splits, verification=splits.verification.without(loud.rows), loud_verified=None)
+    return replace(splits, loud=None, left_out=splits.left_out | dict.fromkeys(map(loud.name, loud.rows), _OUTLIER))
+
+
 class _Loop:
     def __init__(self, guard: Guard, meter: NoiseMeter, context: Context, splits: Splits) -> None:
         self._guard, self._meter, self._context, self.splits = guard, meter, context, splits
         self._waiting: tuple[SecondChance, tuple[State, float]] | None = None
 
-    def take_until(self, deadline: float | None, step: Step, doubtful: dict[int, str] | None) -> None:
+    def take_until(self, deadline: float | None, step: Step) -> None:
         """States are never changed in place, so a step can be given up at any point."""
         started = time.perf_counter()
         try:
             with until(deadline):
                 check_time()
-                self.take(step, doubtful)
+                self.take(step)
         except OutOfTimeError:
             check_time()  # a search's own deadline gives up the whole trial
             seconds = time.perf_counter() - started
             self._guard.stages.append(Stage(step.name, self._guard.error, None, False, seconds, out_of_time=True))
 
-    def take(self, step: Step, doubtful: dict[int, str] | None) -> None:
-        """`doubtful` is what the step's screen found, if it has one."""
+    def take(self, step: Step) -> None:
         guard, context, splits = self._guard, self._context, self.splits
-        if doubtful:
-            assert splits.calibration is not None
-            left_out = {splits.calibration.name(row): reason for row, reason in doubtful.items()}
-            context = replace(context, calibration=splits.calibration.without(doubtful))
-            splits = replace(splits, calibration=context.calibration, left_out=splits.left_out | left_out)
+        has_no_work = step.drops_loud_samples and splits.loud is None
+        if step.drops_loud_samples and not has_no_work:
+            splits = _without_loud(splits, for_good=bool(context.recipe.steps.outliers.enabled))
+            context = replace(context, calibration=splits.calibration, loud=None)
         is_accurate = guard.error < 10 ** (-step.enough_db(context, self._meter) / 10) and not guard.fails_a_task
-        idle = doubtful == {} or is_accurate or self._wins_second_chance(step)
+        idle = has_no_work or is_accurate or self._wins_second_chance(step)
         if guard.attempt(step.name, lambda state: state if idle else _run(step, state, context)):
             self._context, self.splits, self._waiting = context, splits, None
         elif step.second_chance is not None and guard.rejected is not None:

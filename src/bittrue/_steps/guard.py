@@ -26,6 +26,18 @@ _TRIFLING_CHANGE = 0.05  # of the noise, which is 0.2 dB; no further samples are
 _LEANING = 0.8  # the chance from which a metric that cannot tell yet is worth further samples
 _STANDARD_ERRORS = 2.5  # as Student's t asks of about six samples
 _NEGLIGIBLE_NOISE = 0.1  # of the mean; a stretch of a stream that stays under it has little say
+_SERVED = 10**-2.5  # the noise up to which a single sample is served well, which is 25 dB
+_CLEAR_CHANGE = 2.0  # in the noise of a single sample
+_LOUD = "loud_samples"  # as the judge of a stage
+
+
+def harms_a_sample(before: Array, after: Array) -> bool:
+    """Whether the worst sample gets clearly worse, and is not served well. Both are [batch, part]."""
+    return _worst(after) > max(_SERVED, _CLEAR_CHANGE * _worst(before))
+
+
+def _worst(noise: Array) -> float:
+    return float(mean_ratios(noise.T).max(initial=0))
 
 
 def noise_by_sample(meter: NoiseMeter, backend: Backend, state: State, listener: Listener | None = None) -> Array:
@@ -79,8 +91,15 @@ class Guard:
         """`more` makes a gauge of as many further samples."""
         self._gauge, self._backend, self._tolerance, self._more = gauge, backend, tolerance, more
         self.state, self._readings = state, [gauge.read(backend, state)]
+        self._loud_meter: NoiseMeter | None = None
+        self._loud_noise: Array = np.zeros((0, 0))
         self.stages: list[Stage] = []
         self.rejected: tuple[State, float] | None = None  # the last candidate, if it was rolled back, and its error
+
+    def protect(self, loud: NoiseMeter) -> None:
+        """From now on, no gain on the ordinary samples excuses harm to one of these."""
+        self._loud_meter = loud if loud.has_signal else None
+        self._loud_noise = self._read_loud(self.state)
 
     @property
     def error(self) -> float:
@@ -88,7 +107,9 @@ class Guard:
 
     @property
     def fails_a_task(self) -> bool:
-        """Whether a metric is surely short of good, however small the noise is."""
+        """Whether a metric is surely short of good or a loud sample is not served, however small the noise is."""
+        if _worst(self._loud_noise) > _SERVED:
+            return True
         for task, tallies in zip(self._gauge.tasks, self._readings[0].tallies, strict=True):
             if len(tallies) >= FEWEST_SAMPLES and task.blind_spot(tallies.sum(axis=0)) is None:
                 best = task.sign * np.quantile(task.sign * resampled(task, tallies), CONFIDENCE)
@@ -104,18 +125,27 @@ class Guard:
             self.stages.append(Stage(name, before, None, False, time.perf_counter() - started))
             return False
         readings = [self._gauge.read(self._backend, candidate)]
-        kept, judge, is_clear = self._compare(readings)
+        loud_noise = self._read_loud(candidate)
+        if harms_a_sample(self._loud_noise, loud_noise):
+            kept, judge, is_clear = False, _LOUD, True
+        elif harms_a_sample(loud_noise, self._loud_noise) and readings[0].error <= max(_SERVED, before):
+            kept, judge, is_clear = True, _LOUD, True
+        else:
+            kept, judge, is_clear = self._compare(readings)
         if not is_clear and self._further is not None:
             self._readings[1:] = self._readings[1:] or [self._further.read(self._backend, self.state)]
             readings.append(self._further.read(self._backend, candidate))
             kept, judge, _ = self._compare(readings)
         if kept:
-            self.state, self._readings = candidate, readings
+            self.state, self._readings, self._loud_noise = candidate, readings, loud_noise
         after, seconds = readings[0].error, time.perf_counter() - started
         self.rejected = None if kept else (candidate, after)
         samples = sum(len(reading.noise) for reading in readings)
         self.stages.append(Stage(name, before, after, kept, seconds, judged_by=judge, samples=samples))
         return kept
+
+    def _read_loud(self, state: State) -> Array:
+        return noise_by_sample(self._loud_meter, self._backend, state) if self._loud_meter else self._loud_noise
 
     @cached_property
     def _further(self) -> Gauge | None:

@@ -1,11 +1,12 @@
-"""Pick out the samples that would stretch every range for themselves."""
+"""Pick out the samples that would stretch every range for themselves, and try ranges without them."""
 
-from dataclasses import replace
+from itertools import compress
 
+import numpy as np
 import onnx_ir as ir
 
-from bittrue._calibration.outliers import ordinary_limits, outlier_rows, sample_peaks
-from bittrue._data.splits import Splits
+from bittrue._calibration.outliers import are_loud, sample_peaks
+from bittrue._data.splits import Splits, with_loud_rows
 from bittrue._graph.access import name_of, reads
 from bittrue._graph.layers import as_layer
 from bittrue._graph.traits import Kind, kind_of
@@ -15,26 +16,22 @@ from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
 
-_OUTLIER = "values far beyond those of all other samples"
+# Of the samples. More than the first are no faults that a recipe may drop, and in a stream they are its sound.
+_RARE_SHARE, _LARGEST_SHARE = 0.15, 0.5
 
 
-def find_outliers(model: ir.Model, splits: Splits, context: Context) -> tuple[dict[int, str], Splits]:
-    """The outliers among the calibration samples, and splits whose verification samples have none.
-
-    Verification samples are held to the calibration samples' limits. Those of --eval are the user's choice, and stay.
-    """
-    calibration, ratio = splits.calibration, context.recipe.steps.outliers.ratio
-    assert calibration is not None
-    if not (tensors := _first_quantized(model, context)):
-        return {}, splits
-    peaks = sample_peaks(model, tensors, calibration)
-    limits = ordinary_limits(peaks, ratio)
-    if splits.held_out and splits.verification.columns is calibration.columns:
-        verification = splits.verification
-        rows = outlier_rows(verification, sample_peaks(model, tensors, verification), limits, ratio)
-        names = dict.fromkeys(map(verification.name, rows), _OUTLIER)
-        splits = replace(splits, verification=verification.without(rows), left_out=splits.left_out | names)
-    return dict.fromkeys(outlier_rows(calibration, peaks, limits, ratio), _OUTLIER), splits
+def find_loud_samples(model: ir.Model, splits: Splits, context: Context) -> Splits:
+    """Only the values that enter the model count here, so no held-out result has a say."""
+    calibration, verification, settings = splits.calibration, splits.verification, context.recipe.steps.outliers
+    if calibration is None or not (tensors := _first_quantized(model, context)):
+        return splits
+    peaks = [sample_peaks(model, tensors, part) for part in (calibration, verification)[: 1 + splits.held_out]]
+    share = _RARE_SHARE if settings.enabled or calibration.links else _LARGEST_SHARE
+    loud = are_loud(np.concatenate(peaks), settings.ratio, share)
+    if splits.has_own_evaluation:  # which must not decide what is loud among the calibration samples
+        loud[: len(calibration)] = are_loud(peaks[0], settings.ratio, share)
+    parts = zip((calibration, verification), np.split(loud, [len(calibration)]), strict=True)
+    return with_loud_rows(splits, *(list(compress(part.rows, mask)) for part, mask in parts))
 
 
 def _first_quantized(model: ir.Model, context: Context) -> list[str]:
@@ -52,14 +49,14 @@ def _first_quantized(model: ir.Model, context: Context) -> list[str]:
 
 
 def _calibrate_again(state: State, context: Context) -> State:
-    return fit_plan(State(state.model, Plan()), context)
+    return fit_plan(State(state.model, Plan(fallbacks=state.plan.fallbacks)), context)
 
 
 STEP = Step(
     "outliers",
-    "Leaving out outliers",
+    "Trying ranges without outliers",
     _calibrate_again,
     ("standard", "max"),
-    screen=find_outliers,
+    drops_loud_samples=True,
     once_per_search=True,
 )

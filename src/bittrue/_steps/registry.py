@@ -13,6 +13,7 @@ from bittrue._steps import (
     rounding,
     smoothing,
     ssd,
+    wide_ranges,
 )
 
 EFFORTS = ("fast", "standard", "max")
@@ -20,6 +21,7 @@ EFFORTS = ("fast", "standard", "max")
 # Steps that change the samples, the graph or the placement come first, because the plan is fitted anew after them.
 STEPS = (
     outliers.STEP,
+    wide_ranges.STEP,
     equalization.STEP,
     ssd.STEP,
     dynamic.STEP,

@@ -26,9 +26,8 @@ class Step:
     check: Callable[[Context], None] = lambda context: None
     # A model with this SQNR need not pay for the step.
     enough_db: Callable[[Context, NoiseMeter], float] = lambda context, meter: np.inf
-    # Names calibration rows to do without, with the reason, before the guard's samples are drawn. `run` then gets
-    # a context without them, and so do the later steps if the guard keeps its result.
-    screen: Callable[[ir.Model, Splits, Context], tuple[dict[int, str], Splits]] | None = None
+    # `run` gets a context without the loud samples, and so do the later steps if the guard keeps its result.
+    drops_loud_samples: bool = False
     # Gives the state that the effort starts from, before its plan is fitted, and the samples that this needs.
     start: Callable[[State, Splits, Context], tuple[State, Splits]] = lambda state, splits, context: (state, splits)
     second_chance: "SecondChance | None" = None

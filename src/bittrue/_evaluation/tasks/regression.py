@@ -9,6 +9,7 @@ import numpy as np
 from bittrue._data.samples import Batch
 from bittrue._evaluation.tasks.evidence import Evidence
 from bittrue._evaluation.tasks.task import Task, decibels, ratio
+from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array
 
 # The first samples give the offset nearly. What it lacks is a small term, which this many values estimate.
@@ -52,7 +53,17 @@ class Regression(Task[Array]):
         return np.array([noise, np.square(moved).sum(), len(wanted), *drift])
 
     def value(self, sums: Array) -> Array:
-        return decibels(sums[..., 1] - ratio(np.square(sums[..., 3:]).sum(axis=-1), sums[..., 2]), sums[..., 0])
+        return decibels(_variation(sums), sums[..., 0])
+
+    def energy(self, tally: Array) -> Energy:
+        return Energy(float(tally[1]), float(tally[0]))
+
+    def usual_signal(self, sums: Array, batches: int) -> float:
+        return max(float(_variation(sums)), 0.0) / batches
+
+
+def _variation(sums: Array) -> Array:
+    return np.asarray(sums[..., 1] - ratio(np.square(sums[..., 3:]).sum(axis=-1), sums[..., 2]))
 
 
 def _rows(array: Array, batch: Batch) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bittrue._data.samples import Batch
 from bittrue._evaluation.tasks.evidence import Evidence
-from bittrue._numerics.metrics import SQNR_LIMIT_DB
+from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
 from bittrue._support.arrays import Array
 
 Decoded = TypeVar("Decoded")
@@ -50,6 +50,14 @@ class Task(ABC, Generic[Decoded]):
     def value(self, sums: Array) -> Array:
         """The metric, from added tallies along the last axis."""
         return ratio(sums[..., 0], sums[..., 1])
+
+    def energy(self, tally: Array) -> Energy | None:
+        """One batch's signal and noise, if the metric pools those, so that some batches can drown others."""
+        return None
+
+    def usual_signal(self, sums: Array, batches: int) -> float:
+        """The mean signal of a batch, as `energy` counts it."""
+        return 0.0
 
     def blind_spot(self, sums: Array) -> str | None:
         """Why these samples cannot show an error, and what to do about it."""

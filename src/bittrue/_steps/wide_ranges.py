@@ -1,0 +1,84 @@
+"""Serve loud and ordinary samples at once: the tensors that the loud ones stretch give up their one 8-bit range."""
+
+from dataclasses import replace
+from itertools import compress
+
+import onnx_ir as ir
+
+from bittrue._calibration.collector import Request, collect_statistics
+from bittrue._calibration.outliers import sample_peaks
+from bittrue._data.samples import Samples
+from bittrue._graph.access import name_of, reads
+from bittrue._graph.clamps import clamps_after
+from bittrue._graph.device_options import DeviceOptions
+from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
+from bittrue._steps.context import Context
+from bittrue._steps.fitting import fit_plan
+from bittrue._steps.step import Step
+from bittrue._support.errors import InputError
+
+_STRETCHED = 2.0  # times the ordinary samples' peak, which costs them one bit
+_SAMPLES = 32  # of each kind
+_ACCURATE_DB = 30.0
+_REASON = "one 8-bit range cannot hold both the ordinary samples and the loud ones"
+
+
+def widen_stretched_tensors(state: State, context: Context) -> State:
+    """Dynamic ranges or float where the target has them, and else 16 bits."""
+    if context.calibration is None or context.loud is None:  # the ranges already do without them
+        return state
+    target, ordinary = context.terms.target, context.calibration.without(context.loud.rows)
+    has_float = not target.integer_only or DeviceOptions.of(state.model).float_fallback
+    if not (has_float or target.widest_bits >= 16) or not (names := _stretched(state, ordinary, context.loud)):
+        return state
+    if has_float:
+        fallback = Fallback(_REASON, dynamic=not target.integer_only and Mode.DYNAMIC in target.modes)
+    else:
+        names, fallback = _results_around(state.model, names), Fallback(_REASON, wide=True)
+    plan = Plan(fallbacks=dict.fromkeys(sorted(names), fallback) | dict(state.plan.fallbacks))
+    # A bias that is corrected for the loud samples' mean would shift all the others.
+    means = collect_statistics(
+        state.model, Request([], [*state.statistics.patches]), ordinary, context.progress
+    ).patches
+    try:
+        widened = fit_plan(State(state.model, plan, replace(state.statistics, patches=means)), context)
+        context.backend.lower(widened)
+    except InputError:  # an operator has no such kernel, or a port's type is prescribed
+        return state
+    return widened
+
+
+def _stretched(state: State, ordinary: Samples, loud: Samples) -> set[str]:
+    plan = state.plan
+    names = [
+        name
+        for name, spec in plan.specs.items()
+        if spec.role is Role.ACTIVATION and spec.format.bits <= 8
+        if plan.specs[plan.owner(name)].origin is Origin.OBSERVED
+    ]
+    usual, peak = (sample_peaks(state.model, names, part.few(_SAMPLES)).max(axis=0) for part in (ordinary, loud))
+    owners = set(map(plan.owner, compress(names, peak > _STRETCHED * usual)))
+    return {name for name in names if plan.owner(name) in owners}
+
+
+def _results_around(model: ir.Model, names: set[str]) -> set[str]:
+    """An integer kernel reads the width that it writes, so the readers of a wide tensor must be wide too."""
+    found = set[str]()
+    for node in model.graph:
+        results = {
+            name_of(value) for one in (node, *clamps_after(node.outputs[0])) for value in one.outputs if value.name
+        }
+        if not names.isdisjoint([*results, *map(name_of, reads(node))]):
+            found |= results
+    return found
+
+
+STEP = Step(
+    "wide_ranges",
+    "Making room for loud samples",
+    widen_stretched_tensors,
+    ("fast", "standard", "max"),
+    applies=lambda model, context: context.loud is not None,
+    enough_db=lambda context, meter: _ACCURATE_DB,
+    once_per_search=True,
+)
