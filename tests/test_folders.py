@@ -14,10 +14,10 @@ from tiny_folders import speech_folder, text_encoder, write_clips, write_folder,
 import bittrue
 from bittrue._data.inputs import model_inputs
 from bittrue._folders import configuration
+from bittrue._folders.companions import companions
 from bittrue._folders.folder import names_folder, open_folder
 from bittrue._folders.generation import Generator, find_roles
-from bittrue._folders.layout import companions, float_models
-from bittrue._folders.sound import sound_features
+from bittrue._folders.layout import float_models
 from bittrue._readers.models import read_model
 from bittrue._support.progress import Progress
 
@@ -98,7 +98,7 @@ def test_derived_copies_and_other_runtimes_are_left_behind():
     names = ["onnx/model.onnx", "onnx/model.onnx_data", *(f"onnx/model_{kind}.onnx" for kind in copies)]
     names += ["openvino/openvino_model.xml", "pytorch_model.bin", ".gitattributes", "1_Pooling/config.json"]
     assert float_models(names, "it") == ["onnx/model.onnx"]
-    assert companions(names, ["onnx/model.onnx"]) == ["1_Pooling/config.json"]
+    assert companions(names, ["onnx/model.onnx"], lambda _: "{}") == ["1_Pooling/config.json"]
 
 
 def test_only_owner_and_name_go_to_the_hub(tmp_path, monkeypatch):
@@ -137,16 +137,11 @@ def test_images_follow_the_processor_and_a_model_that_they_do_not_feed_is_quanti
         Image.fromarray(rng.integers(0, 256, (12, 16, 3), np.uint8)).save(tmp_path / f"images/{number}.png")
     files = bittrue.quantize(tmp_path / "clip", tmp_path / "images", effort="fast", std=0.25, skip="head").files
     vision, text = files["vision_model.onnx"].summary, files["text_model.onnx"].summary
-    assert vision.preprocessing == {
-        "size": [10],
-        "crop": [8, 8],
-        "divisor": 255,
-        "mean": [0.5, 0.4, 0.3],
-        "std": [0.25],
-    }
+    assert vision.preprocessing == {"preprocess": "BitImageProcessor", "std": [0.25]}
     assert [*vision.left_in_float.values()] == [["head"]]
     assert text.size.integer_weight_share == 1
     assert "do not feed this model" in text.warnings[0]
+    assert str(tmp_path) not in text.warnings[0]
 
 
 def test_a_clip_is_normalized_for_wav2vec2(tmp_path):
@@ -163,15 +158,6 @@ def test_a_clip_is_normalized_for_wav2vec2(tmp_path):
     result = bittrue.quantize(tmp_path / "f", write_clips(tmp_path / "clips", rate=22050), effort="fast")
     step = next(row["scale"] for row in result.formats() if row["name"] == "u")
     assert 255 * np.ravel(step)[0] == pytest.approx(2 * np.sqrt(2), rel=0.2)  # a sine of variance 1
-
-
-def test_whispers_features_put_a_tone_in_its_band():
-    """On Slaney's scale, 1 kHz is 15 of the 45.25 mels up to 8 kHz, so of 80 bands the one of index 26."""
-    tone = np.sin(2 * np.pi * 1000 * np.arange(8000) / 16000)
-    features = sound_features(tone, configuration.SoundSettings(16000, False, (16000, 400, 160, 80)))
-    assert features.shape == (80, 100)
-    assert features[:, 20].argmax() == 26
-    assert features.max() - features[:, 90] == pytest.approx(2)  # silence lies 80 dB under the peak
 
 
 def test_generation_is_the_same_with_every_set_of_decoders(tmp_path, rng):

@@ -1,17 +1,23 @@
 """Quantize every model of a Hugging Face folder."""
 
+import glob
+import re
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bittrue._api.folder_samples import feed_models
-from bittrue._api.inputs import DataOptions
+from bittrue._api.folder_sources import SOUND_INPUTS
+from bittrue._api.input_files import InputFiles
+from bittrue._api.inputs import DataOptions, preprocessing_of
 from bittrue._backends.registry import find_backend
 from bittrue._data.inputs import model_inputs
-from bittrue._data.tokenizer import open_tokenizer
+from bittrue._data.tokenizer import has_vocabulary, open_tokenizer
 from bittrue._execution.running import run_batch
 from bittrue._folder_result import FolderResult
 from bittrue._folders import configuration
@@ -23,6 +29,8 @@ from bittrue._readers.models import read_model
 from bittrue._result import Result
 from bittrue._support.errors import InputError
 from bittrue._support.progress import Progress
+
+_FOLDERS_OF_A_PATH = re.compile(r"(?<![\w.:/\\])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
 
 
 def quantize_folder(
@@ -44,8 +52,9 @@ def quantize_folder(
         outputs[name] = [value.name for value in model.graph.outputs]
     unmatched = [one for one in patterns if not any(one in found for found in skips.values())]
     sources = arguments["data"], arguments["eval"]
+    own_paths = _own_paths(sources, options)
+    folder.withhold(own_paths)
     feedings, reference = feed_models(folder, interfaces, sources, options, arguments["seed"], progress)
-    tokenizer = open_tokenizer(folder.root) if reference and configuration.has_tokenizer(folder) else None
 
     parts: dict[str, Result] = {}
     for name, feeding in feedings.items():
@@ -58,7 +67,11 @@ def quantize_folder(
             own["time_budget"] = max(budget - (time.perf_counter() - started), 1e-3) / (len(feedings) - len(parts))
         progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(feedings)})")
         parts[name] = quantize(folder.model_file(name), **(arguments | own), **feeding.options)
-    result = FolderResult(folder, parts, {name: feeding.lack for name, feeding in feedings.items() if feeding.lack})
+        if feeding.processor:
+            read_with = {"preprocess": feeding.processor, **preprocessing_of(options).to_dict()}
+            parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
+    paths = [*own_paths, folder.root.absolute()]
+    result = FolderResult(folder, parts, {name: _bare(one.lack, paths) for name, one in feedings.items() if one.lack})
     if reference is not None and reference.runs and reference.roles.encoder:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:
             files = {name: Path(scratch, f"{number}.onnx") for number, name in enumerate(parts)}
@@ -66,10 +79,34 @@ def quantize_folder(
                 part.export(files[name])
             generator = Generator(reference.roles, files, interfaces, configuration.generation_settings(folder))
             runs = reference.samples.map(partial(run_batch, generator.generate), progress, "Generating with the result")
+            tokenizer = _tokenizer(folder, options)
             generated, finding = compare_generations(reference.runs, [*runs], tokenizer, held_out=reference.held_out)
         # Speech has one right text. A translation has many, and one other word changes all that follow.
-        result._add_generation(generated, finding if configuration.sound_settings(folder) else None)
+        is_speech = any(one.name in SOUND_INPUTS for one in interfaces[reference.roles.encoder])
+        result._add_generation(generated, finding if is_speech else None)
     return result
+
+
+def _own_paths(sources: Sequence[Any], options: DataOptions) -> list[Path]:
+    """The files and folders of the user's samples and labels."""
+    named = InputFiles.of((), sources, {"labels": options.get("labels")})
+    matches = (glob.glob(str(source), recursive=True) for source in named.sample_sources if not source.exists())  # noqa: PTH207
+    return [*named.files, *named.sample_sources, *(Path(match) for found in matches for match in found)]
+
+
+def _bare(message: str, paths: Sequence[Path]) -> str:
+    """Without absolute paths, for a summary that is shared. The known ones go first, since they may hold spaces."""
+    for parent in sorted({str(path.parent) for path in paths if path.parent.name}, key=len, reverse=True):
+        message = re.sub(rf"(?<![\w./\\]){re.escape(parent)}[/\\]", "", message)
+    return _FOLDERS_OF_A_PATH.sub("", message)
+
+
+def _tokenizer(folder: ModelFolder, options: DataOptions) -> Any:
+    """None if there is none that can be loaded. Generated tokens are then compared, not characters."""
+    with suppress(InputError):
+        if name := options.get("tokenizer") or (has_vocabulary(folder.root) and folder.root):
+            return open_tokenizer(name)
+    return None
 
 
 def _matches(model: Any, pattern: str) -> Sequence[object]:

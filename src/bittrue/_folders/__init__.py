@@ -1,4 +1,4 @@
 """Hugging Face models: a folder's files, its configuration, and the calls that its models make of each other.
 
-Only JSON, ONNX and tokenizer files are read. Nothing from a folder is imported or executed.
+Nothing from a folder is imported or executed.
 """

@@ -9,10 +9,7 @@ import numpy as np
 
 from bittrue._folders.folder import ModelFolder
 from bittrue._support.errors import InputError, one_line
-
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
-_PROCESSOR = "preprocessor_config.json"
-_UNCROPPED_SIDE = 384  # from which ConvNeXt's processor, which ResNet shares, resizes without cropping
+from bittrue._support.hugging_face import offline_transformers
 
 
 @dataclass(frozen=True)
@@ -23,17 +20,12 @@ class GenerationSettings:
     ends: frozenset[int] = frozenset()
     suppressed: tuple[int, ...] = ()
     positions: int | None = None  # of the decoder
-
-
-@dataclass(frozen=True)
-class SoundSettings:
-    rate: int
-    normalized: bool  # to a mean of 0 and a variance of 1, for each clip
-    mel: tuple[int, int, int, int] | None  # Whisper's samples, window, hop and bands
-
-
-def has_tokenizer(folder: ModelFolder) -> bool:
-    return any(name in folder.companions for name in _TOKENIZER_FILES)
+    suppressed_first: tuple[int, ...] = ()
+    banned: tuple[tuple[int, ...], ...] = ()  # sequences that are never completed
+    unrepeated: int = 0  # the length of the n-grams that appear only once
+    repetition_penalty: float = 1.0
+    least_length: int = 0  # with the start
+    least_new: int = 0
 
 
 def task(folder: ModelFolder) -> str | None:
@@ -63,75 +55,52 @@ def most_tokens(folder: ModelFolder) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
-def image_options(folder: ModelFolder) -> dict[str, Any]:
-    """The preprocessing options that do what the folder's image processor does."""
-    config, options = folder.settings(_PROCESSOR), dict[str, Any]()
-    if not config:
-        return options
-    with _blaming(folder, _PROCESSOR):
-        if config.get("do_resize", True) and config.get("size"):
-            options["size"] = _sides(config["size"])
-        if config.get("do_center_crop", True) and config.get("crop_size"):
-            options["crop"] = _sides(config["crop_size"])
-        if config.get("crop_pct") and isinstance(side := options.get("size"), int) and side < _UNCROPPED_SIDE:
-            options |= {"size": int(side / config["crop_pct"]), "crop": side}
-        if config.get("do_rescale", True):
-            options["divisor"] = round(1 / config.get("rescale_factor", 1 / 255), 6)
-        if config.get("do_normalize", True) and "image_mean" in config:
-            options |= {"mean": config["image_mean"], "std": config["image_std"]}
-        if config.get("do_flip_channel_order"):
-            options["channels"] = "bgr"
-    return options
-
-
-def sound_settings(folder: ModelFolder) -> SoundSettings | None:
-    """None unless the feature extractor is one of the two that are implemented here."""
-    config = folder.settings(_PROCESSOR)
-    with _blaming(folder, _PROCESSOR):
-        rate = int(config.get("sampling_rate", 16000))
-        if config.get("feature_extractor_type") == "WhisperFeatureExtractor":
-            samples = rate * int(config.get("chunk_length", 30))
-            window, hop = int(config.get("n_fft", 400)), int(config.get("hop_length", 160))
-            return SoundSettings(rate, False, (samples, window, hop, int(config.get("feature_size", 80))))
-        if config.get("feature_extractor_type") == "Wav2Vec2FeatureExtractor":
-            return SoundSettings(rate, bool(config.get("do_normalize", True)), None)
-    return None
-
-
 def generation_settings(folder: ModelFolder) -> GenerationSettings:
     config = folder.settings("config.json")
     with _blaming(folder, "generation_config.json"):
         stated = folder.settings("generation_config.json")
-        config = {**config.get("decoder", {}), **_without_nulls(config), **_without_nulls(stated)}
+        config = {**_without_nulls(config.get("decoder") or {}), **_without_nulls(config), **_without_nulls(stated)}
 
         def tokens(*keys: str) -> tuple[int, ...]:
             return tuple(int(token) for key in keys if config.get(key) is not None for token in np.ravel(config[key]))
 
         start = (tokens("decoder_start_token_id") or tokens("bos_token_id")) + tokens("forced_bos_token_id")
-        languages = tuple(map(int, config.get("lang_to_id", {}).values()))
-        task = (int(config["task_to_id"]["transcribe"]),) if languages else ()
+        prompt = list(dict.fromkeys([*_forced_tokens(config), *tokens("no_timestamps_token_id")]))
+        detects = prompt[:1] == [None]
+        known = tuple(int(token) for token in prompt if token is not None)
         return GenerationSettings(
-            start,
-            languages,
-            task + tokens("no_timestamps_token_id"),
+            start if detects else start + known,
+            tuple(map(int, config["lang_to_id"].values())) if detects else (),
+            known if detects else (),
             frozenset(tokens("eos_token_id")),
             tokens("suppress_tokens"),
             int(config.get("max_target_positions", 0)) or most_tokens(folder),
+            tokens("begin_suppress_tokens"),
+            tuple(tuple(map(int, words)) for words in config.get("bad_words_ids", ()) if words),
+            int(config.get("no_repeat_ngram_size", 0)),
+            float(config.get("repetition_penalty", 1)),
+            int(config.get("min_length", 0)),
+            int(config.get("min_new_tokens", 0)),
         )
+
+
+def _forced_tokens(config: dict[str, Any]) -> list[int | None]:
+    """Whisper's language and task, which follow the first token. None stands for a language that the model picks."""
+    forced = [token for _, token in sorted(config.get("forced_decoder_ids", ()))]
+    if not (languages := config.get("lang_to_id")):
+        return [token for token in forced if token is not None]
+    if forced and "language" not in config and "task" not in config:
+        return forced
+    language = config.get("language")
+    if language is not None:
+        with offline_transformers("Whisper's language") as library:
+            code = library.models.whisper.tokenization_whisper.TO_LANGUAGE_CODE.get(language.lower(), language.lower())
+        language = languages[code if code in languages else f"<|{code}|>"]
+    return [language, config["task_to_id"][config.get("task", "transcribe")]]
 
 
 def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value is not None}
-
-
-def _sides(size: Any) -> int | tuple[int, ...]:
-    if isinstance(size, dict):
-        return (
-            (size["height"], size["width"])
-            if "height" in size
-            else int(size.get("shortest_edge") or size["longest_edge"])
-        )
-    return tuple(size) if isinstance(size, list) else int(size)
 
 
 @contextmanager

@@ -102,11 +102,7 @@ class Generator:
                 run.caches[earlier] = caches
             scores, outputs = self._call(self._cached if self._cached and step else self._first, run, earlier, caches)
             caches = caches | filled_caches(self._interfaces[self._cached or self._first], outputs)
-            # An end at once would leave no call with a cache.
-            scores[
-                [token for token in (*settings.suppressed, *(() if step else settings.ends)) if token < len(scores)]
-            ] = -np.inf
-            if (token := int(scores.argmax())) in settings.ends:
+            if (token := next_token(scores, run, settings)) in settings.ends:
                 break
             run.tokens.append(token)
         return run
@@ -127,6 +123,23 @@ class Generator:
             elif one.is_cache:
                 feeds[one.name] = empty_cache(one).read(0)
         return feeds
+
+
+def next_token(scores: Array, run: Generation, settings: GenerationSettings) -> int:
+    """The best one that the settings allow, as in transformers' greedy search."""
+    tokens, step, scores = run.tokens, len(run.tokens) - run.prompt, scores.copy()
+    seen = [token for token in tokens if token < len(scores)]
+    scores[seen] *= settings.repetition_penalty ** -np.sign(scores[seen])
+    size = settings.unrepeated
+    repeats = [tuple(tokens[at : at + size]) for at in range(len(tokens) - size + 1)] if size else []
+    barred = [*settings.suppressed, *(() if step else settings.suppressed_first)]
+    for *before, last in (*settings.banned, *repeats):
+        barred += [last] if tokens[len(tokens) - len(before) :] == before else []
+    # An end at once would leave no call with a cache.
+    if step < max(1, settings.least_new) or len(tokens) < settings.least_length:
+        barred += settings.ends
+    scores[[token for token in barred if 0 <= token < len(scores)]] = -np.inf
+    return int(scores.argmax())
 
 
 def _has_cache(inputs: Sequence[ModelInput]) -> bool:

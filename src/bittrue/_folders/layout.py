@@ -1,4 +1,4 @@
-"""Which files of a folder or a Hub repository are float ONNX models, and which go with them."""
+"""Which files of a folder or a Hub repository are float ONNX models, and which hold their weights."""
 
 import re
 import shlex
@@ -10,7 +10,6 @@ from bittrue._support.errors import InputError, listing
 # As transformers.js, Optimum and sentence-transformers name the copies that they derive from a model.
 _VARIANT = re.compile(r"[_.-](quantized|optimized|u?int[248]|qu?int8(_\w+)?|q[1248](f16)?|b?fp?16|bnb4|O[1-4])$")
 _TRAINING_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".gguf", ".tflite")
-_OTHER_RUNTIMES = ("openvino", "coreml")
 _SIDE_FILE = re.compile(r"\.onnx[._]data")
 _MODEL_FOLDERS = (".", "onnx")
 
@@ -36,22 +35,3 @@ def float_models(names: Collection[str], where: str) -> list[str]:
 
 def side_files(model: str, names: Collection[str]) -> list[str]:
     return sorted(name for name in names if name.startswith(model) and _SIDE_FILE.search(name))
-
-
-def companions(names: Collection[str], models: Collection[str]) -> list[str]:
-    """What loaders read beside the models. Weights count only in a module such as sentence-transformers' 2_Dense."""
-    homes = {PurePosixPath(name).parent for name in models}
-    strangers = {PurePosixPath(name).parent for name in names if name.lower().endswith(".onnx")} - homes
-    strangers = (strangers - {PurePosixPath()}) | set(map(PurePosixPath, _OTHER_RUNTIMES))
-
-    def is_needed(path: PurePosixPath) -> bool:
-        is_weights = path.name.removesuffix(".index.json").endswith(_TRAINING_WEIGHTS)
-        return not (
-            any(part.startswith(".") for part in path.parts)
-            or path.suffix.lower() == ".onnx"
-            or _SIDE_FILE.search(path.name)
-            or not strangers.isdisjoint(path.parents)
-            or (is_weights and not re.match(r"\d+_", path.parts[0]))
-        )
-
-    return sorted(name for name in names if is_needed(PurePosixPath(name)))
