@@ -244,9 +244,10 @@ def accuracy(source, **options):
 
 
 def test_class_folders_by_alphabet_by_number_and_by_list(tmp_path):
-    assert accuracy(write_images(tmp_path / "numbers", "1", "0")) == 0
+    assert accuracy(write_images(tmp_path / "numbers", "0", "1")) == 1
+    assert accuracy(write_images(tmp_path / "letters", "dark", "light")) == 1
     words = write_images(tmp_path / "words", "night", "day")
-    assert accuracy(words) == 0
+    assert bittrue.quantize(BRIGHTNESS, words, effort="fast").summary.accuracy is None  # not the alphabet's order
     (tmp_path / "classes.txt").write_bytes(b"\xef\xbb\xbfnight\r\n\r\nday\r\n")
     assert accuracy(words, classes=tmp_path / "classes.txt") == 1
     with pytest.raises(InputError, match=r"'day'.*Did you mean 'days'"):

@@ -4,11 +4,12 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -22,24 +23,23 @@ from bittrue._support.reading import check_unpacked_size, member_offset
 ARRAY_SUFFIXES = (".npy", ".npz")
 
 
+@dataclass(eq=False)
 class StoredArray:
-    """Only the header is read until rows are asked for."""
+    """Nothing is read until rows are asked for."""
 
-    def __init__(self, path: Path, header: IO[bytes], size: int, locate: Callable[[], tuple[BinaryIO, int]]) -> None:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
-        self.shape, self._fortran_order, self.dtype = read_header(header)
-        self._path, self._header_size, self._locate = path, header.tell(), locate
-        if min(self.shape, default=0) < 0:
-            raise ValueError("its shape is negative")
-        if not self.dtype.hasobject and self._header_size + math.prod(self.shape) * self.dtype.itemsize > size:
-            raise ValueError("it is cut short")
+    path: Path  # to blame
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+    locate: Callable[[], tuple[ArrayReader, int]]  # opens the file, and gives where the array starts in it
+    header_size: int = 0
+    fortran_order: bool = False
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     def __getitem__(self, row: int) -> Array:
-        if self._fortran_order:
+        if self.fortran_order:
             return np.asarray(self._whole[row])
         reader, start = self._opened
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -51,35 +51,64 @@ class StoredArray:
     @cached_property
     def _whole(self) -> Array:
         reader, start = self._opened
-        if self._fortran_order:
+        if self.fortran_order:
             return reader.read(start, self.shape[::-1], self.dtype).T
         return reader.read(start, self.shape, self.dtype)
 
     @cached_property
     def _opened(self) -> tuple[ArrayReader, int]:
-        with _blaming(self._path):
+        with _blaming(self.path):
             if self.dtype.hasobject:
                 raise ValueError("it holds Python objects, and loading those could run code")
-            stream, offset = self._locate()
-        return ArrayReader(stream), offset + self._header_size
+            reader, offset = self.locate()
+        return reader, offset + self.header_size
+
+
+def _from_header(
+    path: Path, header: IO[bytes], size: int, locate: Callable[[], tuple[ArrayReader, int]]
+) -> StoredArray:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(header) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(header)
+    if min(shape, default=0) < 0:
+        raise ValueError("its shape is negative")
+    if not dtype.hasobject and header.tell() + math.prod(shape) * dtype.itemsize > size:
+        raise ValueError("it is cut short")
+    return StoredArray(path, shape, dtype, locate, header.tell(), fortran_order)
+
+
+def store_rows(rows: Iterable[Array], path: Path) -> StoredArray:
+    """Rows of one shape and type, which come from `path`, in a temporary file."""
+    stream, count, row = tempfile.TemporaryFile(prefix="bittrue-"), 0, np.empty(0)  # noqa: SIM115 (the reader closes it)
+    reader = ArrayReader(stream)
+    try:
+        for row in rows:
+            stream.write(row.tobytes())
+            count += 1
+        stream.flush()
+    except OSError as error:
+        raise InputError(
+            f"Cannot store the samples of {path} in {tempfile.gettempdir()}: {one_line(error)}. "
+            "Free some space, point TMPDIR elsewhere, or give fewer samples."
+        ) from error
+    return StoredArray(path, (count, *row.shape), row.dtype, lambda: (reader, 0))
 
 
 def open_npy(path: Path) -> StoredArray:
     with _blaming(path), path.open("rb") as header:
-        return StoredArray(path, header, path.stat().st_size, lambda: (path.open("rb"), 0))
+        return _from_header(path, header, path.stat().st_size, lambda: (ArrayReader(path.open("rb")), 0))
 
 
 def open_npz(path: Path) -> dict[str, StoredArray]:
-    def locate(member: zipfile.ZipInfo) -> tuple[BinaryIO, int]:
+    def locate(member: zipfile.ZipInfo) -> tuple[ArrayReader, int]:
         with zipfile.ZipFile(path) as archive, archive.open(member) as packed:
             if member.compress_type == zipfile.ZIP_STORED:
                 while packed.read(1 << 20):  # reading to the end checks the checksum
                     pass
                 stream = path.open("rb")
-                return stream, member_offset(stream, member)
+                return ArrayReader(stream), member_offset(stream, member)
             unpacked = tempfile.TemporaryFile(prefix="bittrue-")  # noqa: SIM115 (the reader closes it)
             shutil.copyfileobj(packed, unpacked)
-            return unpacked, 0
+            return ArrayReader(unpacked), 0
 
     arrays = {}
     with _blaming(path), zipfile.ZipFile(path) as archive:
@@ -87,9 +116,15 @@ def open_npz(path: Path) -> dict[str, StoredArray]:
         for member in archive.infolist():
             if member.filename.endswith(".npy"):
                 with archive.open(member) as header:
-                    stored = StoredArray(path, header, member.file_size, partial(locate, member))
+                    stored = _from_header(path, header, member.file_size, partial(locate, member))
                 arrays[member.filename.removesuffix(".npy")] = stored
     return arrays
+
+
+def read_members(path: Path, keys: Iterable[str]) -> Iterator[Array]:
+    """Whole arrays of a `.npz`, one after the other. However many they are, they take one open file."""
+    with _blaming(path), np.load(path, allow_pickle=False) as archive:
+        yield from map(archive.__getitem__, keys)
 
 
 def write_npz(path: Path, arrays: Tensors) -> None:

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bittrue._data.decoding import KIND_OF_SUFFIX
+from bittrue._data.images import IMAGE_SUFFIXES
 from bittrue._data.numeric_tables import TABLE_SUFFIXES
-from bittrue._data.remarks import DOCUMENT, HIDDEN
+from bittrue._data.remarks import ANNOTATIONS, DOCUMENT, HIDDEN
 from bittrue._data.text import TEXT_SUFFIXES
 from bittrue._support.errors import InputError
 from bittrue._support.files import StrPath
 from bittrue._support.reading import refuse_pointer
 
 _DOCUMENT_NAME = re.compile(r"(readme([-_.]\w+)?|licen[cs]e)(\.(txt|md|rst))?", re.IGNORECASE)
+_ANNOTATION_SUFFIXES = (".txt", ".xml", ".json")  # of YOLO, Pascal VOC and LabelMe, which have a file for each picture
+_ANNOTATIONS_NAME = re.compile(r".*(annotations|instances|coco).*\.json|classes\.txt|data\.ya?ml", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ def _find(source: str, *, texts: bool, any_kind: bool) -> Found:
         raise InputError(f"Expected samples at {source!r}, but no file or folder matches. Check the path.")
     reasons = {file: reason for match in matches if match.is_dir() for file, reason in _walk(match).items()}
     reasons |= {match: "" for match in matches if not match.is_dir()}
+    reasons |= dict.fromkeys(_annotations([file for file, reason in reasons.items() if not reason]), ANNOTATIONS)
     ordered = sorted(reasons, key=_natural_order)
     candidates = [file for file in ordered if not reasons[file]]
     if any_kind:
@@ -66,6 +70,17 @@ def _find(source: str, *, texts: bool, any_kind: bool) -> Found:
         )
     taken, other_kind = set(files), f"not {_kind(files[0])}"
     return Found(files, {str(file): reasons[file] or other_kind for file in ordered if file not in taken})
+
+
+def _annotations(files: list[Path]) -> list[Path]:
+    if not (pictures := {file.stem.casefold() for file in files if file.suffix.lower() in IMAGE_SUFFIXES}):
+        return []
+    return [
+        file
+        for file in files
+        if _ANNOTATIONS_NAME.fullmatch(file.name)
+        or (file.suffix.lower() in _ANNOTATION_SUFFIXES and file.stem.casefold() in pictures)
+    ]
 
 
 def _readable(files: list[Path], *, texts: bool) -> list[Path]:

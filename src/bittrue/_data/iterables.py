@@ -7,7 +7,7 @@ import numpy as np
 
 from bittrue._data.columns import Column, Spool
 from bittrue._data.inputs import ModelInput, with_caches
-from bittrue._data.labels import as_labels
+from bittrue._data.labels import UNLABELLED, as_labels
 from bittrue._data.tables import Rows, Table, label_key, match_arrays, require_type, to_array
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
@@ -36,21 +36,23 @@ def spool_items(
                 spools[model_input.name].append(model_input.require(np.asarray(sample), name))
         added = [name] if count in (None, 1) else [f"sample {row} of {name}" for row in range(count or 0)]
         names += added
-        if label is not None and added:
+        if label is None:
+            labels += [UNLABELLED] * len(added)
+        elif added:
             values = np.asarray(label)
             found = as_labels(values if values.shape[:1] == (len(added),) else values[None], classes, name)
             labels += [] if found is None else found.tolist()
     columns = {key: Column(len(spool), spool.__getitem__, names.__getitem__) for key, spool in spools.items()}
     if not columns:
         raise InputError("Expected samples, but the iterable gave none. If it is a generator, it may be used up.")
-    return Table(columns, np.array(labels) if len(labels) == len(names) else None)
+    return Table(columns, np.array(labels) if len(labels) == len(names) and {*labels} != {UNLABELLED} else None)
 
 
 def _unpack(item: Any, inputs: Sequence[ModelInput], name: str) -> tuple[dict[ModelInput, Array], Rows | None]:
     label = None
     is_record = isinstance(item, tuple) or (isinstance(item, list) and item and _is_structured(item[0]))
     if is_record and len(item) == 2 and isinstance(item[0], Mapping | tuple | list):
-        item, label = item[0], to_array(item[1], name)
+        item, label = item[0], None if item[1] is None else to_array(item[1], name)
         is_record = not isinstance(item, Mapping) and len(inputs) > 1
     if isinstance(item, Mapping):
         arrays = {key: to_array(value, f"{key!r} of {name}") for key, value in item.items() if _is_wanted(value)}
@@ -79,7 +81,7 @@ def _is_structured(value: Any) -> bool:
 
 def _is_wanted(value: Any) -> bool:
     """Items often carry extras, such as lists of boxes, which are neither inputs nor labels."""
-    return not isinstance(value, Mapping) and not (isinstance(value, list) and any(map(_is_structured, value)))
+    return not isinstance(value, Mapping | None) and not (isinstance(value, list) and any(map(_is_structured, value)))
 
 
 def _batch_size(arrays: Mapping[ModelInput, Array]) -> int | None:

@@ -3,19 +3,22 @@
 import os
 import unicodedata
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bittrue._data.array_files import open_npy
-from bittrue._data.delimited import HEADER_LINES, INDEX_NAMES, SEPARATORS, read_delimited
+from bittrue._data.delimited import open_delimited
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.files import StrPath
 
 LabelsOption = StrPath | Sequence[int] | Array | None
 LABEL_KEYS = ("y", "labels", "label")
+TABLE_LABEL_KEYS = ("labels", "label", "target", "class", "y")  # the last also names a coordinate
+UNLABELLED = -100  # among class numbers, as in PyTorch. Not -1, which is a class of some classifiers
 
 
 def as_labels(values: Any, classes: dict[str, int] | None, where: str) -> Array | None:
@@ -25,6 +28,8 @@ def as_labels(values: Any, classes: dict[str, int] | None, where: str) -> Array 
         return None
     if array.dtype.kind in "US":
         return label_indices(array.astype(str).tolist(), classes, where) if classes and array.ndim == 1 else None
+    if array.dtype.kind == "f" and array.size == len(array):
+        array = np.where(np.isnan(array), UNLABELLED, array)
     if array.dtype.kind not in "iufb" or not np.isfinite(array).all() or (array % 1).any():
         return None
     rows = array.reshape(len(array), -1)
@@ -51,12 +56,15 @@ def are_classes(labels: Array | None) -> bool:
 
 
 def folder_labels(files: Sequence[Path], classes: dict[str, int] | None) -> Array | None:
-    """Labels from the folders that hold the files: by `classes`, by number, or else in alphabetical order."""
+    """Labels from the folders that hold the files: by `classes`, by number, or else in alphabetical order.
+
+    Without `classes` they are a guess, which the float model has to confirm.
+    """
     names = [file.parent.name for file in files]
     if classes is None:
         if len(set(names)) < 2 or len({file.parent.parent for file in files}) > 1:
             return None
-        if not all(name.isdecimal() for name in names):
+        if not all(name.isdecimal() and class_number(name) is not None for name in names):
             classes = {name: index for index, name in enumerate(sorted(set(names)))}
     elif len(set(names)) == 1 and names[0] not in classes:
         return None
@@ -81,50 +89,52 @@ def given_labels(option: LabelsOption, files: Sequence[Path], count: int, classe
 
 def _read_label_file(path: Path, files: Sequence[Path], count: int) -> list[str]:
     """Lines of `LABEL`, in sample order, or of `FILE,LABEL`, in any order."""
-    table = read_delimited(path, "a label file", LABEL_KEYS)
-    rows = [
-        cells
-        for row in _without_index(table.rows)
-        if (cells := [cell.strip('"') for cell in row if cell.strip(f'{SEPARATORS} "')])
-    ]
-    lines = [table.separator.join(row) for row in rows]
-    if one_column := 2 * sum(len(row) == 1 for row in rows) > len(rows):
-        rows = [line.rsplit(None, 1) for line in lines]  # `FILE LABEL`, as in ImageNet's lists
-    column = next(
-        (at for row in reversed(rows[:HEADER_LINES]) for at, cell in enumerate(row) if cell.lower() in LABEL_KEYS), -1
+    table = open_delimited(path, "a label file", LABEL_KEYS)
+    rows, named = list(table.rows()), [at for at, name in enumerate(table.names) if name in LABEL_KEYS]
+    filled = [at for row in rows[-count:] for at, cell in enumerate(row[: table.width]) if cell]
+    column = named[0] if named else max(filled, default=0)
+    if not named and column == 0:  # `FILE LABEL`, as in ImageNet's lists, or names with commas
+        labels = [table.separator.join(filter(None, row)) for row in rows]
+        pairs = [["", *label.rsplit(None, 1)] for label in labels]
+        found = _by_file([pair[-2:-1] for pair in pairs], ["".join(pair[-1:]) for pair in pairs], files, path)
+    else:
+        labels = ["".join(row[column : column + 1]) for row in rows]
+        found = _by_file([row[:column] + row[column + 1 :] for row in rows], labels, files, path)
+    if found is not None or len(labels) <= count:
+        return found or labels
+    if table.header is not None and (table.is_known or len(labels) == table.header + 1 + count):
+        return labels[table.header + 1 :]
+    are_titles = all(class_number(title) is None for title in labels[:-count])
+    return (
+        labels[-count:] if are_titles and (len(labels) == count + 1 or class_number(labels[-1]) is not None) else labels
     )
-    if (found := _by_file(rows, column, files, path)) is not None:
-        return found
-    labels = lines if one_column else [row[column if column < len(row) else -1] for row in rows]
-    extra = len(labels) - count
-    has_header = extra > 0 and all(class_number(label) is None for label in labels[:extra])
-    is_named = has_header and labels[extra - 1].lower() in LABEL_KEYS
-    return labels[extra:] if has_header and (extra == 1 or is_named or class_number(labels[-1]) is not None) else labels
 
 
-def _without_index(rows: list[list[str]]) -> list[list[str]]:
-    """pandas numbers the rows in a column without a name, and names the only column of a Series 0."""
-    for at, row in enumerate(rows[:HEADER_LINES]):
-        below = rows[at + 1 :]
-        if len(row) > 1 and row[0].lower() in INDEX_NAMES and below and all(one[0].isdecimal() for one in below):
-            return [["label"] if row[1:] == ["0"] else row[1:], *(one[1:] for one in below)]
-    return rows
+def _by_file(rows: list[list[str]], labels: list[str], files: Sequence[Path], path: Path) -> list[str] | None:
+    """The label of each file, by the column of `rows` that names the most of them."""
+    columns = [[cell.replace("\\", "/").strip('"') for cell in cells] for cells in zip_longest(*rows, fillvalue="")]
+    # Whole names come first, since an index also matches the stems of 0.png, 1.png and so on.
+    listing = [cells for cells in columns if files and Path(cells[-1]).suffix.lower() == files[0].suffix.lower()]
 
+    def matches(cells: list[str]) -> list[str | None]:
+        exact = dict(zip(cells, labels, strict=True))
+        folded = {_folded(name): label for name, label in exact.items()}
 
-def _by_file(rows: list[list[str]], column: int, files: Sequence[Path], path: Path) -> list[str] | None:
-    pairs = [(row[column == 0].replace("\\", "/"), row[column]) for row in rows if len(row) > max(column, 1)]
-    exact, folded = dict(pairs), {_folded(name): label for name, label in pairs}
+        def label_of(file: Path) -> str | None:
+            names = [*("/".join(file.parts[start:]) for start in range(len(file.parts))), file.as_posix(), file.stem]
+            found = [*map(exact.get, names), *(folded.get(_folded(name)) for name in names)]
+            return next((label for label in found if label is not None), None)
 
-    def label_of(file: Path) -> str | None:
-        names = [*("/".join(file.parts[start:]) for start in range(len(file.parts))), file.as_posix(), file.stem]
-        return next(filter(None, [*map(exact.get, names), *(folded.get(_folded(name)) for name in names)]), None)
+        return list(map(label_of, files))
 
-    found = list(map(label_of, files))
+    found = min(map(matches, reversed(listing or columns)), key=lambda found: found.count(None), default=[])
     if any(found) and None in found:
         raise InputError(f"{path} has no label for {files[found.index(None)]}. Add a line for that file.")
-    if not any(found) and files and pairs and Path(pairs[-1][0]).suffix.lower() == files[0].suffix.lower():
-        raise InputError(f"{path} names other files than the samples, such as {pairs[-1][0]}. Give the list of these.")
-    return list(filter(None, found)) or None
+    if listing and not any(found):
+        raise InputError(
+            f"{path} names other files than the samples, such as {listing[0][-1]}. Give the list of these."
+        )
+    return [label or "" for label in found] if any(found) else None
 
 
 def _folded(name: str) -> str:
@@ -145,6 +155,8 @@ def label_indices(names: Sequence[str], classes: dict[str, int] | None, where: s
     folded = {_folded(name): at for name, at in (classes or {}).items()}
 
     def index(name: str) -> int:
+        if not name:
+            return UNLABELLED
         if classes is not None and (name in classes or _folded(name) in folded):
             return classes.get(name, folded[_folded(name)])
         if (number := class_number(name)) is not None:

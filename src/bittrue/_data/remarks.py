@@ -7,7 +7,8 @@ from typing import Self
 
 from bittrue._support.errors import counted, listing
 
-HIDDEN, DOCUMENT = "hidden", "a README or licence"  # as in most folders, so no cause for a warning
+# As in most folders, so no cause for a warning.
+HIDDEN, DOCUMENT, ANNOTATIONS = "hidden", "a README or licence", "annotations of the pictures"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Remarks:
 
     def warnings(self) -> Iterator[str]:
         for reason, files in self._by_reason().items():
-            if reason not in (HIDDEN, DOCUMENT):
+            if reason not in (HIDDEN, DOCUMENT, ANNOTATIONS):
                 yield f"Passed over {counted(len(files), 'file')} ({reason}): {listing(files)}."
         yield from self.notes
 

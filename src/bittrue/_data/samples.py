@@ -13,7 +13,7 @@ from bittrue._data.annotations import Transcripts, holds_annotations, read_annot
 from bittrue._data.columns import Column
 from bittrue._data.fitting import Fitter, batches_to_fill, fill_batch
 from bittrue._data.inputs import ModelInput
-from bittrue._data.labels import LabelsOption, folder_labels, given_labels
+from bittrue._data.labels import UNLABELLED, LabelsOption, are_classes, folder_labels, given_labels
 from bittrue._data.preprocessing import Preprocessing
 from bittrue._data.remarks import Remarks
 from bittrue._data.sources import SourceReader
@@ -67,6 +67,7 @@ class Samples:
         """`links` gives the input that each state output feeds. With any, the rows are frames in time order."""
         self.links = links
         self.remarks = Remarks()
+        self.guessed_labels = False  # from the names of folders, which need not be the model's classes
         self.recorded: Container[int] = ()  # the frames whose state is known, whichever are selected
         self.inputs, self.columns, self.labels, self.preprocessing = inputs, columns, labels, preprocessing
         framed = [model_input for model_input in inputs if model_input.name not in links.values()]
@@ -206,10 +207,14 @@ def open_samples(
         table.labels = given_labels(labels, table.files, count, reader.classes)
     elif table.labels is not None and len(table.labels) != count:
         raise InputError(f"There are {count} samples but {len(table.labels)} labels in {where}. Give one for each.")
-    elif table.labels is None and table.files and by_folder:
+    if in_folders := table.labels is None and bool(table.files) and by_folder:
         table.labels = folder_labels(table.files, reader.classes)
+    if table.labels is not None and are_classes(table.labels) and (missing := int(np.sum(table.labels == UNLABELLED))):
+        table.labels = table.labels if missing < count else None
+        note = f"{missing} of the {count} samples in {where} have no label, and do not count in the accuracy."
+        table.remarks = table.remarks.merge(Remarks(notes=(note,) * (missing < count)))
     samples = Samples(reader.inputs, columns, table.labels, reader.preprocessing, reader.links)
-    samples.remarks = table.remarks
+    samples.remarks, samples.guessed_labels = table.remarks, in_folders and reader.classes is None
     return samples
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._data.array_files import StoredArray, open_npy, open_npz
+from bittrue._data.array_files import StoredArray, open_npy, open_npz, read_members
 from bittrue._data.calls import RecordedCalls
 from bittrue._data.columns import constant_column
 from bittrue._data.decoding import MEDIA_SUFFIXES, media_table
@@ -16,11 +16,20 @@ from bittrue._data.finding import find_files
 from bittrue._data.inputs import ModelInput, with_caches
 from bittrue._data.iterables import spool_items
 from bittrue._data.labels import as_targets
-from bittrue._data.numeric_tables import TABLE_SUFFIXES, table_arrays
+from bittrue._data.numeric_tables import TABLE_SUFFIXES, FeatureNames, table_arrays
 from bittrue._data.own_function import preprocessed
 from bittrue._data.preprocessing import Preprocessing
 from bittrue._data.remarks import Remarks
-from bittrue._data.tables import Rows, Table, array_column, label_key, match_arrays, to_array
+from bittrue._data.tables import (
+    Rows,
+    Table,
+    array_column,
+    label_key,
+    match_arrays,
+    positional_samples,
+    to_array,
+    with_positional_labels,
+)
 from bittrue._data.text import TEXT_SUFFIXES, string_table, text_table
 from bittrue._support.errors import InputError, suggest
 
@@ -34,6 +43,8 @@ class SourceReader:
     links: Mapping[str, str] = field(default_factory=dict)  # the input that each state output feeds
     tokenizer: Any = None
     most_tokens: int | None = None  # that the model has positions for
+    # By input, the columns of the first table that was read. Those of later ones are put in this order.
+    feature_names: dict[str, FeatureNames] = field(default_factory=dict)
 
     @property
     def _framed(self) -> list[ModelInput]:
@@ -142,22 +153,24 @@ class SourceReader:
         suffix = files[0].suffix.lower()
         if self.preprocessing.preprocess is not None:
             return self._spooled(preprocessed(self.preprocessing.preprocess, files), files, inputs)
-        if suffix in TEXT_SUFFIXES and len(inputs) == 1 and inputs[0].takes_text and suffix not in TABLE_SUFFIXES:
-            return string_table(files, inputs[0], self.classes)
-        if suffix in TABLE_SUFFIXES and self.tokenizer is None and inputs:
+        takes_one_text = len(inputs) == 1 and inputs[0].takes_text and set(inputs[0].sizes[1:]) <= {1}
+        if suffix in TABLE_SUFFIXES and self.tokenizer is None and inputs and not takes_one_text:
+            tables = ((str(file), table_arrays(file, inputs, self.feature_names)) for file in files)
             if len(files) == 1:
-                return self._from_arrays(table_arrays(files[0], inputs), inputs, str(files[0]))
-            return self._spooled(((str(file), table_arrays(file, inputs)) for file in files), files, inputs)
+                return self._from_arrays(next(tables)[1], inputs, str(files[0]))
+            return self._spooled(tables, files, inputs)
+        if suffix in TEXT_SUFFIXES and len(inputs) == 1 and inputs[0].takes_text:
+            return string_table(files, inputs[0], self.classes)
         if suffix in TEXT_SUFFIXES:
             return text_table(files, inputs, self.tokenizer, self.classes, self.most_tokens)
         if suffix in MEDIA_SUFFIXES:
             return media_table(files, _only(inputs, where), self.preprocessing, in_frames=bool(self.links))
-        if len(files) == 1 and suffix == ".npz":
-            arrays = open_npz(files[0])
-            return self._from_arrays(arrays, with_caches(inputs, self.inputs, arrays), str(files[0]))
-        if len(files) == 1:
+        if len(files) == 1 and suffix != ".npz":
             return self._read_for(open_npy(files[0]), inputs, str(files[0]))
-        return self._spooled(_array_files(files), files, inputs)
+        if len(files) == 1 and not positional_samples(arrays := open_npz(files[0]), inputs):
+            fed = with_caches(inputs, self.inputs, arrays)
+            return self._from_arrays(with_positional_labels(arrays, inputs), fed, str(files[0]))
+        return self._spooled((item for file in files for item in _array_items(file, inputs)), files, inputs)
 
     def _spooled(self, items: Iterator[tuple[str, Any]], files: list[Path], inputs: Sequence[ModelInput]) -> Table:
         table = spool_items(items, inputs, self.inputs, self.classes)
@@ -166,9 +179,19 @@ class SourceReader:
         return table
 
 
-def _array_files(files: Sequence[Path]) -> Iterator[tuple[str, Any]]:
-    for file in files:
-        yield str(file), open_npz(file) if file.suffix.lower() == ".npz" else open_npy(file)
+def _array_items(file: Path, inputs: Sequence[ModelInput]) -> Iterator[tuple[str, Any]]:
+    if file.suffix.lower() != ".npz":
+        yield str(file), open_npy(file)
+    elif not (keys := positional_samples(arrays := open_npz(file), inputs)):
+        yield str(file), with_positional_labels(arrays, inputs)
+    else:
+        labels = arrays.get(label_key(arrays, {}) or "")
+        if labels is not None and labels.shape[:1] != (len(keys),):
+            raise InputError(f"{file} has {len(keys)} arrays of samples, but not as many labels. Give one for each.")
+        for at, sample in enumerate(read_members(file, keys)):
+            # A module's input has no rank yet, so the sample's first axis would pass for a batch.
+            batch = sample[None] if inputs[0].shape is None and sample.shape[:1] != (1,) else sample
+            yield f"{keys[at]!r} in {file}", (batch, None if labels is None else labels[at])
 
 
 def _join(table: Table, other: Table) -> None:

@@ -85,6 +85,33 @@ def match_arrays(arrays: Mapping[str, Rows], inputs: Sequence[ModelInput], where
     return keys
 
 
+def positional_samples(arrays: Mapping[str, Rows], inputs: Sequence[ModelInput]) -> list[str]:
+    """The keys of `numpy.savez(file, *samples)`, if that is what wrote the arrays."""
+    keys = [key for key in arrays if key not in LABEL_KEYS]
+    if len(inputs) != 1 or len(keys) < 2 or keys != [f"arr_{at}" for at in range(len(keys))]:
+        return []
+    parts, (model_input,) = [arrays[key] for key in keys], inputs
+    if len(parts) == 2:  # they could also be samples and their targets, or a training and a test set
+        is_single = [
+            _fits(one.shape, model_input) and (one.shape[:1] == (1,) or not _is_batch(one, model_input))
+            for one in parts
+        ]
+        return keys if all(is_single) and parts[0].ndim == parts[1].ndim else []
+    return keys if 2 * sum(_could_feed(one, model_input) for one in parts) > len(parts) else []
+
+
+def with_positional_labels(arrays: Mapping[str, Rows], inputs: Sequence[ModelInput]) -> Mapping[str, Rows]:
+    """The last array of `numpy.savez(file, x, y)` is the labels, if it has one value or one row for each sample."""
+    keys = [f"arr_{at}" for at in range(len(inputs) + 1)]
+    if list(arrays) != keys:
+        return arrays
+    first, last = arrays[keys[0]], arrays[keys[-1]]
+    could_be_samples = last.ndim >= first.ndim and any(_could_feed(last, one) for one in inputs)
+    if could_be_samples or last.ndim == 0 or last.shape[:1] != first.shape[:1]:
+        return arrays
+    return {key: arrays[key] for key in keys[:-1]} | {"labels": last}
+
+
 def label_key(arrays: Mapping[str, object], used: Mapping[str, str]) -> str | None:
     return next((key for key in LABEL_KEYS if key in arrays and key not in used.values()), None)
 
@@ -95,6 +122,10 @@ def describe_arrays(arrays: Mapping[str, Rows]) -> str:
 
 def _could_feed(array: Rows, model_input: ModelInput) -> bool:
     return model_input.takes_type(array.dtype) and (_row_fits(array, model_input) or _fits(array.shape, model_input))
+
+
+def _is_batch(array: Rows, model_input: ModelInput) -> bool:
+    return array.ndim == len(model_input.sizes) > 1 and model_input.has_dynamic_batch
 
 
 def _row_fits(array: Rows, model_input: ModelInput) -> bool:

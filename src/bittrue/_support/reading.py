@@ -1,8 +1,9 @@
 """Chores that every reader of a user's files shares."""
 
+import io
 import struct
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -39,16 +40,21 @@ def refuse_pointer(path: Path) -> None:
 
 
 def read_text(path: Path, what: str, limit: int = limits.TEXT_BYTES) -> str:
-    """A text file as editors and spreadsheets save it: UTF-8 or UTF-16, with or without a mark."""
+    return "".join(read_lines(path, what, limit))
+
+
+def read_lines(path: Path, what: str, limit: int = limits.TEXT_BYTES) -> Iterator[str]:
+    """A text file as editors and spreadsheets save it: UTF-8, or UTF-16 with its mark. Lines keep their ends."""
     require_file(path, what)
     if path.stat().st_size > limit:
         raise InputError(f"{path} is too large for {what}: the limit is {limit >> 20} MB. Give a part of it.")
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        with path.open("rb") as raw:
+            encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            with io.TextIOWrapper(raw, encoding) as text:
+                yield from text
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path} as {what}: {one_line(error)}. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def member_offset(archive: BinaryIO, member: zipfile.ZipInfo) -> int:

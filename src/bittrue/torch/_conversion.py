@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from torch import nn
 
+from bittrue._api.class_folders import confirm_folder_labels
 from bittrue._data.inputs import model_inputs
 from bittrue._data.labels import LabelsOption
 from bittrue._data.samples import open_samples
@@ -64,6 +65,7 @@ def convert(
     source = origin.source(prepared)
     reader = SourceReader(model_inputs(source.model), collate=collate)
     samples = open_samples(origin.example if eval is None else eval, reader, "the eval data", labels, store=True)
+    confirm_folder_labels(samples, source)
     start, context = origin.start(source)
     with evaluating(prepared):
         with simulation.observing():

@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 import numpy as np
 
+from bittrue._data.labels import UNLABELLED
 from bittrue._data.samples import Batch
 from bittrue._evaluation.tasks.evidence import Evidence, is_named
 from bittrue._evaluation.tasks.task import Task
@@ -71,7 +72,7 @@ class Classification(Task[Array]):
             return cls((name,), "threshold", 0.5)
         if is_single:
             labels = {label for batch in evidence.batches if batch.labels is not None for label in batch.labels.flat}
-            is_logit = forced or is_named(name, "logit") or labels == {0, 1}
+            is_logit = forced or is_named(name, "logit") or labels - {UNLABELLED} == {0, 1}
             return cls((name,), "threshold") if is_logit else None
         if is_told or (evidence.has_labels and array.ndim == 2):
             return cls((name,), "scores")
