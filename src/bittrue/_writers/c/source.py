@@ -29,7 +29,12 @@ _PRELUDE = """\
 /* Kernels load constants by words. A step that is not inlined has all the registers, and shows in a profile. */
 #ifdef __GNUC__
 #define BT_CONSTANT NET_WEIGHTS_SECTION __attribute__((aligned(4)))
+#if defined(__thumb2__) && !defined(__ARM_FEATURE_UNALIGNED) && !defined(__clang__)
+/* GCC turns a copying loop into a call of memcpy, and newlib's makes unaligned accesses whatever this file's flags. */
+#define BT_STEP static __attribute__((noinline, optimize("no-tree-loop-distribute-patterns")))
+#else
 #define BT_STEP static __attribute__((noinline))
+#endif
 #else
 #define BT_CONSTANT NET_WEIGHTS_SECTION
 #define BT_STEP static

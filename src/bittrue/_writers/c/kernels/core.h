@@ -99,7 +99,9 @@ BT_KERNEL int32_t bt_clamp(int32_t x, int32_t low, int32_t high) {
 }
 
 #if BT_DSP
-/* At any alignment. */
+/* Words at any alignment. Under -mno-unaligned-access they go byte by byte: memcpy would then be a real call, which
+   overwrites the registers that hold a layer's sums. */
+#ifdef __ARM_FEATURE_UNALIGNED
 BT_KERNEL int32_t bt_get_word(const int8_t *from) {
     int32_t word;
     __builtin_memcpy(&word, from, 4);
@@ -109,6 +111,19 @@ BT_KERNEL int32_t bt_get_word(const int8_t *from) {
 BT_KERNEL void bt_put_word(int8_t *to, int32_t word) {
     __builtin_memcpy(to, &word, 4);
 }
+#else
+BT_KERNEL int32_t bt_get_word(const int8_t *from) {
+    const volatile uint8_t *bytes = (const volatile uint8_t *)from;
+    uint32_t word = 0;
+    BT_UNROLLED for (int32_t i = 0; i < 4; ++i) word |= (uint32_t)bytes[i] << 8 * i;
+    return (int32_t)word;
+}
+
+BT_KERNEL void bt_put_word(int8_t *to, int32_t word) {
+    volatile uint8_t *bytes = (volatile uint8_t *)to;
+    BT_UNROLLED for (int32_t i = 0; i < 4; ++i) bytes[i] = (uint8_t)((uint32_t)word >> 8 * i);
+}
+#endif
 
 /* ACLE has no intrinsics for the next four, and GCC does not find them. The loads are aligned, and advance `from`. */
 #define BT_NEXT_WORD(word, from) __asm__ volatile("ldr %0, [%1], #4" : "=r"(word), "+r"(from) : : "memory")

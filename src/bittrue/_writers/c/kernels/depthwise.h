@@ -35,13 +35,13 @@ BT_KERNEL void bt_add_taps(const bt_layer *layer, int32x4_t *even, int32x4_t *od
                            const int8_t **weights, int32_t tap, int32_t count) {
     if (layer->size == 1) {
         const int16x8_t first = bt_next_widened(weights);
-        int16x8_t pair = vmlasq_n_s16(bt_band_bytes(layer, band, tap), first, BT_PAIR_OFFSET);
+        uint16x8_t pair = vreinterpretq_u16_s16(vmlasq_n_s16(bt_band_bytes(layer, band, tap), first, BT_PAIR_OFFSET));
         if (count == 2) {
             const int16x8_t second = bt_next_widened(weights);
-            pair = vaddq_s16(pair, vmulq_s16(bt_band_bytes(layer, band, tap + 1), second));
+            pair = vaddq_u16(pair, vreinterpretq_u16_s16(vmulq_s16(bt_band_bytes(layer, band, tap + 1), second)));
         }
         BT_IN_PLACE("vadd.i32 %q0, %q0, %q1", *even, pair);
-        BT_IN_PLACE("vadd.i32 %q0, %q0, %q1", *odd, vshrq_n_u32(vreinterpretq_u32_s16(pair), 16));
+        BT_IN_PLACE("vadd.i32 %q0, %q0, %q1", *odd, vshrq_n_u32(vreinterpretq_u32_u16(pair), 16));
         return;
     }
     BT_UNROLLED for (int32_t i = tap; i < tap + count; ++i) {
