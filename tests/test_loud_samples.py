@@ -55,6 +55,28 @@ def test_an_event_is_served_when_the_split_would_hold_it_out():
     assert (result.summary.samples.verification, result.summary.samples.held_out) == (16, True)
 
 
+def test_events_of_all_sizes_leave_no_gap_and_are_served():
+    model, data, fresh = sensor_model(), normal(128, 16), normal(40, 16, seed=1)
+    data[:8] *= np.geomspace(2, 60, 8, dtype=np.float32)[:, None]
+    result = bittrue.quantize(model, data, task="regression", effort="fast")
+    assert worst_sample(model, on_onnxruntime(result, data[:8]), data[:8]) > 20
+    assert sqnr(outputs(model, fresh)[0], on_onnxruntime(result, fresh)) > 30
+
+
+def test_an_event_that_shows_only_after_the_first_layer_is_served():
+    filters = weights(256, 16)
+    filters[:, 0] = 1
+    model = build(
+        "(float[N,256] x) => (float[N,4] y) { a = Gemm(x, w0) r = Relu(a) y = Gemm(r, w1) }",
+        w0=filters,
+        w1=weights(16, 4),
+    )
+    data, held_out = normal(128, 256), np.random.default_rng(0).permutation(128)[:1]
+    data[held_out] = 2
+    result = bittrue.quantize(model, data, task="regression")
+    assert worst_sample(model, on_onnxruntime(result, data[held_out]), data[held_out]) > 20
+
+
 @pytest.mark.parametrize("target", ["litert", "tflite-micro", "pow2"])
 def test_devices_serve_both_kinds(target):
     model, data = sensor_model(), with_events()

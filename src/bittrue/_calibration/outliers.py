@@ -30,7 +30,7 @@ def sample_peaks(model: ir.Model, tensors: Sequence[str], samples: Samples) -> A
     return np.concatenate(list(samples.map(peaks, Progress(), "")))
 
 
-def are_loud(peaks: Array, ratio: float, share: float) -> Array:
+def above_a_gap(peaks: Array, ratio: float, share: float) -> Array:
     """For each sample, whether some tensor has it above a gap of `ratio` that sets at most this share apart."""
     loud = np.zeros(len(peaks), bool)
     for column in peaks.T:
@@ -38,4 +38,13 @@ def are_loud(peaks: Array, ratio: float, share: float) -> Array:
         loudest = live[max(len(live) - math.ceil(share * len(live)), _FEWEST_ORDINARY) - 1 :]
         if len(gaps := np.flatnonzero(loudest[1:] >= ratio * loudest[:-1])):
             loud |= column > loudest[gaps[0]]
-    return loud & (loud.sum() <= math.ceil(share * len(loud)))
+    return loud if loud.sum() <= math.ceil(share * len(loud)) else np.zeros_like(loud)
+
+
+def far_out(peaks: Array, ratio: float, share: float) -> Array:
+    """For each sample, whether it is `ratio` times louder than all but this share. Events of all sizes leave no gap."""
+    loud = np.zeros(len(peaks), bool)
+    for column in peaks.T:
+        if len(live := column[column > 0]) > _FEWEST_ORDINARY:
+            loud |= column >= ratio * np.quantile(live, 1 - share, method="lower")
+    return loud if 2 * loud.sum() < len(loud) else np.zeros_like(loud)

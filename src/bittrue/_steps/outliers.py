@@ -5,7 +5,7 @@ from itertools import compress
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._calibration.outliers import are_loud, sample_peaks
+from bittrue._calibration.outliers import above_a_gap, far_out, sample_peaks
 from bittrue._data.splits import Splits, with_loud_rows
 from bittrue._graph.access import name_of, reads
 from bittrue._graph.layers import as_layer
@@ -15,34 +15,44 @@ from bittrue._plan.specs import make_plan
 from bittrue._steps.context import Context
 from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
+from bittrue._support.arrays import Array
 
 # Of the samples. More than the first are no faults that a recipe may drop, and in a stream they are its sound.
 _RARE_SHARE, _LARGEST_SHARE = 0.15, 0.5
 
 
 def find_loud_samples(model: ir.Model, splits: Splits, context: Context) -> Splits:
-    """Only the values that enter the model count here, so no held-out result has a say."""
+    """Only the float model's first layers run here, so no held-out error has a say."""
     calibration, verification, settings = splits.calibration, splits.verification, context.recipe.steps.outliers
     if calibration is None or not (tensors := _first_quantized(model, context)):
         return splits
     peaks = [sample_peaks(model, tensors, part) for part in (calibration, verification)[: 1 + splits.held_out]]
-    share = _RARE_SHARE if settings.enabled or calibration.links else _LARGEST_SHARE
-    loud = are_loud(np.concatenate(peaks), settings.ratio, share)
+
+    def are_loud(peaks: Array) -> Array:
+        if settings.enabled or calibration.links:
+            return above_a_gap(peaks, settings.ratio, _RARE_SHARE)
+        apart = above_a_gap(peaks, settings.ratio, _LARGEST_SHARE)
+        return apart if apart.any() else far_out(peaks, settings.ratio, _RARE_SHARE)
+
+    loud = are_loud(np.concatenate(peaks))
     if splits.has_own_evaluation:  # which must not decide what is loud among the calibration samples
-        loud[: len(calibration)] = are_loud(peaks[0], settings.ratio, share)
+        loud[: len(calibration)] = are_loud(peaks[0])
     parts = zip((calibration, verification), np.split(loud, [len(calibration)]), strict=True)
     return with_loud_rows(splits, *(list(compress(part.rows, mask)) for part, mask in parts))
 
 
 def _first_quantized(model: ir.Model, context: Context) -> list[str]:
-    """Where samples enter the integer part. That is after any scaling that the model does itself."""
+    """Where samples enter the integer part. That is after any scaling that the model does itself.
+
+    The first layers' outputs count too, since an event may be in a small feature, or in a pattern.
+    """
     plan = make_plan(model, context.terms, {})
     first: list[ir.Value] = []
     later: set[ir.Value] = set()
     for node in model.graph:
         layer = as_layer(node) if plan.mode(name_of(node)) is Mode.INTEGER else None
         if layer is not None and layer.input not in later:
-            first.append(layer.input)
+            first += layer.input, layer.output
         if layer is not None or (kind_of(node) is not Kind.SHAPE and not later.isdisjoint(reads(node))):
             later.update(node.outputs)
     return list(dict.fromkeys(map(name_of, first)))
