@@ -17,8 +17,8 @@ from bittrue._reports.board import Board
 from bittrue._result import Result
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.extras import require
-from bittrue._support.files import StrPath
-from bittrue._support.threads import worker_count
+from bittrue._support.files import StrPath, check_output_folder
+from bittrue._support.threads import closing_loops, worker_count
 from bittrue._support.workers import open_executor
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.metrics import Metric, MetricFunction
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import torch
 
 
+@closing_loops()
 def tune(
     model: "ModelSource | torch.nn.Module",
     data: Any,
@@ -96,6 +97,8 @@ def tune(
         raise InputError("Tuning needs samples to calibrate on. Give about 100 typical inputs with --data.")
     for module, extra in NEEDS.get(strategy, ()):
         require(module, extra, f"The strategy {strategy}")
+    if workdir is not None:
+        check_output_folder(Path(workdir))
     board = None if tensorboard is None else Board(Path(tensorboard))
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
     stated = stated.with_device(

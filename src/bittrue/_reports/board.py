@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import onnx_ir as ir
@@ -29,7 +30,8 @@ class Board:
     def add_run(self, number: int, score: float, state: State, samples: Samples, backend: Backend) -> None:
         """Number zero is the float model, which also gets the graph."""
         name = f"{f'trial_{number}' if number else 'baseline'}_acc{score:.4f}"
-        with self._library.SummaryWriter(str(self._folder / name)) as writer:
+        # The library names a file after the second and the host, and replaces one of that name.
+        with self._library.SummaryWriter(str(self._folder / name), filename_suffix=f".{uuid4().hex}") as writer:
             writer.add_scalar("score", score, number)
             for tag, values in _distributions(state, samples, backend):
                 finite = values[np.isfinite(values)].astype(np.float64)

@@ -5,16 +5,19 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakSet
 
 # Importing it sets an environment variable. Done later, that could crash a thread that is in `getenv`.
 from threadpoolctl import ThreadpoolController
 
 from bittrue._support.deadline import check_time
+from bittrue._support.shared_change import SharedChange
 
 _Arguments = ParamSpec("_Arguments")
 _Item = TypeVar("_Item")
@@ -22,6 +25,7 @@ _Value = TypeVar("_Value")
 
 # Each worker holds every tapped tensor of one sample, so more would cost memory for little speed.
 _MAX_WORKERS = 8
+_LOOPS: ContextVar[WeakSet[Generator[Any, None, None]] | None] = ContextVar("loops", default=None)
 
 
 def worker_count() -> int:
@@ -46,9 +50,28 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
 
 def parallel_map(function: Callable[[_Item], _Value], items: Iterable[_Item]) -> Iterator[_Value]:
     """Like `map`: ordered and lazy, with a bounded number of results in flight."""
+    loop = _in_parallel(function, items)
+    if (loops := _LOOPS.get()) is not None:
+        loops.add(loop)
+    return loop
+
+
+@contextmanager
+def closing_loops() -> Iterator[None]:
+    """Around a public function. A notebook keeps its last error, whose frames would keep BLAS at one thread."""
+    token = _LOOPS.set(loops := WeakSet[Generator[Any, None, None]]())
+    try:
+        yield
+    finally:
+        _LOOPS.reset(token)
+        for loop in list(loops):
+            loop.close()
+
+
+def _in_parallel(function: Callable[[_Item], _Value], items: Iterable[_Item]) -> Generator[_Value, None, None]:
     workers = worker_count()
     pending: deque[Future[_Value]] = deque()
-    with _blas().limit(limits=1), ThreadPoolExecutor(workers) as pool:
+    with _ONE_BLAS_THREAD, ThreadPoolExecutor(workers) as pool:
         try:
             for item in items:
                 check_time()
@@ -88,6 +111,27 @@ def first_call_alone(function: Callable[_Arguments, _Value]) -> Callable[_Argume
         return function(*arguments, **options)
 
     return guarded
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """threadpoolctl 3.8 heeds only the thread that set OpenBLAS's limit until it lets go. Another may end this."""
+
+    def let_go() -> None:
+        for library in _blas().lib_controllers:
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
+
+    limit = _blas().limit(limits=1)
+    let_go()
+    try:
+        yield
+    finally:
+        limit.restore_original_limits()
+        let_go()
+
+
+_ONE_BLAS_THREAD = SharedChange(_one_blas_thread)
 
 
 @functools.cache

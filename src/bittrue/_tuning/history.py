@@ -1,27 +1,21 @@
 """What a search has done so far, kept in a folder after each trial. See docs/reference/stored-formats.md."""
 
-import hashlib
-import itertools
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-import numpy as np
 from pydantic import TypeAdapter
 
 from bittrue._data.samples import Samples
+from bittrue._data.splits import Splits
 from bittrue._evaluation.noise import Stage
-from bittrue._graph.serial import skeleton
-from bittrue._readers.source import SourceModel
 from bittrue._reports.summary import Trial
-from bittrue._support.errors import InputError, listing, one_line
-from bittrue._support.files import replacing
+from bittrue._support.errors import InputError, one_line
 from bittrue._tuning.space import Space
 
+_FORMAT = "bittrue-tuning"
 _VERSION = 1
-_NAME = "history.json"
 TIME_BUDGET = "time budget"  # a setting only if it cut the first trial short, on which all others build
 
 
@@ -32,31 +26,74 @@ class Start:
     calibration: list[int]
     guard: list[int]
     guard_held_out: bool
-    left_out: dict[str, str]
+    left_out: dict[str, str]  # the reason, by a sample's row in --data. Its name may be a path
     stages: list[Stage]
     # Those of `quantize` itself, if its float fallback changed the model. That state is in quantized.bittrue.
     fallback_stages: list[Stage] | None = None
+    verification: list[int] | None = None  # all of them, if None
+    loud: list[int] = field(default_factory=list)
+    loud_verified: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, splits: Splits, data: Samples, stages: list[Stage], fallback_stages: list[Stage] | None) -> Self:
+        def rows(part: Samples | None) -> list[int]:
+            return list(map(int, part.rows if part else ()))
+
+        left_out = {str(row): reason for row in data.rows if (reason := splits.left_out.get(data.name(row)))}
+        return cls(
+            rows(splits.calibration),
+            rows(splits.guard),
+            splits.guard_held_out,
+            left_out,
+            stages,
+            fallback_stages,
+            *map(rows, (splits.verification, splits.loud, splits.loud_verified)),
+        )
+
+    def restore(self, fresh: Splits) -> Splits:
+        """The splits as that run left them. Earlier releases kept `left_out` by name."""
+        data, verification = fresh.calibration, fresh.verification
+        assert data is not None
+        left_out = {data.name(int(key)) if key.isdecimal() else key: why for key, why in self.left_out.items()}
+        return replace(
+            fresh,
+            calibration=data.select(self.calibration),
+            verification=verification.select(self.verification or verification.rows),
+            guard=data.select(self.guard) or None,
+            guard_held_out=self.guard_held_out,
+            left_out=fresh.left_out | left_out,
+            loud=data.select(self.loud) or None,
+            loud_verified=verification.select(self.loud_verified) or None,
+        )
+
+
+@dataclass
+class StoredFile:
+    name: str
+    sha256: str
 
 
 @dataclass
 class History:
     settings: dict[str, str]
-    format: str = "bittrue-tuning"
+    format: str = _FORMAT
     version: int = _VERSION
     baseline: list[float] | None = None  # the float model's scores
     start: Start | None = None
     spaces: dict[str, Space] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
     stages: dict[int, list[Stage]] = field(default_factory=dict)  # by trial
+    files: dict[str, StoredFile] | None = None  # by role; None if an earlier release wrote the history
 
-    def save(self, folder: Path) -> None:
-        with replacing(folder / _NAME) as draft:
-            draft.write_bytes(TypeAdapter(History).dump_json(self))
+    def to_json(self) -> bytes:
+        return TypeAdapter(History).dump_json(self)
 
 
 def read_history(path: Path) -> History:
     try:
         content = json.loads(path.read_bytes())
+        if content["format"] != _FORMAT:
+            raise ValueError("it has another format")
         if content["version"] > _VERSION:
             raise InputError(
                 f"{path} has format version {content['version']}, which is newer than this release. Upgrade Bittrue."
@@ -66,61 +103,5 @@ def read_history(path: Path) -> History:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(
-            f"The tuning history {path} is damaged ({one_line(error, 200)}). Delete it, or give another --workdir."
+            f"{path} is no tuning history, or is damaged ({one_line(error, 200)}). Move it, or give another --workdir."
         ) from error
-
-
-def open_history(folder: Path, settings: Mapping[str, str], time_budget: float | None) -> tuple[History, str | None]:
-    """A history of other settings is moved aside, and the text says so."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {one_line(error)}. Give another --workdir.") from error
-    if not (folder / _NAME).exists():
-        return History(dict(settings)), None
-    history = read_history(folder / _NAME)
-    wanted = {**settings, **({TIME_BUDGET: str(time_budget)} if TIME_BUDGET in history.settings else {})}
-    if not (changed := [key for key, value in wanted.items() if history.settings.get(key) != value]):
-        return history, None
-    aside = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}").exists())
-    aside.mkdir()
-    for file in (
-        folder / _NAME,
-        *folder.glob("start.bittrue"),
-        *folder.glob("quantized.bittrue"),
-        *folder.glob("trial-*.bittrue"),
-    ):
-        file.replace(aside / file.name)
-    return History(
-        dict(settings)
-    ), f"The {listing(changed, 8)} changed since the last search, so this one began afresh. That history is in {aside}."
-
-
-def model_digest(source: SourceModel) -> str:
-    digest = hashlib.sha256()
-    for file in source.files:
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    if not source.files:
-        graph, weights = skeleton(source.model)
-        for content in (
-            graph.SerializeToString(deterministic=True),
-            *(tensor.tobytes() for tensor in weights.values()),
-        ):
-            digest.update(content)
-    return digest.hexdigest()
-
-
-def samples_digest(samples: Samples | None) -> str:
-    if samples is None:
-        return ""
-    labels: Any = samples.labels
-    digest = hashlib.sha256(
-        repr((samples.preprocessing, dict(samples.links), None if labels is None else labels.tolist())).encode()
-    )
-    if (fill := samples.preprocessing.letterbox) is not None:
-        digest.update(repr((fill, samples.preprocessing.letterbox_align)).encode())
-    for row in samples.rows:
-        for column in samples.columns.values():
-            digest.update(np.asarray(column.read(row)).tobytes())
-    return digest.hexdigest()

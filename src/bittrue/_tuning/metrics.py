@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bittrue._data.labels import are_classes
+from bittrue._data.labels import UNLABELLED, are_classes
 from bittrue._data.samples import Batch, Samples, open_samples
 from bittrue._data.sources import SourceReader
 from bittrue._evaluation.judging import Brief, Run, first_runs, spread, tasks_of
@@ -150,7 +150,7 @@ class Metric:
                 )
             if batch.labels is not None and len(chosen) == len(batch.labels):
                 best = np.argsort(-scores.reshape(len(chosen), -1), axis=1, kind="stable")[:, : int(self.name[3:])]
-                return np.asarray((best == batch.labels[:, None]).any(axis=1), float)
+                return np.asarray((best == batch.labels[:, None]).any(axis=1)[batch.labels != UNLABELLED], float)
         raise InputError(
             f"The metric {self.name} needs an output of class scores, and the model has none. Choose sqnr."
         )

@@ -1,6 +1,8 @@
 """Which trials to run. Each strategy is deterministic given the trials' results, so a search resumes by replay."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations, islice
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 
 from bittrue._reports.summary import Trial
 from bittrue._support.extras import require
+from bittrue._support.shared_change import SharedChange
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.space import Space
 
@@ -134,11 +137,21 @@ def at_random(search: Search) -> None:
     _in_turn(search, (draw() for _ in range(_MOST_DRAWS)))
 
 
+@contextmanager
+def _quiet_optuna() -> Iterator[None]:
+    level = (logger := logging.getLogger("optuna")).level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+_QUIET_OPTUNA = SharedChange(_quiet_optuna)
+
+
 def _with_optuna(sampler: str, search: Search) -> None:
     optuna, groups, costs = require("optuna", "tune", "This strategy"), _groups(search), search.costs()
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(sampler=getattr(optuna.samplers, sampler)(seed=search.seed, n_startup_trials=5))
 
     def candidate(asked: Any) -> Candidate:
         choice = frozenset(
@@ -146,7 +159,8 @@ def _with_optuna(sampler: str, search: Search) -> None:
         )
         return choice, asked.suggest_categorical("range", search.space.ranges)
 
-    try:
+    with _QUIET_OPTUNA:
+        study = optuna.create_study(sampler=getattr(optuna.samplers, sampler)(seed=search.seed, n_startup_trials=5))
         for _ in range(_MOST_DRAWS // search.width):
             asked = [study.ask() for _ in range(search.width)]
             candidates = list(map(candidate, asked))
@@ -159,8 +173,6 @@ def _with_optuna(sampler: str, search: Search) -> None:
                 )
             if len({tuple(one.params.values()) for one in study.trials}) * 4 < len(study.trials):
                 return  # it only repeats itself
-    finally:
-        optuna.logging.set_verbosity(verbosity)
 
 
 STRATEGIES: dict[str, Callable[[Search], None]] = {

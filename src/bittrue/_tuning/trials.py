@@ -80,7 +80,7 @@ def fill(order: Order) -> tuple[bytes, list[Stage], Array | None]:
 
 def packed(state: State) -> bytes:
     with tempfile.TemporaryDirectory(prefix="bittrue-") as folder:
-        write_run(path := Path(folder, "state.bittrue"), state, {}, ())
+        write_run(path := Path(folder, "state.bittrue"), state, {})
         return path.read_bytes()
 
 

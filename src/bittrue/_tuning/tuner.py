@@ -1,6 +1,5 @@
 """Run trials as a strategy asks for them, remember them, and keep the best."""
 
-import json
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -22,28 +21,31 @@ from bittrue._graph.access import name_of
 from bittrue._numerics.metrics import Energy
 from bittrue._pipeline import Job, conclude, run_steps, split_job, starting_point
 from bittrue._plan.plan import Mode, State
-from bittrue._plan.runfile import read_run, write_run
 from bittrue._reports.board import Board
 from bittrue._reports.outcome import Outcome
 from bittrue._reports.summary import Trial, Tuning
 from bittrue._result import Result
 from bittrue._steps.context import Context
 from bittrue._steps.mixed_precision import STEP as _FALLBACK
+from bittrue._support.arrays import Array
 from bittrue._support.deadline import OutOfTimeError, check_time, until
 from bittrue._support.errors import InputError
 from bittrue._support.workers import remote_map
 from bittrue._tuning.goal import Goal
-from bittrue._tuning.history import TIME_BUDGET, Start, model_digest, open_history, samples_digest
+from bittrue._tuning.history import TIME_BUDGET, Start
 from bittrue._tuning.metrics import Metric
+from bittrue._tuning.settings import search_settings
 from bittrue._tuning.space import Space, extended, measure_space
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
 from bittrue._tuning.trials import Built, Order, build, fill, packed, unpacked
+from bittrue._tuning.workdir import QUANTIZED, START, Workdir, locked
 
 _TIMING_SECONDS = 0.4
 _NORMAL_95 = 1.96
 _TIE_SAMPLES = 8
 _TRIALS_TO_CONCLUDE = 2
-_QUANTIZED = "quantized.bittrue"
+_SAME_SCORE = 1e-9  # relative
+_SAME_DB = 1.0  # the same model's SQNR differs a little between processors
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,15 @@ class _BudgetSpentError(Exception):
     pass
 
 
+class _StaleHistoryError(Exception):
+    """Its text names what changed."""
+
+
 class Tuner:
     def __init__(self, job: Job, options: SearchOptions) -> None:
         # Which layers to raise is for the metric to say.
         recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, _fallback(False))
-        self._job, self._calls = replace(job, recipe=recipe), 0
+        self._given, self._job, self._calls = job, replace(job, recipe=recipe), 0
         self._deadline = None if options.time_budget is None else job.started + options.time_budget
         self._reference = job.backend.open_reference(job.source) or open_user_model(
             job.source.loadable, job.source.name
@@ -83,18 +89,38 @@ class Tuner:
                 ),
             )
         self._options = options
-        settings = {
-            "model": model_digest(job.source),
-            "data": samples_digest(job.data),
-            "eval data": samples_digest(job.evaluation),
-            "metric": options.metric.identity,
-            "recipe": json.dumps(recipe.to_dict(), sort_keys=True),
-            "target": job.backend.target.name,
-            "effort": job.effort,
-            "seed": str(job.seed),
-        } | ({"task": json.dumps(job.tasks, sort_keys=True)} if job.tasks else {})
-        self._history, self._notice = open_history(options.folder, settings, options.time_budget)
-        self._outcome = replace(self._start(job), tasks=job.tasks)
+
+    def run(self) -> Result:
+        options = self._options
+        with locked(options.folder):
+            self._workdir = Workdir(options.folder, search_settings(self._job, options.metric), options.time_budget)
+            try:
+                return self._attempt()
+            except _StaleHistoryError as changed:
+                self._workdir.begin_afresh([str(changed)])
+                return self._attempt()
+
+    def _attempt(self) -> Result:
+        self._prepare()
+        assert self._history.start is not None
+        if self._history.trials:
+            self._confirmed(self._best())
+        # What `quantize` gives is the first trial, so no search ends with less.
+        started = time.perf_counter()
+        self._trials([{} if self._history.start.fallback_stages is None else _fallback(True)])
+        # The chosen model is still to be verified, which takes about as long as scoring two.
+        deadline = self._deadline and self._deadline - _TRIALS_TO_CONCLUDE * (time.perf_counter() - started)
+        with suppress(OutOfTimeError, _BudgetSpentError), until(deadline):
+            self._search()
+        best = self._best()
+        return self._result(best, self._confirmed(best))
+
+    def _prepare(self) -> None:
+        job, options = self._job, self._options
+        self._history = self._workdir.history
+        self._unconfirmed = {trial.number for trial in self._history.trials}
+        vars(self).pop("_order", None)
+        self._outcome = replace(self._start(), tasks=job.tasks)
         assert self._outcome.splits is not None
         self._splits: Splits = self._outcome.splits
         self._samples = self._splits.verification
@@ -103,17 +129,6 @@ class Tuner:
         )
         self._baseline = self._float_scores()
         self._allowed = options.goal.allowed_drop(float(self._baseline.mean()), options.metric.good_drop)
-
-    def run(self) -> Result:
-        assert self._history.start is not None
-        # What `quantize` gives is the first trial, so no search ends with less.
-        started = time.perf_counter()
-        self._trials([{} if self._history.start.fallback_stages is None else _fallback(True)])
-        # The chosen model is still to be verified, which takes about as long as scoring two.
-        self._deadline = self._deadline and self._deadline - _TRIALS_TO_CONCLUDE * (time.perf_counter() - started)
-        with suppress(OutOfTimeError, _BudgetSpentError), until(self._deadline):
-            self._search()
-        return self._result(self._best())
 
     def _search(self) -> None:
         goal, (first,) = self._options.goal, self._trials([{}])
@@ -128,63 +143,80 @@ class Tuner:
             search = Search(space, goal, self._allowed, first, run, self._options.width, self._job.seed)
             STRATEGIES[self._options.strategy](search)
 
-    def _start(self, given: Job) -> Outcome:
-        job, path, known = self._job, self._options.folder / "start.bittrue", self._history.start
-        if known is None or not path.exists():
-            outcome, fallback_stages = run_steps(replace(given, deadline=self._deadline))[0], None
-            if any(stage.out_of_time for stage in outcome.stages):
-                self._history.settings[TIME_BUDGET] = str(self._options.time_budget)
-            if given.recipe != job.recipe and any(one.kept and one.name == _FALLBACK.name for one in outcome.stages):
-                write_run(self._options.folder / _QUANTIZED, outcome.state, {}, ())
-                # If time ends first, that result is the start, and the only trial.
-                with suppress(OutOfTimeError), until(self._deadline):
-                    outcome, fallback_stages = run_steps(job)[0], outcome.stages
-            outcome = replace(outcome, terms=replace(outcome.terms, recipe=job.recipe))
-            splits = outcome.splits
-            assert splits is not None
-            assert splits.calibration is not None
-            write_run(path, outcome.state, {}, ())
-            rows = [list(map(int, part.rows if part else ())) for part in (splits.calibration, splits.guard)]
-            self._history.start = Start(
-                rows[0], rows[1], splits.guard_held_out, splits.left_out, outcome.stages, fallback_stages
-            )
-            self._history.save(self._options.folder)
-            return outcome
+    def _start(self) -> Outcome:
+        job, known = self._job, self._history.start
+        state = self._workdir.load(START)
+        if known is None or state is None or (known.fallback_stages is not None and not self._workdir.has(QUANTIZED)):
+            return self._fresh_start()
         splits = split_job(job, lambda: self._reference)
         assert splits is not None
-        assert splits.calibration is not None
+        assert job.data is not None
         terms = starting_point(job.source, job.recipe, job.backend, splits.calibration)[1]
-        calibration, guard = map(splits.calibration.select, (known.calibration, known.guard))
-        splits = replace(
-            splits,
-            calibration=calibration,
-            guard=guard or None,
-            guard_held_out=known.guard_held_out,
-            left_out=known.left_out,
-        )
-        return Outcome(job.source, terms, job.effort, splits, read_run(path)[0], known.stages, {})
+        splits = known.restore(splits)
+        self._history.start = Start.of(splits, job.data, known.stages, known.fallback_stages)
+        return Outcome(job.source, terms, job.effort, splits, state, known.stages, {})
 
-    def _float_scores(self) -> np.ndarray:
-        if self._history.baseline is None:
-            self._calls += 1
-            scores = self._options.metric.scores(self._reference, self._reference, self._samples)
-            if not np.isfinite(scores).all():
-                raise InputError(
-                    f"The metric {self._options.metric.name} gives NaN or infinity for the float model. Check it."
-                )
-            self._history.baseline = scores.ravel().tolist()
-            self._history.save(self._options.folder)
+    def _fresh_start(self) -> Outcome:
+        job, given = self._job, self._given
+        outcome, fallback_stages = run_steps(replace(given, deadline=self._deadline))[0], None
+        if any(stage.out_of_time for stage in outcome.stages):
+            self._history.settings[TIME_BUDGET] = str(self._options.time_budget)
+        if given.recipe != job.recipe and any(one.kept and one.name == _FALLBACK.name for one in outcome.stages):
+            self._workdir.store(QUANTIZED, outcome.state)
+            # If time ends first, that result is the start, and the only trial.
+            with suppress(OutOfTimeError), until(self._deadline):
+                outcome, fallback_stages = run_steps(job)[0], outcome.stages
+        assert outcome.splits is not None
+        assert job.data is not None
+        self._history.start = Start.of(outcome.splits, job.data, outcome.stages, fallback_stages)
+        self._workdir.store(START, outcome.state)
+        return replace(outcome, terms=replace(outcome.terms, recipe=job.recipe))
+
+    def _float_scores(self) -> Array:
+        metric, known = self._options.metric, self._history.baseline
+        if known is not None and metric.function is None:
+            return np.array(known)
+        self._calls += 1
+        scores = metric.scores(self._reference, self._reference, self._samples).ravel()
+        if not np.isfinite(scores).all():
+            raise InputError(f"The metric {metric.name} gives NaN or infinity for the float model. Check it.")
+        if known is None:
+            self._history.baseline = scores.tolist()
+            self._workdir.save()
             if self._options.board is not None:
                 self._options.board.add_run(
                     0, float(scores.mean()), State(self._outcome.state.model), self._samples, self._job.backend
                 )
-        return np.array(self._history.baseline)
+        elif len(known) != len(scores) or not np.allclose(scores, known, rtol=_SAME_SCORE, atol=0):
+            raise _StaleHistoryError("metric")
+        return scores
+
+    def _confirmed(self, trial: Trial) -> State:
+        """The trial's model. If an earlier run scored it, it must still measure the same.
+
+        No digest can cover all that a user's metric depends on, such as its closure or the files that it reads. So it
+        is called again, here and for the float model.
+        """
+        metric, state = self._options.metric, self._workdir.load(_role(trial))
+        state = state or next(self._build([trial.recipe])).state
+        if trial.number in self._unconfirmed:
+            with self._job.backend.build(state) as written:
+                runner = written.deploy().runner
+                if trial.sqnr_db is not None and abs(self._sqnr(runner) - trial.sqnr_db) > _SAME_DB:
+                    raise _StaleHistoryError("best trial's model")
+                if metric.function is not None:
+                    self._calls += 1
+                    found = self._score_and_interval(metric.scores(runner, self._reference, self._samples))
+                    if not np.allclose([found[0], found[1] or 0], [trial.score, trial.interval or 0], _SAME_SCORE, 0):
+                        raise _StaleHistoryError("metric")
+            self._unconfirmed.remove(trial.number)
+        return state
 
     def _space(self, *, may_lower: bool) -> Space:
         if (key := "lowering" if may_lower else "raising") not in self._history.spaces:
             self._check_budget()
             self._history.spaces[key] = measure_space(self._outcome.state, self._context, may_lower=may_lower)
-            self._history.save(self._options.folder)
+            self._workdir.save()
         return self._history.spaces[key]
 
     def _check_budget(self) -> None:
@@ -213,8 +245,8 @@ class Tuner:
     def _build(self, recipes: Sequence[dict[str, Any]]) -> Iterator[Built]:
         job, start = self._job, self._outcome
         assert self._history.start is not None
-        if recipes == [_fallback(True)]:
-            yield Built(read_run(self._options.folder / _QUANTIZED)[0], self._history.start.fallback_stages or [])
+        if recipes == [_fallback(True)] and (quantized := self._workdir.load(QUANTIZED)) is not None:
+            yield Built(quantized, self._history.start.fallback_stages or [])
         elif recipes == [{}]:
             yield Built(start.state, [])
         elif job.executor is None:
@@ -257,13 +289,8 @@ class Tuner:
             )
             sqnr = self._sqnr(deployed.runner)
             seconds = median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)[0] if deployed.timed else None
-        sign = 1 if metric.higher_is_better else -1
-        score = float(np.nan_to_num(scores.mean(), nan=-sign * float(np.finfo(np.float32).max)))
-        paired = scores.size == self._baseline.size > 1 and np.isfinite(scores).all()
-        interval = (
-            float(_NORMAL_95 * np.std(scores - self._baseline, ddof=1) / math.sqrt(scores.size)) if paired else None
-        )
-        drop = sign * (float(self._baseline.mean()) - score) + 0.0
+        score, interval = self._score_and_interval(scores)
+        drop = (1 if metric.higher_is_better else -1) * (float(self._baseline.mean()) - score) + 0.0
         trial = Trial(
             len(history.trials) + 1,
             tables,
@@ -276,21 +303,25 @@ class Tuner:
         )
         history.trials.append(trial)
         history.stages[trial.number] = built.stages
-        if (is_best := self._best().number == trial.number) and tables:
-            write_run(self._file_of(trial), built.state, {}, ())
-        history.save(self._options.folder)
-        for file in self._options.folder.glob("trial-*.bittrue") if is_best else ():
-            if file != self._file_of(trial):
-                file.unlink()
+        if self._best().number != trial.number:
+            self._workdir.save()
+        else:
+            if tables:
+                self._workdir.store(_role(trial), built.state)
+            self._workdir.remove_trials(but=_role(trial))
         if self._options.board is not None:
             self._options.board.add_run(trial.number, score, built.state, self._samples, self._job.backend)
+
+    def _score_and_interval(self, scores: Array) -> tuple[float, float | None]:
+        worst = (-1 if self._options.metric.higher_is_better else 1) * float(np.finfo(np.float32).max)
+        score = float(np.nan_to_num(scores.mean(), nan=worst))
+        if not (scores.size == self._baseline.size > 1 and np.isfinite(scores).all()):
+            return score, None
+        return score, float(_NORMAL_95 * np.std(scores - self._baseline, ddof=1) / math.sqrt(scores.size))
 
     def _sqnr(self, model: Runner) -> float:
         scores = Metric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES))
         return Energy(1, max(1 - float(scores), 0)).sqnr_db
-
-    def _file_of(self, trial: Trial) -> Path:
-        return self._options.folder / f"trial-{trial.number}.bittrue"
 
     def _judged(self, trial: Trial) -> Trial:
         accurate = self._allowed is None or trial.drop <= self._allowed
@@ -310,11 +341,8 @@ class Tuner:
 
         return min(map(self._judged, self._history.trials), key=rank)
 
-    def _result(self, best: Trial) -> Result:
+    def _result(self, best: Trial, state: State) -> Result:
         job, options, start = self._job, self._options, self._outcome
-        state = (
-            read_run(self._file_of(best))[0] if self._file_of(best).exists() else next(self._build([best.recipe])).state
-        )
         terms = replace(start.terms, recipe=extended(job.recipe, best.recipe))
         later = self._history.stages[best.number]
         stages = [stage for stage in start.stages if stage.name not in {one.name for one in later}] + later
@@ -339,7 +367,10 @@ class Tuner:
             trials,
         )
         overrun = _OVERRUN.format(summary.seconds) if summary.seconds > (options.time_budget or math.inf) else None
-        warnings = [*filter(None, (self._notice, None if best.meets_goal else _MISSED, overrun)), *summary.warnings]
+        warnings = [
+            *filter(None, (self._workdir.notice, None if best.meets_goal else _MISSED, overrun)),
+            *summary.warnings,
+        ]
         samples = replace(summary.samples, held_out=summary.samples.held_out and options.metric.function is not None)
         return Result(
             state,
@@ -352,6 +383,10 @@ class Tuner:
 
 _MISSED = "No trial met the goal, so this is the nearest one. Allow more trials or time, or a larger drop or size."
 _OVERRUN = "The run took {:.1f} s, over its time budget, since calibration and verification always finish."
+
+
+def _role(trial: Trial) -> str:
+    return f"trial-{trial.number}"
 
 
 def _fallback(enabled: bool) -> dict[str, Any]:

@@ -1,0 +1,89 @@
+"""Digests and values of all that a search's trials depend on. A history is resumed only if they are the same."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bittrue._data.samples import Samples
+from bittrue._graph.access import name_of
+from bittrue._graph.serial import skeleton
+from bittrue._pipeline import Job
+from bittrue._readers.source import SourceModel
+from bittrue._support.arrays import Array
+from bittrue._tuning.metrics import Metric
+
+
+def search_settings(job: Job, metric: Metric) -> dict[str, str]:
+    graph = job.source.model.graph
+    ends = [[name_of(value) for value in values] for values in (graph.inputs, graph.outputs)]
+    return {
+        "model": _model_digest(job.source),
+        "cut": hashlib.sha256(repr(ends).encode()).hexdigest(),
+        "data": _samples_digest(job.data),
+        "eval data": _samples_digest(job.evaluation),
+        "labels": _labels_digest(job.evaluation),
+        "metric": metric.identity,
+        "recipe": json.dumps(job.recipe.to_dict(), sort_keys=True),
+        "target": job.backend.target.name,
+        "effort": job.effort,
+        "seed": str(job.seed),
+    } | ({"task": json.dumps(job.tasks, sort_keys=True)} if job.tasks else {})
+
+
+def _model_digest(source: SourceModel) -> str:
+    digest = hashlib.sha256()
+    for file in source.files:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    if not source.files:
+        graph, weights = skeleton(source.model)
+        for content in (
+            graph.SerializeToString(deterministic=True),
+            *(tensor.tobytes() for tensor in weights.values()),
+        ):
+            digest.update(content)
+    return digest.hexdigest()
+
+
+def _samples_digest(samples: Samples | None) -> str:
+    if samples is None:
+        return ""
+    labels: Any = samples.labels
+    digest = hashlib.sha256(
+        repr((samples.preprocessing, dict(samples.links), None if labels is None else labels.tolist())).encode()
+    )
+    if (fill := samples.preprocessing.letterbox) is not None:
+        digest.update(repr((fill, samples.preprocessing.letterbox_align)).encode())
+    for row in samples.rows:
+        for column in samples.columns.values():
+            digest.update(_content(np.asarray(column.read(row))))
+    return digest.hexdigest()
+
+
+def _labels_digest(samples: Samples | None) -> str:
+    """Their repr cuts long arrays short, and has only the path of a mask."""
+    digest = hashlib.sha256()
+    for part in _parts(None if samples is None else samples.labels):
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _parts(label: Any) -> Iterator[bytes]:
+    if isinstance(label, Path):
+        yield label.read_bytes()
+    elif isinstance(label, np.ndarray) and label.dtype.hasobject:
+        yield from (part for item in label.flat for part in _parts(item))
+    elif dataclasses.is_dataclass(label):
+        yield from (part for field in dataclasses.fields(label) for part in _parts(getattr(label, field.name)))
+    elif not callable(label):  # a preprocessing function shows in the samples
+        yield label.tobytes() if isinstance(label, np.ndarray) else repr(label).encode()
+
+
+def _content(array: Array) -> bytes:
+    """The bytes of an array of strings are addresses."""
+    return repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
