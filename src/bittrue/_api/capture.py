@@ -14,6 +14,7 @@ from bittrue._data.calls import RecordedCalls
 from bittrue._execution.session import OWN_LOG_ID, runtime
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files import StrPath
+from bittrue._support.shared_change import SharedChange
 
 _METHODS = ("run", "run_async", "run_with_ort_values")  # whose second argument has the inputs by name
 
@@ -74,29 +75,48 @@ class Capture:
 def capture() -> Iterator[Capture]:
     """Record the inputs of every ONNX Runtime session that runs inside the block, on any thread.
 
-    Of each model, up to 256 calls are drawn evenly from all, and kept in a temporary file.
+    Of each model, up to 256 calls are drawn evenly from all, and kept in a temporary file. Blocks may overlap.
 
         with bittrue.capture() as calls:
             my_pipeline(some_inputs)
         bittrue.quantize("encoder.onnx", calls["encoder.onnx"])
     """
-    calls, sessions = Capture(), runtime().InferenceSession
+    calls = Capture()
+    with _RECORDING:
+        _OPEN.append(calls)
+        try:
+            yield calls
+        finally:
+            _OPEN.remove(calls)
+
+
+@contextmanager
+def _patched_sessions() -> Iterator[None]:
+    sessions = runtime().InferenceSession
 
     def recording(method: Callable[..., Any]) -> Callable[..., Any]:
         def run(session: Any, *arguments: Any, **keywords: Any) -> Any:
             result = method(session, *arguments, **keywords)  # a call that fails is no sample
             if session.get_session_options().logid != OWN_LOG_ID:
                 named = keywords.get("input_feed", keywords.get("input_dict_ort_values"))
-                calls._record(session, arguments[1] if named is None else named)
+                for calls in list(_OPEN):
+                    calls._record(session, arguments[1] if named is None else named)
             return result
 
         return run
 
     with ExitStack() as stack:
         for name in _METHODS:
-            stack.callback(setattr, sessions, name, method := getattr(sessions, name))
-            setattr(sessions, name, recording(method))
-        yield calls
+            if name in vars(sessions):
+                stack.callback(setattr, sessions, name, vars(sessions)[name])
+            else:  # inherited
+                stack.callback(delattr, sessions, name)
+            setattr(sessions, name, recording(getattr(sessions, name)))
+        yield
+
+
+_OPEN: list[Capture] = []
+_RECORDING = SharedChange(_patched_sessions)
 
 
 def _digest(path: Path) -> bytes:

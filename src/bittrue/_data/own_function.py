@@ -17,7 +17,18 @@ _MODULE = "bittrue_preprocess"
 
 def preprocessed(option: PreprocessOption, files: Sequence[Path]) -> Iterator[tuple[str, Any]]:
     """Each file's name and sample. The function need not be thread-safe, since files go through it one at a time."""
-    function = option if callable(option) else _load(str(option))
+    if callable(option):
+        yield from _results(option, files)
+        return
+    # It may import its neighbours, as a script can.
+    sys.path.append(folder := str(Path(str(option).rpartition(":")[0]).expanduser().absolute().parent))
+    try:
+        yield from _results(_load(str(option)), files)
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry is not folder]
+
+
+def _results(function: Callable[[str], Any], files: Sequence[Path]) -> Iterator[tuple[str, Any]]:
     for file in files:
         try:
             sample = function(str(file))
@@ -36,8 +47,6 @@ def _load(option: str) -> Callable[[str], Any]:
         raise InputError(f"Expected FILE.py:FUNCTION as preprocess, as in features.py:mfcc, but got {option!r}.")
     require_file(path, "a Python file")
     sys.modules[_MODULE] = module = importlib.util.module_from_spec(spec)
-    if (folder := str(path.absolute().parent)) not in sys.path:
-        sys.path.append(folder)  # it may import its neighbours, as a script can
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:

@@ -3,7 +3,8 @@
 import sys
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,30 @@ from bittrue._execution.session import RuntimeRefusalError
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.extras import require
+from bittrue._support.shared_change import SharedChange
 from bittrue._support.threads import first_call_alone
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "RNNSeq", "RNNCell")
 _IDLE = ("Input", "Output", "Const", "Reorder", "Reshape", "Transpose", "Concatenation", "ShapeOf", "Gather", "Convert")
 
 
+@contextmanager
+def _without_telemetry() -> Iterator[None]:
+    blocked = sys.modules.setdefault("openvino_telemetry", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if blocked:
+            del sys.modules["openvino_telemetry"]
+
+
+_NO_TELEMETRY = SharedChange(_without_telemetry)
+
+
 def openvino() -> Any:
     # Its model converter reports its own import over the network, and only the runtime is needed here.
-    if "openvino" not in sys.modules:
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    return require("openvino", "openvino", "The target openvino")
+    with _NO_TELEMETRY if "openvino" not in sys.modules else nullcontext():
+        return require("openvino", "openvino", "The target openvino")
 
 
 def openvino_name() -> str:
