@@ -1,3 +1,3 @@
-from bittrue._cli.main import main
+from bittrue._cli.main import command
 
-main()
+command()

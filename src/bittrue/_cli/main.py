@@ -7,7 +7,6 @@ import io
 import json
 import os
 import platform
-import signal
 import sys
 import tempfile
 import traceback
@@ -17,6 +16,7 @@ from typing import Any, NoReturn, TextIO
 from bittrue._cli.app import app
 from bittrue._cli.printing import complain
 from bittrue._support.errors import InputError, one_line
+from bittrue._support.stopping import exit_on_signals, lasting_temporary_directory, supervise
 from bittrue._support.threads import cpu_quota
 from bittrue._support.version import __version__
 
@@ -25,9 +25,14 @@ _COLLECTION_THRESHOLD = 50_000
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def command() -> None:
+    """As a process of its own. `main` also runs inside another program."""
+    supervise()
+    main()
+
+
 def main() -> None:
-    # An exception, unlike the default for this signal, lets temporary files be removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    exit_on_signals()
     sys.stdout, sys.stderr = _outliving_reader(sys.stdout), _outliving_reader(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -72,7 +77,9 @@ def _keep_trace() -> str:
     versions = [f"{name} {getattr(sys.modules.get(name), '__version__', '-')}" for name in ("onnx", "onnxruntime")]
     setup = ", ".join([f"bittrue {__version__}", *versions, f"Python {platform.python_version()}", sys.platform])
     try:
-        with tempfile.NamedTemporaryFile(prefix="bittrue-bug-", suffix=".txt", delete=False) as file:
+        with tempfile.NamedTemporaryFile(
+            prefix="bittrue-bug-", suffix=".txt", dir=lasting_temporary_directory(), delete=False
+        ) as file:
             file.write(f"{setup}\n{sys.argv}\n{traceback.format_exc()}".encode(errors="backslashreplace"))
     except OSError:
         traceback.print_exc()

@@ -2,13 +2,14 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from bittrue._support.errors import InputError, one_line
@@ -74,10 +75,22 @@ def open_executor(workers: int | None, scheduler: str | None) -> Iterator[tuple[
                 yield cluster, workers or count
     elif workers is not None and workers > 1:
         # The runtime's threads do not survive a fork.
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
+        with _hangup_blocked():
+            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _end_with_parent)
+        with pool:
             yield pool, workers
     else:
         yield None, 1
+
+
+@contextmanager
+def _hangup_blocked() -> Iterator[None]:
+    """A pool starts multiprocessing's resource tracker, which inherits this, and must outlive a closed terminal."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
 
 
 def _end_with_parent() -> None:
@@ -89,6 +102,8 @@ def _end_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # Ctrl-C reaches every worker, and needs no trace
+        signal.signal(signal.SIGINT, lambda number, _: sys.exit(128 + number))
 
 
 class _Cluster(Executor):
