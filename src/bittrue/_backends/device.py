@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Protocol
 
+from bittrue._backends.builtin_layers import builtin_layers
 from bittrue._backends.deployment import Kernels
 from bittrue._execution.session import RuntimeRefusalError
 from bittrue._graph.variables import CONTINUES
@@ -66,10 +67,11 @@ class Device:
         ops = [op for op in all_ops(self.program) if op.computes and op.label != "DEQUANTIZE"]
         floats = [op for op in ops if isinstance(op, Builtin) and not op.is_hybrid]
         integer, in_float = (Counter(op.label for op in part) for part in (ops, floats))
-        layers = len(self.program.weighted) + sum(isinstance(op, Builtin) and op.macs > 0 for op in ops)
+        others = builtin_layers(self.program)
+        layers = len(self.program.weighted) + len(others)
         return Kernels(
             layers,
-            layers - sum(op.macs > 0 for op in floats),
+            layers - sum(layer.is_float for layer in others),
             dict((integer - in_float).most_common()),
             dict(in_float.most_common()),
             sum(isinstance(op, Quantize | Dequantize) for op in self.program.ops),

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from bittrue._backends.builtin_layers import builtin_layers
 from bittrue._backends.device_preparation import cut_flags
 from bittrue._graph.access import constant, name_of
 from bittrue._graph.control_flow import fixed_switches
 from bittrue._integer.program import Program
-from bittrue._integer.unquantized import Dequantize, Quantize, is_quantized
+from bittrue._integer.unquantized import Dequantize, Quantize
 from bittrue._plan.mixed_outputs import mixed_joins
 from bittrue._plan.plan import Mode, State
-from bittrue._support.errors import counted, listing
+from bittrue._support.errors import counted, listing, percent
 from bittrue._writers.tflite.floats.branches import all_ops
 from bittrue._writers.tflite.floats.builder import Builtin
 
@@ -39,13 +40,14 @@ def _float_cost(program: Program, state: State) -> Iterator[str]:
         return
     computed = [op for op in all_ops(program) if op.computes and op.label != "DEQUANTIZE"]
     values, in_float = (sum(tensor.size for op in ops for tensor in op.outputs) for ops in (computed, floats))
-    macs = sum(op.macs for op in floats if not any(map(is_quantized, op.inputs)))
-    total = sum(op.macs for op in floats) + sum(layer.macs for layer in program.layers)
+    layers = builtin_layers(program, with_attention=True)
+    macs, total = sum(one.macs for one in layers if one.is_float), program.macs + sum(one.macs for one in layers)
+    rounds = "" if all(layer.is_exact for layer in layers) else " (with one round of each loop of unknown length)"
     conversions = sum(isinstance(op, Quantize | Dequantize) for op in program.ops)
     kinds = listing(sorted({op.kind for op in floats}), 4)
     yield (
         f"The file keeps {counted(len(floats), 'operator')} in float ({kinds}): "
-        f"{macs / max(total, 1):.0%} of its multiply-accumulates, {in_float / values:.0%} of the values that it "
-        f"computes, and {counted(conversions, 'conversion')}. An integer-only accelerator leaves these to the CPU; "
-        "--integer-only names the cut that avoids them."
+        f"{percent(macs / max(total, 1))} of its multiply-accumulates{rounds}, {percent(in_float / values)} of the "
+        f"values that it computes, and {counted(conversions, 'conversion')}. An integer-only accelerator leaves these "
+        "to the CPU; --integer-only names the cut that avoids them."
     )

@@ -1,6 +1,7 @@
 """A TFLite file as the schema's objects: unpack it, copy parts of one model into another, and pack it."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,6 +79,21 @@ def frozen(item: Any) -> object:
 def builtin_code(kind: str, version: int) -> Any:
     number = getattr(tflite_schema().BuiltinOperator, kind)
     return tflite_schema().OperatorCodeT(min(number, 127), None, version, number)
+
+
+def code_kind(code: Any) -> str:
+    """The name of a builtin operator, as in CONV_2D, or a custom operator's own."""
+    number = max(code.builtinCode, code.deprecatedBuiltinCode)
+    return (code.customCode or b"").decode(errors="replace") or _builtin_names().get(number, f"operator {number}")
+
+
+def operator_kind(model: Any, operator: Any) -> str:
+    return code_kind(model.operatorCodes[operator.opcodeIndex])
+
+
+@functools.cache
+def _builtin_names() -> dict[int, str]:
+    return {number: name for name, number in vars(tflite_schema().BuiltinOperator).items() if name.isupper()}
 
 
 def code_index(model: Any, code: Any) -> int:

@@ -33,6 +33,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def percent(share: float) -> str:
+    """In whole percent, where 0% means none and 100% means all."""
+    return f"{min(share, 0.99):.0%}" if 0.01 <= share < 1 else "under 1%" if 0 < share < 1 else f"{share:.0%}"
+
+
 def one_line(error: BaseException, limit: int = 400) -> str:
     """Another library's message, cut down to fit inside one of ours."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)

@@ -230,7 +230,10 @@ def _look_up(editor: Editor, node: ir.Node, codes: ir.Value, qparams: QParams) -
         return editor.before(node, "Gather", [table, indices], f"{name}_{what}")
 
     def column(what: str, numbers: Array) -> ir.Value:
-        return rows(what, editor.constant(f"{name}_{what}s", numbers.astype(np.float32)[:, None]))
+        # Stored with one axis, as all scales per channel are. A column would look like a table of weights.
+        picked = rows(what, editor.constant(f"{name}_{what}s", numbers.astype(np.float32)))
+        last = editor.constant(f"{name}_{what}_axis", np.array([-1], np.int64))
+        return editor.before(node, "Unsqueeze", [picked, last], f"{name}_{what}_column")
 
     steps = editor.before(node, "Cast", [rows("row", codes)], f"{name}_cast", to=ir.DataType.FLOAT)
     if qparams.zero_point.any():

@@ -46,7 +46,8 @@ def _product(floats: FloatBuilder, first: View, second: View) -> View:
     second = floats.reshaped(second, (*second.shape, 1)) if len(second.shape) == 1 else second
     shape = (*broadcast(first.shape[:-2], second.shape[:-2]), first.shape[-2], second.shape[-1])
     inputs = [floats.plain(floats.cast(view, "float32")) for view in (first, second)]
-    return as_view(floats.emit("BATCH_MATMUL", inputs, shape, None, "BatchMatMul"))
+    macs = abs(math.prod(shape) * first.shape[-1])
+    return as_view(floats.emit("BATCH_MATMUL", inputs, shape, None, "BatchMatMul", macs=macs))
 
 
 def _operand(floats: FloatBuilder, node: ir.Node, at: int) -> View:

@@ -1,11 +1,14 @@
 """Operators that are copied from the user's TFLite file as they are."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
 from bittrue._graph.access import name_of, static_shape
 from bittrue._graph.passthrough import passthrough_model
+from bittrue._graph.tflite_layers import TfliteLayer, tflite_layers
+from bittrue._graph.tflite_objects import unpack
 from bittrue._integer.layout import View
 from bittrue._writers.tflite.floats.builder import Builtin, FloatBuilder, as_view, native
 
@@ -13,6 +16,11 @@ from bittrue._writers.tflite.floats.builder import Builtin, FloatBuilder, as_vie
 @dataclass(frozen=True, eq=False)
 class Passthrough(Builtin):
     content: bytes = b""  # a TFLite model of the operator alone
+
+    @cached_property
+    def layers(self) -> list[TfliteLayer]:
+        """Itself if it is one, or those in its subgraphs."""
+        return list(tflite_layers(unpack(self.content)))
 
 
 def lower_passthrough(floats: FloatBuilder, node: ir.Node) -> list[View]:
