@@ -77,3 +77,11 @@ def test_the_largest_depthwise_products_do_not_overflow_with_helium(tmp_path):
     op = Layer(*head, "DepthwiseConv", Window((1, 2), (1, 1), (1, 2)), *constants, 0, 1 << 16, Tflite().scaling(0.003))
     flags = ["-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
     assert differing_on("cortex-m55", program_around([op], copies=False), tmp_path, flags) == 0
+
+
+@needs_emulator
+@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m55"])
+def test_the_arm_kernels_pass_the_checks_of_arithmetic(cpu, tmp_path):
+    """With its checks of pointers too, GCC would take minutes for these."""
+    flags = ["-fsanitize=signed-integer-overflow,shift,bounds", "-fsanitize-undefined-trap-on-error"]
+    assert differing_on(cpu, program_around(operations(1), copies=False), tmp_path, flags) == 0

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, constant, is_static, name_of, reads
 from bittrue._graph.cuts import cut_advice
-from bittrue._graph.device_options import keep_float, keep_integer
+from bittrue._graph.device_options import float_reason, keep_float, keep_integer
 from bittrue._graph.editing import Editor, become
 from bittrue._graph.passthrough import is_passthrough
 from bittrue._graph.quantizers import Quantizer
@@ -18,7 +18,7 @@ from bittrue._graph.variables import variable_names
 from bittrue._plan.integer_only import behind_cast
 from bittrue._plan.recipe import DeviceSettings
 from bittrue._support.errors import InputError, listing
-from bittrue._writers.tflite.floats import float_refusals
+from bittrue._writers.tflite.floats import float_refusals, micro_refusals
 
 
 def refusal(
@@ -92,6 +92,13 @@ def leave_in_float(
     for node in float_front_end(model, quantizers) if faults else ():
         if node not in faults:
             keep_float(node, "it comes before the model's own first quantizer")
+
+
+def check_micro_kernels(model: ir.Model, names: Mapping[str, str]) -> None:
+    """For firmware, whose resolver must name every operator. It goes after `leave_in_float`."""
+    if missing := micro_refusals(model, [node for node in model.graph if float_reason(node)]):
+        other = "write a .tflite file and register a kernel of your own"
+        raise refusal(model, "TFLite Micro has no kernel for", missing, names, other)
 
 
 def float_front_end(model: ir.Model, quantizers: Collection[str]) -> list[ir.Node]:

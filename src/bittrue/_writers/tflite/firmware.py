@@ -4,29 +4,22 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from bittrue._graph.tflite_objects import unpack
+from bittrue._graph.tflite_objects import code_kind, unpack
 from bittrue._integer.program import Port, Program
 from bittrue._integer.unquantized import is_quantized
 from bittrue._support.arrays import shape_text
-from bittrue._support.errors import InputError
-from bittrue._support.extras import tflite_schema
+from bittrue._support.errors import InputError, listing
 from bittrue._writers.c.syntax import comment
+from bittrue._writers.tflite.micro_operators import RESOLVER_METHODS
 
 _BANNER = "/* Written by Bittrue. Change the model or the recipe rather than this file. */"
 _BYTES_PER_LINE = 24
-# The methods of MicroMutableOpResolver that are not the operator's words in title case.
-_METHODS = {
-    "BATCH_MATMUL": "BatchMatMul",
-    "CUMSUM": "CumSum",
-    "PADV2": "PadV2",
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
-    "TFLite_Detection_PostProcess": "DetectionPostprocess",
-}
 
 
 class ArenaSize(NamedTuple):
     bytes: int
     measured: bool  # on TFLite Micro itself; else it is an estimate
+    refusal: str = ""  # what TFLite Micro said, if it would not run the file
 
 
 def write_firmware(content: bytes, program: Program, arena: ArenaSize, path: Path) -> None:
@@ -44,8 +37,13 @@ def write_firmware(content: bytes, program: Program, arena: ArenaSize, path: Pat
 
 def _header(name: str, content: bytes, program: Program, arena: ArenaSize) -> list[str]:
     prefix, methods = name.upper(), _resolver_methods(content)
+    if arena.refusal:
+        raise InputError(
+            f"TFLite Micro does not run this model: {arena.refusal}. Quantize with --integer-only for the cut that "
+            "avoids its float operators."
+        )
     how = "Measured on TFLite Micro's host build" if arena.measured else "Estimated"
-    checks = "".join(f"    if (resolver.Add{method}() != kTfLiteOk) return kTfLiteError;\n" for method in methods)
+    checks = "".join(f"    if (resolver.{method}() != kTfLiteOk) return kTfLiteError;\n" for method in methods)
     sides = {"INPUT": program.inputs, "OUTPUT": program.outputs}
     return [
         f"#ifndef {prefix}_H\n#define {prefix}_H",
@@ -78,17 +76,13 @@ def _port_macros(start: str, port: Port) -> str:
 
 
 def _resolver_methods(content: bytes) -> list[str]:
-    names = {number: name for name, number in vars(tflite_schema().BuiltinOperator).items() if name.isupper()}
-    methods = set()
-    for code in unpack(content).operatorCodes:
-        custom = (code.customCode or b"").decode(errors="replace")
-        if custom and custom not in _METHODS:
-            raise InputError(
-                f"TFLite Micro's resolver has no method for {custom}. Write a .tflite file, and add yours."
-            )
-        kind = custom or names[max(code.builtinCode, code.deprecatedBuiltinCode)]
-        methods.add(_METHODS.get(kind) or kind.title().replace("_", ""))
-    return sorted(methods)
+    kinds = set(map(code_kind, unpack(content).operatorCodes))
+    if missing := sorted(kinds - RESOLVER_METHODS.keys()):
+        raise InputError(
+            f"TFLite Micro has no kernel for {listing(missing)}. Quantize with --integer-only for the cut that avoids "
+            "that, or write a .tflite file and register a kernel of your own."
+        )
+    return sorted(RESOLVER_METHODS[kind] for kind in kinds)
 
 
 def _variable_count(content: bytes) -> int:

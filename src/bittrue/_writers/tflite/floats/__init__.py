@@ -7,12 +7,14 @@ import onnx_ir as ir
 
 from bittrue._graph.access import constant, is_static, reads
 from bittrue._graph.passthrough import is_passthrough
+from bittrue._graph.tflite_objects import code_kind, unpack
 from bittrue._integer.arithmetic import Tflite
 from bittrue._integer.builder import Builder
 from bittrue._integer.layout import View
 from bittrue._integer.operation import UNKNOWN
+from bittrue._integer.program import Program
 from bittrue._plan.plan import State
-from bittrue._support.errors import InputError
+from bittrue._support.errors import InputError, listing
 from bittrue._writers.tflite.floats import (
     elementwise,
     linear,
@@ -24,10 +26,19 @@ from bittrue._writers.tflite.floats import (
     spectral,
     windows,
 )
-from bittrue._writers.tflite.floats.branches import lower_if
-from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, as_view, native, shape_of
+from bittrue._writers.tflite.floats.branches import all_ops, lower_if
+from bittrue._writers.tflite.floats.builder import (
+    Builtin,
+    FloatBuilder,
+    FloatLowering,
+    NoKernelError,
+    as_view,
+    native,
+    shape_of,
+)
 from bittrue._writers.tflite.floats.dynamic import DynamicBuilder
-from bittrue._writers.tflite.floats.passthrough import lower_passthrough
+from bittrue._writers.tflite.floats.passthrough import Passthrough, lower_passthrough
+from bittrue._writers.tflite.micro_operators import RESOLVER_METHODS
 
 _TYPES_WITHOUT_KERNELS = {
     one
@@ -59,14 +70,35 @@ def float_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
     """Why some of these cannot be written in float, in words that follow "no kernel for"."""
     builder, found = Builder(State(model), Tflite()), {}
     for node in nodes:
-        for value in reads(node):
-            if constant(value) is None and value.dtype is not None and value.shape is not None:
-                builder.views[value] = as_view(builder.memory.tensor("", shape_of(value), native(value)))
         try:
-            _lower(builder, node)
+            _lower_alone(builder, node)
         except NoKernelError as error:
             found[node] = str(error)
     return found
+
+
+def micro_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
+    """The same for nodes that can be written in float, but with operators that TFLite Micro lacks."""
+    builder, found = Builder(State(model), Tflite()), {}
+    for node in nodes:
+        first = len(builder.memory.ops)
+        _lower_alone(builder, node)
+        kinds = set[str]()
+        for op in all_ops(Program((), (), tuple(builder.memory.ops[first:]))):
+            if isinstance(op, Passthrough):
+                kinds.update(map(code_kind, unpack(op.content).operatorCodes))
+            elif isinstance(op, Builtin):
+                kinds.add(op.kind)
+        if missing := sorted(kinds - RESOLVER_METHODS.keys()):
+            found[node] = listing(missing)
+    return found
+
+
+def _lower_alone(builder: Builder, node: ir.Node) -> None:
+    for value in reads(node):
+        if constant(value) is None and value.dtype is not None and value.shape is not None:
+            builder.views[value] = as_view(builder.memory.tensor("", shape_of(value), native(value)))
+    _lower(builder, node)
 
 
 def _lower(builder: Builder, node: ir.Node) -> None:

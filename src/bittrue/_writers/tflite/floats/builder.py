@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from bittrue._graph.access import constant, name_of
+from bittrue._integer.arithmetic import Tflite
 from bittrue._integer.builder import Builder
 from bittrue._integer.layout import View, permuted, plain
 from bittrue._integer.operation import UNKNOWN, Op, Shape, Tensor
@@ -34,7 +35,7 @@ class Builtin(Op):
     options: str  # the name of its table, which `fields` fill
     fields: Mapping[str, Any]
     version: int
-    macs: int = 0  # if it is a layer
+    macs: int = 0  # if it is a layer or a matrix product
 
     computes = True
 
@@ -76,6 +77,11 @@ class FloatBuilder(Builder):
         vars(self).update(vars(builder))
         self._node = node
         self.is_dynamic = self._plan.mode(name_of(node)) is Mode.DYNAMIC
+
+    @property
+    def is_micro(self) -> bool:
+        """Whether the file is for TFLite Micro, which lacks some of LiteRT's kernels, GELU among them."""
+        return not isinstance(self.arithmetic, Tflite) or "Gelu" not in self.arithmetic.more_functions
 
     def written(self, node: ir.Node) -> list[ir.Value]:
         return [value for value in node.outputs if value.name]

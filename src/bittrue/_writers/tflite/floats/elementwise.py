@@ -1,5 +1,6 @@
 """Elementwise functions, arithmetic and logic in float."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -10,7 +11,7 @@ from bittrue._graph.access import attribute, constant, input_at
 from bittrue._integer.layout import View
 from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, Operand, native
 
-_SAME_NAME = ("Abs", "Neg", "Exp", "Log", "Sqrt", "Sin", "Cos", "Floor", "Ceil", "Round", "Sign", "Relu", "Tanh")
+_SAME_NAME = ("Abs", "Neg", "Exp", "Log", "Sqrt", "Sin", "Cos", "Floor", "Ceil", "Round", "Relu", "Tanh")
 _UNARY = {name: name.upper() for name in _SAME_NAME}
 _UNARY |= {"Sigmoid": "LOGISTIC", "HardSwish": "HARD_SWISH", "Not": "LOGICAL_NOT"}
 _CHAINED = {"Min": "MINIMUM", "Max": "MAXIMUM", "And": "LOGICAL_AND", "Or": "LOGICAL_OR"}
@@ -18,6 +19,7 @@ _COMPARISONS = {"Equal": "EQUAL", "Xor": "NOT_EQUAL", "Less": "LESS", "Greater":
 _COMPARISONS |= {"LessOrEqual": "LESS_EQUAL", "GreaterOrEqual": "GREATER_EQUAL"}
 # Abramowitz and Stegun's formula 7.1.26, within 1.5e-7: the factor of x, then the polynomial from its highest power.
 _ERF_FACTOR, _ERF_POLYNOMIAL = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_LARGE = 1e30  # twice times it, the least float is more than one
 
 
 def _operands(floats: FloatBuilder, node: ir.Node) -> list[View]:
@@ -65,13 +67,31 @@ def _remainder(floats: FloatBuilder, node: ir.Node) -> View:
         return floats.map("FLOOR_MOD", first, second)
     first, second = floats.cast(first, "float32"), floats.cast(second, "float32")
     rest = floats.map("FLOOR_MOD", floats.map("ABS", first), floats.map("ABS", second))
-    return floats.mul(floats.map("SIGN", first), rest)
+    return floats.mul(_sign(floats, first), rest)
 
 
 def _power(floats: FloatBuilder, node: ir.Node) -> View:
     base, exponent = (floats.cast(view, "float32") for view in _operands(floats, node))
     is_square = exponent.tensor.size == 1 and exponent.tensor.codes == 2
-    return floats.mul(base, base) if is_square else floats.map("POW", base, exponent)
+    return floats.mul(base, base) if is_square else raised(floats, base, exponent)
+
+
+def raised(floats: FloatBuilder, base: View, exponent: View) -> View:
+    """TFLite Micro has no POW. There it is exp(exponent * log |base|), negated for an odd power of a negative base."""
+    if not floats.is_micro:
+        return floats.map("POW", base, exponent)
+    logarithm = floats.map("MAXIMUM", floats.map("LOG", floats.map("ABS", base)), -_LARGE)  # so that 0 ** 0 is 1
+    size, known = floats.map("EXP", floats.mul(logarithm, exponent)), exponent.tensor.codes
+    if known is not None and not np.any(known % 2 == 1):
+        return size
+    twice_if_odd = floats.sub(1, floats.map("COS", floats.mul(exponent, math.pi)))
+    return floats.mul(size, floats.add(floats.mul(floats.map("MINIMUM", _sign(floats, base), 0), twice_if_odd), 1))
+
+
+def _sign(floats: FloatBuilder, x: View) -> View:
+    if not floats.is_micro:
+        return floats.map("SIGN", x)
+    return _clamped(floats, floats.mul(floats.mul(x, _LARGE), _LARGE) if x.tensor.dtype.kind == "f" else x, -1, 1)
 
 
 def _scale_and_zero_point(floats: FloatBuilder, node: ir.Node) -> list[View]:
@@ -119,7 +139,7 @@ def _erf(floats: FloatBuilder, x: View, _: ir.Node) -> View:
     for coefficient in _ERF_POLYNOMIAL[1:]:
         total = floats.mul(floats.add(total, coefficient), t)
     tail = floats.mul(total, floats.map("EXP", floats.map("NEG", floats.mul(x, x))))
-    return floats.mul(floats.sub(1, tail), floats.map("SIGN", x))
+    return floats.mul(floats.sub(1, tail), _sign(floats, x))
 
 
 def _hyperbolic(sign: int, floats: FloatBuilder, x: View, _: ir.Node) -> View:
@@ -135,7 +155,7 @@ def _other_side(floats: FloatBuilder, x: View) -> View:
 def _inverse_hyperbolic(sign: int, floats: FloatBuilder, x: View, _: ir.Node) -> View:
     size = floats.map("ABS", x)
     angle = floats.map("LOG", floats.add(size, floats.map("SQRT", floats.add(floats.mul(x, x), sign))))
-    return floats.mul(angle, floats.map("SIGN", x))
+    return floats.mul(angle, _sign(floats, x))
 
 
 def _is_infinite(floats: FloatBuilder, x: View, node: ir.Node) -> View:
@@ -152,7 +172,15 @@ def _hard_sigmoid(floats: FloatBuilder, x: View, node: ir.Node) -> View:
 
 
 def _gelu(floats: FloatBuilder, x: View, node: ir.Node) -> View:
-    return floats.map("GELU", x, options="Gelu", approximate=attribute(node, "approximate") == "tanh")
+    approximate = attribute(node, "approximate") == "tanh"
+    if not floats.is_micro:
+        return floats.map("GELU", x, options="Gelu", approximate=approximate)
+    if approximate:
+        cubic = floats.mul(x, floats.add(floats.mul(floats.mul(x, x), 0.044715), 1))
+        step = floats.map("TANH", floats.mul(cubic, math.sqrt(2 / math.pi)))
+    else:
+        step = _erf(floats, floats.mul(x, math.sqrt(0.5)), node)
+    return floats.mul(floats.mul(x, 0.5), floats.add(step, 1))
 
 
 def _selu(floats: FloatBuilder, x: View, node: ir.Node) -> View:
@@ -171,6 +199,7 @@ _FUNCTIONS: dict[str, Callable[[FloatBuilder, View, ir.Node], View]] = {
     ),
     "Elu": lambda floats, x, node: _elu(floats, x, attribute(node, "alpha", 1)),
     "Celu": lambda floats, x, node: _elu(floats, x, attribute(node, "alpha", 1), 1 / attribute(node, "alpha", 1)),
+    "Sign": lambda floats, x, node: _sign(floats, x),
     "Selu": _selu,
     "Gelu": _gelu,
     "Erf": _erf,

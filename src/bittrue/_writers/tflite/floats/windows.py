@@ -16,6 +16,7 @@ from bittrue._integer.operation import Shape, Tensor
 from bittrue._integer.ops import LOWERINGS as INTEGER_LOWERINGS
 from bittrue._support.arrays import Array
 from bittrue._writers.tflite.floats.builder import FloatBuilder, FloatLowering, NoKernelError, as_view, required
+from bittrue._writers.tflite.floats.elementwise import raised
 from bittrue._writers.tflite.floats.linear import along_axis
 from bittrue._writers.tflite.floats.movement import padded, taken, written_at
 from bittrue._writers.tflite.floats.reductions import first_position
@@ -230,9 +231,9 @@ def _fold(floats: FloatBuilder, node: ir.Node) -> View:
 
 def _norm_pool(floats: FloatBuilder, node: ir.Node) -> View:
     window, power = _geometry(node), attribute(node, "p", 2)
-    powers = floats.map("POW", floats.map("ABS", floats.read(node)), power)
+    powers = raised(floats, floats.map("ABS", floats.read(node)), floats.literal(power, np.float32))
     sums = floats.reduce("SUM", _patches(floats, padded(floats, powers, window.sides), window), [3])
-    return floats.map("POW", sums, 1 / power)
+    return raised(floats, sums, floats.literal(1 / power, np.float32))
 
 
 def _pool(kind: str, floats: FloatBuilder, node: ir.Node) -> View | list[View]:
