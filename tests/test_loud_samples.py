@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import build, exported, integer_share, normal, outputs, small_cnn, sqnr, weights
+from support import build, exported, integer_share, normal, op_counts, outputs, small_cnn, sqnr, weights
 
 import bittrue
 
@@ -151,13 +151,17 @@ def test_one_ruined_sample_is_not_averaged_away():
 
 def test_leaving_outliers_out_keeps_the_dynamic_start_of_shared_weights():
     model = build(
-        """(float[N,4,128] x) => (float[N,4,128] y) { a = MatMul(x, w) r = Relu(a) y = MatMul(r, w) }""",
+        """(float[N,4,16] x) => (float[N,4,128] y) {
+            n = MatMul(x, narrow) t = Tanh(n) a = MatMul(t, w) r = Relu(a) y = MatMul(r, w)
+        }""",
+        narrow=weights(16, 128),
         w=weights(128, 128),
     )
-    data, fresh = normal(40, 4, 128), normal(4, 4, 128, seed=1)
-    plain = bittrue.quantize(model, data).summary.kernels
+    data, recipe = normal(40, 4, 16), {"steps": {"outliers": True, "dynamic": {"sqnr": 1}, "per_token": False}}
+    plain = bittrue.quantize(model, data, recipe=recipe)
     data[7] *= 100
-    result = bittrue.quantize(model, data, recipe={"steps": {"outliers": True}})
-    assert result.summary.kernels.integer == plain.integer
-    loud = 20 * fresh  # which only a range taken at run time can hold
-    assert sqnr(outputs(model, loud)[0], on_onnxruntime(result, loud)) > 25
+    result = bittrue.quantize(model, data, recipe=recipe)
+    assert len(result.summary.samples.left_out) == 1
+    assert (
+        op_counts(exported(result))["DynamicQuantizeLinear"] == op_counts(exported(plain))["DynamicQuantizeLinear"] == 2
+    )
