@@ -112,6 +112,14 @@ def test_loud_samples_do_not_hide_the_error_of_the_others():
     assert result.summary.verdict in ("degraded", "broken")
 
 
+def test_an_output_that_is_near_zero_for_the_one_event_does_not_block_its_cure():
+    data, fresh, matrix = with_events([5]), normal(40, 16, seed=1), weights(16, 8)
+    matrix[:, 0] -= data[5] * (data[5] @ matrix[:, 0] - 0.01) / (data[5] @ data[5])
+    model = build("(float[N,16] x) => (float[N,8] y) { y = Gemm(x, w) }", w=matrix)
+    result = bittrue.quantize(model, data, task="regression", effort="fast")
+    assert sqnr(outputs(model, fresh)[0], on_onnxruntime(result, fresh)) > 30
+
+
 def test_ranges_do_without_a_glitch_that_the_model_ignores():
     first = weights(16, 32)
     first[0] = 0

@@ -126,7 +126,8 @@ class Guard:
             return False
         readings = [self._gauge.read(self._backend, candidate)]
         loud_noise = self._read_loud(candidate)
-        if harms_a_sample(self._loud_noise, loud_noise):
+        is_unfair = _worst(loud_noise) > _CLEAR_CHANGE * readings[0].error
+        if is_unfair and harms_a_sample(self._loud_noise, loud_noise):
             kept, judge, is_clear = False, _LOUD, True
         elif harms_a_sample(loud_noise, self._loud_noise) and readings[0].error <= max(_SERVED, before):
             kept, judge, is_clear = True, _LOUD, True
@@ -145,7 +146,10 @@ class Guard:
         return kept
 
     def _read_loud(self, state: State) -> Array:
-        return noise_by_sample(self._loud_meter, self._backend, state) if self._loud_meter else self._loud_noise
+        """Without the weak channels: in a sample or two, any value that happens to be near zero passes for one."""
+        if (meter := self._loud_meter) is None:
+            return self._loud_noise
+        return noise_by_sample(meter, self._backend, state)[:, [not weak for _, weak in meter.parts]]
 
     @cached_property
     def _further(self) -> Gauge | None:
