@@ -63,8 +63,8 @@ def cli(monkeypatch, capsys, tmp_path):
 def tensorrt_files_keep_its_rules(monkeypatch):
     export = TensorRt.export
 
-    def checked(self, state, examples, path):
-        export(self, state, examples, path)
+    def checked(self, state, path):
+        export(self, state, path)
         assert broken_rules(path) == []
 
     monkeypatch.setattr(TensorRt, "export", checked)

@@ -256,3 +256,11 @@ def test_whisper_starts_with_the_stated_language_and_task(stated, start, after_l
     settings = generation_settings(tmp_path, whisper | {"task_to_id": {"transcribe": 9, "translate": 10}} | stated)
     assert (settings.start, settings.after_language) == (start, after_language)
     assert settings.languages == ((7, 8) if after_language else ())
+
+
+def test_run_prepares_pictures_with_the_processor_of_a_result(pictures, tmp_path):
+    folder, picture = image_folder(tmp_path, "Levit"), pictures / "1.png"
+    result = bittrue.quantize(folder, pictures, effort="fast")
+    (wanted,) = session(folder / "model.onnx").run(None, dict(processed(folder, picture)))
+    for options in ({}, result.summary.preprocessing):
+        assert sqnr(wanted, bittrue.run(result, picture, **options)["y"]) > 30

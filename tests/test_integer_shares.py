@@ -47,6 +47,13 @@ def test_the_weight_share_is_that_of_the_file(width, skip):
     assert tflite_weight_share(content) == pytest.approx(counted)
 
 
+def test_the_row_scales_of_a_narrow_table_count():
+    model = build("(int64[N,5] ids) => (float[N,5,8] y) { y = Gather(table, ids) }", table=weights(300, 8))
+    summary = bittrue.quantize(model, IDS, effort="fast").summary
+    assert summary.size.integer_weight_share == pytest.approx(8 / 9)
+    assert "89% of weights" in str(summary)
+
+
 def test_only_all_is_100_percent_and_only_none_is_0():
     told = [percent(share) for share in (0, 1e-6, 0.01, 0.894, 0.996, 1 - 1e-9, 1)]
     assert told == ["0%", "under 1%", "1%", "89%", "99%", "99%", "100%"]

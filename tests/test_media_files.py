@@ -135,10 +135,12 @@ def sweep(rate, seconds):
 
 
 @pytest.mark.parametrize(("rate", "length"), [(32000, 16000), (44100, 15600), (8000, 16000)])
-def test_a_clip_that_fills_the_input_at_16_khz_arrives_whole(rate, length, tmp_path):
+def test_a_clip_that_fills_the_input_at_16_khz_is_not_cut_or_padded_unasked(rate, length, tmp_path):
     soundfile.write(tmp_path / "a.wav", sweep(rate, 1), rate)
-    with pytest.warns(UserWarning, match=f"from {rate} to 16000 Hz"):
-        assert np.abs(fed(f"N,{length}", tmp_path)[0] - sweep(16000, 1)[:length])[:-200].max() < 2e-3
+    with pytest.raises(InputError, match=f"at {rate} Hz.*--sample-rate 16000"):
+        fed(f"N,{length}", tmp_path)
+    resampled = fed(f"N,{length}", tmp_path, sample_rate=16000)[0]
+    assert np.abs(resampled - sweep(16000, 1)[:length])[:-200].max() < 2e-3
 
 
 def test_a_clip_is_cut_at_a_high_rate_only_if_that_is_stated(tmp_path):

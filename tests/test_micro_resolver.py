@@ -9,7 +9,6 @@ from devices import micro, on_micro, tflite_bytes
 from support import build, normal, outputs, sqnr, weights
 
 import bittrue
-from bittrue._backends.device_preparation import check_micro_kernels
 from bittrue._backends.tflite_micro import arena_size
 from bittrue._backends.tflite_micro.cmsis_buffers import cmsis_bytes
 from bittrue._graph.tflite_objects import unpack
@@ -67,7 +66,8 @@ def test_an_operator_without_another_form_is_refused(tmp_path):
     text = "(float[1,8] x) => (float[1,8] y) { a = Gemm(x, w) [angle] y = Atan(a) }"
     result = bittrue.quantize(build(text, w=weights(8, 8)), normal(32, 8), integer_only=False, **MICRO)
     with pytest.raises(bittrue.InputError, match=r"no kernel for ATAN2 .at angle.*--stop-at a"):
-        check_micro_kernels(result._state.model, {name: name for name in "xay"})
+        firmware = {"device": {"file_format": "cc"}}
+        bittrue.quantize(build(text, w=weights(8, 8)), normal(32, 8), integer_only=False, recipe=firmware, **MICRO)
     with pytest.raises(bittrue.InputError, match="no kernel for ATAN2"):
         result.export(tmp_path / "net.cc")
     assert not list(tmp_path.iterdir())

@@ -242,3 +242,10 @@ def test_the_stack_traces_of_an_exporter_are_dropped(tmp_path):
     result.save(tmp_path / "run.bittrue")
     with zipfile.ZipFile(tmp_path / "run.bittrue") as archive:
         assert b"someone" not in archive.read("graph.onnx") + (tmp_path / "out.onnx").read_bytes()
+
+
+def test_the_files_that_a_result_folder_leaves_behind_are_listed(cli, folder_command):
+    Path("float/notes.txt").write_text("private")
+    assert re.search(r"Left out +notes\.txt", cli(*folder_command).out)
+    assert cli(*folder_command, "--json").json["not_copied"] == ["notes.txt"]
+    assert b"notes" not in b"".join(contents("out").values())

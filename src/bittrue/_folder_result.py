@@ -16,6 +16,8 @@ from bittrue._result import Result
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files import StrPath
 
+_MOST_LISTED = 20
+
 
 class FolderResult(Result):
     """A result for each model of a folder. `summary` and `formats` are those of the model that fared worst."""
@@ -28,7 +30,8 @@ class FolderResult(Result):
             lack = [f"The samples do not feed this model. {lacks[name]}"] if name in lacks else []
             part._summary = replace(part.summary, model=name, warnings=[*lack, *part.summary.warnings])
         worst = max(parts.values(), key=lambda part: _standing(part.summary))
-        super().__init__(worst._state, worst._recipe, worst.summary, worst._examples, worst._sources)
+        super().__init__(worst._state, worst._recipe, worst.summary, worst._sources)
+        self._process = worst._process
 
     @property
     def files(self) -> dict[str, Result]:
@@ -52,11 +55,12 @@ class FolderResult(Result):
 
     def _text(self) -> str:
         blocks = [part.summary.text(with_warnings=False) for part in self._parts.values()]
+        left = [("Left out", listing(self._folder.left_out, _MOST_LISTED))] if self._folder.left_out else []
         if len(blocks) == 1:
-            return blocks[0]
+            return "\n\n".join([*blocks, *labelled_lines(left)])
         rows = [("Verdict", f"{self.summary.verdict}. {self.summary.verdict_reason}")]
         rows += [("Generated", self._generated.text())] if self._generated else []
-        return "\n\n".join([*blocks, "The models together", "\n".join(labelled_lines(rows))])
+        return "\n\n".join([*blocks, "The models together", "\n".join(labelled_lines(rows + left))])
 
     def export(self, path: StrPath, *, force: bool = False) -> None:
         """Write a folder with the layout of the float one, whole or not at all. `NAME.onnx` gets the model alone.
@@ -68,7 +72,7 @@ class FolderResult(Result):
             return super().export(path, force=force)
         with replacing_folder(Path(path), self._folder, self._figures(), self._inputs, force=force) as draft:
             for name, part in self._parts.items():
-                part._backend.export(part._state, part._examples, draft / name)
+                part._backend.export(part._state, draft / name)
         return None
 
     def save(self, path: StrPath) -> None:

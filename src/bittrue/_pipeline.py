@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
 from bittrue._backends.registry import find_backend, native_backend
-from bittrue._backends.weight_share import integer_weight_share
+from bittrue._backends.weight_share import integer_weight_share, tflite_weight_share
 from bittrue._data.samples import Samples
 from bittrue._data.splits import Splits, split_samples
 from bittrue._evaluation.equivalence import changed_outputs
@@ -35,7 +35,6 @@ from bittrue._steps.draft import UserStep
 from bittrue._steps.efforts import run_effort
 from bittrue._steps.registry import EFFORTS
 from bittrue._steps.remedies import Remedy, try_remedies
-from bittrue._support.arrays import Tensors
 from bittrue._support.progress import Progress
 from bittrue._support.threads import meanwhile
 
@@ -116,11 +115,10 @@ def conclude(
     baseline: Runner | None = None,
     *,
     advise: bool = True,
-) -> tuple[Summary, list[Tensors]]:
+) -> Summary:
     """Write and verify. Errors are taken against `reference`, and speed against `baseline` if that is given.
 
     To `advise`, wider formats are tried on a result that is not good.
-    The last part is a few inputs for the self-test of a C file.
     """
     samples, backend = outcome.splits.verification if outcome.splits else None, find_backend(outcome.terms.target.name)
     if reference and samples:
@@ -135,8 +133,15 @@ def conclude(
                 overlooked = overlooked_findings(judgement, outcome.splits, reference, deployed.runner, progress)
             del deployed  # its session holds the file open, and as much memory as the model
         portability = artifact.portability()
-        share = integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
+        share = (
+            tflite_weight_share(artifact.tflite)
+            if artifact.tflite
+            else integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
+        )
     compiled = backend.run_compiled(outcome.state, outcome.terms.recipe, samples)
+    formats_run = [
+        name for name, ran in (("c", compiled), ("tflite", verification)) if ran and ran.verified_by == "file"
+    ]
     if compiled and verification:
         ran = [verification.runtime] * (verification.verified_by == "file" or not compiled.runtime)
         runtime = ", and on ".join([*ran, *filter(None, [compiled.runtime])])
@@ -157,8 +162,8 @@ def conclude(
         finding,
         remedies,
     )
-    examples = [] if samples is None else backend.examples(outcome.state, samples)
-    return summarize(outcome, written, time.perf_counter() - started), examples
+    summary = summarize(outcome, written, time.perf_counter() - started)
+    return replace(summary, formats_run=formats_run) if len(backend.target.suffixes) > 1 else summary
 
 
 def _are_alike(samples: Samples | None) -> bool:

@@ -18,7 +18,6 @@ from bittrue._plan.runfile import damaged_run, read_run, write_run
 from bittrue._readers.onnx_checks import check_size, check_structure, external_tensors
 from bittrue._reports.formats import tensor_formats
 from bittrue._reports.summary import Summary
-from bittrue._support.arrays import Tensors
 from bittrue._support.checksums import Fingerprint
 from bittrue._support.errors import InputError
 from bittrue._support.files import StrPath, check_output, replacing
@@ -31,19 +30,14 @@ class Result:
 
     __module__ = "bittrue"
 
-    def __init__(
-        self,
-        state: State,
-        recipe: Recipe,
-        summary: Summary,
-        examples: Sequence[Tensors],
-        sources: tuple[Path, ...] = (),
-    ) -> None:
+    def __init__(self, state: State, recipe: Recipe, summary: Summary, sources: tuple[Path, ...] = ()) -> None:
         """`sources` are the float model's files."""
-        self._state, self._recipe, self._summary, self._examples = state, recipe, summary, examples
+        self._state, self._recipe, self._summary = state, recipe, summary
         self._backend = find_backend(summary.target)
         self._sources = tuple(path.resolve() for path in sources)
         self._inputs: Iterable[Path] = self._sources  # which no output may replace
+        # Runs a folder's processor on a source. It gives the samples, and the options that still apply to them.
+        self._process: Callable[[Any], tuple[Any, Any]] | None = None
         self._fingerprints: Sequence[Fingerprint] = ()  # of the float model's files, where their paths are not known
 
     @property
@@ -69,9 +63,10 @@ class Result:
             _check_side_file(side_file, path, self._backend, self._recipe, self._inputs, force=force)
 
         with replacing(path, check) as draft:
-            self._backend.export(self._state, self._examples, draft)
+            self._backend.export(self._state, draft)
             sides = [path.with_name(file.name) for file in sorted(draft.parent.iterdir()) if file != draft]
-        self._summary = as_exported(self._summary, self._backend, self._state, self._recipe, file_format(path))
+        written_as = "c" if path.suffix.lower() == ".c" else "tflite"
+        self._summary = _as_exported(self._summary, self._backend, self._state, self._recipe, written_as)
         return sides
 
     def _refuse_float_model(self, path: Path) -> None:
@@ -134,22 +129,21 @@ def _check_side_file(
         )
 
 
-def file_format(path: Path) -> str:
-    """Of a device's file, as the recipe names it."""
-    return "c" if path.suffix.lower() == ".c" else "tflite"
-
-
-def as_exported(summary: Summary, backend: Backend, state: State, recipe: Recipe, written_as: str) -> Summary:
+def _as_exported(summary: Summary, backend: Backend, state: State, recipe: Recipe, written_as: str) -> Summary:
     """A run that can write two formats has measured one. The summary drops what does not hold for the other."""
-    if (budget := summary.budget) is not None and written_as != recipe.device.budget_for:
+    if len(backend.target.suffixes) == 1:
+        return summary
+    if (budget := summary.budget) is not None and written_as != recipe.device.budget_format:
         use = backend.memory_use(state, written_as)
         if not (budget := budget.with_use(use)).met:
             warning = (
-                f"The widths were chosen for the model as {recipe.device.budget_for}. As {written_as} it needs "
+                f"The widths were chosen for the model as {recipe.device.budget_format}. As {written_as} it needs "
                 f"{use.flash_bytes:,} bytes of flash and {use.ram_bytes:,} of RAM, which misses the budget. Quantize "
                 f"straight to that file, or in Python with budget_for={written_as!r}."
             )
             summary = replace(summary, budget=budget, warnings=list(dict.fromkeys([warning, *summary.warnings])))
+    if summary.verified_by == "file" and summary.formats_run is not None and written_as not in summary.formats_run:
+        summary = replace(summary, verified_by="reference")
     return summary
 
 
@@ -159,7 +153,7 @@ def load(path: StrPath) -> Result:
     state, details = read_run(path)
     try:
         summary = TypeAdapter(Summary).validate_python(details["summary"])
-        result = Result(state, read_recipe(dict(details["recipe"])), summary, details["examples"], (path,))
+        result = Result(state, read_recipe(dict(details["recipe"])), summary, (path,))
         result._sources, result._fingerprints = (), [Fingerprint(**one) for one in details["float_files"]]
         check_size(state.model, str(path))
         check_structure(state.model)
@@ -174,4 +168,4 @@ def load(path: StrPath) -> Result:
 
 def _try_out(result: Result) -> None:
     json.dumps([result.summary.to_dict(), result.formats(), result._layers(), str(result.summary)], allow_nan=False)
-    result._backend.check_loaded(result._state, result._examples)
+    result._backend.check_loaded(result._state)

@@ -33,7 +33,7 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
         tried.append(rules)
         narrowed = replace(job, recipe=with_rules(job.recipe, rules))
         outcome, reference = run_steps(narrowed)
-        use = job.backend.memory_use(outcome.state, wanted.budget_for)
+        use = job.backend.memory_use(outcome.state, wanted.budget_format)
         if wanted.max_flash is None or use.flash_bytes <= wanted.max_flash:
             break
         spare += use.flash_bytes - wanted.max_flash

@@ -32,11 +32,13 @@ from bittrue._reports.summary import Size
 from bittrue._result import Result
 from bittrue._support.errors import InputError
 from bittrue._support.progress import Progress
+from bittrue._support.threads import closing_loops
 
 if TYPE_CHECKING:
     import torch
 
 
+@closing_loops()
 def compare(
     model: "ModelSource | torch.nn.Module",
     quantized: ModelSource | Result,

@@ -9,14 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bittrue._api.folder_samples import feed_models
-from bittrue._api.folder_sources import SOUND_INPUTS
+from bittrue._api.folder_sources import SOUND_INPUTS, FolderReader
 from bittrue._api.input_files import InputFiles
 from bittrue._api.inputs import DataOptions, preprocessing_of
 from bittrue._backends.registry import find_backend
-from bittrue._data.inputs import model_inputs
+from bittrue._data.inputs import ModelInput, model_inputs
+from bittrue._data.tables import Table
 from bittrue._data.tokenizer import has_vocabulary, open_tokenizer
 from bittrue._execution.running import run_batch
 from bittrue._folder_result import FolderResult
@@ -70,6 +71,7 @@ def quantize_folder(
         if feeding.processor:
             read_with = {"preprocess": feeding.processor, **preprocessing_of(options).to_dict()}
             parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
+            parts[name]._process = partial(_processed, folder, interfaces[name], options)
     paths = [*own_paths, folder.root.absolute()]
     result = FolderResult(folder, parts, {name: _bare(one.lack, paths) for name, one in feedings.items() if one.lack})
     if reference is not None and reference.runs and reference.roles.encoder:
@@ -85,6 +87,13 @@ def quantize_folder(
         is_speech = any(one.name in SOUND_INPUTS for one in interfaces[reference.roles.encoder])
         result._add_generation(generated, finding if is_speech else None)
     return result
+
+
+def _processed(
+    folder: ModelFolder, inputs: Sequence[ModelInput], options: DataOptions, source: Any
+) -> tuple[Table, DataOptions]:
+    reader = FolderReader(folder, inputs, cast(DataOptions, preprocessing_of(options).to_dict()))
+    return reader.read(source, "the data"), reader.remaining_options()
 
 
 def _own_paths(sources: Sequence[Any], options: DataOptions) -> list[Path]:

@@ -131,6 +131,8 @@ def _fed_by_generation(
                     recorded.add(feeds)
         return calls
 
-    judged = FloatGeneration(roles, verification.few(_MOST_GENERATED_TO_VERIFY), [], splits.held_out)
+    judged = FloatGeneration(
+        roles, verification.few(_MOST_GENERATED_TO_VERIFY), [], splits.held_out and not splits.shared
+    )
     data, evaluation = record(calibration and calibration.few(_MOST_GENERATED), []), record(judged.samples, judged.runs)
     return {name: Feeding(data.get(name), evaluation.get(name), {}) for name in roles.decoders}, judged

@@ -40,6 +40,9 @@ class InputFiles:
         yield from self.files
         for folder in self.label_folders:
             yield from (file for file in folder.rglob("*") if file.suffix.lower() in _LABEL_SUFFIXES)
+        yield from self.samples()
+
+    def samples(self) -> Iterator[Path]:
         for source in self.sample_sources:
             for texts in (False, True):  # the model's inputs decide that, and it may not be open yet
                 with suppress(InputError):

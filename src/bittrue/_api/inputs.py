@@ -11,6 +11,7 @@ from typing import Any, TypedDict, cast
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._api.class_folders import confirm_folder_labels
 from bittrue._api.cut_samples import samples_at_cut
 from bittrue._data.annotations import Transcripts, holds_annotations
 from bittrue._data.class_names import ClassesOption, read_classes
@@ -129,6 +130,7 @@ def _open_for(
     check_classes(reader.classes, source.model)
     calibration, verification = _open_sources(reader, data, evaluation, _labels(options, source))
     if (labelled := verification or calibration) is not None:
+        confirm_folder_labels(labelled, source)
         check_labels(labelled, source.model, stated=options.get("labels") is not None or reader.classes is not None)
     return calibration, verification
 

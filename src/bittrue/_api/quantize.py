@@ -20,11 +20,13 @@ from bittrue._steps.draft import UserStep
 from bittrue._support.errors import InputError
 from bittrue._support.files import StrPath
 from bittrue._support.progress import Progress
+from bittrue._support.threads import closing_loops
 
 if TYPE_CHECKING:
     import torch
 
 
+@closing_loops()
 def quantize(
     model: "ModelSource | torch.nn.Module",
     data: Any = None,
@@ -130,9 +132,9 @@ def quantize(
     )
     job = job if time_budget is None else replace(job, deadline=job.started + time_budget)
     job, outcome, reference, budget = run_within_budget(job)
-    summary, examples = conclude(outcome, reference, job.progress, job.started)
+    summary = conclude(outcome, reference, job.progress, job.started)
     if budget is not None:
         summary = replace(summary, budget=budget, warnings=[*budget.warnings(), *summary.warnings])
-    result = Result(outcome.state, job.recipe, summary, examples, job.source.files)
+    result = Result(outcome.state, job.recipe, summary, job.source.files)
     result._inputs = InputFiles.of([*job.source.files, recipe], (data, eval), options)
     return with_report(result, job, report)

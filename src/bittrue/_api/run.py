@@ -1,13 +1,16 @@
 """Run a model on its real runtime."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
-from bittrue._api.inputs import DataOptions, loaded_result, sample_reader, tell_remarks
+from bittrue._api.input_files import InputFiles
+from bittrue._api.inputs import DataOptions, loaded_result, preprocessing_of, sample_reader, tell_remarks
 from bittrue._backends.deployment import Runnable
 from bittrue._backends.onnx_backend import as_runnable
 from bittrue._backends.registry import backend_of_file
+from bittrue._data.decoding import MEDIA_SUFFIXES
 from bittrue._data.samples import open_samples
 from bittrue._execution.outputs import collect_outputs
 from bittrue._execution.running import open_user_model
@@ -17,24 +20,46 @@ from bittrue._result import Result
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.progress import Progress
+from bittrue._support.threads import closing_loops
 
 
+@closing_loops()
 def run(model: ModelSource | Result, data: Any, *, progress: bool = False, **options: Unpack[DataOptions]) -> Tensors:
     """Run an ONNX or TFLite model, a result or a run file on its real runtime.
 
-    The arguments are those of `quantize`. Only the preprocessing given here is applied; to repeat that
-    of a result, pass `**result.summary.preprocessing`. For a quantized input, samples are real values and get
-    quantized, unless they have that input's integer type already.
+    The arguments are those of `quantize`. If no preprocessing is given, image and sound files get that of the
+    result. Arrays may have it already, and get none; to repeat it, pass `**result.summary.preprocessing`. For a
+    quantized input, samples are real values and get quantized, unless they have that input's integer type already.
 
     Returns:
         Outputs by name, in the model's own types, with samples along axis 0. An output whose shape
         differs between samples comes as `name/0`, `name/1` and so on.
     """
-    loaded = _open(loaded_result(model), trust_code=options.get("trust_code", False))
+    loaded = _open(model := loaded_result(model), trust_code=options.get("trust_code", False))
+    if isinstance(model, Result):
+        options = cast(DataOptions, {**options, **inherited_preprocessing(model, data, options)})
+        if model._process and options.get("preprocess") == model.summary.preprocessing["preprocess"]:
+            data, options = model._process(data)
     samples = tell_remarks(
         open_samples(data, sample_reader(loaded.inputs, loaded.outputs, options), "the data", by_folder=False)
     )
     return collect_outputs(loaded.run, samples, Progress(progress), loaded.present)
+
+
+def inherited_preprocessing(result: Result, data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """That of the run, for files that cannot have had it yet."""
+    recorded = result.summary.preprocessing
+    if not recorded or preprocessing_of(options) != preprocessing_of({}):
+        return {}
+    first = next(InputFiles.of((), [data], {}).samples(), None)
+    if first is None or first.suffix.lower() not in MEDIA_SUFFIXES:
+        return {}
+    if "preprocess" in recorded and result._process is None:  # a run file must not make code run
+        raise InputError(
+            f"The run read its files with {recorded['preprocess']}. Give a function that does so with --preprocess, "
+            "or give arrays."
+        )
+    return recorded
 
 
 def _open(model: ModelSource | Result, *, trust_code: bool) -> Runnable:

@@ -14,11 +14,13 @@ from bittrue._readers.models import ModelSource
 from bittrue._reports.report import Report
 from bittrue._reports.statistics import statistics_report
 from bittrue._support.progress import Progress
+from bittrue._support.threads import closing_loops
 
 if TYPE_CHECKING:
     import torch
 
 
+@closing_loops()
 def stats(
     model: "ModelSource | torch.nn.Module",
     data: Any = None,

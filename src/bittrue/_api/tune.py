@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from bittrue._api.input_files import InputFiles
 from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
 from bittrue._evaluation.tasks.registry import TaskOption
@@ -121,4 +122,6 @@ def tune(
             tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True)
         )
         search = SearchOptions(goal, judge, strategy, max_trials, time_budget, Path(folder), board, width)
-        return with_report(Tuner(replace(job, executor=pool), search).run(), job, report)
+        result = Tuner(replace(job, executor=pool), search).run()
+        result._inputs = InputFiles.of([*job.source.files, recipe], (data, eval), options)
+        return with_report(result, job, report)

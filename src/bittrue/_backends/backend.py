@@ -21,7 +21,6 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
-from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError, listing
 from bittrue._writers.qdq import Lowering
 
@@ -100,7 +99,7 @@ class Backend(ABC):
         """Refuse a path for reasons of this runtime. Its suffix is one of the target's."""
 
     @abstractmethod
-    def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None: ...
+    def export(self, state: State, path: Path) -> None: ...
 
     @abstractmethod
     def side_files(self, path: Path, recipe: Recipe, model: Callable[[], ir.Model]) -> Sequence[Path]:
@@ -113,15 +112,11 @@ class Backend(ABC):
     @abstractmethod
     def runnable(self, state: State) -> Runnable: ...
 
-    def examples(self, state: State, samples: Samples) -> list[Tensors]:
-        """Inputs to keep with a result, for the self-test of its file."""
-        return []
-
     def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> Compiled | None:
         """For a model that is written as source code."""
         return None
 
-    def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:
+    def check_loaded(self, state: State) -> None:
         """Raise anything if a run file's state cannot be exported."""
         self.dialect(state)
 

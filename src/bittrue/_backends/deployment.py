@@ -77,6 +77,7 @@ class Artifact:
     footprint: Callable[[], Footprint | None] = lambda: None
     portability: Callable[[], Portability] = Portability
     graph: Callable[[], ir.Model] | None = None  # reads an ONNX file back
+    tflite: bytes | None = None
     warnings: tuple[str, ...] = ()
 
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Artifact, Deployment, Portability, Runnable
@@ -21,7 +20,6 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.onnx_checks import external_tensors
 from bittrue._readers.onnx_file import read_onnx
-from bittrue._support.arrays import Tensors
 from bittrue._support.files import check_output
 from bittrue._writers.qdq import write_onnx
 
@@ -37,7 +35,7 @@ class OnnxBackend(Backend):
     @contextmanager
     def build(self, state: State) -> Iterator[Artifact]:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
-            self.export(state, (), path := Path(folder, "model.onnx"))
+            self.export(state, path := Path(folder, "model.onnx"))
             size = sum(file.stat().st_size for file in path.parent.iterdir())
             yield Artifact(
                 size,
@@ -56,11 +54,11 @@ class OnnxBackend(Backend):
         """It must hold the integer weights of the model that is being replaced."""
         try:
             tensors = [*external_tensors(load(path))]
-        except (OSError, DecodeError):
+        except Exception:  # it is missing or no model, for which protobuf has errors of its own
             return False
         return any(tensor.location == side_file.name and tensor.dtype.bitwidth <= 8 for tensor in tensors)
 
-    def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
+    def export(self, state: State, path: Path) -> None:
         write_onnx(self.lower_for_file(state), path, side_file=is_huge(state.model))
 
     def lower_for_file(self, state: State) -> ir.Model:
@@ -69,7 +67,7 @@ class OnnxBackend(Backend):
 
     def runnable(self, state: State) -> Runnable:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
-            self.export(state, (), path := Path(folder, "model.onnx"))
+            self.export(state, path := Path(folder, "model.onnx"))
             return as_runnable(state.model, self.deploy(state, path).runner)
 
 

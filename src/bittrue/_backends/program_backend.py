@@ -17,6 +17,7 @@ from bittrue._backends.device import Device
 from bittrue._backends.device_preparation import (
     anchor_integer_ports,
     byte_quantizer,
+    check_micro_kernels,
     copy_constant_outputs,
     float_front_end,
     leave_in_float,
@@ -56,7 +57,6 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.specs import held_qparams
 from bittrue._readers.source import SourceModel
-from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.extras import has_module, tflite_schema
 from bittrue._writers.c.banner import is_generated
@@ -93,7 +93,7 @@ class ProgramBackend(Backend):
         if recipe.device.integer_only is False and ".tflite" not in self.target.suffixes:
             raise InputError(f"{self.target.name} writes only C, which has no float kernels. Drop --no-integer-only.")
         if recipe.device.cpu is not None and ".c" in self.target.suffixes:
-            if recipe.device.integer_only is False or recipe.device.budget_for != "c":
+            if recipe.device.integer_only is False or recipe.device.budget_format != "c":
                 raise InputError("--cpu runs the model as C. Write a .c file without --no-integer-only, or drop --cpu.")
             check_core(recipe.device.cpu)
         if recipe.device.max_ram is not None and self.for_apps:
@@ -126,6 +126,8 @@ class ProgramBackend(Backend):
         float_fallback = self.for_apps if wanted.integer_only is None else not wanted.integer_only
         copy_constant_outputs(prepared)
         self._settle_operators(prepared, quantizers, names, float_fallback=float_fallback)
+        if wanted.file_format == "cc":
+            check_micro_kernels(prepared, names)
         types = port_types(prepared, wanted, for_apps=self.for_apps)
         pixels = raw_bytes(prepared, types)
         if recipe.activations.bits == 8:
@@ -140,7 +142,7 @@ class ProgramBackend(Backend):
             for_apps=self.for_apps,
             other_sizes=other_sizes,
             class_names=list(wanted.class_names),
-            file_format=wanted.budget_for if "budget_for" in wanted.model_fields_set else None,
+            file_format=wanted.stated_format,
         ).attach(prepared)
         return prepared, quantizers
 
@@ -209,6 +211,7 @@ class ProgramBackend(Backend):
             size,
             deploy,
             lambda: footprint(program) if compiles_to_c(program) else None,
+            tflite=content,
             warnings=tuple(self.file_warnings(program, state)),
             portability=lambda: Portability(oldest_release(content, self.target.name) if content else None),
         )
@@ -222,7 +225,7 @@ class ProgramBackend(Backend):
         if not _is_c(path):
             tflite_schema()
 
-    def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
+    def export(self, state: State, path: Path) -> None:
         if _is_c(path):
             if not compiles_to_c(program := self.program(state)):
                 raise InputError(f"Cannot write {path}: C has no float kernels. Quantize with --integer-only.")
@@ -252,11 +255,11 @@ class ProgramBackend(Backend):
 
     def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> Compiled | None:
         wanted = recipe.device
-        if ".c" not in self.target.suffixes or (wanted.cpu is None and wanted.budget_for != "c"):
+        if ".c" not in self.target.suffixes or (wanted.cpu is None and wanted.budget_format != "c"):
             return None
         return check_compiled(program, samples, wanted.cpu) if compiles_to_c(program := self.program(state)) else None
 
-    def check_loaded(self, state: State, examples: Sequence[Tensors]) -> None:
+    def check_loaded(self, state: State) -> None:
         program = self.program(state)
         if ".c" in self.target.suffixes and compiles_to_c(program):
             for feeds in synthetic_inputs(program)[:1]:

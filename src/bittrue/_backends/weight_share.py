@@ -1,7 +1,7 @@
 """The share of a written model's weights that are integers, whatever operator reads them.
 
 Weights are the constants with several axes longer than one, and the narrower matrices that a layer or a lookup reads.
-Biases, gains and scales are none.
+That includes an embedding table's column of scales. Biases, gains and the scales of layers are none.
 """
 
 import math

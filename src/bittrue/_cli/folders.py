@@ -44,10 +44,8 @@ def quantize_to_folder(
         result.export(output, force=force)
     summaries = {name: part.summary for name, part in result.files.items()}
     written = ", ".join(str(path) for path in (output, save, options.get("report")) if path is not None)
-    printer.result(
-        {**result.summary.to_dict(), **result._figures(), "output": str(output), "run_file": save and str(save)},
-        f"{result._text()}\n\nWrote {written}",
-    )
+    paths = {"output": str(output), "run_file": save and str(save), "not_copied": folder.left_out}
+    printer.result({**result.summary.to_dict(), **result._figures(), **paths}, f"{result._text()}\n\nWrote {written}")
     for name, summary in summaries.items():
         for warning in summary.warnings:
             printer.warn(f"{name}: {warning}" if len(summaries) > 1 else warning)

@@ -161,14 +161,14 @@ READING = {
 LABELS = {
     "labels": option(
         "PATH",
-        "The truth, to score both models: a .npy, or lines of LABEL or FILE,LABEL; a COCO .json; or a folder of YOLO "
-        ".txt files or of masks.",
+        "The truth, to score both models: a .npy, or lines of LABEL or FILE,LABEL; a COCO .json; or a folder with a "
+        "COCO file, YOLO .txt files, VOC .xml files or masks.",
         _LABELS,
         Path,
     ),
     "classes": option(
         "FILE",
-        "Class names in the order of the model's outputs: one on each line, a synset list, or JSON.",
+        "Class names in the order of the model's outputs: one on each line, a synset list, JSON, or a data.yaml.",
         _LABELS,
         Path,
     ),

@@ -33,19 +33,18 @@ def quantize_to_file(
     from bittrue._backends.registry import backend_for, find_backend
     from bittrue._plan.recipe import read_recipe
     from bittrue._readers.models import read_model
-    from bittrue._result import RUN_SUFFIX, check_export, file_format
+    from bittrue._result import RUN_SUFFIX, check_export
 
     backend = backend_for(output.suffix) if target is None else find_backend(target)
     # Only the model itself can tell whether that side file is its own.
     risky = model.suffix.lower() == ".onnx" and os.path.exists(f"{output}.data")  # noqa: PTH110 (never raises)
     source = functools.cache(lambda: read_model(model, trust_code=options.get("trust_code", False)))
     inputs = InputFiles.of(source().files if risky else [model], (options["data"], options["eval"]), options)
-    recipe = read_recipe(options.get("recipe"))
-    if len(backend.target.suffixes) > 1:
-        options["recipe"] = recipe.with_device(budget_for=file_format(output)).to_dict()
-    recipe = recipe.with_device(accelerator=options.get("accelerator"))
+    recipe = read_recipe(options.get("recipe")).with_device(accelerator=options.get("accelerator"))
     check_export(output, backend, recipe, lambda: source().model, inputs, force=force)
     source.cache_clear()
+    if len(backend.target.suffixes) > 1:
+        options["recipe"] = recipe.with_device(file_format=output.suffix.lower().removeprefix(".")).to_dict()
     if save is not None:
         check_output(save, (RUN_SUFFIX,), inputs)
     if report is not None:

@@ -40,17 +40,10 @@ def audio_column(
             f"The model's {model_input} does not say how long a frame is. Cut {paths[0]} into frames, and give "
             "them as an array."
         )
-    notes = []
     if sample_rate is None and not in_frames and length and length >= _SHORTEST_CLIP:
-        stored_rate, rate = rate, _model_rate(paths, seconds, rate, length)
-        if rate != stored_rate:
-            notes.append(
-                f"The clips were resampled from {stored_rate} to {rate} Hz, at which they fill the model's {length:,} "
-                "samples. If the model expects another rate, give it with --sample-rate."
-            )
+        _refuse_doubtful_rate(paths, seconds, rate, length)
     durations = [round(one * rate) for one in seconds]
-    if not in_frames and length:
-        notes += _cut_warnings(paths, durations, length, rate)
+    notes = _cut_warnings(paths, durations, length, rate) if not in_frames and length else ()
     pieces = [
         (path, start)
         for path, duration in zip(paths, durations, strict=True)
@@ -99,22 +92,24 @@ def _durations(paths: Sequence[Path], sample_rate: int | None) -> tuple[list[flo
     return durations, sample_rate or next(iter(first_of_rate))
 
 
-def _model_rate(paths: Sequence[Path], seconds: Sequence[float], rate: int, length: int) -> int:
-    """A model does not state its rate, but one of fixed length shows it by how long the clips are."""
+def _refuse_doubtful_rate(paths: Sequence[Path], seconds: Sequence[float], rate: int, length: int) -> None:
+    """A model does not state its rate, but clips that fit its fixed length badly may be at another one."""
     longest, typical = max(seconds), float(np.median(seconds))
 
     def fill(at_rate: int) -> bool:
         return any(abs(one * at_rate / length - 1) <= _FILLS for one in (longest, typical))
 
     if fill(_USUAL_RATE) and not fill(rate):
-        return _USUAL_RATE
+        raise InputError(
+            f"{paths[0]} is at {rate} Hz, but the clips would fill the model's {length:,} samples at {_USUAL_RATE} Hz. "
+            f"Give the model's rate: --sample-rate {_USUAL_RATE} resamples them, and {rate} cuts or pads them."
+        )
     if rate > _USUAL_RATE and typical * rate > (1 + _FILLS) * length:
         raise InputError(
             f"{paths[seconds.index(longest)]} lasts {longest:.3g} s at {rate} Hz, and the model's {length:,} samples "
             f"would hold only {length / rate:.3g} s of it. Give the model's rate with --sample-rate, such as "
             f"{_USUAL_RATE}; or {rate} to cut the clips."
         )
-    return rate
 
 
 def _decode(path: Path, rate: int, most: int | None) -> Array:

@@ -202,7 +202,7 @@ def open_samples(
     if isinstance(labels, Transcripts):
         table.labels = labels.read(table.files, count)
     elif holds_annotations(labels):
-        table.labels = read_annotations(Path(str(labels)), table.files, reader.preprocessing)
+        table.labels = read_annotations(Path(str(labels)), table.files, reader.preprocessing, reader.classes)
     elif labels is not None:
         table.labels = given_labels(labels, table.files, count, reader.classes)
     elif table.labels is not None and len(table.labels) != count:

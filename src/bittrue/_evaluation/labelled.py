@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._data.annotations import BoxLabels, MaskLabel, TextLabel
+from bittrue._data.labels import UNLABELLED
 from bittrue._data.samples import Batch
 from bittrue._evaluation.tasks.boxes import Boxes, iou, match
 from bittrue._evaluation.tasks.classification import Classification
@@ -23,7 +24,9 @@ from bittrue._evaluation.tasks.transcription import Transcription, edit_distance
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 from bittrue._support.extras import require
+from bittrue._support.shared_change import SharedChange
 
+_NO_PRINTING = SharedChange(lambda: contextlib.redirect_stdout(io.StringIO()))
 _LEAST_SCORE, _MOST_BOXES = 0.01, 100  # of the boxes that count for mAP; the second is COCO's own limit
 _SAME_OBJECT = 0.5  # the IoU from which a found box is a labelled one
 _UNLABELLED_PIXEL = 255  # as in Pascal VOC and Cityscapes
@@ -76,6 +79,12 @@ class Accuracy(LabelScorer):
         return right.sum(), right.size
 
     def right(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
+        """Of the samples that have a label."""
+        assert batch.labels is not None
+        right = self.compared(batch, outputs)
+        return right[batch.labels != UNLABELLED] if right.size and batch.labels.ndim == 1 else right
+
+    def compared(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
         """Empty if the labels do not fit the decisions."""
         assert batch.labels is not None
         decided, labels = self.task.decode(outputs, batch), batch.labels.reshape(len(batch.labels), -1)
@@ -220,7 +229,7 @@ class MeanAveragePrecision(LabelScorer):
             for image, boxes in enumerate(found)
             for box, number, score in zip(boxes.corners, boxes.classes, boxes.scores, strict=True)
         ]
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints its progress
+        with _NO_PRINTING:  # it prints its progress
             evaluation = cocoeval.COCOeval(dataset(truth), dataset(detected), "bbox")
             evaluation.params.areaRng, evaluation.params.maxDets = [[0, np.inf]], [_MOST_BOXES]
             evaluation.evaluate()
@@ -254,6 +263,6 @@ def label_scorer(
             alphabet = label.alphabet or model.metadata_props.get("character", "").removesuffix("\n").split("\n")
             return CharacterErrors(task, alphabet, outputs[task.outputs[0]].shape[-1])
         is_class = isinstance(label, TextLabel) or not batch.labels.dtype.hasobject
-        if isinstance(task, Classification) and is_class and Accuracy(task).right(batch, outputs).size:
+        if isinstance(task, Classification) and is_class and Accuracy(task).compared(batch, outputs).size:
             return Accuracy(task)
     return None

@@ -29,7 +29,7 @@ class DeviceOptions:
     for_apps: bool = False  # for LiteRT itself, which has a subgraph for each signature, and more kernels
     other_sizes: list[OtherSizes] = field(default_factory=list)  # to try in this order
     class_names: list[str] = field(default_factory=list)  # for the header of the C
-    file_format: str | None = None  # "c" or "tflite", if the run was told which it writes
+    file_format: str | None = None  # "c", "tflite" or "cc", if the run was told which it writes
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:

@@ -126,8 +126,10 @@ def absorb(keeper: ir.Node, follower: ir.Node) -> None:
     remove(follower)
 
 
-def remember(node: ir.Node, former: ir.Node) -> None:
-    node.metadata_props[_NAMES_KEY] = json.dumps(list(dict.fromkeys(aliases(node) + aliases(former))))
+def remember(node: ir.Node, *formers: ir.Node) -> None:
+    """Give a long chain in one call, since each call rewrites the whole list."""
+    names = dict.fromkeys(name for one in (node, *formers) for name in aliases(one))
+    node.metadata_props[_NAMES_KEY] = json.dumps(list(names))
 
 
 def retype(node: ir.Node, op_type: str) -> None:

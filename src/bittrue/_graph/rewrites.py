@@ -1,10 +1,12 @@
 """Rewrites that leave a model's function unchanged and give integer kernels more of it."""
 
+from collections import defaultdict
+
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, rank_of, sole_reader
-from bittrue._graph.editing import Editor, absorb, remember, remove, retype
+from bittrue._graph.editing import Editor, absorb, hand_over, remember, remove, retype
 from bittrue._graph.einsum import einsum_as_product
 from bittrue._graph.layers import Layer, as_layer, weight_inputs
 from bittrue._graph.plain_attributes import spell_plainly
@@ -13,9 +15,12 @@ from bittrue._support.arrays import Array
 
 
 def simplify(model: ir.Model) -> None:
-    editor = Editor(model)
+    editor, dropped = Editor(model), defaultdict[ir.Node, list[ir.Node]](list)
+    for node in all_nodes(model.graph):
+        _drop_no_op(node, dropped)
+    for producer, formers in dropped.items():
+        remember(producer, *formers)
     for rewrite in (
-        _drop_no_op,
         spell_plainly,
         einsum_as_product,
         _pool_instead_of_mean,
@@ -30,7 +35,8 @@ def simplify(model: ir.Model) -> None:
         _unshare_parameters(editor, node)
 
 
-def _drop_no_op(editor: Editor, node: ir.Node) -> None:
+def _drop_no_op(node: ir.Node, dropped: defaultdict[ir.Node, list[ir.Node]]) -> None:
+    """`dropped` gathers the removed nodes by the producer that will answer to their names."""
     source, output = input_at(node, 0), node.outputs[0] if node.outputs else None
     if source is None or output is None:
         return
@@ -46,7 +52,7 @@ def _drop_no_op(editor: Editor, node: ir.Node) -> None:
     producer = source.producer()
     if not output.is_graph_output():
         if producer is not None:
-            remember(producer, node)
+            dropped[producer].append(node)
         output.replace_all_uses_with(source)
         remove(node)
     elif producer is not None and len(producer.outputs) == 1 and sole_reader(source) is node:
@@ -128,20 +134,27 @@ def _standardize_gemm(editor: Editor, node: ir.Node) -> None:
 
 def _fold_into_layer(editor: Editor, node: ir.Node) -> None:
     """Fold batch normalization, and constants added to or multiplied with each channel, into the weights."""
+    folded = defaultdict[ir.Node, list[ir.Node]](list)
     while (layer := as_layer(node)) and (follower := sole_reader(layer.output)):
         affine = _as_affine(layer, follower)
         if affine is None or layer.bias is None:
-            return
+            break
         factors, offsets = affine
         bias = constant(layer.bias) * factors + offsets
         if not (np.isfinite(factors).all() and np.isfinite(bias).all()):
-            return
+            break
         adder = layer.output.producer()
         assert adder is not None
         if (factors != 1).any():
             editor.set_input(node, 1, layer.scale_outputs(factors), f"{node.name}_weight")
         editor.set_input(adder, adder.inputs.index(layer.bias), bias.astype(np.float32), f"{node.name}_bias")
-        absorb(adder, follower)
+        if adder not in folded:
+            remember(adder)
+        folded[adder].append(follower)
+        hand_over(follower.outputs[0], adder.outputs[0])
+        remove(follower)
+    for adder, formers in folded.items():
+        remember(adder, *formers)
 
 
 def _as_affine(layer: Layer, node: ir.Node) -> tuple[Array, Array] | None:

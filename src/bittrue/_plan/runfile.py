@@ -31,7 +31,7 @@ _VERSION = 3
 _DYNAMIC_IN_VERSION_1 = "no one range suits all of its inputs"
 
 
-def write_run(path: Path, state: State, details: Mapping[str, Any], _: object = ()) -> None:
+def write_run(path: Path, state: State, details: Mapping[str, Any]) -> None:
     """`details` is JSON that higher packages want back: the target, the recipe and the summary."""
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         writer = _Writer(archive)
@@ -71,7 +71,6 @@ def read_run(path: Path) -> tuple[State, dict[str, Any]]:
             reader = _Reader(archive, stream)
             weights = {name: ir.tensor(reader.array(entry)) for name, entry in index["weights"].items()}
             model = flesh_out(onnx.load_model_from_string(archive.read("graph.onnx")), weights)
-            index["examples"] = []
             return State(model, reader.plan(index["plan"]), reader.statistics(index["statistics"])), index
     except InputError:
         raise

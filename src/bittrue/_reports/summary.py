@@ -15,7 +15,7 @@ from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
 from bittrue._reports.budget import Budget
 from bittrue._reports.footprint import footprint_rows
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
-from bittrue._support.errors import counted, listing
+from bittrue._support.errors import counted, listing, percent
 from bittrue._writers.c.files import Footprint
 
 _MOST_ROWS = 4  # of one kind, so that the summary fits a screen
@@ -154,6 +154,7 @@ class Summary:
     verified_by: VerifiedBy | None = None
     minimum_runtime: str | None = None
     npu: Npu | None = None
+    formats_run: list[str] | None = None  # for a target that writes both "c" and "tflite"
 
     def to_dict(self) -> dict[str, Any]:
         return dict.fromkeys(("verdict", "verdict_reason", "verified_by")) | dataclasses.asdict(self)
@@ -210,7 +211,7 @@ class Summary:
         yield (
             "Size",
             f"{bytes_text(size.float_bytes)} -> {bytes_text(size.quantized_bytes)}, {change}; "
-            f"{size.integer_weight_share:.0%} of weights are integers",
+            f"{percent(size.integer_weight_share)} of weights are integers",
         )
         if speed is not None and speed.prefill and speed.decoding:
             for phase, what in ((speed.prefill, "prefill of"), (speed.decoding, "decoding one token after")):

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bittrue._support.errors import InputError, one_line
+from bittrue._support.stopping import STOP_SIGNALS, remove_if_killed
 
 StrPath = str | os.PathLike[str]
 
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # On Windows, 0o700 becomes an access list that a file inherits, and keeps when it is moved out.
 _DRAFT_FOLDER_MODE = 0o777 if os.name == "nt" else 0o700
 
@@ -66,6 +66,7 @@ class Drafts:
     def new_folder(self, parent: Path) -> Path:
         """An empty folder on the file system of `parent`, which is removed at the end."""
         folder = parent / f".bittrue-{secrets.token_hex(6)}"
+        remove_if_killed(folder)
         self.folders.callback(shutil.rmtree, folder, ignore_errors=True)
         folder.mkdir(_DRAFT_FOLDER_MODE)
         return folder
@@ -137,7 +138,7 @@ def _link_target(path: Path) -> Path:
 def uninterrupted() -> Iterator[None]:
     """Ctrl-C, a polite kill and a closed terminal wait until the block is done."""
     caught: list[int] = []
-    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
     try:
         yield

@@ -13,6 +13,7 @@ from bittrue._data.samples import Samples
 from bittrue._graph.access import name_of
 from bittrue._graph.serial import skeleton
 from bittrue._pipeline import Job
+from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array
 from bittrue._tuning.metrics import Metric
@@ -28,11 +29,19 @@ def search_settings(job: Job, metric: Metric) -> dict[str, str]:
         "eval data": _samples_digest(job.evaluation),
         "labels": _labels_digest(job.evaluation),
         "metric": metric.identity,
-        "recipe": json.dumps(job.recipe.to_dict(), sort_keys=True),
+        "recipe": _recipe_text(job.recipe),
         "target": job.backend.target.name,
         "effort": job.effort,
         "seed": str(job.seed),
     } | ({"task": json.dumps(job.tasks, sort_keys=True)} if job.tasks else {})
+
+
+def _recipe_text(recipe: Recipe) -> str:
+    """Trials are sized as TFLite unless C is asked for, so to name that format changes nothing."""
+    tables = recipe.to_dict()
+    if recipe.device.file_format in ("tflite", "cc"):
+        del tables["device"]["file_format"]
+    return json.dumps({key: table for key, table in tables.items() if table or key != "device"}, sort_keys=True)
 
 
 def _model_digest(source: SourceModel) -> str:

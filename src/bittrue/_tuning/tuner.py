@@ -347,7 +347,7 @@ class Tuner:
         later = self._history.stages[best.number]
         stages = [stage for stage in start.stages if stage.name not in {one.name for one in later}] + later
         outcome = replace(start, terms=terms, state=state, stages=stages)
-        summary, examples = conclude(outcome, self._reference, job.progress, job.started, advise=False)
+        summary = conclude(outcome, self._reference, job.progress, job.started, advise=False)
         baseline = float(self._baseline.mean())
         target = (
             None if self._allowed is None else baseline - self._allowed * (1 if options.metric.higher_is_better else -1)
@@ -373,11 +373,7 @@ class Tuner:
         ]
         samples = replace(summary.samples, held_out=summary.samples.held_out and options.metric.function is not None)
         return Result(
-            state,
-            terms.recipe,
-            replace(summary, tuning=tuning, warnings=warnings, samples=samples),
-            examples,
-            job.source.files,
+            state, terms.recipe, replace(summary, tuning=tuning, warnings=warnings, samples=samples), job.source.files
         )
 
 

@@ -230,10 +230,7 @@ def _look_up(editor: Editor, node: ir.Node, codes: ir.Value, qparams: QParams) -
         return editor.before(node, "Gather", [table, indices], f"{name}_{what}")
 
     def column(what: str, numbers: Array) -> ir.Value:
-        # Stored with one axis, as all scales per channel are. A column would look like a table of weights.
-        picked = rows(what, editor.constant(f"{name}_{what}s", numbers.astype(np.float32)))
-        last = editor.constant(f"{name}_{what}_axis", np.array([-1], np.int64))
-        return editor.before(node, "Unsqueeze", [picked, last], f"{name}_{what}_column")
+        return rows(what, editor.constant(f"{name}_{what}s", numbers.astype(np.float32)[:, None]))
 
     steps = editor.before(node, "Cast", [rows("row", codes)], f"{name}_cast", to=ir.DataType.FLOAT)
     if qparams.zero_point.any():

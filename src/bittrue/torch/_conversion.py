@@ -73,8 +73,8 @@ def convert(
             state = _trained_state(simulation, simulation.rescaling.applied_to(start), context)
         outcome = Outcome(source, context.terms, "training", Splits(None, samples, True), state, [], {})
         reference = _Reference(prepared, [*map(name_of, source.model.graph.outputs)])
-        summary, examples = conclude(outcome, reference, Progress(progress), started, Session(state.model))
-    return Result(state, context.recipe, summary, examples)
+        summary = conclude(outcome, reference, Progress(progress), started, Session(state.model))
+    return Result(state, context.recipe, summary)
 
 
 def _find_prepared(module: object) -> Prepared:

@@ -18,7 +18,6 @@ from bittrue._graph.traits import is_op
 from bittrue._integer.arithmetic import Tflite
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
-from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError, listing, suggest
 from bittrue._support.extras import require, tflite_schema
 
@@ -56,9 +55,9 @@ class EthosU(ProgramBackend):
         with super().build(state) as artifact:
             yield replace(artifact, footprint=lambda: None, portability=lambda: self._compiled(state))
 
-    def export(self, state: State, examples: Sequence[Tensors], path: Path) -> None:
+    def export(self, state: State, path: Path) -> None:
         """For a named accelerator, the compiled file goes beside it, under the name that Vela gives."""
-        super().export(state, examples, path)
+        super().export(state, path)
         if (accelerator := state.model.metadata_props.get(_ACCELERATOR)) is not None:
             self.check_accelerator(accelerator)
             compiled, _ = vela.compile_for(accelerator, path.read_bytes())

@@ -23,6 +23,7 @@ def run(
 ) -> None:
     """Run inference on samples, and save the model's outputs."""
     from bittrue._api.input_files import InputFiles
+    from bittrue._api.run import inherited_preprocessing
     from bittrue._data.array_files import write_npz
     from bittrue._result import RUN_SUFFIX
     from bittrue._support.arrays import shape_text
@@ -34,6 +35,7 @@ def run(
     described = {name: {"shape": list(array.shape), "dtype": array.dtype.name} for name, array in outputs.items()}
     shapes = [f"{name} ({shape_text(array.shape)}, {array.dtype})" for name, array in outputs.items()]
     printer.result({"output": str(output), "arrays": described}, printable(f"Wrote {output}: {listing(shapes, 6)}"))
-    recorded = result.summary.preprocessing if result else {}
-    if recorded and not options.keys() - {"state", "tokenizer", "trust_code"}:
+    if result is None or options.keys() - {"state", "tokenizer", "trust_code"}:
+        return
+    if (recorded := result.summary.preprocessing) and not inherited_preprocessing(result, data, options):
         printer.warn(f"The run was calibrated with {options_text(recorded)}. Repeat that unless these samples have it.")

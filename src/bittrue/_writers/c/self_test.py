@@ -23,9 +23,9 @@ def synthetic_inputs(program: Program) -> list[Tensors]:
     def damped(tensor: Tensor, amplitude: float) -> Array:
         noise = noise_for(tensor, rng)
         if tensor.dtype.kind == "f":
-            return noise * tensor.dtype.type(amplitude)
+            return np.asarray(noise * amplitude, tensor.dtype)
         if not is_quantized(tensor):  # indices
-            return rng.integers(0, 128 * amplitude, tensor.shape).astype(tensor.dtype)
+            return rng.integers(0, int(128 * amplitude), tensor.shape).astype(tensor.dtype)
         return np.round(tensor.zero_point + amplitude * (noise - np.float64(tensor.zero_point))).astype(tensor.dtype)
 
     amplitudes = _AMPLITUDES[: _VECTOR_BYTES // size]

@@ -9,10 +9,10 @@ from bittrue._integer.program import Port, Program
 from bittrue._integer.unquantized import is_quantized
 from bittrue._support.arrays import shape_text
 from bittrue._support.errors import InputError, listing
+from bittrue._writers.c.banner import write_generated
 from bittrue._writers.c.syntax import comment
 from bittrue._writers.tflite.micro_operators import RESOLVER_METHODS
 
-_BANNER = "/* Written by Bittrue. Change the model or the recipe rather than this file. */"
 _BYTES_PER_LINE = 24
 
 
@@ -32,7 +32,7 @@ def write_firmware(content: bytes, program: Program, arena: ArenaSize, path: Pat
         f"alignas(16) const unsigned char {name}_tflite[{name.upper()}_TFLITE_BYTES] = {{\n{numbers}}};",
     ]
     for file, parts in ((path, source), (path.with_suffix(".h"), _header(name, content, program, arena))):
-        file.write_bytes("\n\n".join([_BANNER, *parts]).encode() + b"\n")
+        write_generated(file, parts)
 
 
 def _header(name: str, content: bytes, program: Program, arena: ArenaSize) -> list[str]:
