@@ -65,8 +65,8 @@ def test_in_integer_they_are_tables(body, tmp_path):
 def test_an_operator_without_another_form_is_refused(tmp_path):
     text = "(float[1,8] x) => (float[1,8] y) { a = Gemm(x, w) [angle] y = Atan(a) }"
     result = bittrue.quantize(build(text, w=weights(8, 8)), normal(32, 8), integer_only=False, **MICRO)
+    firmware = {"device": {"file_format": "cc"}}
     with pytest.raises(bittrue.InputError, match=r"no kernel for ATAN2 .at angle.*--stop-at a"):
-        firmware = {"device": {"file_format": "cc"}}
         bittrue.quantize(build(text, w=weights(8, 8)), normal(32, 8), integer_only=False, recipe=firmware, **MICRO)
     with pytest.raises(bittrue.InputError, match="no kernel for ATAN2"):
         result.export(tmp_path / "net.cc")

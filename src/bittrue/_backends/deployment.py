@@ -1,5 +1,6 @@
 """What a backend gives back: a model that is written, and loaded on its runtime."""
 
+import builtins
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -77,7 +78,7 @@ class Artifact:
     footprint: Callable[[], Footprint | None] = lambda: None
     portability: Callable[[], Portability] = Portability
     graph: Callable[[], ir.Model] | None = None  # reads an ONNX file back
-    tflite: bytes | None = None
+    tflite: builtins.bytes | None = None
     warnings: tuple[str, ...] = ()
 
 

@@ -100,11 +100,11 @@ def _stored(file: Any, path: Path) -> Page:
         return Page(_deep_colours(file, path, *deep.groups()), 65535)
     image = ImageOps.exif_transpose(file)
     if image.mode == "F" or (image.mode == "I" and file.format == "TIFF"):
-        return Page(np.atleast_3d(image), None)
+        return Page(np.atleast_3d(np.asarray(image)), None)
     if image.mode.startswith("I"):
-        return Page(np.atleast_3d(image).astype(np.uint16), 2 ** (bits or 16) - 1)
+        return Page(np.atleast_3d(np.asarray(image)).astype(np.uint16), 2 ** (bits or 16) - 1)
     mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
-    return Page(np.atleast_3d(image.convert(mode)), 255)
+    return Page(np.atleast_3d(np.asarray(image.convert(mode))), 255)
 
 
 def netpbm_values(file: Any, path: Path) -> Array:
@@ -130,11 +130,12 @@ def _deep_colours(file: Any, path: Path, bands: str, order: str) -> Array:
 
     if bands == "LA":  # its four bytes pass for four bands
         parts = decoded(file, "RGBA")
-        return parts[..., ::2] << 8 | parts[..., 1::2]
+        return np.asarray(parts[..., ::2] << 8 | parts[..., 1::2])
     is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
     with reading_image(path) as again:
         again.seek(file.tell())
-        return decoded(file, f"{bands};16{order}") << 8 | decoded(again, f"{bands};16{'L' if is_big_endian else 'B'}")
+        low = decoded(again, f"{bands};16{'L' if is_big_endian else 'B'}")
+        return np.asarray(decoded(file, f"{bands};16{order}") << 8 | low)
 
 
 def _in_mode(page: Page, mode: str) -> Page:
@@ -147,7 +148,7 @@ def _in_mode(page: Page, mode: str) -> Page:
         colours = _without_alpha(colours, alpha, white)
     if mode == "L" and colours.shape[-1] == 3:
         grey = np.rint(colours @ _LUMA) if page.is_deep else Image.fromarray(colours).convert("L")
-        colours = np.atleast_3d(grey).astype(pixels.dtype)
+        colours = np.atleast_3d(np.asarray(grey)).astype(pixels.dtype)
     elif mode != "L" and colours.shape[-1] == 1:
         colours = np.repeat(colours, 3, axis=-1)
     if mode == "RGBA":

@@ -44,7 +44,7 @@ class Qnn(OnnxBackend):
     @contextmanager
     def build(self, state: State) -> Iterator[Artifact]:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
-            self.export(state, (), path := Path(folder, "model.onnx"))
+            self.export(state, path := Path(folder, "model.onnx"))
             load = functools.cache(lambda: _load(path))
             yield Artifact(
                 sum(file.stat().st_size for file in path.parent.iterdir()),
