@@ -10,8 +10,8 @@ from benchmarks.devices import TINY, tiny_samples
 from benchmarks.interpreters import Micro
 from benchmarks.pages import Row
 from benchmarks.subjects import CORPUS
-from bittrue._backends.compiled.emulator import emulate
-from bittrue._integer.executor import execute
+from bittrue._backends.device_common.compiled.emulator import emulate
+from bittrue._device.program.executor import execute
 
 CORES = {"M4": "cortex-m4", "M55": "cortex-m55", "M0+": "cortex-m0plus"}
 # Recorded, since no package registry has CMSIS-NN: commit 99f736a, its kernels called with no interpreter, on the same

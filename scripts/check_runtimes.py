@@ -14,9 +14,8 @@ import numpy as np
 import onnx
 from old_runtimes import requirement_for, run_on
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path[:0] = [str(Path(__file__).parents[1] / "tests" / name) for name in ("helpers", "backends", "device")]
 import support
-import test_bit_true
 import test_fast_transformers
 import test_more_operators
 import test_tensorrt
@@ -55,7 +54,7 @@ def onnx_cases():
 def tflite_cases():
     """Each operator that the tests hold bit-exact, at both widths."""
     more = test_more_operators.BODIES | test_more_operators.BYTE_ONLY
-    for module, bodies in ((test_bit_true, test_bit_true.BODIES), (test_more_operators, more)):
+    for module, bodies in ((operator_cases, operator_cases.BODIES), (test_more_operators, more)):
         for title, body in bodies.items():
             for activations in ("int8", "int16"):
                 options = {"activations": activations}

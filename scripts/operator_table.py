@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from bittrue._backends.program_backend import ProgramBackend
+from bittrue._backends.device_common.backend import ProgramBackend
 from bittrue._backends.registry import BACKENDS
-from bittrue._integer.support import SPELT_OUT_OPS
+from bittrue._device.program.support import SPELT_OUT_OPS
 from bittrue._plan.target import Target
 
 PAGE = Path(__file__).parents[1] / "docs/reference/operators.md"

@@ -9,7 +9,8 @@ from bittrue._support.errors import InputError
 from bittrue._support.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from bittrue._api import Draft, Report, Result, capture, compare, load, quantize, record, run, stats, targets, tune
+    from bittrue._api import Draft, Report, Result, compare, load, quantize, record, run, stats, targets, tune
+    from bittrue._hub import capture
 else:
 
     def __getattr__(name):

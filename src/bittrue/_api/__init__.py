@@ -1,6 +1,5 @@
 """The public functions."""
 
-from bittrue._api.capture import capture
 from bittrue._api.compare import compare
 from bittrue._api.quantize import quantize
 from bittrue._api.record import record
@@ -8,9 +7,10 @@ from bittrue._api.run import run
 from bittrue._api.stats import stats
 from bittrue._api.targets import targets
 from bittrue._api.tune import tune
+from bittrue._hub.capture import capture
+from bittrue._pipeline.result import Result, load
 from bittrue._reports.report import Report
-from bittrue._result import Result, load
-from bittrue._steps.draft import Draft
+from bittrue._steps.custom import Draft
 
 __all__ = [
     "Draft",

@@ -4,35 +4,35 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from bittrue._api.input_files import InputFiles
-from bittrue._api.inputs import DataOptions, finite_samples, loaded_result, open_inputs
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Kernels
 from bittrue._backends.registry import native_backend
 from bittrue._backends.weight_share import integer_weight_share
-from bittrue._data.inputs import model_inputs
-from bittrue._data.samples import Samples
-from bittrue._evaluation.judging import Brief
-from bittrue._evaluation.preprocessing_check import unlike_training
-from bittrue._evaluation.tasks.registry import TaskOption, read_task_option
-from bittrue._evaluation.verification import verify
+from bittrue._data.samples.inputs import model_inputs
+from bittrue._data.samples.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Runner
 from bittrue._execution.streams import with_float_state
-from bittrue._graph.canonical import canonicalize
+from bittrue._graph.canonical.form import canonicalize
 from bittrue._inspection.interfaces import Adapter
 from bittrue._inspection.layer_errors import layer_errors
 from bittrue._inspection.pairing import pair_state
 from bittrue._inspection.third_party import pair_graphs
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.inputs.opening import DataOptions, finite_samples, loaded_result, open_inputs
+from bittrue._pipeline.result import Result
 from bittrue._readers.models import ModelSource, read_model
 from bittrue._readers.source import SourceModel
 from bittrue._reports.comparison import comparison_report
 from bittrue._reports.report import Report
 from bittrue._reports.summary import Size
-from bittrue._result import Result
 from bittrue._support.errors import InputError
-from bittrue._support.progress import Progress
-from bittrue._support.threads import closing_loops
+from bittrue._support.process.progress import Progress
+from bittrue._support.process.threads import closing_loops
+from bittrue._tasks.registry import TaskOption, read_task_option
+from bittrue._verification.judging import Brief
+from bittrue._verification.preprocessing_check import unlike_training
+from bittrue._verification.verification import verify
 
 if TYPE_CHECKING:
     import torch

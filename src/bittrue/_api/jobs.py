@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from bittrue._api.compare import compare_result
-from bittrue._api.input_files import InputFiles
-from bittrue._api.inputs import DataOptions, open_inputs
 from bittrue._backends.registry import find_backend
-from bittrue._data.class_names import read_class_names
-from bittrue._evaluation.tasks.registry import TaskOption, read_task_option
-from bittrue._graph.traits import Trait, has
-from bittrue._pipeline import Job
+from bittrue._data.labels.class_names import read_class_names
+from bittrue._graph.core.traits import Trait, has
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.inputs.opening import DataOptions, open_inputs
+from bittrue._pipeline.result import Result
+from bittrue._pipeline.run import Job
 from bittrue._plan.recipe import Recipe, with_training_options
-from bittrue._result import Result
 from bittrue._steps.registry import EFFORTS
 from bittrue._support.errors import InputError, suggest
-from bittrue._support.files import StrPath, check_output
-from bittrue._support.progress import Progress
+from bittrue._support.files.output import StrPath, check_output
+from bittrue._support.process.progress import Progress
+from bittrue._tasks.registry import TaskOption, read_task_option
 
 _REPORT_SAMPLES = 128
 

@@ -5,22 +5,22 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from bittrue._api.budgets import run_within_budget
-from bittrue._api.folder import quantize_folder
-from bittrue._api.input_files import InputFiles
-from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
-from bittrue._evaluation.tasks.registry import TaskOption
-from bittrue._folders.folder import names_folder, open_folder
-from bittrue._pipeline import conclude
+from bittrue._hub.folder import names_folder, open_folder
+from bittrue._hub.quantize import quantize_folder
+from bittrue._pipeline.budgets import run_within_budget
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.inputs.opening import DataOptions
+from bittrue._pipeline.result import Result
+from bittrue._pipeline.run import conclude
 from bittrue._plan.recipe import RecipeSource, read_recipe, with_training_options
 from bittrue._readers.models import ModelSource
-from bittrue._result import Result
-from bittrue._steps.draft import UserStep
+from bittrue._steps.custom import UserStep
 from bittrue._support.errors import InputError
-from bittrue._support.files import StrPath
-from bittrue._support.progress import Progress
-from bittrue._support.threads import closing_loops
+from bittrue._support.files.output import StrPath
+from bittrue._support.process.progress import Progress
+from bittrue._support.process.threads import closing_loops
+from bittrue._tasks.registry import TaskOption
 
 if TYPE_CHECKING:
     import torch

@@ -4,16 +4,16 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-from bittrue._api.inputs import DataOptions, loaded_result, open_inputs, usable_samples
 from bittrue._execution.running import run_batch
 from bittrue._execution.taps import Taps
-from bittrue._graph.canonical import canonicalize
+from bittrue._graph.canonical.form import canonicalize
+from bittrue._pipeline.inputs.opening import DataOptions, loaded_result, open_inputs, usable_samples
+from bittrue._pipeline.result import Result
 from bittrue._plan.rules import chosen_tensors
 from bittrue._readers.models import ModelSource
-from bittrue._result import Result
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 
 if TYPE_CHECKING:
     import torch

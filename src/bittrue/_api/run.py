@@ -5,22 +5,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from bittrue._api.input_files import InputFiles
-from bittrue._api.inputs import DataOptions, loaded_result, preprocessing_of, sample_reader, tell_remarks
 from bittrue._backends.deployment import Runnable
-from bittrue._backends.onnx_backend import as_runnable
+from bittrue._backends.onnx_common.backend import as_runnable
 from bittrue._backends.registry import backend_of_file
-from bittrue._data.decoding import MEDIA_SUFFIXES
-from bittrue._data.samples import open_samples
+from bittrue._data.decoders.registry import MEDIA_SUFFIXES
+from bittrue._data.samples.samples import open_samples
 from bittrue._execution.outputs import collect_outputs
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import RuntimeRefusalError
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.inputs.opening import DataOptions, loaded_result, preprocessing_of, sample_reader, tell_remarks
+from bittrue._pipeline.result import Result
 from bittrue._readers.models import ModelSource, read_model
-from bittrue._result import Result
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
-from bittrue._support.progress import Progress
-from bittrue._support.threads import closing_loops
+from bittrue._support.process.progress import Progress
+from bittrue._support.process.threads import closing_loops
 
 
 @closing_loops()

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-from bittrue._api.input_files import InputFiles
-from bittrue._api.inputs import DataOptions, open_inputs, usable_samples
-from bittrue._graph.access import all_nodes
-from bittrue._graph.canonical import canonicalize
-from bittrue._graph.quantizers import strip_quantizers
+from bittrue._graph.canonical.form import canonicalize
+from bittrue._graph.core.access import all_nodes
+from bittrue._graph.patterns.quantizers import strip_quantizers
 from bittrue._inspection.statistics import model_statistics
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.inputs.opening import DataOptions, open_inputs, usable_samples
 from bittrue._plan.rules import named_nodes
 from bittrue._readers.models import ModelSource
 from bittrue._reports.report import Report
 from bittrue._reports.statistics import statistics_report
-from bittrue._support.progress import Progress
-from bittrue._support.threads import closing_loops
+from bittrue._support.process.progress import Progress
+from bittrue._support.process.threads import closing_loops
 
 if TYPE_CHECKING:
     import torch

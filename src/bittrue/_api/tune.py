@@ -8,19 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from bittrue._api.input_files import InputFiles
-from bittrue._api.inputs import DataOptions
 from bittrue._api.jobs import open_job, with_report
-from bittrue._evaluation.tasks.registry import TaskOption
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.inputs.opening import DataOptions
+from bittrue._pipeline.result import Result
 from bittrue._plan.recipe import RecipeSource, read_recipe
 from bittrue._readers.models import ModelSource
 from bittrue._reports.board import Board
-from bittrue._result import Result
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.extras import require
-from bittrue._support.files import StrPath, check_output_folder
-from bittrue._support.threads import closing_loops, worker_count
-from bittrue._support.workers import open_executor
+from bittrue._support.files.output import StrPath, check_output_folder
+from bittrue._support.process.threads import closing_loops, worker_count
+from bittrue._support.process.workers import open_executor
+from bittrue._tasks.registry import TaskOption
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.metrics import Metric, MetricFunction
 from bittrue._tuning.strategies import NEEDS, STRATEGIES

@@ -10,19 +10,19 @@ import onnx_ir as ir
 
 from bittrue._backends.deployment import Artifact, Compiled, Deployment, Kernels, MemoryUse, Runnable
 from bittrue._backends.onnxruntime.releases import require_release
-from bittrue._data.samples import Samples
+from bittrue._data.samples.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
-from bittrue._graph.canonical import canonicalize
-from bittrue._graph.passthrough import is_passthrough
-from bittrue._graph.quantizers import Quantizer
-from bittrue._graph.random_ops import draws_noise
+from bittrue._graph.canonical.form import canonicalize
+from bittrue._graph.core.random_ops import draws_noise
+from bittrue._graph.patterns.quantizers import Quantizer
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
 from bittrue._support.errors import InputError, listing
-from bittrue._writers.qdq import Lowering
+from bittrue._tflite.passthrough import is_passthrough
+from bittrue._writers.onnx.qdq import Lowering
 
 
 class Backend(ABC):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from bittrue._data.inputs import ModelInput
+from bittrue._data.samples.inputs import ModelInput
 from bittrue._execution.session import Runner
 from bittrue._support.arrays import Array, Tensors
 from bittrue._writers.c.files import Footprint

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, all_values, attribute, constant
-from bittrue._graph.passthrough import is_passthrough, passthrough_model
-from bittrue._graph.tflite_objects import indices, operator_kind, unpack
-from bittrue._graph.traits import Kind, Trait, has, kind_of
+from bittrue._graph.core.access import all_nodes, all_values, attribute, constant
+from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 from bittrue._support.extras import tflite_schema
+from bittrue._tflite.objects import indices, operator_kind, unpack
+from bittrue._tflite.passthrough import is_passthrough, passthrough_model
 
 # Kernels of ONNX Runtime that pack several weights into a byte, and take their scales from input 2 on.
 _PACKING = ("MatMulNBits", "GatherBlockQuantized")

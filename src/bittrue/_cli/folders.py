@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import bittrue
-from bittrue._api.input_files import InputFiles
 from bittrue._cli.printing import Printer
-from bittrue._folder_result import FolderResult, require_one_model
-from bittrue._folders.folder import open_folder
-from bittrue._folders.writing import check_folder_output
-from bittrue._result import RUN_SUFFIX
+from bittrue._hub.folder import open_folder
+from bittrue._hub.result import FolderResult, require_one_model
+from bittrue._hub.writing import check_folder_output
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.result import RUN_SUFFIX
 from bittrue._support.errors import InputError
-from bittrue._support.files import check_output, together
-from bittrue._support.progress import Progress
+from bittrue._support.files.output import check_output, together
+from bittrue._support.process.progress import Progress
 
 
 def quantize_to_folder(

@@ -16,8 +16,8 @@ from typing import Any, NoReturn, TextIO
 from bittrue._cli.app import app
 from bittrue._cli.printing import complain
 from bittrue._support.errors import InputError, one_line
-from bittrue._support.stopping import exit_on_signals, lasting_temporary_directory, supervise
-from bittrue._support.threads import cpu_quota
+from bittrue._support.process.stopping import exit_on_signals, lasting_temporary_directory, supervise
+from bittrue._support.process.threads import cpu_quota
 from bittrue._support.version import __version__
 
 # Importing ONNX makes some hundred thousand objects, and the default of 700 has them swept again and again.

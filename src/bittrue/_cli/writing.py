@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from bittrue._cli.printing import Printer
 from bittrue._reports.report import Report
-from bittrue._support.files import check_output, replacing, together
+from bittrue._support.files.output import check_output, replacing, together
 
 if TYPE_CHECKING:
-    from bittrue._result import Result
+    from bittrue._pipeline.result import Result
 
 
 def quantize_to_file(
@@ -29,11 +29,11 @@ def quantize_to_file(
     **options: Any,
 ) -> "Result":
     """Check the output paths before the work starts, call `bittrue.quantize` or `bittrue.tune`, and write."""
-    from bittrue._api.input_files import InputFiles
     from bittrue._backends.registry import backend_for, find_backend
+    from bittrue._pipeline.inputs.files import InputFiles
+    from bittrue._pipeline.result import RUN_SUFFIX, check_export
     from bittrue._plan.recipe import read_recipe
     from bittrue._readers.models import read_model
-    from bittrue._result import RUN_SUFFIX, check_export
 
     backend = backend_for(output.suffix) if target is None else find_backend(target)
     # Only the model itself can tell whether that side file is its own.

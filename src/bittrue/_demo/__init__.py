@@ -3,7 +3,7 @@
 from importlib import resources
 
 from bittrue._api import quantize
-from bittrue._result import Result
+from bittrue._pipeline.result import Result
 
 
 def quantize_demo(*, progress: bool) -> Result:

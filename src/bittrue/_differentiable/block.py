@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from bittrue._differentiable.fake import fake_quantize, spread
 from bittrue._differentiable.ops import attributes_of, call
-from bittrue._graph.access import constant, name_of
-from bittrue._graph.blocks import Block
-from bittrue._graph.layers import Layer
-from bittrue._graph.traits import Kind, kind_of
+from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.core.traits import Kind, kind_of
+from bittrue._graph.patterns.blocks import Block
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import QParams
 from bittrue._numerics.pairs import bound_pairs
 from bittrue._plan.plan import Origin, Plan, Role, Spec

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue._data.columns import Spool
+from bittrue._data.sources.columns import Spool
 from bittrue._differentiable.block import SoftBlock
 from bittrue._support.errors import InputError, one_line
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from bittrue._data.columns import Spool
+from bittrue._data.sources.columns import Spool
 from bittrue._support.arrays import Array
 
 _SHORTEST_SIDE = 16  # of what counts as a picture; CIFAR-10, the smallest in the benchmark, has 32

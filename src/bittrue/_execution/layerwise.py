@@ -10,14 +10,14 @@ import onnx_ir as ir
 from bittrue._execution.passthrough import SplitSession
 from bittrue._execution.session import Optimization, Runner, Session
 from bittrue._execution.timing import median_seconds
-from bittrue._graph.access import constant, name_of, reads
-from bittrue._graph.extract import extract
-from bittrue._graph.passthrough import runs_on_litert
-from bittrue._graph.protos import from_proto
-from bittrue._graph.serial import is_huge, skeleton
-from bittrue._graph.shapes import infer_shapes
+from bittrue._graph.core.access import constant, name_of, reads
+from bittrue._graph.core.extract import extract
+from bittrue._graph.core.protos import from_proto
+from bittrue._graph.core.serial import is_huge, skeleton
+from bittrue._graph.core.shapes import infer_shapes
 from bittrue._support.arrays import Array
-from bittrue._support.mapping import release
+from bittrue._support.files.mapping import release
+from bittrue._tflite.passthrough import runs_on_litert
 
 _PART_BYTES = 128 << 20  # as floats
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._data.samples import Batch, Samples
+from bittrue._data.samples.samples import Batch, Samples
 from bittrue._execution.running import run_batch
 from bittrue._execution.streams import Stream
-from bittrue._graph.variables import is_variable_output
+from bittrue._graph.core.variables import is_variable_output
 from bittrue._support.arrays import Array, Tensors
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 
 
 def collect_outputs(

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from bittrue._execution.litert import load_interpreter
 from bittrue._execution.session import Optimization, Runner, RuntimeRefusalError, Session
-from bittrue._graph.access import constant, name_of, reads
-from bittrue._graph.extract import extract
-from bittrue._graph.passthrough import passthrough_model, runs_on_litert
-from bittrue._graph.shapes import infer_shapes
+from bittrue._graph.core.access import constant, name_of, reads
+from bittrue._graph.core.extract import extract
+from bittrue._graph.core.shapes import infer_shapes
 from bittrue._support.arrays import Array
 from bittrue._support.errors import one_line
+from bittrue._tflite.passthrough import passthrough_model, runs_on_litert
 
 
 class SplitSession:

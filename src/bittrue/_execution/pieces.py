@@ -6,14 +6,14 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._data.columns import Spool
-from bittrue._data.samples import Samples
+from bittrue._data.samples.samples import Samples
+from bittrue._data.sources.columns import Spool
 from bittrue._execution.session import Optimization, RuntimeRefusalError
 from bittrue._execution.taps import Tapped, Taps
-from bittrue._graph.access import name_of
-from bittrue._graph.extract import extract
-from bittrue._support.progress import Progress
-from bittrue._support.threads import parallel_map
+from bittrue._graph.core.access import name_of
+from bittrue._graph.core.extract import extract
+from bittrue._support.process.progress import Progress
+from bittrue._support.process.threads import parallel_map
 
 _Value = TypeVar("_Value")
 

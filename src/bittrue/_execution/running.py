@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from bittrue._data.inputs import model_inputs
-from bittrue._data.samples import Batch
+from bittrue._data.samples.inputs import model_inputs
+from bittrue._data.samples.samples import Batch
 from bittrue._execution.layerwise import open_model
 from bittrue._execution.session import Optimization, Runner, RuntimeRefusalError, Session
 from bittrue._support.arrays import Array, shape_text

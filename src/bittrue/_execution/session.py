@@ -10,13 +10,13 @@ from typing import Any, Literal, Protocol
 
 import onnx_ir as ir
 
-from bittrue._graph import serial
-from bittrue._graph.access import all_nodes, name_of, reads, subgraphs
-from bittrue._graph.passthrough import runs_on_litert
-from bittrue._graph.random_ops import with_fixed_noise
+from bittrue._graph.core import serial
+from bittrue._graph.core.access import all_nodes, name_of, reads, subgraphs
+from bittrue._graph.core.random_ops import with_fixed_noise
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, one_line
-from bittrue._support.threads import first_call_alone
+from bittrue._support.process.threads import first_call_alone
+from bittrue._tflite.passthrough import runs_on_litert
 
 # "all" is what a user's session does. "float" keeps the runtime from fusing or adding quantizers.
 Optimization = Literal["all", "float", "none"]

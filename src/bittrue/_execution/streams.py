@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._data.columns import Column, Spool
-from bittrue._data.samples import Batch, Samples
+from bittrue._data.samples.samples import Batch, Samples
+from bittrue._data.sources.columns import Column, Spool
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
-from bittrue._graph.variables import CONTINUES, variable_links
+from bittrue._graph.core.variables import CONTINUES, variable_links
 from bittrue._support.arrays import Array, Tensors, shape_text
 from bittrue._support.errors import InputError
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 
 _Run = Callable[[Mapping[str, Array]], dict[str, Any]]
 

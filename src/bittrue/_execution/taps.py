@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from bittrue._execution.layerwise import open_model
 from bittrue._execution.session import Optimization, uncomputable
-from bittrue._graph.access import all_nodes, name_of, subgraphs, values_by_name
-from bittrue._graph.editing import Editor, hand_over, prune
-from bittrue._graph.traits import Trait, has
+from bittrue._graph.core.access import all_nodes, name_of, subgraphs, values_by_name
+from bittrue._graph.core.editing import Editor, hand_over, prune
+from bittrue._graph.core.traits import Trait, has
 from bittrue._support.arrays import Array
 
 Tapped = dict[str, list[Array]]

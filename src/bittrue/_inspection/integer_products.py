@@ -5,10 +5,10 @@ import re
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, attribute, constant, input_at, name_of, sole_reader
-from bittrue._graph.constants import replace_by_constants
-from bittrue._graph.editing import Editor, become, prune
-from bittrue._graph.traits import RUNTIME_DOMAIN, is_op
+from bittrue._graph.canonical.constants import replace_by_constants
+from bittrue._graph.core.access import all_nodes, attribute, constant, input_at, name_of, sole_reader
+from bittrue._graph.core.editing import Editor, become, prune
+from bittrue._graph.core.traits import RUNTIME_DOMAIN, is_op
 from bittrue._support.arrays import Array
 
 _NAME_SUFFIX = re.compile(r"_(quant|sums|Q[248])$")  # that ONNX Runtime's quantizers and Bittrue give a layer's kernel

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from bittrue._backends.deployment import Deployment
-from bittrue._data.inputs import ModelInput, model_inputs
+from bittrue._data.samples.inputs import ModelInput, model_inputs
 from bittrue._execution.session import FunctionRunner, Runner
-from bittrue._graph.access import name_of
-from bittrue._graph.variables import CONTINUES, is_variable_output
+from bittrue._graph.core.access import name_of
+from bittrue._graph.core.variables import CONTINUES, is_variable_output
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError

@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from bittrue._data.samples import Batch, Samples
-from bittrue._evaluation.noise import NoiseMeter
-from bittrue._evaluation.sensitivity import scan_each
+from bittrue._data.samples.samples import Batch, Samples
 from bittrue._execution.running import run_batch
 from bittrue._execution.taps import Taps
-from bittrue._graph.access import name_of
-from bittrue._graph.watching import before_softmax, smooth_outputs
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
+from bittrue._guard.noise import NoiseMeter
+from bittrue._guard.sensitivity import scan_each
 from bittrue._inspection.pairing import Pair, Pairing
 from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array, Tensors
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 
 _ROW_VALUES = 1 << 15  # of a large tensor in each sample, every so many positions
 _KEPT_VALUES = 1 << 15  # of each tensor in all, for its histogram

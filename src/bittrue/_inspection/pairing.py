@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
 from bittrue._execution.session import Optimization
-from bittrue._graph.access import name_of
-from bittrue._graph.activations import distinguishable_range
-from bittrue._graph.clamps import clamp_limits, clamps_after, past_clamps
-from bittrue._graph.layers import Layer, all_layers
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.activations import distinguishable_range
+from bittrue._graph.patterns.clamps import clamp_limits, clamps_after, past_clamps
+from bittrue._graph.patterns.layers import Layer, all_layers
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, Origin, Role, State
 from bittrue._support.arrays import Array
-from bittrue._writers.probe import probe
+from bittrue._writers.onnx.probe import probe
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._calibration.collector import Request, collect_statistics
-from bittrue._data.samples import Batch, Samples
+from bittrue._data.samples.samples import Batch, Samples
 from bittrue._execution.taps import Tapped
-from bittrue._graph.access import constant, name_of
-from bittrue._graph.clamps import clamps_after
-from bittrue._graph.layers import Layer, as_layer, weight_inputs
-from bittrue._graph.patches import Patches
-from bittrue._graph.traits import Kind, Trait, has, kind_of
+from bittrue._fitting.calibration.collector import Request, collect_statistics
+from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.core.traits import Kind, Trait, has, kind_of
+from bittrue._graph.patterns.clamps import clamps_after
+from bittrue._graph.patterns.layers import Layer, as_layer, weight_inputs
+from bittrue._graph.patterns.patches import Patches
 from bittrue._numerics.description import describe
 from bittrue._support.arrays import Array
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 
 _KEPT_VALUES = 1 << 17  # of a tensor, for quartiles and QSNR
 _KEPT_WEIGHTS = 1 << 20

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._backends.onnxruntime.channel_padding import without_padded_channels
 from bittrue._execution.session import Optimization
-from bittrue._graph.access import constant, input_at, name_of, sole_reader, values_by_name
-from bittrue._graph.channel_padding import without_padded_channels
-from bittrue._graph.clamps import past_clamps
-from bittrue._graph.editing import Editor, set_constant
-from bittrue._graph.layers import Layer, all_layers
-from bittrue._graph.quantizers import Quantizer, dequantize_constants
-from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._graph.core.access import constant, input_at, name_of, sole_reader, values_by_name
+from bittrue._graph.core.editing import Editor, set_constant
+from bittrue._graph.core.traits import Kind, is_op, kind_of
+from bittrue._graph.patterns.clamps import past_clamps
+from bittrue._graph.patterns.layers import Layer, all_layers
+from bittrue._graph.patterns.quantizers import Quantizer, dequantize_constants
 from bittrue._inspection.integer_products import restore_float_layers
 from bittrue._inspection.pairing import Pair, Pairing, result_of
 from bittrue._numerics.formats import QParams
@@ -23,7 +23,7 @@ from bittrue._numerics.metrics import Energy
 from bittrue._numerics.pairs import PAIR_LIMIT, worst_pair
 from bittrue._plan.placement import preset_qparams
 from bittrue._support.arrays import Array
-from bittrue._writers.probe import add_quantizer
+from bittrue._writers.onnx.probe import add_quantizer
 
 _RESCALED_DB = 3.0  # what factors for each channel must explain of the weights' error
 _FITTING_ROUNDS = 12

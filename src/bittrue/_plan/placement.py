@@ -11,17 +11,17 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, constant, holds_indices, input_at, name_of, reads
-from bittrue._graph.clamps import clamps_after
-from bittrue._graph.layers import as_layer, is_embedding, weight_values
-from bittrue._graph.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
+from bittrue._graph.core.access import all_nodes, constant, holds_indices, input_at, name_of, reads
+from bittrue._graph.core.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
+from bittrue._graph.patterns.clamps import clamps_after
+from bittrue._graph.patterns.layers import as_layer, is_embedding, weight_values
 from bittrue._numerics.formats import Format, QParams
 from bittrue._plan.plan import Fallback, Mode, Placement
 from bittrue._plan.recipe import is_default_int8
 from bittrue._plan.rules import NodeSettings
 from bittrue._plan.target import Target
 from bittrue._support.errors import InputError
-from bittrue._support.mapping import release
+from bittrue._support.files.mapping import release
 
 WEIGHTS_ONLY = "activations are float, as asked"
 SKIPPED = "skipped, as asked"

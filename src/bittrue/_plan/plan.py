@@ -7,8 +7,8 @@ from typing import Self
 
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of
-from bittrue._graph.layers import Layer, all_layers
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.layers import Layer, all_layers
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._numerics.statistics import Statistics

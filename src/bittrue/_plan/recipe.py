@@ -13,8 +13,8 @@ from bittrue._numerics.ranges import RangeName
 from bittrue._numerics.rounding import Rounding
 from bittrue._support import limits
 from bittrue._support.errors import InputError, listing, one_line, suggest
-from bittrue._support.files import StrPath
-from bittrue._support.reading import read_text
+from bittrue._support.files.output import StrPath
+from bittrue._support.files.reading import read_text
 from bittrue._support.sizes import parse_bytes
 
 RECIPE_VERSION = 1

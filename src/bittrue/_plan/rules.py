@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, name_of
-from bittrue._graph.clamps import clamps_after
-from bittrue._graph.editing import aliases, op_types
+from bittrue._graph.core.access import all_nodes, name_of
+from bittrue._graph.core.editing import aliases, op_types
+from bittrue._graph.patterns.clamps import clamps_after
 from bittrue._plan.recipe import Activations, Recipe, Rule, Weights
 from bittrue._support.errors import InputError, suggest
 

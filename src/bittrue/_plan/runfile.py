@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from bittrue._graph.serial import flesh_out, skeleton
+from bittrue._graph.core.serial import flesh_out, skeleton
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._numerics.rounding import Rounding
@@ -21,9 +21,9 @@ from bittrue._numerics.statistics import ExactMean, Histogram, Statistics, Tenso
 from bittrue._plan.plan import Fallback, Mode, Origin, Placement, Plan, Role, Spec, State
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, one_line
-from bittrue._support.files import replacing
-from bittrue._support.mapping import mapped_copy, release
-from bittrue._support.reading import check_unpacked_size, member_offset, require_file
+from bittrue._support.files.mapping import mapped_copy, release
+from bittrue._support.files.output import replacing
+from bittrue._support.files.reading import check_unpacked_size, member_offset, require_file
 from bittrue._support.version import __version__
 
 _FORMAT = "bittrue-run"

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from bittrue._graph.access import constant
-from bittrue._graph.traits import Kind, blends_neighbours, copies_values, data_inputs, fills_beyond_zero, kind_of
+from bittrue._graph.core.access import constant
+from bittrue._graph.core.traits import Kind, blends_neighbours, copies_values, data_inputs, fills_beyond_zero, kind_of
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Placement
 

@@ -9,23 +9,23 @@ from itertools import filterfalse
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, constant, holds_indices, name_of
-from bittrue._graph.layers import as_layer, vocabularies, weight_inputs
-from bittrue._graph.quantizers import Quantizer
-from bittrue._graph.serial import is_huge
-from bittrue._graph.traits import Trait, data_inputs, has
-from bittrue._graph.variables import is_variable
-from bittrue._graph.wide_values import is_wide
+from bittrue._graph.core.access import all_nodes, constant, holds_indices, name_of
+from bittrue._graph.core.serial import is_huge
+from bittrue._graph.core.traits import Trait, data_inputs, has
+from bittrue._graph.core.variables import is_variable
+from bittrue._graph.patterns.layers import as_layer, vocabularies, weight_inputs
+from bittrue._graph.patterns.quantizers import Quantizer
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.ranges import RangeMethod
-from bittrue._plan.integer_only import place_all, widened
+from bittrue._plan.device.integer_only import place_all, widened
+from bittrue._plan.device.tied_weights import tied_weights
+from bittrue._plan.device.wide_values import is_wide
 from bittrue._plan.placement import place_nodes, preset_qparams, written_values
 from bittrue._plan.plan import Fallback, Mode, Origin, Placement, Plan, Role, Spec
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.rules import NodeSettings, resolve_rules
 from bittrue._plan.sharing import sharing_groups
 from bittrue._plan.target import Target
-from bittrue._plan.tied_weights import tied_weights
 from bittrue._plan.weight_formats import ModelFacts, weight_format
 from bittrue._support.errors import InputError
 

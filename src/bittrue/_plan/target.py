@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from bittrue._graph.layers import Layer
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format, QParams
 from bittrue._plan.plan import Mode, Placement, Plan, State
 from bittrue._plan.recipe import Activations, Weights

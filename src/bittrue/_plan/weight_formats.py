@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of
-from bittrue._graph.layers import as_layer, is_embedding
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.layers import as_layer, is_embedding
 from bittrue._numerics.formats import Format
 from bittrue._plan.plan import Mode, Placement
 from bittrue._plan.recipe import Weights

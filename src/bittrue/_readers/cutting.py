@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bittrue._graph.cuts import cut_model
+from bittrue._graph.core.cuts import cut_model
 from bittrue._readers.source import SourceModel
-from bittrue._readers.tflite_file import read_tflite
+from bittrue._readers.tflite.file import read_tflite
 
 CutOption = str | Sequence[str] | None
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from bittrue._readers.onnx_file import read_onnx
+from bittrue._readers.onnx.file import read_onnx
 from bittrue._readers.source import SourceModel
-from bittrue._readers.tflite_file import read_tflite
+from bittrue._readers.tflite.file import read_tflite
 from bittrue._support.errors import InputError
 from bittrue._support.extras import require_torch
-from bittrue._support.files import StrPath
-from bittrue._support.reading import require_file
+from bittrue._support.files.output import StrPath
+from bittrue._support.files.reading import require_file
 
 ModelSource = StrPath | onnx.ModelProto | ir.Model
 
@@ -48,7 +48,7 @@ def read_model(source: ModelSource, trust_code: bool = False) -> SourceModel:
         raise InputError(f"Expected an .onnx, .tflite or .pt2 model, but {path} is {other}")
     if path.suffix.lower() == ".pt2":
         require_torch("Reading .pt2 files")
-        from bittrue._readers.torch_module import read_pt2
+        from bittrue._readers.pytorch.module import read_pt2
 
         return read_pt2(path, trust_code=trust_code)
     return read_tflite(path) if path.suffix.lower() == ".tflite" else read_onnx(path)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from bittrue._graph.serial import is_huge
+from bittrue._graph.core.serial import is_huge
 
 
 @dataclass(frozen=True)

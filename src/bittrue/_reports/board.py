@@ -8,15 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
-from bittrue._data.samples import Samples
+from bittrue._data.samples.samples import Samples
 from bittrue._execution.taps import Taps
-from bittrue._graph.access import constant, name_of
-from bittrue._graph.layers import all_layers
+from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.patterns.layers import all_layers
 from bittrue._inspection.pairing import result_of
 from bittrue._plan.plan import State
 from bittrue._support.arrays import Array
 from bittrue._support.extras import require
-from bittrue._support.files import check_output_folder
+from bittrue._support.files.output import check_output_folder
 
 _SAMPLES = 4
 _BINS = 64

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bittrue._evaluation.verification import Verification
 from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
 from bittrue._reports import figures, warnings
@@ -14,7 +13,8 @@ from bittrue._reports.summary import OutputQuality, Size, Summary, verified_text
 from bittrue._reports.tables import Column, Table
 from bittrue._reports.verdict import Verdict, decisive_finding, verdict_of, works_in_float
 from bittrue._support.errors import counted, listing
-from bittrue._support.private_paths import distinct_bare_names, without_folders
+from bittrue._support.files.private_paths import distinct_bare_names, without_folders
+from bittrue._verification.verification import Verification
 
 _DOMINANT_SHARE = 0.25
 _MUCH_CLIPPED = 0.01

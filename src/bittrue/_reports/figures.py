@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bittrue._evaluation.judging import Judgement
-from bittrue._evaluation.verification import Verification
 from bittrue._execution.session import unknown_nodes
-from bittrue._graph.access import all_nodes, name_of
-from bittrue._graph.layers import has_other_weights
+from bittrue._graph.core.access import all_nodes, name_of
+from bittrue._graph.patterns.layers import has_other_weights
 from bittrue._numerics.metrics import Energy
 from bittrue._plan.plan import Mode, State
 from bittrue._reports.summary import Accuracy, OutputQuality, Speed
+from bittrue._verification.judging import Judgement
+from bittrue._verification.verification import Verification
 
 
 def output_qualities(verification: Verification | None) -> dict[str, OutputQuality]:

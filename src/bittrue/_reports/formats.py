@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._backends.layer_formats import COLUMNS
-from bittrue._graph.access import all_nodes, name_of
-from bittrue._graph.layers import weight_values
+from bittrue._backends.device_common.layer_formats import COLUMNS
+from bittrue._graph.core.access import all_nodes, name_of
+from bittrue._graph.patterns.layers import weight_values
 from bittrue._plan.plan import Role, Spec, State
 from bittrue._reports.text import table
 from bittrue._support.arrays import span_text

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from bittrue._backends.deployment import Portability
-from bittrue._data.splits import Splits
-from bittrue._evaluation.noise import Stage
-from bittrue._evaluation.verdict import Finding
-from bittrue._evaluation.verification import Verification
+from bittrue._data.samples.splits import Splits
 from bittrue._execution.session import runtime_name
+from bittrue._fitting.remedies import Remedy
+from bittrue._guard.noise import Stage
 from bittrue._plan.plan import Origin, State
 from bittrue._plan.specs import Terms
 from bittrue._readers.source import SourceModel
 from bittrue._reports import figures, warnings
 from bittrue._reports.summary import SampleCounts, Size, Summary
 from bittrue._reports.verdict import verdict_of, works_in_float
-from bittrue._steps.remedies import Remedy
 from bittrue._support.errors import counted
-from bittrue._support.private_paths import distinct_bare_names, without_folders
+from bittrue._support.files.private_paths import distinct_bare_names, without_folders
+from bittrue._verification.verdict import Finding
+from bittrue._verification.verification import Verification
 from bittrue._writers.c.files import Footprint
 
 

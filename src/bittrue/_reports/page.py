@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-from bittrue._evaluation.judging import Judgement
-from bittrue._evaluation.scoring import metric_text
 from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.charts import Axis, Histograms
@@ -14,6 +12,8 @@ from bittrue._reports.summary import Accuracy, OutputQuality, Size, Speed, Summa
 from bittrue._reports.tables import Table
 from bittrue._reports.text import bytes_text, printable, ratio_text
 from bittrue._reports.verdict import Verdict
+from bittrue._verification.judging import Judgement
+from bittrue._verification.scoring import metric_text
 
 _MOST_HISTOGRAMS, _MOST_METRICS = 12, 3
 _CEILING_DB = 80.0

@@ -11,21 +11,21 @@ import numpy as np
 from PIL import Image as Pillow
 from PIL import ImageDraw
 
-from bittrue._data.samples import Batch
-from bittrue._evaluation.judging import Run
-from bittrue._evaluation.scoring import metric_text
-from bittrue._evaluation.tasks.audio import Audio
-from bittrue._evaluation.tasks.boxes import Boxes
-from bittrue._evaluation.tasks.classification import Classification
-from bittrue._evaluation.tasks.detection import Detection, matched
-from bittrue._evaluation.tasks.evidence import frame_of
-from bittrue._evaluation.tasks.image import Image
-from bittrue._evaluation.tasks.keypoints import Keypoints, Points
-from bittrue._evaluation.tasks.segmentation import Segmentation
-from bittrue._evaluation.tasks.task import Task
-from bittrue._evaluation.tasks.transcription import Transcription
+from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
-from bittrue._support.private_paths import without_folders
+from bittrue._support.files.private_paths import without_folders
+from bittrue._tasks.audio import Audio
+from bittrue._tasks.boxes import Boxes
+from bittrue._tasks.classification import Classification
+from bittrue._tasks.detection import Detection, matched
+from bittrue._tasks.evidence import frame_of
+from bittrue._tasks.image import Image
+from bittrue._tasks.keypoints import Keypoints, Points
+from bittrue._tasks.segmentation import Segmentation
+from bittrue._tasks.task import Task
+from bittrue._tasks.transcription import Transcription
+from bittrue._verification.judging import Run
+from bittrue._verification.scoring import metric_text
 
 _SIDE, _FONT_SIZE = 320, 15
 _SHARED, _ALONE = (40, 220, 110), (255, 70, 70)

@@ -8,7 +8,7 @@ from typing import Any
 from bittrue._reports.tables import Table, csv_text, escape_markdown, write_xlsx
 from bittrue._reports.text import printable
 from bittrue._support.extras import require
-from bittrue._support.files import StrPath, check_output, replacing
+from bittrue._support.files.output import StrPath, check_output, replacing
 
 TABLE_SUFFIXES = (".json", ".csv", ".md", ".xlsx")
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bittrue._backends.deployment import Kernels, Npu, VerifiedBy
-from bittrue._evaluation.decoding_speed import PhaseSpeed
-from bittrue._evaluation.labelled import Score
-from bittrue._evaluation.noise import Stage
-from bittrue._evaluation.scoring import Metric
-from bittrue._evaluation.verdict import Grade
+from bittrue._guard.noise import Stage
 from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
 from bittrue._reports.budget import Budget
 from bittrue._reports.footprint import footprint_rows
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text
 from bittrue._support.errors import counted, listing, percent
+from bittrue._verification.decoding_speed import PhaseSpeed
+from bittrue._verification.labelled import Score
+from bittrue._verification.scoring import Metric
+from bittrue._verification.verdict import Grade
 from bittrue._writers.c.files import Footprint
 
 _MOST_ROWS = 4  # of one kind, so that the summary fits a screen

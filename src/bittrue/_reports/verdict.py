@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from bittrue._evaluation.labelled import Accuracy
-from bittrue._evaluation.scoring import metric_text
-from bittrue._evaluation.tasks.regression import Regression
-from bittrue._evaluation.verdict import Finding, Grade, worst
-from bittrue._evaluation.verification import Verification
-from bittrue._steps.remedies import Remedy
+from bittrue._fitting.remedies import Remedy
 from bittrue._support.errors import counted
+from bittrue._tasks.regression import Regression
+from bittrue._verification.labelled import Accuracy
+from bittrue._verification.scoring import metric_text
+from bittrue._verification.verdict import Finding, Grade, worst
+from bittrue._verification.verification import Verification
 
 _SMALL_CHANNELS_DB = 6.0
 _GOOD_LOSS, _BROKEN_LOSS = 0.01, 0.1  # of the labelled accuracy

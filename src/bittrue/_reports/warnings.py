@@ -6,21 +6,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bittrue._data.samples import Samples
-from bittrue._data.splits import Splits
-from bittrue._evaluation.judging import Judgement
-from bittrue._evaluation.labelled import Accuracy
-from bittrue._evaluation.tasks.classification import Classification
-from bittrue._evaluation.tasks.evidence import sums_to_one
-from bittrue._evaluation.tasks.maps import softmax
-from bittrue._evaluation.verdict import Finding
-from bittrue._evaluation.verification import Verification
-from bittrue._graph.access import all_nodes, name_of
-from bittrue._graph.layers import is_embedding, weight_inputs
+from bittrue._data.samples.samples import Samples
+from bittrue._data.samples.splits import Splits
+from bittrue._graph.core.access import all_nodes, name_of
+from bittrue._graph.patterns.layers import is_embedding, weight_inputs
 from bittrue._plan.plan import Mode, Role, State
 from bittrue._reports.summary import SampleCounts, Size, Speed
 from bittrue._reports.verdict import Verdict
 from bittrue._support.errors import counted, listing
+from bittrue._tasks.classification import Classification
+from bittrue._tasks.evidence import sums_to_one
+from bittrue._tasks.maps import softmax
+from bittrue._verification.judging import Judgement
+from bittrue._verification.labelled import Accuracy
+from bittrue._verification.verdict import Finding
+from bittrue._verification.verification import Verification
 
 # ImageNet models give their best class over a half on the right pictures.
 _UNSURE, _FEWEST_CLASSES_TO_DOUBT = 0.15, 50

@@ -1,26 +1,23 @@
-"""Cancel the mean error of each output channel."""
-
-from dataclasses import replace
+"""Empirical bias correction: measure and cancel the mean error of each output channel."""
 
 import numpy as np
 
-from bittrue._calibration.collector import Request, collect_statistics
-from bittrue._calibration.saturation import Saturation
-from bittrue._calibration.walk import Walk
-from bittrue._data.samples import Samples
-from bittrue._graph.access import name_of
-from bittrue._graph.activations import Interval
-from bittrue._graph.effects import effects
-from bittrue._graph.layers import Layer
+from bittrue._data.samples.samples import Samples
+from bittrue._fitting.biases import with_correction
+from bittrue._fitting.calibration.collector import Request, collect_statistics
+from bittrue._fitting.calibration.saturation import Saturation
+from bittrue._fitting.calibration.walk import Walk
+from bittrue._fitting.context import Context
+from bittrue._fitting.wide_layers import is_mostly_wide
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.activations import Interval
+from bittrue._graph.patterns.effects import effects
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.statistics import Statistics
 from bittrue._plan.plan import Plan, State
 from bittrue._plan.recipe import BiasCorrection, StepSettings
-from bittrue._steps.context import Context
 from bittrue._steps.step import Step
-from bittrue._steps.weights import ACCUMULATOR_LIMIT
-from bittrue._steps.wide_layers import is_mostly_wide
 from bittrue._support.arrays import Array
-from bittrue._support.mapping import release
 
 # Damps the correction of channels that are hardly ever active, whose mean error rests on few values.
 _LEAST_ACTIVITY = 0.02
@@ -29,27 +26,6 @@ _FEW_ROWS = 100
 # Means are taken on as many samples as give this many values, within these bounds. Tried on MobileNetV1, MobileNetV2
 # and GTCRN, which end within 0.1 dB of what all their samples give.
 _ENOUGH_VALUES, _FEWEST_SAMPLES, _MOST_SAMPLES = 100_000_000, 32, 256
-
-
-def estimate_biases(state: State, context: Context) -> State:
-    """Correct for the weights' own rounding. The mean patches are known, so this needs no pass over the data."""
-    plan = state.plan
-    for layer in state.quantized_layers():
-        plan = with_estimated_bias(plan, layer, state.statistics)
-    return replace(state, plan=plan)
-
-
-def with_estimated_bias(plan: Plan, layer: Layer, statistics: Statistics, input_error: Array | None = None) -> Plan:
-    """`input_error` is what the mean patch of the quantized graph lacks of the float graph's."""
-    spec, patch = plan.specs[name_of(layer.weight)], statistics.patches.get(layer.name)
-    if layer.bias is None or spec.codes is None or patch is None:
-        return plan
-    rounded = spec.fitted.dequantize(spec.codes)
-    shift = layer.to_matrix(layer.weights - rounded) @ patch.value.astype(np.float32)[..., None]
-    if input_error is not None:
-        shift += layer.to_matrix(rounded) @ input_error[..., None]
-    release(layer.weights)
-    return with_correction(plan, layer, shift.ravel())
 
 
 def measure_biases(state: State, context: Context) -> State:
@@ -133,14 +109,6 @@ def _enough_samples(samples: Samples, statistics: Statistics, tensors: list[str]
     if 2 * count > len(samples):  # the saving would not pay for the pass in float
         return samples
     return samples.select(samples.rows[:: len(samples) // count]) if samples.links else samples.few(count)
-
-
-def with_correction(plan: Plan, layer: Layer, shift: Array) -> Plan:
-    assert layer.bias is not None
-    if (bias := plan.specs.get(name_of(layer.bias))) is not None:
-        room = bias.fitted.scale.astype(np.float64) * ACCUMULATOR_LIMIT / 2  # which the weight scale left
-        shift = np.clip(shift, -room, room)
-    return replace(plan, corrections={**plan.corrections, name_of(layer.bias): shift.astype(np.float32)})
 
 
 def _is_measured(settings: StepSettings) -> bool | None:

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._evaluation.noise import NoiseMeter, mean_ratios
-from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
+from bittrue._fitting.context import Context
+from bittrue._fitting.edits import with_qparams
+from bittrue._fitting.wide_layers import is_mostly_wide
+from bittrue._guard.guard import harms_a_sample
+from bittrue._guard.noise import NoiseMeter, mean_ratios
+from bittrue._guard.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
 from bittrue._numerics.formats import fit_qparams
 from bittrue._plan.plan import Mode, Role, State
-from bittrue._steps.context import Context
-from bittrue._steps.edits import with_qparams
-from bittrue._steps.guard import harms_a_sample
 from bittrue._steps.step import Step
-from bittrue._steps.wide_layers import is_mostly_wide
 from bittrue._support.arrays import Array
-from bittrue._writers.probe import probe
+from bittrue._writers.onnx.probe import probe
 
 # Tried on the benchmark, where GTCRN gains most from this step, and on DS-CNN.
 _ACCURATE_DB = 30.0

@@ -5,18 +5,18 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._calibration.rows import count_rows, draw_rows
-from bittrue._data.splits import Splits
-from bittrue._graph.access import name_of
-from bittrue._graph.layers import all_layers
-from bittrue._graph.tied_weights import layers_by_storage, tied_embeddings
-from bittrue._graph.watching import cache_outputs
+from bittrue._data.samples.splits import Splits
+from bittrue._fitting.calibration.rows import count_rows, draw_rows
+from bittrue._fitting.context import Context
+from bittrue._fitting.plan import fit_plan
+from bittrue._fitting.wide_layers import is_mostly_wide, wide_layers
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.layers import all_layers
+from bittrue._graph.patterns.tied_weights import layers_by_storage, tied_embeddings
+from bittrue._graph.patterns.watched_tensors import cache_outputs
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
-from bittrue._steps.context import Context
-from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
-from bittrue._steps.wide_layers import is_mostly_wide, wide_layers
 from bittrue._support.arrays import Array
 
 _LEAST_GAIN = 2

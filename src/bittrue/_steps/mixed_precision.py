@@ -6,15 +6,15 @@ from itertools import takewhile
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._evaluation.noise import NoiseMeter
-from bittrue._evaluation.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
-from bittrue._graph.access import all_nodes, name_of
-from bittrue._graph.activations import as_self_gate
-from bittrue._graph.device_options import DeviceOptions
-from bittrue._graph.traits import Trait, has
+from bittrue._fitting.context import Context
+from bittrue._graph.core.access import all_nodes, name_of
+from bittrue._graph.core.traits import Trait, has
+from bittrue._graph.patterns.activations import as_self_gate
+from bittrue._guard.noise import NoiseMeter
+from bittrue._guard.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
-from bittrue._steps.context import Context
-from bittrue._steps.equalization import with_float_gates
+from bittrue._steps.equalization.cross_layer import with_float_gates
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 

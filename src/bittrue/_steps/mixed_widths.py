@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of
-from bittrue._graph.layers import Layer, all_layers
-from bittrue._graph.tied_weights import layers_by_storage, tied_embeddings
+from bittrue._fitting.biases import with_estimated_bias
+from bittrue._fitting.context import Context
+from bittrue._fitting.weights import fit_layer
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.layers import Layer, all_layers
+from bittrue._graph.patterns.tied_weights import layers_by_storage, tied_embeddings
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._plan.plan import State
-from bittrue._steps.bias_correction import with_estimated_bias
-from bittrue._steps.context import Context
 from bittrue._steps.step import Step
-from bittrue._steps.weights import fit_layer
 
 _NARROW, _WIDE = 4, 8
 _DEPTHS = 3  # a transformer's first and last blocks are often the most sensitive

@@ -5,15 +5,15 @@ from itertools import compress
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._calibration.outliers import above_a_gap, far_out, sample_peaks
-from bittrue._data.splits import Splits, with_loud_rows
-from bittrue._graph.access import name_of, reads
-from bittrue._graph.layers import as_layer
-from bittrue._graph.traits import Kind, kind_of
+from bittrue._data.samples.splits import Splits, with_loud_rows
+from bittrue._fitting.calibration.outliers import above_a_gap, far_out, sample_peaks
+from bittrue._fitting.context import Context
+from bittrue._fitting.plan import fit_plan
+from bittrue._graph.core.access import name_of, reads
+from bittrue._graph.core.traits import Kind, kind_of
+from bittrue._graph.patterns.layers import as_layer
 from bittrue._plan.plan import Mode, Plan, State
 from bittrue._plan.specs import make_plan
-from bittrue._steps.context import Context
-from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._calibration.rows import draw_rows
-from bittrue._graph.access import name_of
-from bittrue._graph.layers import Layer
+from bittrue._fitting.calibration.rows import draw_rows
+from bittrue._fitting.context import Context
+from bittrue._fitting.plan import fit_plan
+from bittrue._fitting.wide_layers import wide_layers
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Plan, State
-from bittrue._steps.context import Context
 from bittrue._steps.dynamic import VARYING, row_noises
-from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
-from bittrue._steps.wide_layers import wide_layers
 
 # The recipe's SQNR is for square layers of this width, which a range for each token slows by a third.
 _REFERENCE_WIDTH = 384

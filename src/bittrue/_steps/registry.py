@@ -4,17 +4,16 @@ from bittrue._steps import (
     bias_correction,
     clipping,
     dynamic,
-    equalization,
     mixed_precision,
     mixed_widths,
     outliers,
     per_token,
-    reconstruction,
     rounding,
-    smoothing,
-    ssd,
     wide_ranges,
 )
+from bittrue._steps.equalization import cross_layer as equalization
+from bittrue._steps.equalization import smoothing, ssd
+from bittrue._steps.reconstruction import step as reconstruction
 
 EFFORTS = ("fast", "standard", "max")
 

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bittrue._calibration.covariances import DrawnPatches, draw_patches, sum_covariances
-from bittrue._calibration.walk import Walk
-from bittrue._graph.access import name_of
-from bittrue._graph.layers import Layer
-from bittrue._graph.serial import is_huge
+from bittrue._fitting.biases import with_estimated_bias
+from bittrue._fitting.calibration.covariances import DrawnPatches, draw_patches, sum_covariances
+from bittrue._fitting.calibration.walk import Walk
+from bittrue._fitting.context import Context
+from bittrue._fitting.weights import layer_specs
+from bittrue._graph.core.access import name_of
+from bittrue._graph.core.serial import is_huge
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.compensation import refit_to_inputs, round_at_best_scale, round_compensated
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Plan, Spec, State
-from bittrue._steps.bias_correction import with_estimated_bias
-from bittrue._steps.context import Context
 from bittrue._steps.step import Step
-from bittrue._steps.weights import layer_specs
 from bittrue._support.arrays import Array
-from bittrue._support.mapping import release
-from bittrue._support.threads import parallel_map
+from bittrue._support.files.mapping import release
+from bittrue._support.process.threads import parallel_map
 
 # Tried on the benchmark's classifiers and transformers, at eight bits and at four.
 _WIDEST_BLOCK = 600  # of inputs that share a covariance

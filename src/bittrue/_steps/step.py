@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._data.splits import Splits
-from bittrue._evaluation.noise import NoiseMeter
+from bittrue._data.samples.splits import Splits
+from bittrue._fitting.context import Context
+from bittrue._guard.noise import NoiseMeter
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, StepSettings
-from bittrue._steps.context import Context
 
 
 @dataclass(frozen=True)

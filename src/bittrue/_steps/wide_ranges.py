@@ -5,15 +5,15 @@ from itertools import compress
 
 import onnx_ir as ir
 
-from bittrue._calibration.collector import Request, collect_statistics
-from bittrue._calibration.outliers import sample_peaks
-from bittrue._data.samples import Samples
-from bittrue._graph.access import name_of, reads
-from bittrue._graph.clamps import clamps_after
-from bittrue._graph.device_options import DeviceOptions
+from bittrue._data.samples.samples import Samples
+from bittrue._fitting.calibration.collector import Request, collect_statistics
+from bittrue._fitting.calibration.outliers import sample_peaks
+from bittrue._fitting.context import Context
+from bittrue._fitting.plan import fit_plan
+from bittrue._graph.core.access import name_of, reads
+from bittrue._graph.patterns.clamps import clamps_after
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
-from bittrue._steps.context import Context
-from bittrue._steps.fitting import fit_plan
 from bittrue._steps.step import Step
 from bittrue._support.errors import InputError
 

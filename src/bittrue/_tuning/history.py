@@ -7,9 +7,9 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from bittrue._data.samples import Samples
-from bittrue._data.splits import Splits
-from bittrue._evaluation.noise import Stage
+from bittrue._data.samples.samples import Samples
+from bittrue._data.samples.splits import Splits
+from bittrue._guard.noise import Stage
 from bittrue._reports.summary import Trial
 from bittrue._support.errors import InputError, one_line
 from bittrue._tuning.space import Space

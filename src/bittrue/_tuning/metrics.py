@@ -8,17 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bittrue._data.labels import UNLABELLED, are_classes
-from bittrue._data.samples import Batch, Samples, open_samples
-from bittrue._data.sources import SourceReader
-from bittrue._evaluation.judging import Brief, Run, first_runs, spread, tasks_of
-from bittrue._evaluation.labelled import Accuracy
-from bittrue._evaluation.scoring import Scorer, score_batch
-from bittrue._evaluation.tasks.classification import Classification
-from bittrue._evaluation.tasks.registry import TASKS, task_outputs
-from bittrue._evaluation.tasks.regression import Regression
-from bittrue._evaluation.tasks.task import Task
-from bittrue._evaluation.verdict import outputs_text
+from bittrue._data.labels.classes import UNLABELLED, are_classes
+from bittrue._data.samples.samples import Batch, Samples, open_samples
+from bittrue._data.sources.reader import SourceReader
 from bittrue._execution.outputs import collect_outputs, comparable
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
@@ -26,8 +18,16 @@ from bittrue._execution.streams import Stream
 from bittrue._numerics.metrics import Energy, top_classes
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, suggest
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
+from bittrue._tasks.classification import Classification
+from bittrue._tasks.registry import TASKS, task_outputs
+from bittrue._tasks.regression import Regression
+from bittrue._tasks.task import Task
 from bittrue._tuning.identity import code_digest
+from bittrue._verification.judging import Brief, Run, first_runs, spread, tasks_of
+from bittrue._verification.labelled import Accuracy
+from bittrue._verification.scoring import Scorer, score_batch
+from bittrue._verification.verdict import outputs_text
 
 MetricFunction = Callable[[Callable[[Any], Any]], ArrayLike]
 _OWN = "task"

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._data.samples import Samples
-from bittrue._graph.access import name_of
-from bittrue._graph.serial import skeleton
-from bittrue._pipeline import Job
+from bittrue._data.samples.samples import Samples
+from bittrue._graph.core.access import name_of
+from bittrue._graph.core.serial import skeleton
+from bittrue._pipeline.run import Job
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array
@@ -25,8 +25,8 @@ def search_settings(job: Job, metric: Metric) -> dict[str, str]:
     return {
         "model": _model_digest(job.source),
         "cut": hashlib.sha256(repr(ends).encode()).hexdigest(),
-        "data": _samples_digest(job.data),
-        "eval data": _samples_digest(job.evaluation),
+        "data": samples_digest(job.data),
+        "eval data": samples_digest(job.evaluation),
         "labels": _labels_digest(job.evaluation),
         "metric": metric.identity,
         "recipe": _recipe_text(job.recipe),
@@ -59,7 +59,7 @@ def _model_digest(source: SourceModel) -> str:
     return digest.hexdigest()
 
 
-def _samples_digest(samples: Samples | None) -> str:
+def samples_digest(samples: Samples | None) -> str:
     if samples is None:
         return ""
     labels: Any = samples.labels

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from bittrue._evaluation.noise import NoiseMeter
-from bittrue._evaluation.sensitivity import scan_each, tensor_groups
-from bittrue._graph.access import all_nodes, name_of
-from bittrue._graph.traits import data_inputs
-from bittrue._graph.watching import before_softmax, smooth_outputs
+from bittrue._fitting.context import Context
+from bittrue._fitting.plan import fit_plan
+from bittrue._graph.core.access import all_nodes, name_of
+from bittrue._graph.core.traits import data_inputs
+from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
+from bittrue._guard.guard import error_of
+from bittrue._guard.noise import NoiseMeter
+from bittrue._guard.sensitivity import scan_each, tensor_groups
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Mode, Plan, Role, State
 from bittrue._plan.recipe import Recipe, read_recipe
 from bittrue._plan.target import Target
-from bittrue._steps.context import Context
-from bittrue._steps.fitting import fit_plan
-from bittrue._steps.guard import error_of
-from bittrue._writers.probe import probe
+from bittrue._writers.onnx.probe import probe
 
 _SAMPLES = 24
 _RANGE_METHODS = ("mse", "minmax", "percentile")

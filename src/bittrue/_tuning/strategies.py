@@ -11,7 +11,7 @@ import numpy as np
 
 from bittrue._reports.summary import Trial
 from bittrue._support.extras import require
-from bittrue._support.shared_change import SharedChange
+from bittrue._support.process.shared_change import SharedChange
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.space import Space
 

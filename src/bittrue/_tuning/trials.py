@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from bittrue._backends.registry import find_backend
-from bittrue._data.packing import PackedSamples
-from bittrue._data.splits import Splits
-from bittrue._evaluation.noise import Stage
+from bittrue._data.samples.packing import PackedSamples
+from bittrue._data.samples.splits import Splits
 from bittrue._execution.running import open_user_model
-from bittrue._graph.quantizers import Quantizer
+from bittrue._fitting.context import Context
+from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._guard.noise import Stage
+from bittrue._pipeline.efforts import run_effort
 from bittrue._plan.plan import Plan, State
 from bittrue._plan.recipe import read_recipe
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._plan.specs import Terms
-from bittrue._steps.context import Context
-from bittrue._steps.efforts import run_effort
 from bittrue._steps.registry import STEPS
 from bittrue._support.arrays import Array
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 from bittrue._tuning.metrics import Metric
 from bittrue._tuning.space import extended
 

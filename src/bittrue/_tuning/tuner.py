@@ -11,26 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._data.packing import PackedSamples
-from bittrue._data.splits import Splits
-from bittrue._evaluation.judging import Brief
+from bittrue._data.samples.packing import PackedSamples
+from bittrue._data.samples.splits import Splits
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Runner
 from bittrue._execution.timing import median_seconds
-from bittrue._graph.access import name_of
+from bittrue._fitting.context import Context
+from bittrue._graph.core.access import name_of
 from bittrue._numerics.metrics import Energy
-from bittrue._pipeline import Job, conclude, run_steps, split_job, starting_point
+from bittrue._pipeline.result import Result
+from bittrue._pipeline.run import Job, conclude, run_steps, split_job, starting_point
 from bittrue._plan.plan import Mode, State
 from bittrue._reports.board import Board
 from bittrue._reports.outcome import Outcome
 from bittrue._reports.summary import Trial, Tuning
-from bittrue._result import Result
-from bittrue._steps.context import Context
 from bittrue._steps.mixed_precision import STEP as _FALLBACK
 from bittrue._support.arrays import Array
-from bittrue._support.deadline import OutOfTimeError, check_time, until
 from bittrue._support.errors import InputError
-from bittrue._support.workers import remote_map
+from bittrue._support.process.deadline import OutOfTimeError, check_time, until
+from bittrue._support.process.workers import remote_map
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.history import TIME_BUDGET, Start
 from bittrue._tuning.metrics import Metric
@@ -39,6 +38,7 @@ from bittrue._tuning.space import Space, extended, measure_space
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
 from bittrue._tuning.trials import Built, Order, build, fill, packed, unpacked
 from bittrue._tuning.workdir import QUANTIZED, START, Workdir, locked
+from bittrue._verification.judging import Brief
 
 _TIMING_SECONDS = 0.4
 _NORMAL_95 = 1.96

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from bittrue._plan.plan import State
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._support.errors import InputError, listing, one_line
-from bittrue._support.files import replacing, uninterrupted
+from bittrue._support.files.output import replacing, uninterrupted
 from bittrue._tuning.history import TIME_BUDGET, History, StoredFile, read_history
 
 START, QUANTIZED = "start", "quantized"

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from bittrue._integer.ops import LOWERINGS
-from bittrue._integer.support import SPELT_OUT_OPS
+from bittrue._device.ops import LOWERINGS
+from bittrue._device.program.support import SPELT_OUT_OPS
 from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.tflite.ops import WRITERS
 

@@ -7,12 +7,12 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from bittrue._data.samples import Samples
+from bittrue._data.samples.samples import Samples
 from bittrue._differentiable.ops import attributes_of, is_supported
-from bittrue._graph.access import constant, name_of, sole_reader, values_by_name
-from bittrue._graph.clamps import clamp_limits
-from bittrue._graph.layers import as_layer
-from bittrue._graph.traits import Kind, Trait, blends_neighbours, data_inputs, has, kind_of
+from bittrue._graph.core.access import constant, name_of, sole_reader, values_by_name
+from bittrue._graph.core.traits import Kind, Trait, blends_neighbours, data_inputs, has, kind_of
+from bittrue._graph.patterns.clamps import clamp_limits
+from bittrue._graph.patterns.layers import as_layer
 from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Origin, Role, Spec, State
 from bittrue._support.arrays import Array

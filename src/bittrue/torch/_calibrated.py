@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from bittrue._graph.access import constant, name_of
-from bittrue._graph.editing import set_constant
-from bittrue._graph.layers import Layer, all_layers, weight_values
+from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.core.editing import set_constant
+from bittrue._graph.patterns.layers import Layer, all_layers, weight_values
 from bittrue._plan.plan import Fallback, Plan, State
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError

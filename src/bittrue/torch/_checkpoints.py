@@ -6,10 +6,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from bittrue._graph.layers import as_layer
+from bittrue._fitting.activations import calibrate
+from bittrue._fitting.weights import fit_weights
+from bittrue._graph.patterns.layers import as_layer
 from bittrue._plan.plan import State
-from bittrue._steps.calibrate import calibrate
-from bittrue._steps.weights import fit_weights
 from bittrue._support.errors import InputError
 from bittrue.torch._assembly import assemble
 from bittrue.torch._calibrated import Rescaling

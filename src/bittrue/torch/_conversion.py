@@ -10,29 +10,29 @@ import numpy as np
 import onnx_ir as ir
 from torch import nn
 
-from bittrue._api.class_folders import confirm_folder_labels
-from bittrue._data.inputs import model_inputs
-from bittrue._data.labels import LabelsOption
-from bittrue._data.samples import open_samples
-from bittrue._data.sources import SourceReader
-from bittrue._data.splits import Splits
+from bittrue._data.labels.classes import LabelsOption
+from bittrue._data.samples.inputs import model_inputs
+from bittrue._data.samples.samples import open_samples
+from bittrue._data.samples.splits import Splits
+from bittrue._data.sources.reader import SourceReader
 from bittrue._execution.session import Session
-from bittrue._graph.access import constant, name_of, values_by_name
-from bittrue._graph.editing import Editor, set_constant
-from bittrue._graph.layers import Layer, all_layers
+from bittrue._fitting.activations import calibrate
+from bittrue._fitting.context import Context
+from bittrue._fitting.weights import fit_weights, layer_specs
+from bittrue._graph.core.access import constant, name_of, values_by_name
+from bittrue._graph.core.editing import Editor, set_constant
+from bittrue._graph.patterns.layers import Layer, all_layers
 from bittrue._numerics.formats import QParams
 from bittrue._numerics.pairs import bound_pairs
-from bittrue._pipeline import conclude
+from bittrue._pipeline.inputs.class_folders import confirm_folder_labels
+from bittrue._pipeline.result import Result
+from bittrue._pipeline.run import conclude
 from bittrue._plan.plan import Origin, Plan, Spec, State
-from bittrue._readers.torch_module import device_of, evaluating
+from bittrue._readers.pytorch.module import device_of, evaluating
 from bittrue._reports.outcome import Outcome
-from bittrue._result import Result
-from bittrue._steps.calibrate import calibrate
-from bittrue._steps.context import Context
-from bittrue._steps.weights import fit_weights, layer_specs
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 from bittrue.torch._calibrated import output_ratios
 from bittrue.torch._layer_assembly import on_host
 from bittrue.torch._prepared import Prepared

@@ -6,10 +6,10 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._data.samples import Samples
+from bittrue._data.samples.samples import Samples
 from bittrue._execution.session import Session
-from bittrue._graph.access import name_of, values_by_name
-from bittrue._graph.equalization_groups import channel_axes
+from bittrue._graph.core.access import name_of, values_by_name
+from bittrue._graph.patterns.coupled_channels import channel_axes
 from bittrue._support.arrays import Array, Tensors
 
 _BATCHES = 2  # a channel that is silent on these takes the factor of the tensor before it

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from bittrue._differentiable.fake import spread
-from bittrue._graph.access import constant, name_of
-from bittrue._graph.editing import aliases
-from bittrue._graph.layers import Layer, all_layers, as_layer, weight_values
+from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.core.editing import aliases
+from bittrue._graph.patterns.layers import Layer, all_layers, as_layer, weight_values
 from bittrue._plan.plan import Origin, Role, Spec, State
 from bittrue._support.arrays import Array
 from bittrue.torch._calibrated import output_ratios

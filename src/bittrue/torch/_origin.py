@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 from bittrue._backends.registry import find_backend
-from bittrue._data.inputs import model_inputs
-from bittrue._data.samples import Samples, open_samples
-from bittrue._data.sources import SourceReader
-from bittrue._graph.editing import set_constant
-from bittrue._pipeline import starting_point
+from bittrue._data.samples.inputs import model_inputs
+from bittrue._data.samples.samples import Samples, open_samples
+from bittrue._data.sources.reader import SourceReader
+from bittrue._fitting.context import Context
+from bittrue._graph.core.editing import set_constant
+from bittrue._pipeline.run import starting_point
 from bittrue._plan.recipe import read_recipe
 from bittrue._readers.source import SourceModel
-from bittrue._steps.context import Context
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
-from bittrue._support.progress import Progress
+from bittrue._support.process.progress import Progress
 from bittrue.torch._hooks import HookFactory
 from bittrue.torch._quantizers import Tracking
 from bittrue.torch._trace import Trace

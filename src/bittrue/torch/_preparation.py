@@ -8,16 +8,16 @@ from typing import Any, get_args
 from torch import nn
 
 from bittrue._backends.registry import find_backend
-from bittrue._data.first_sample import example_feeds
-from bittrue._data.inputs import model_inputs
-from bittrue._data.labels import LABEL_KEYS
-from bittrue._data.splits import split_samples
-from bittrue._graph.layers import is_embedding
+from bittrue._data.labels.classes import LABEL_KEYS
+from bittrue._data.samples.inputs import model_inputs
+from bittrue._data.samples.splits import split_samples
+from bittrue._data.sources.first_sample import example_feeds
+from bittrue._graph.patterns.layers import is_embedding
+from bittrue._pipeline.efforts import run_effort
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, RecipeSource, read_recipe
+from bittrue._readers.pytorch.module import device_of, parameter_names
 from bittrue._readers.source import SourceModel
-from bittrue._readers.torch_module import device_of, parameter_names
-from bittrue._steps.efforts import run_effort
 from bittrue._steps.registry import EFFORTS
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError, suggest

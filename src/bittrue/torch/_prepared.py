@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from bittrue._readers.torch_module import call_arguments, device_of, evaluating
+from bittrue._readers.pytorch.module import call_arguments, device_of, evaluating
 from bittrue._support.errors import InputError
 from bittrue.torch._checkpoints import adapt, extra_entries
 from bittrue.torch._distillation import Distillation

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from bittrue._graph.layers import Layer
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, Format, QParams
 from bittrue._numerics.pairs import worst_pair
 from bittrue._support.arrays import Array

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue._plan.plan import Spec
-from bittrue._readers.torch_module import device_of
+from bittrue._readers.pytorch.module import device_of
 from bittrue._support.arrays import Array
 from bittrue.torch._hooks import Site
 from bittrue.torch._operations import Held, Operation

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue._readers.torch_module import as_tensors, call_arguments, evaluating
+from bittrue._readers.pytorch.module import as_tensors, call_arguments, evaluating
 from bittrue._support.arrays import Tensors
 from bittrue.torch._calibrated import Rescaling
 from bittrue.torch._operations import LayerCore, Operation

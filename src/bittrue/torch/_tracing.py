@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import traceback
 
-from bittrue._graph.access import name_of
+from bittrue._graph.core.access import name_of
+from bittrue._readers.pytorch.module import call_arguments, read_module
 from bittrue._readers.source import SourceModel
-from bittrue._readers.torch_module import call_arguments, read_module
 from bittrue._support.arrays import Tensors
 from bittrue.torch._prepared import copy_of, route
 from bittrue.torch._scopes import Function, Key, Router, Scope

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue._differentiable.fake import spread
-from bittrue._steps.weights import ACCUMULATOR_LIMIT
+from bittrue._fitting.weights import ACCUMULATOR_LIMIT
 from bittrue.torch._fake import widened
 from bittrue.torch._oscillation import OscillationFreezer
 from bittrue.torch._quantizers import Quantizer

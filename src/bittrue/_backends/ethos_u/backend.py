@@ -8,14 +8,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Artifact, Portability
+from bittrue._backends.device_common.backend import ProgramBackend
 from bittrue._backends.ethos_u import vela
 from bittrue._backends.litert.target import TfliteTarget
-from bittrue._backends.program_backend import ProgramBackend
-from bittrue._graph.access import is_static, static_shape
-from bittrue._graph.editing import retype
-from bittrue._graph.quantizers import Quantizer
-from bittrue._graph.traits import is_op
-from bittrue._integer.arithmetic import Tflite
+from bittrue._device.program.arithmetic import Tflite
+from bittrue._graph.core.access import is_static, static_shape
+from bittrue._graph.core.editing import retype
+from bittrue._graph.core.traits import is_op
+from bittrue._graph.patterns.quantizers import Quantizer
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._support.errors import InputError, listing, suggest

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from bittrue._graph.device_options import DeviceOptions, OtherSizes, float_reason
-from bittrue._graph.other_sizes import at_sizes
-from bittrue._integer.program import Program
+from bittrue._device.prepare.other_sizes import at_sizes
+from bittrue._device.program.program import Program
+from bittrue._plan.device.options import DeviceOptions, OtherSizes, float_reason
 from bittrue._plan.plan import State
 from bittrue._support.arrays import shape_text
 from bittrue._writers.tflite import flat_model

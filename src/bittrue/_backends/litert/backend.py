@@ -8,7 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bittrue._backends.deployment import Deployment, Kernels, Runnable
-from bittrue._backends.device import Device
+from bittrue._backends.device_common.backend import ProgramBackend
+from bittrue._backends.device_common.runner import Device
+from bittrue._backends.device_common.streaming import as_stream
 from bittrue._backends.litert.any_size import Twin, find_twin, size_warnings
 from bittrue._backends.litert.dialect import LiteRtDialect
 from bittrue._backends.litert.interpreter import (
@@ -20,20 +22,18 @@ from bittrue._backends.litert.interpreter import (
     qparams_of,
 )
 from bittrue._backends.litert.target import LITERT_FUNCTIONS, TfliteTarget
-from bittrue._backends.program_backend import ProgramBackend
-from bittrue._backends.streaming import as_stream
-from bittrue._data.inputs import ModelInput
+from bittrue._data.samples.inputs import ModelInput
+from bittrue._device.program.arithmetic import Tflite
+from bittrue._device.program.program import Program
+from bittrue._device.program.support import unsupported_nodes
 from bittrue._execution.session import FunctionRunner
-from bittrue._graph.device_options import DeviceOptions
-from bittrue._graph.tflite_extras import Extras
-from bittrue._integer.arithmetic import Tflite
-from bittrue._integer.program import Program
-from bittrue._integer.support import unsupported_nodes
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
-from bittrue._readers.tflite_ops.state import is_streaming
+from bittrue._readers.tflite.ops.state import is_streaming
 from bittrue._support.extras import tflite_schema
-from bittrue._support.reading import require_file
+from bittrue._support.files.reading import require_file
+from bittrue._tflite.extras import Extras
 from bittrue._writers.tflite import tflite_bytes
 
 _TWINS: WeakKeyDictionary[State, Twin | None] = WeakKeyDictionary()  # each costs a second lowering

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from bittrue._graph.editing import set_constant
+from bittrue._graph.core.editing import set_constant
 from bittrue._plan.plan import Mode, Placement, Plan
-from bittrue._writers.qdq import Lowering
+from bittrue._writers.onnx.qdq import Lowering
 
 
 class LiteRtDialect(Lowering):

@@ -10,16 +10,16 @@ import numpy as np
 
 from bittrue._execution.litert import load_interpreter
 from bittrue._execution.session import RuntimeRefusalError
-from bittrue._graph.access import name_of
-from bittrue._graph.variables import CONTINUES
+from bittrue._graph.core.access import name_of
+from bittrue._graph.core.variables import CONTINUES
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._readers.source import SourceModel
-from bittrue._readers.tflite_ops.state import operator_kinds
-from bittrue._readers.tflite_trial import try_on_litert
+from bittrue._readers.tflite.ops.state import operator_kinds
+from bittrue._readers.tflite.trial import try_on_litert
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, one_line
-from bittrue._support.threads import first_call_alone
+from bittrue._support.process.threads import first_call_alone
 
 
 def litert_name() -> str:

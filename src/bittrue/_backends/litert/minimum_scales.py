@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of
-from bittrue._graph.layers import as_layer
-from bittrue._graph.normalizations import is_rsqrt
-from bittrue._graph.traits import data_inputs, is_op
-from bittrue._integer.ops.functions import is_table
+from bittrue._device.ops.functions import is_table
+from bittrue._device.prepare.normalizations import is_rsqrt
+from bittrue._graph.core.access import name_of
+from bittrue._graph.core.traits import data_inputs, is_op
+from bittrue._graph.patterns.layers import as_layer
 from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Mode, Origin, Plan, State

@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.litert.minimum_scales import with_minimum_scales
-from bittrue._graph.layers import Layer
-from bittrue._graph.traits import Kind, is_op, kind_of
-from bittrue._graph.wide_values import is_inside_table
-from bittrue._integer.ops.functions import is_table
-from bittrue._integer.ops.reductions import LOG_SOFTMAX_SCALE, LOG_SOFTMAX_ZERO_POINT
+from bittrue._device.ops.functions import is_table
+from bittrue._device.ops.reductions import LOG_SOFTMAX_SCALE, LOG_SOFTMAX_ZERO_POINT
+from bittrue._graph.core.traits import Kind, is_op, kind_of
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
+from bittrue._plan.device.wide_values import is_inside_table
 from bittrue._plan.plan import Mode, Placement, Plan, State
 from bittrue._plan.target import Target
 from bittrue._writers.operators import lowered_operators

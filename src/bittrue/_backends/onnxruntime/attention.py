@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, name_of, sole_reader, values_by_name
-from bittrue._graph.editing import Editor, become, prune
-from bittrue._graph.layers import Layer, all_layers
-from bittrue._graph.traits import RUNTIME_DOMAIN, is_op
+from bittrue._graph.core.access import attribute, constant, input_at, name_of, sole_reader, values_by_name
+from bittrue._graph.core.editing import Editor, become, prune
+from bittrue._graph.core.traits import RUNTIME_DOMAIN, is_op
+from bittrue._graph.patterns.layers import Layer, all_layers
 from bittrue._plan.plan import Mode, State
 
 _HEADS_FIRST, _KEYS_LAST = (0, 2, 1, 3), (0, 2, 3, 1)  # from [batch, token, head, channel]

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from bittrue._backends.deployment import Kernels
 from bittrue._backends.onnxruntime.elementwise import is_channel_factor
-from bittrue._graph import serial
-from bittrue._graph.access import all_nodes, attribute
-from bittrue._graph.traits import Kind, kind_of
+from bittrue._graph.core import serial
+from bittrue._graph.core.access import all_nodes, attribute
+from bittrue._graph.core.traits import Kind, kind_of
 
 _INTEGER_LAYERS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
 _INTEGER_LAYERS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"}

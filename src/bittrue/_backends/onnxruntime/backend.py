@@ -8,27 +8,27 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Portability, Runnable
-from bittrue._backends.onnx_backend import OnnxBackend, as_runnable, open_unfused
+from bittrue._backends.onnx_common.backend import OnnxBackend, as_runnable, open_unfused
 from bittrue._backends.onnxruntime.attention import fuse_attention
 from bittrue._backends.onnxruntime.audit import audit
 from bittrue._backends.onnxruntime.depthwise import pad_depthwise_channels
 from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
 from bittrue._backends.onnxruntime.float_kernels import with_whole_operators
+from bittrue._backends.onnxruntime.gate_form import with_plain_gates
 from bittrue._backends.onnxruntime.products import fuse_static_biases
 from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Session, runtime_name
-from bittrue._graph import serial
-from bittrue._graph.canonical import canonicalize
-from bittrue._graph.gate_form import with_plain_gates
-from bittrue._graph.quantizers import Quantizer
-from bittrue._graph.random_ops import draws_noise
+from bittrue._graph.canonical.form import canonicalize
+from bittrue._graph.core import serial
+from bittrue._graph.core.random_ops import draws_noise
+from bittrue._graph.patterns.quantizers import Quantizer
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.models import read_model
 from bittrue._readers.source import SourceModel
-from bittrue._support.threads import meanwhile
+from bittrue._support.process.threads import meanwhile
 
 
 class OnnxRuntime(OnnxBackend):

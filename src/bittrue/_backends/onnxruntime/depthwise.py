@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from bittrue._graph.channel_padding import channel_spans, pad_channels
-from bittrue._graph.editing import Editor
+from bittrue._backends.onnxruntime.channel_padding import channel_spans, pad_channels
+from bittrue._graph.core.editing import Editor
 
 _KERNEL_WIDTH = 16
 # A weight of the slow kernel wastes at least the time of this many weights of an ordinary convolution.

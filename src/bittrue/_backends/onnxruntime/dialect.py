@@ -11,13 +11,13 @@ from bittrue._backends.onnxruntime.fences import fence_off_clamp, fence_off_inpu
 from bittrue._backends.onnxruntime.lookups import look_up_in_head, tied_heads
 from bittrue._backends.onnxruntime.prequantized import unsign_saturating_weights
 from bittrue._backends.onnxruntime.products import block_product, dynamic_product, packed_blocks
-from bittrue._graph.access import name_of, sole_reader
-from bittrue._graph.layers import as_layer, weight_values
-from bittrue._graph.traits import Kind, data_inputs, is_op, kind_of
+from bittrue._graph.core.access import name_of, sole_reader
+from bittrue._graph.core.traits import Kind, data_inputs, is_op, kind_of
+from bittrue._graph.patterns.layers import as_layer, weight_values
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, Placement, State
 from bittrue._support.arrays import Array
-from bittrue._writers.qdq import Lowering
+from bittrue._writers.onnx.qdq import Lowering
 
 
 class OnnxRuntimeLowering(Lowering):

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, name_of, sole_reader
-from bittrue._graph.editing import Editor, become
-from bittrue._graph.traits import Trait, has, is_op
+from bittrue._graph.core.access import attribute, constant, input_at, name_of, sole_reader
+from bittrue._graph.core.editing import Editor, become
+from bittrue._graph.core.traits import Trait, has, is_op
 from bittrue._support.arrays import Array
 
 _FACTORS = "_channel_factors"

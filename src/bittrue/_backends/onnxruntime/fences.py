@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, input_at, rank_of, sole_reader
-from bittrue._graph.editing import Editor
-from bittrue._graph.traits import Kind, is_op, kind_of
+from bittrue._graph.core.access import attribute, input_at, rank_of, sole_reader
+from bittrue._graph.core.editing import Editor
+from bittrue._graph.core.traits import Kind, is_op, kind_of
 
 
 def fence_off_input(editor: Editor, node: ir.Node) -> None:

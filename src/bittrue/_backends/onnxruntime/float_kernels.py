@@ -4,9 +4,9 @@ import math
 
 import onnx_ir as ir
 
-from bittrue._graph.access import all_nodes, attribute, constant, sole_reader
-from bittrue._graph.editing import become, prune, remember
-from bittrue._graph.traits import is_op
+from bittrue._graph.core.access import all_nodes, attribute, constant, sole_reader
+from bittrue._graph.core.editing import become, prune, remember
+from bittrue._graph.core.traits import is_op
 
 
 def with_whole_operators(canonical: ir.Model) -> ir.Model:

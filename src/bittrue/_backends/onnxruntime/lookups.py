@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import name_of
-from bittrue._graph.editing import Editor, become
-from bittrue._graph.layers import Layer
-from bittrue._graph.tied_weights import tied_embeddings
+from bittrue._graph.core.access import name_of
+from bittrue._graph.core.editing import Editor, become
+from bittrue._graph.patterns.layers import Layer
+from bittrue._graph.patterns.tied_weights import tied_embeddings
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, State
 from bittrue._support.arrays import Array

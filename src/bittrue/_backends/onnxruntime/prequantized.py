@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, name_of
-from bittrue._graph.editing import Editor
-from bittrue._graph.traits import is_op
+from bittrue._graph.core.access import attribute, constant, input_at, name_of
+from bittrue._graph.core.editing import Editor
+from bittrue._graph.core.traits import is_op
 from bittrue._numerics.pairs import PAIR_LIMIT, worst_pair
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, sole_reader
-from bittrue._graph.editing import Editor, become, prune
-from bittrue._graph.layers import Layer
-from bittrue._graph.traits import RUNTIME_DOMAIN, is_op
+from bittrue._graph.core.access import attribute, constant, input_at, sole_reader
+from bittrue._graph.core.editing import Editor, become, prune
+from bittrue._graph.core.traits import RUNTIME_DOMAIN, is_op
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format, QParams
 from bittrue._support.arrays import Array
 

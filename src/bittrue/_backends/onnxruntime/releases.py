@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from bittrue._execution.session import runtime_name, runtime_release
-from bittrue._graph.access import all_nodes, attribute, input_at
-from bittrue._graph.traits import is_op
+from bittrue._graph.core.access import all_nodes, attribute, input_at
+from bittrue._graph.core.traits import is_op
 from bittrue._support.errors import InputError
 
 # Releases are 1.N, and these tables hold N.

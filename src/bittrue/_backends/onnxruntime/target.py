@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from bittrue._backends.onnx_target import OnnxCpuTarget
+from bittrue._backends.onnx_common.target import OnnxCpuTarget
 from bittrue._backends.onnxruntime.releases import ALL_FORMATS
 from bittrue._execution.session import runtime_release
-from bittrue._graph.access import sole_reader
-from bittrue._graph.clamps import past_clamps
-from bittrue._graph.layers import Layer, as_layer
-from bittrue._graph.traits import RESHAPES
+from bittrue._graph.core.access import sole_reader
+from bittrue._graph.core.traits import RESHAPES
+from bittrue._graph.patterns.clamps import past_clamps
+from bittrue._graph.patterns.layers import Layer, as_layer
 from bittrue._numerics.formats import Format
 from bittrue._numerics.pairs import PAIR_LIMIT
 from bittrue._numerics.rounding import Rounding

@@ -6,17 +6,17 @@ from functools import partial
 from pathlib import Path
 
 from bittrue._backends.deployment import Deployment
-from bittrue._backends.onnx_backend import OnnxBackend, open_unfused
+from bittrue._backends.onnx_common.backend import OnnxBackend, open_unfused
 from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
 from bittrue._backends.openvino.runtime import Compiled, openvino, openvino_name
 from bittrue._backends.openvino.target import TARGET
 from bittrue._execution.session import Runner
-from bittrue._graph import serial
-from bittrue._graph.access import name_of
-from bittrue._graph.watching import with_outputs
+from bittrue._graph.core import serial
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.watched_tensors import with_outputs
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
-from bittrue._writers.qdq import write_onnx
+from bittrue._writers.onnx.qdq import write_onnx
 
 
 class OpenVino(OnnxBackend):

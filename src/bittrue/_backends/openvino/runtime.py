@@ -13,8 +13,8 @@ from bittrue._execution.session import RuntimeRefusalError
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.extras import require
-from bittrue._support.shared_change import SharedChange
-from bittrue._support.threads import first_call_alone
+from bittrue._support.process.shared_change import SharedChange
+from bittrue._support.process.threads import first_call_alone
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "RNNSeq", "RNNCell")
 _IDLE = ("Input", "Output", "Const", "Reorder", "Reshape", "Transpose", "Concatenation", "ShapeOf", "Gather", "Convert")

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from bittrue._backends.onnx_target import OnnxCpuTarget
-from bittrue._graph.layers import Layer
-from bittrue._graph.traits import RESHAPES, Channelwise, Kind, kind_of, traits_of
+from bittrue._backends.onnx_common.target import OnnxCpuTarget
+from bittrue._graph.core.traits import RESHAPES, Channelwise, Kind, kind_of, traits_of
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format
 from bittrue._numerics.pairs import PAIR_LIMIT
 from bittrue._numerics.rounding import Rounding

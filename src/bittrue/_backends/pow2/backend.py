@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from bittrue._backends.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
-from bittrue._backends.layer_formats import layer_formats
-from bittrue._backends.program_backend import ProgramBackend
-from bittrue._integer.arithmetic import FixedPoint
+from bittrue._backends.device_common.backend import ProgramBackend
+from bittrue._backends.device_common.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
+from bittrue._backends.device_common.layer_formats import layer_formats
+from bittrue._device.program.arithmetic import FixedPoint
 from bittrue._numerics.formats import Format
 from bittrue._plan.plan import Mode, State
 from bittrue._writers.operators import lowered_operators

@@ -10,15 +10,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Artifact, Deployment, Kernels, Npu, Portability
-from bittrue._backends.onnx_backend import OnnxBackend
+from bittrue._backends.onnx_common.backend import OnnxBackend
 from bittrue._backends.qnn import simulator
 from bittrue._backends.qnn.dialect import QnnLowering
 from bittrue._backends.qnn.preparation import FIXED_SHAPES, prepare_for_htp
 from bittrue._backends.qnn.target import TARGET
 from bittrue._execution.session import RuntimeRefusalError, Session, runtime_name
-from bittrue._graph.layers import all_layers
-from bittrue._graph.quantizers import Quantizer
-from bittrue._graph.traits import copies_values
+from bittrue._graph.core.traits import copies_values
+from bittrue._graph.patterns.layers import all_layers
+from bittrue._graph.patterns.quantizers import Quantizer
 from bittrue._plan.plan import Mode, State
 from bittrue._plan.recipe import Recipe
 from bittrue._support.errors import listing

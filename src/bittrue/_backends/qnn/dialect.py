@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.qnn.target import NORMALIZATIONS
-from bittrue._graph.access import constant, input_at, name_of
-from bittrue._graph.traits import is_op
+from bittrue._graph.core.access import constant, input_at, name_of
+from bittrue._graph.core.traits import is_op
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._plan.plan import Mode, Placement
 from bittrue._support.arrays import Array
-from bittrue._writers.qdq import Lowering
+from bittrue._writers.onnx.qdq import Lowering
 
 _GAIN_FORMAT = Format(8, signed=False, symmetric=False)  # beside 16-bit activations too, which take no uint16 gain
 

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._backends.device_preparation import refusal
 from bittrue._backends.qnn.target import NORMALIZATIONS, TARGET
-from bittrue._graph.access import attribute, constant, input_at, is_static, name_of, static_shape, values_by_name
-from bittrue._graph.clamps import clamp_limits
-from bittrue._graph.device_form import to_device_form
-from bittrue._graph.device_options import DeviceOptions, keep_float
-from bittrue._graph.editing import Editor
-from bittrue._graph.layers import as_layer, is_embedding, weight_values
-from bittrue._graph.quantizers import Quantizer, restore_rectifiers
-from bittrue._graph.shapes import infer_shapes
-from bittrue._graph.traits import Kind, data_inputs, is_op, kind_of
-from bittrue._graph.windows import window_of
-from bittrue._plan.integer_only import edge_nodes
+from bittrue._device.prepare.form import to_device_form
+from bittrue._device.prepare.ports_and_fallback import refusal
+from bittrue._graph.core.access import attribute, constant, input_at, is_static, name_of, static_shape, values_by_name
+from bittrue._graph.core.editing import Editor
+from bittrue._graph.core.shapes import infer_shapes
+from bittrue._graph.core.traits import Kind, data_inputs, is_op, kind_of
+from bittrue._graph.patterns.clamps import clamp_limits
+from bittrue._graph.patterns.layers import as_layer, is_embedding, weight_values
+from bittrue._graph.patterns.quantizers import Quantizer, restore_rectifiers
+from bittrue._graph.patterns.windows import window_of
+from bittrue._plan.device.integer_only import edge_nodes
+from bittrue._plan.device.options import DeviceOptions, keep_float
 from bittrue._plan.recipe import Recipe
 from bittrue._support.arrays import shape_text
 

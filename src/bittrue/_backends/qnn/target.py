@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, name_of
-from bittrue._graph.traits import RESHAPES, is_op
+from bittrue._graph.core.access import attribute, name_of
+from bittrue._graph.core.traits import RESHAPES, is_op
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.plan import Mode, Plan, State

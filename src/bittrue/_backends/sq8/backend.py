@@ -1,8 +1,8 @@
 """No zero points, and multipliers of one byte."""
 
-from bittrue._backends.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
-from bittrue._backends.program_backend import ProgramBackend
-from bittrue._integer.arithmetic import FixedPoint
+from bittrue._backends.device_common.backend import ProgramBackend
+from bittrue._backends.device_common.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget
+from bittrue._device.program.arithmetic import FixedPoint
 from bittrue._plan.plan import Mode
 from bittrue._writers.operators import lowered_operators
 

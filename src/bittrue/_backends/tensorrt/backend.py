@@ -7,14 +7,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Portability
-from bittrue._backends.onnx_backend import OnnxBackend
+from bittrue._backends.onnx_common.backend import OnnxBackend
 from bittrue._backends.tensorrt.dialect import TensorRtLowering, without_forbidden_quantizers
 from bittrue._backends.tensorrt.rules import broken_rules
 from bittrue._backends.tensorrt.target import TARGET
 from bittrue._execution.session import Session, runtime_name
-from bittrue._graph import serial
-from bittrue._graph.layers import all_layers
-from bittrue._graph.quantizers import Quantizer
+from bittrue._graph.core import serial
+from bittrue._graph.patterns.layers import all_layers
+from bittrue._graph.patterns.quantizers import Quantizer
 from bittrue._plan.plan import Mode, State
 from bittrue._plan.recipe import Recipe
 from bittrue._support.errors import listing

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import attribute, constant, input_at, name_of
-from bittrue._graph.constants import replace_by_constants
-from bittrue._graph.editing import Editor, prune
-from bittrue._graph.quantizers import Quantizer, restore_rectifiers, strip_quantizers
-from bittrue._graph.traits import is_op
+from bittrue._graph.canonical.constants import replace_by_constants
+from bittrue._graph.core.access import attribute, constant, input_at, name_of
+from bittrue._graph.core.editing import Editor, prune
+from bittrue._graph.core.traits import is_op
+from bittrue._graph.patterns.quantizers import Quantizer, restore_rectifiers, strip_quantizers
 from bittrue._support.arrays import Array
-from bittrue._writers.qdq import Lowering
+from bittrue._writers.onnx.qdq import Lowering
 
 
 class TensorRtLowering(Lowering):

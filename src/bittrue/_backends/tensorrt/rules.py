@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from bittrue._backends.tensorrt.dialect import is_signed_symmetric
-from bittrue._graph.access import all_nodes, constant, input_at
-from bittrue._graph.traits import is_op
+from bittrue._graph.core.access import all_nodes, constant, input_at
+from bittrue._graph.core.traits import is_op
 
 _NEWEST_OPSET = 24
 _MISSING = frozenset(

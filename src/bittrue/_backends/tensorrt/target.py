@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.access import sole_reader
-from bittrue._graph.layers import Layer
-from bittrue._graph.traits import is_op
+from bittrue._graph.core.access import sole_reader
+from bittrue._graph.core.traits import is_op
+from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.plan import Mode, Placement

@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import Any
 
 from bittrue._backends.tflite_micro.cmsis_buffers import cmsis_bytes
-from bittrue._graph.tflite_objects import indices, operator_kind, unpack
 from bittrue._support.extras import has_module, tflite_schema
+from bittrue._tflite.objects import indices, operator_kind, unpack
 from bittrue._writers.tflite.firmware import ArenaSize
 
 _ALIGNMENT = 16

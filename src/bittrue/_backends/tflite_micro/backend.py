@@ -9,30 +9,30 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Runnable
-from bittrue._backends.device import Device
+from bittrue._backends.device_common.backend import ProgramBackend
+from bittrue._backends.device_common.runner import Device
 from bittrue._backends.litert.backend import BACKEND as LITERT
 from bittrue._backends.litert.interpreter import open_source, open_user_tflite
 from bittrue._backends.litert.target import TfliteTarget
-from bittrue._backends.program_backend import ProgramBackend
 from bittrue._backends.tflite_micro.interpreter import MicroInterpreter, has_micro, micro_name
 from bittrue._backends.tflite_micro.vendor_forms import in_vendor_forms
+from bittrue._device.float_ops import float_refusals
+from bittrue._device.float_ops.builder import Builtin
+from bittrue._device.ops.functions import is_table
+from bittrue._device.program.arithmetic import Tflite
+from bittrue._device.program.program import Program
 from bittrue._execution.session import FunctionRunner, RuntimeRefusalError
-from bittrue._graph.access import attribute, name_of
-from bittrue._graph.device_options import DeviceOptions
-from bittrue._graph.quantizers import Quantizer
-from bittrue._graph.tflite_extras import RUNTIME_METADATA
-from bittrue._graph.traits import Kind, is_op, kind_of
-from bittrue._integer.arithmetic import Tflite
-from bittrue._integer.ops.functions import is_table
-from bittrue._integer.program import Program
-from bittrue._plan.integer_only import edge_nodes
+from bittrue._graph.core.access import attribute, name_of
+from bittrue._graph.core.traits import Kind, is_op, kind_of
+from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._plan.device.integer_only import edge_nodes
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Mode, Placement, Plan, State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import listing
-from bittrue._writers.tflite.floats import float_refusals
-from bittrue._writers.tflite.floats.builder import Builtin
+from bittrue._tflite.extras import RUNTIME_METADATA
 
 _MARK = "bittrue:tflite-micro"
 # Float kernels that it has for up to four axes. On others it may abort the process, so they are not tried.

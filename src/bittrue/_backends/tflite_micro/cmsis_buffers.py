@@ -6,8 +6,8 @@ The sizes follow its functions `arm_*_get_buffer_size`, and the `Prepare` functi
 import math
 from typing import Any
 
-from bittrue._graph.tflite_objects import indices, operator_kind
 from bittrue._support.extras import tflite_schema
+from bittrue._tflite.objects import indices, operator_kind
 
 _ALIGNMENT = 16  # of each buffer, and the bytes of a Helium vector
 _PIXELS = 4  # whose patches a Helium kernel copies at once

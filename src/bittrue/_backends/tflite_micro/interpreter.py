@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bittrue._execution.session import RuntimeRefusalError
-from bittrue._graph.variables import CONTINUES
+from bittrue._graph.core.variables import CONTINUES
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import one_line
 from bittrue._support.extras import has_module, tflite_schema

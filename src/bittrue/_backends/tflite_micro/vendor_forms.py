@@ -7,11 +7,11 @@ FULLY_CONNECTED with a scale for each channel fails. Older releases refuse that 
 import math
 from dataclasses import replace
 
-from bittrue._integer.layout import Memory, permuted
-from bittrue._integer.operation import Reshape, Tensor, Transpose
-from bittrue._integer.ops.linear import Layer
-from bittrue._integer.ops.movement import Concat, Slice
-from bittrue._integer.program import Program
+from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.movement import Concat, Slice
+from bittrue._device.program.layout import Memory, permuted
+from bittrue._device.program.operation import Reshape, Tensor, Transpose
+from bittrue._device.program.program import Program
 from bittrue._numerics.fixed_point import Scaling
 from bittrue._support.arrays import Array
 

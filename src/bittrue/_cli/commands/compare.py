@@ -10,7 +10,7 @@ from bittrue._cli.options import CUTTING, JUDGING, LABELS, READING, ReportFile, 
 from bittrue._cli.printing import Printer, exit_unless_good
 from bittrue._cli.writing import write_report
 from bittrue._reports.report import check_report
-from bittrue._support.files import check_output
+from bittrue._support.files.output import check_output
 
 
 @taking(CUTTING, READING, LABELS, JUDGING)
@@ -26,7 +26,7 @@ def compare(
     **options: Any,
 ) -> None:
     """Compare a quantized model with its float model, and list the most sensitive layers first."""
-    from bittrue._api.input_files import InputFiles
+    from bittrue._pipeline.inputs.files import InputFiles
 
     inputs = InputFiles.of([model, quantized], [data], options)
     if output is not None:

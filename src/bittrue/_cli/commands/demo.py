@@ -6,7 +6,7 @@ from typing import Annotated
 from bittrue._cli.options import output_option, taking
 from bittrue._cli.printing import Printer
 from bittrue._cli.writing import write_result
-from bittrue._support.files import check_output
+from bittrue._support.files.output import check_output
 
 
 @taking()

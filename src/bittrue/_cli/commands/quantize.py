@@ -65,7 +65,7 @@ def quantize(
     Example: bittrue quantize model.onnx --data images/ --divisor 255 -o model.int8.onnx
     """
     from bittrue._cli.folders import quantize_to_folder
-    from bittrue._folders.folder import names_folder
+    from bittrue._hub.folder import names_folder
 
     options |= {"data": data or None, "eval": evaluation or None}
     strict = options.pop("strict", False)

@@ -10,7 +10,7 @@ from bittrue._cli.options import READING, data_option, output_option, taking
 from bittrue._cli.printing import Printer
 from bittrue._reports.text import options_text, printable
 from bittrue._support.errors import listing
-from bittrue._support.files import check_output
+from bittrue._support.files.output import check_output
 
 
 @taking(READING)
@@ -22,10 +22,10 @@ def run(
     **options: Any,
 ) -> None:
     """Run inference on samples, and save the model's outputs."""
-    from bittrue._api.input_files import InputFiles
     from bittrue._api.run import inherited_preprocessing
-    from bittrue._data.array_files import write_npz
-    from bittrue._result import RUN_SUFFIX
+    from bittrue._data.decoders.array_files import write_npz
+    from bittrue._pipeline.inputs.files import InputFiles
+    from bittrue._pipeline.result import RUN_SUFFIX
     from bittrue._support.arrays import shape_text
 
     check_output(output, (".npz",), InputFiles.of([model], [data], options))

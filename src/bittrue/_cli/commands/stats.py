@@ -29,7 +29,7 @@ def stats(
     **options: Any,
 ) -> None:
     """Print the ranges, outliers and best fixed-point formats of a model's weights and activations."""
-    from bittrue._api.input_files import InputFiles
+    from bittrue._pipeline.inputs.files import InputFiles
 
     if output is not None:
         check_report(output, InputFiles.of([model], [data], options), pages=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bittrue._integer.operation import Computation
+from bittrue._device.program.operation import Computation
 from bittrue._numerics.fixed_point import Scaling
 
 _SHIFTS = range(24, 15, -1)  # the kernel narrows to 16 bits without saturating

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from bittrue._graph.device_options import DeviceOptions
-from bittrue._graph.tflite_extras import Extras
-from bittrue._integer.program import Program
+from bittrue._device.program.program import Program
+from bittrue._plan.device.options import DeviceOptions
+from bittrue._tflite.extras import Extras
 
 
 def class_names(model: ir.Model, program: Program) -> list[str]:

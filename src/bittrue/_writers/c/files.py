@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue._integer.program import Program
+from bittrue._device.program.program import Program
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._writers.c.banner import write_generated

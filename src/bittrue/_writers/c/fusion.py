@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._integer.executor import execute
-from bittrue._integer.operation import Op, Requantize, Tensor
-from bittrue._integer.ops.activations import Lookup
-from bittrue._integer.ops.elementwise import Add, Minimum, Mul, Rectify
-from bittrue._integer.ops.linear import Layer
-from bittrue._integer.ops.movement import Pad
-from bittrue._integer.program import Port, Program
+from bittrue._device.ops.activations import Lookup
+from bittrue._device.ops.elementwise import Add, Minimum, Mul, Rectify
+from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.movement import Pad
+from bittrue._device.program.executor import execute
+from bittrue._device.program.operation import Op, Requantize, Tensor
+from bittrue._device.program.program import Port, Program
 
 _POINTWISE = (Add, Lookup, Minimum, Mul, Rectify, Requantize)
 _CODES = np.arange(-128, 128, dtype=np.int8)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from bittrue._integer.program import Port, Program
+from bittrue._device.program.program import Port, Program
 from bittrue._writers.c.syntax import type_name
 
 

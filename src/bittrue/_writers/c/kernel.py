@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._graph.windows import Window
-from bittrue._integer.operation import Computation, Op, Shape
+from bittrue._device.program.operation import Computation, Op, Shape
+from bittrue._graph.patterns.windows import Window
 from bittrue._numerics.fixed_point import Scaling
 from bittrue._support.arrays import Array
 from bittrue._writers.c.syntax import Loops, index, literal, loop, plus, strides_of, type_name

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._graph.windows import Window
-from bittrue._integer.ops.linear import Layer
+from bittrue._device.ops.linear import Layer
+from bittrue._graph.patterns.windows import Window
 from bittrue._writers.c import layer_tables
 from bittrue._writers.c.kernel import Kernel
 from bittrue._writers.c.layer_tables import Factors

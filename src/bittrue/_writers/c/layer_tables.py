@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bittrue._integer.ops.linear import Layer
+from bittrue._device.ops.linear import Layer
 from bittrue._support.arrays import Array
 
 _LARGEST_SUM = (1 << 31) - (1 << 18)  # leaves room to add the zero point before the last shift

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from bittrue._graph.windows import Window
-from bittrue._integer.operation import Op
+from bittrue._device.program.operation import Op
+from bittrue._graph.patterns.windows import Window
 from bittrue._support.arrays import Array
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bittrue._integer.executor import Executor
-from bittrue._integer.operation import Tensor
-from bittrue._integer.program import Program
-from bittrue._integer.unquantized import is_quantized
+from bittrue._device.program.executor import Executor
+from bittrue._device.program.operation import Tensor
+from bittrue._device.program.program import Program
+from bittrue._device.program.unquantized import is_quantized
 from bittrue._support.arrays import Array, Tensors
 from bittrue._writers.c.interface import Interface
 from bittrue._writers.c.syntax import array_definition, indented, loop, type_name

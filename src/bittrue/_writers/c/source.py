@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from bittrue._integer.arena import Arena
-from bittrue._integer.operation import Tensor
+from bittrue._device.program.arena import Arena
+from bittrue._device.program.operation import Tensor
 from bittrue._support.arrays import Array
 from bittrue._writers.c.interface import Interface
 from bittrue._writers.c.library import helpers, kernel_files

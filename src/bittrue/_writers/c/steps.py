@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bittrue._integer.arena import Arena, Needs, plan_arena
-from bittrue._integer.operation import Op, Reshape
-from bittrue._integer.program import Program
+from bittrue._device.program.arena import Arena, Needs, plan_arena
+from bittrue._device.program.operation import Op, Reshape
+from bittrue._device.program.program import Program
 from bittrue._writers.c.fusion import fused
 from bittrue._writers.c.kernel import Kernel
 from bittrue._writers.c.ops import KERNELS

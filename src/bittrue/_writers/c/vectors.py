@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bittrue._integer.operation import Computation
+from bittrue._device.program.operation import Computation
 from bittrue._numerics.fixed_point import Scaling
 from bittrue._writers.c.kernel import Kernel
 from bittrue._writers.c.syntax import Loops, literal, plus, strides_of

@@ -6,14 +6,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._graph.device_options import DeviceOptions
-from bittrue._graph.tflite_extras import Extras
-from bittrue._graph.tflite_objects import with_shared_constants
-from bittrue._integer.operation import Computation
-from bittrue._integer.program import Program
-from bittrue._writers.flatbuffer import FlatModel
+from bittrue._device.program.operation import Computation
+from bittrue._device.program.program import Program
+from bittrue._plan.device.options import DeviceOptions
+from bittrue._tflite.extras import Extras
+from bittrue._tflite.objects import with_shared_constants
 from bittrue._writers.tflite.clamps import write_clamped
 from bittrue._writers.tflite.dynamic_sizes import open_sizes
+from bittrue._writers.tflite.flatbuffer import FlatModel
 from bittrue._writers.tflite.ops import WRITERS
 from bittrue._writers.tflite.signatures import add_signatures, joined_signatures, signature_part, with_metadata
 from bittrue._writers.tflite.writer import Writer

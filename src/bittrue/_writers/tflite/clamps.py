@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._integer.operation import Computation, Requantize
-from bittrue._writers.flatbuffer import FlatModel
+from bittrue._device.program.operation import Computation, Requantize
+from bittrue._writers.tflite.flatbuffer import FlatModel
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 
 _FUSED_ACTIVATIONS = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._graph.tflite_objects import builtin_code, code_index
 from bittrue._support.arrays import Array
 from bittrue._support.extras import tflite_schema
+from bittrue._tflite.objects import builtin_code, code_index
 
 # The operators that take the sizes of their output: the input that holds those, and the one that holds the data.
 _SIZED = {"RESHAPE": (1, 0), "SLICE": (2, 0), "BROADCAST_TO": (1, 0), "TRANSPOSE_CONV": (0, 2)}

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from bittrue._graph.tflite_objects import code_kind, unpack
-from bittrue._integer.program import Port, Program
-from bittrue._integer.unquantized import is_quantized
+from bittrue._device.program.program import Port, Program
+from bittrue._device.program.unquantized import is_quantized
 from bittrue._support.arrays import shape_text
 from bittrue._support.errors import InputError, listing
+from bittrue._tflite.micro_operators import RESOLVER_METHODS
+from bittrue._tflite.objects import code_kind, unpack
 from bittrue._writers.c.banner import write_generated
 from bittrue._writers.c.syntax import comment
-from bittrue._writers.tflite.micro_operators import RESOLVER_METHODS
 
 _BYTES_PER_LINE = 24
 

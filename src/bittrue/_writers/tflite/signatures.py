@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bittrue._graph.tflite_extras import Extras, Ports
-from bittrue._graph.tflite_objects import copy_subgraph, empty_model, pack
-from bittrue._integer.operation import Op
-from bittrue._integer.program import Program
+from bittrue._device.program.operation import Op
+from bittrue._device.program.program import Program
 from bittrue._support.extras import tflite_schema
+from bittrue._tflite.extras import Extras, Ports
+from bittrue._tflite.objects import copy_subgraph, empty_model, pack
 
 
 def signature_part(inputs: Ports, outputs: Ports, program: Program) -> Program:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._graph.windows import Window
-from bittrue._integer.operation import Shape, Tensor
-from bittrue._writers.flatbuffer import FlatModel
+from bittrue._device.program.operation import Shape, Tensor
+from bittrue._graph.patterns.windows import Window
+from bittrue._writers.tflite.flatbuffer import FlatModel
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A file for each family of operations, which writes the bodies of their C functions."""
 
-from bittrue._integer.operation import Op
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import KernelWriter
 from bittrue._writers.c.ops import (
     activations,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.activations import Lookup, WideSigmoid
+from bittrue._device.ops.activations import Lookup, WideSigmoid
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter, interpolated
 from bittrue._writers.c.syntax import loop
 

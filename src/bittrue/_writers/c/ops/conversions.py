@@ -1,7 +1,7 @@
 """Float inputs and outputs in C. Nothing else there uses floating point."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.unquantized import Dequantize, Quantize
+from bittrue._device.program.operation import Op
+from bittrue._device.program.unquantized import Dequantize, Quantize
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import literal, loop, plus, rounds_up
 

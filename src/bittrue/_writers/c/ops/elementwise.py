@@ -1,7 +1,7 @@
 """Arithmetic with broadcasting, rectifiers and requantization in C."""
 
-from bittrue._integer.operation import Op, Requantize
-from bittrue._integer.ops.elementwise import Add, Minimum, Mul, Rectify
+from bittrue._device.ops.elementwise import Add, Minimum, Mul, Rectify
+from bittrue._device.program.operation import Op, Requantize
 from bittrue._writers.c.affine import AffineForm, find_affine_form, real_factor
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import loop, structure

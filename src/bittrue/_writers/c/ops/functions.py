@@ -1,8 +1,8 @@
 """Functions of one value in C."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.activations import Lookup
-from bittrue._integer.ops.functions import Abs, Rsqrt, Table
+from bittrue._device.ops.activations import Lookup
+from bittrue._device.ops.functions import Abs, Rsqrt, Table
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.ops import activations
 from bittrue._writers.c.syntax import loop

@@ -2,8 +2,8 @@
 
 import math
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.indexing import ArgMax, Gather
+from bittrue._device.ops.indexing import ArgMax, Gather
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import loop, type_name
 

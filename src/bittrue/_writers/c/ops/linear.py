@@ -2,8 +2,8 @@
 
 import math
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.linear import Layer
+from bittrue._device.ops.linear import Layer
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.layer_kernels import call_layer_kernel
 from bittrue._writers.c.syntax import loop, plus, type_name

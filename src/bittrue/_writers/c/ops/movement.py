@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bittrue._integer.operation import Op, Reshape, Shape, Transpose
-from bittrue._integer.ops.movement import Concat, Pad, Slice
+from bittrue._device.ops.movement import Concat, Pad, Slice
+from bittrue._device.program.operation import Op, Reshape, Shape, Transpose
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import Loops, loop, strides_of
 

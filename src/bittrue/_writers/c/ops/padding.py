@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.padding import FilledPad, ReflectPad
+from bittrue._device.ops.padding import FilledPad, ReflectPad
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import Loops, index, literal, loop, strides_of
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bittrue._integer.operation import Op, Tensor
-from bittrue._integer.ops.pooling import Mean, Pool
+from bittrue._device.ops.pooling import Mean, Pool
+from bittrue._device.program.operation import Op, Tensor
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.overlap import lead_of
 from bittrue._writers.c.syntax import Loops, index, literal, loop, plus, strides_of, type_name

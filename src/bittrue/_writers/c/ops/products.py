@@ -1,7 +1,7 @@
 """Matrix products of two activations in C."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.products import MatMul
+from bittrue._device.ops.products import MatMul
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import Loops, loop, strides_of
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._graph.windows import Window
-from bittrue._integer.fixed_point_functions import wide_sigmoid_table
-from bittrue._integer.operation import Op, Tensor
-from bittrue._integer.ops.linear import Layer
-from bittrue._integer.ops.lstm import CELL_GATE, Lstm, fixed_qparams
+from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.lstm import CELL_GATE, Lstm, fixed_qparams
+from bittrue._device.program.fixed_point_functions import wide_sigmoid_table
+from bittrue._device.program.operation import Op, Tensor
+from bittrue._graph.patterns.windows import Window
 from bittrue._numerics.fixed_point import Scaling
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.layer_kernels import call_dense_sums

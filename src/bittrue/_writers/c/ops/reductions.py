@@ -1,8 +1,8 @@
 """Sums and the logarithm of the softmax in C."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.pooling import Mean
-from bittrue._integer.ops.reductions import LogSoftmax, Sum
+from bittrue._device.ops.pooling import Mean
+from bittrue._device.ops.reductions import LogSoftmax, Sum
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.ops import pooling
 from bittrue._writers.c.syntax import loop

@@ -1,7 +1,7 @@
 """Resizing in C."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.resampling import Resize
+from bittrue._device.ops.resampling import Resize
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import loop
 

@@ -1,7 +1,7 @@
 """Softmax in C."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.softmax import DISTANCE_SHIFT, MAX_DISTANCE, Softmax
+from bittrue._device.ops.softmax import DISTANCE_SHIFT, MAX_DISTANCE, Softmax
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter, interpolated
 from bittrue._writers.c.syntax import loop, type_name
 

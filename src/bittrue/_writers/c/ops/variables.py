@@ -1,7 +1,7 @@
 """Variables in C."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.variables import AssignVariable, ReadVariable, VariableAccess
+from bittrue._device.ops.variables import AssignVariable, ReadVariable, VariableAccess
+from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import loop, type_name
 

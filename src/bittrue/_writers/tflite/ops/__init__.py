@@ -1,6 +1,6 @@
 """A file for each family of operations, which writes them as TFLite operators."""
 
-from bittrue._integer.operation import Op
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.ops import (
     activations,
     elementwise,

@@ -1,7 +1,7 @@
 """Activation functions as TFLite operators."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.activations import Lookup, WideSigmoid
+from bittrue._device.ops.activations import Lookup, WideSigmoid
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.writer import Entry, Writer
 
 _OPERATORS = {"Sigmoid": ("LOGISTIC", (2, 3)), "Tanh": ("TANH", (2, 3)), "HardSwish": ("HARD_SWISH", (1, 1))}

@@ -1,7 +1,7 @@
 """Arithmetic with broadcasting, rectifiers and requantization as TFLite operators."""
 
-from bittrue._integer.operation import Op, Requantize
-from bittrue._integer.ops.elementwise import Add, Minimum, Mul, Rectify
+from bittrue._device.ops.elementwise import Add, Minimum, Mul, Rectify
+from bittrue._device.program.operation import Op, Requantize
 from bittrue._writers.tflite.writer import Entry, Writer
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from bittrue._integer.operation import Op
-from bittrue._integer.unquantized import Dequantize, Quantize
-from bittrue._writers.tflite.floats.branches import Branches
-from bittrue._writers.tflite.floats.builder import Builtin
-from bittrue._writers.tflite.floats.passthrough import Passthrough
+from bittrue._device.float_ops.branches import Branches
+from bittrue._device.float_ops.builder import Builtin
+from bittrue._device.float_ops.passthrough import Passthrough
+from bittrue._device.program.operation import Op
+from bittrue._device.program.unquantized import Dequantize, Quantize
 from bittrue._writers.tflite.ops import movement, resampling
 from bittrue._writers.tflite.writer import Entry, Writer
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from bittrue._integer.operation import Op, Tensor
-from bittrue._integer.ops.functions import Abs, Rsqrt, Table
-from bittrue._integer.unquantized import unquantized
+from bittrue._device.ops.functions import Abs, Rsqrt, Table
+from bittrue._device.program.operation import Op, Tensor
+from bittrue._device.program.unquantized import unquantized
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 
 _VERSIONS = {"Elu": (1, 1), "Exp": (2, 2), "Gelu": (2, 3), "Log": (2, 2), "Sqrt": (2, 2)}

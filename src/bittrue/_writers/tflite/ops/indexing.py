@@ -1,7 +1,7 @@
 """Operators that give or take indices, as TFLite operators."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.indexing import ArgMax, Gather
+from bittrue._device.ops.indexing import ArgMax, Gather
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.writer import Entry, Writer
 
 _VERSIONS = (2, 2)

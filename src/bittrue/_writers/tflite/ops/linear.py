@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._integer.operation import Op, Tensor
-from bittrue._integer.ops.linear import Layer
-from bittrue._integer.ops.movement import Slice
+from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.movement import Slice
+from bittrue._device.program.operation import Op, Tensor
 from bittrue._writers.tflite.ops.movement import write_slice
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bittrue._integer.operation import Op, Reshape, Transpose
-from bittrue._integer.ops.movement import Concat, Pad, Slice
+from bittrue._device.ops.movement import Concat, Pad, Slice
+from bittrue._device.program.operation import Op, Reshape, Transpose
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 
 _MAX_CONCAT_INPUTS = 10  # of TFLite Micro's kernel

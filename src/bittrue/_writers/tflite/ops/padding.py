@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.padding import FilledPad, ReflectPad
+from bittrue._device.ops.padding import FilledPad, ReflectPad
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.ops.movement import pad_versions
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 

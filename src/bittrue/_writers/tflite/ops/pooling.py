@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.pooling import Mean, Pool
+from bittrue._device.ops.pooling import Mean, Pool
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.writer import Entry, Writer
 
 

@@ -1,7 +1,7 @@
 """Matrix products of two activations as TFLite operators."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.products import MatMul
+from bittrue._device.ops.products import MatMul
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.writer import Entry, Writer
 
 

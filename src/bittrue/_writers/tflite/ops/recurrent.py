@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._integer.operation import Op, Tensor
-from bittrue._integer.ops.lstm import Lstm
+from bittrue._device.ops.lstm import Lstm
+from bittrue._device.program.operation import Op, Tensor
 from bittrue._writers.tflite.writer import Entry, Writer, variant
 
 _ABSENT = -1  # peepholes, projection and layer normalization

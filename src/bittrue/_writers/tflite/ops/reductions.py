@@ -1,7 +1,7 @@
 """Sums and the logarithm of the softmax as TFLite operators."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.reductions import LogSoftmax, Sum
+from bittrue._device.ops.reductions import LogSoftmax, Sum
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.writer import Entry, Writer
 
 

@@ -1,7 +1,7 @@
 """Resizing as TFLite operators."""
 
-from bittrue._integer.operation import Op, Tensor
-from bittrue._integer.ops.resampling import Resize
+from bittrue._device.ops.resampling import Resize
+from bittrue._device.program.operation import Op, Tensor
 from bittrue._writers.tflite.writer import Entry, Writer
 
 

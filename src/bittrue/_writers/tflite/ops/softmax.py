@@ -1,7 +1,7 @@
 """Softmax as TFLite operators."""
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.softmax import Softmax
+from bittrue._device.ops.softmax import Softmax
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.writer import Entry, Writer
 
 

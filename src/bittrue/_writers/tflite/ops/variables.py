@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._integer.operation import Op
-from bittrue._integer.ops.variables import AssignVariable, ReadVariable
+from bittrue._device.ops.variables import AssignVariable, ReadVariable
+from bittrue._device.program.operation import Op
 from bittrue._writers.tflite.writer import Entry, Writer
 
 _VERSIONS = (1, 1)

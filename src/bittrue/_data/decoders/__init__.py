@@ -1,0 +1,1 @@
+"""Decode each kind of sample file."""

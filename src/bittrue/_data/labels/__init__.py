@@ -1,0 +1,1 @@
+"""Read classes, boxes, masks and transcripts."""

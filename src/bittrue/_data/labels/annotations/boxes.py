@@ -1,0 +1,88 @@
+"""A picture's boxes, whichever format they came in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from bittrue._data.decoders.geometry import placement
+from bittrue._data.labels.annotations.orientation import Size, drawn_before_turning, picture_of, turn_corners
+from bittrue._data.samples.preprocessing import Preprocessing
+from bittrue._support.arrays import Array
+from bittrue._support.errors import InputError
+
+_OVERHANG = 1.02  # tools let a box end a little outside the picture
+
+
+@dataclass(frozen=True)
+class BoxLabels:
+    corners: Array  # [box, 4], in pixels of the upright picture
+    classes: Array  # from zero
+    crowds: Array  # which count neither as found nor as missed
+    picture: Size
+    preprocessing: Preprocessing
+    categories: tuple[int, ...] = ()  # COCO's id of each class
+    # False if the classes are names in an order of our own. Not in the repr, from which tuning has its digest.
+    numbered: bool = field(default=True, repr=False)
+
+    def placed(self, height: int, width: int) -> Self:
+        """In pixels of a model's input of this size. Boxes that a crop leaves out are dropped."""
+        place = placement(*self.picture, (height, width), self.preprocessing)
+        scales = np.tile([place.width / self.picture[1], place.height / self.picture[0]], 2)
+        corners = (self.corners * scales + np.tile([place.left, place.top], 2)).clip(0, np.tile([width, height], 2))
+        seen = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+        return replace(self, corners=corners[seen], classes=self.classes[seen], crowds=self.crowds[seen])
+
+
+@dataclass(frozen=True)
+class DrawnBoxes:
+    """As a label file has them."""
+
+    rows: Sequence[Sequence[float]]  # left, top, right, bottom, class, and whether it is a crowd
+    size: Size | None = None  # of the picture when it was labelled, if the file says
+    are_shares: bool = False  # of the upright picture, rather than pixels
+
+
+def stated_size(height: object, width: object) -> Size | None:
+    """Converters that do not know the size write zeros, or nothing."""
+    size = round(float(str(height or 0))), round(float(str(width or 0)))
+    return size if min(size) > 0 else None
+
+
+def class_named(name: str, classes: Mapping[str, int]) -> int | None:
+    alike = (number for other, number in classes.items() if other.casefold() == name.casefold())
+    return classes[name] if name in classes else next(alike, None)
+
+
+def box_labels(drawn: Sequence[DrawnBoxes], files: Sequence[Path], options: Preprocessing) -> list[BoxLabels]:
+    """The boxes on the pictures as they are now, which may have been resized or turned since."""
+    for file, following in pairwise(files):
+        if file == following:
+            raise InputError(f"{file} has several pages, and its boxes are for one. Save each as a file of its own.")
+    pictures = [*map(picture_of, files)]
+    turns = drawn_before_turning(pictures, [boxes.size for boxes in drawn], default=False)
+    labels = []
+    for boxes, picture, turn, file in zip(drawn, pictures, turns, files, strict=True):
+        table = np.reshape(np.array(boxes.rows, float), (-1, 6))
+        corners, size = table[:, :4], (1, 1) if boxes.are_shares else boxes.size or picture.size
+        if not np.isfinite(corners).all():
+            raise InputError(f"A box of {file} is at NaN or infinity. Correct its label.")
+        if picture.lies_across(size) and not (turn and _fit(corners, size)):
+            if not _fit(corners, picture.size):
+                raise InputError(
+                    f"{file} is {picture.size[0]}x{picture.size[1]}, but was labelled as {size[0]}x{size[1]}, so it "
+                    "has been turned since. Give the picture as it was labelled."
+                )
+            size, turn = picture.size, False  # only the stated sides are swapped
+        if turn or size != picture.size:
+            shares = turn_corners(corners / np.tile(size[::-1], 2), picture.orientation if turn else 1)
+            corners = shares * np.tile(picture.size[::-1], 2)
+        labels.append(BoxLabels(corners, table[:, 4].astype(int), table[:, 5] > 0, picture.size, options))
+    return labels
+
+
+def _fit(corners: Array, size: Size) -> bool:
+    return bool((corners <= _OVERHANG * np.tile(size[::-1], 2)).all())

@@ -1,0 +1,87 @@
+"""Boxes from YOLO's text files, whose lines may also hold a polygon, keypoints or a score."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bittrue._data.labels.annotations.boxes import BoxLabels, DrawnBoxes, box_labels
+from bittrue._data.samples.preprocessing import Preprocessing
+from bittrue._support.arrays import Array
+from bittrue._support.errors import InputError
+from bittrue._support.files.reading import read_text
+
+_MOST_CLASSES = 10**6
+_LONGEST_BOX_LINE = 6  # the class, the box, and a score or a track's number
+_MARGIN = 0.02  # of the picture, by which a box may leave it, or a keypoint its box
+
+
+def yolo_labels(paths: Sequence[Path | None], files: Sequence[Path], options: Preprocessing) -> list[BoxLabels]:
+    """A picture without objects may have no file."""
+    contents = [_read(path) if path else {} for path in paths]
+    are_poses = _are_poses([line for lines in contents for line in lines.values() if len(line) > _LONGEST_BOX_LINE])
+    drawn = [
+        DrawnBoxes([_box(line, number, path, is_pose=are_poses) for number, line in lines.items()], are_shares=True)
+        for path, lines in zip(paths, contents, strict=True)
+    ]
+    return box_labels(drawn, files, options)
+
+
+def _read(path: Path) -> dict[int, Array]:
+    """The values of each line that has any, by its number."""
+    lines = {}
+    for number, line in enumerate(read_text(path, "a label file").splitlines(), 1):
+        try:
+            values = np.array(line.split(), float)
+        except ValueError:
+            raise _no_box(number, path) from None
+        if len(values) >= 5 and np.isfinite(values).all() and 0 <= values[0] < _MOST_CLASSES and values[0] % 1 == 0:
+            lines[number] = values
+        elif len(values):
+            raise _no_box(number, path)
+    return lines
+
+
+def _box(line: Array, number: int, path: Path | None, *, is_pose: bool) -> list[float]:
+    if is_pose or len(line) <= _LONGEST_BOX_LINE:
+        shares = line[1:5]
+        low, high = shares[:2] - shares[2:] / 2, shares[:2] + shares[2:] / 2
+    else:
+        shares = line[1 : len(line) - 1 + len(line) % 2].reshape(-1, 2)  # a value left over is a score
+        low, high = shares.min(axis=0), shares.max(axis=0)
+    if np.abs(shares - 0.5).max() >= 1:
+        raise _no_box(number, path)
+    return [*low, *high, line[0], False]
+
+
+def _are_poses(lines: Sequence[Array]) -> bool:
+    """A box with keypoints can have as many values as a polygon, so all the long lines decide together."""
+    if len({len(line) for line in lines}) != 1:
+        return False
+    table = np.array(lines)
+    rests = (table[:, 5:], table[:, 5:-1])  # without and with a score
+    keypoints = [
+        rest.reshape(len(table), -1, size) for size in (3, 2) for rest in rests if rest.shape[1] % size == 0 < rest.size
+    ]
+    return any(_are_keypoints(points, table[:, None, 1:3], table[:, None, 3:5]) for points in keypoints)
+
+
+def _are_keypoints(points: Array, centres: Array, sizes: Array) -> bool:
+    """[line, point, value]. A polygon's first two corners, read as a box, do not frame its others in this way."""
+    if points.shape[-1] == 3 and np.isin(points[..., 2], (0, 1, 2)).all() and points[..., 2].any():
+        return True  # whether each is visible
+    offsets, is_marked = points[..., :2] - centres, (points[..., :2] > 0).any(axis=-1, keepdims=True)
+    in_picture = (np.abs(centres - 0.5) + sizes / 2 <= 0.5 + _MARGIN).all(axis=(1, 2))
+    in_box = ((np.abs(offsets) <= sizes / 2 + _MARGIN) | ~is_marked).all(axis=(1, 2))
+    marked = np.where(is_marked, offsets, 0)
+    around_centre = np.all((marked.min(axis=1) < 0) & (marked.max(axis=1) > 0), axis=1)
+    framed = in_picture & in_box
+    # Polygons are framed now and then by chance, but not twenty in a row.
+    return bool((framed.all() and len(framed) >= 20) or (framed.mean() > 0.8 and around_centre.mean() >= 0.5))
+
+
+def _no_box(number: int, path: Path | None) -> InputError:
+    return InputError(
+        f"Line {number} of {path} is no box. Give CLASS X Y WIDTH HEIGHT, or CLASS and a polygon's X Y pairs, "
+        "as shares of the picture from 0 to 1."
+    )

@@ -1,0 +1,1 @@
+"""Preprocess, batch, split and store samples."""

@@ -1,0 +1,1 @@
+"""The state of streaming models, and the cache of decoders."""

@@ -1,0 +1,1 @@
+"""From a graph to the integer program of a phone or microcontroller."""

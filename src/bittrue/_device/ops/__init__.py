@@ -1,0 +1,34 @@
+"""A file for each family of operators: its operations, their exact arithmetic, and how ONNX nodes become them."""
+
+from bittrue._device.ops import (
+    activations,
+    elementwise,
+    functions,
+    indexing,
+    linear,
+    movement,
+    padding,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    softmax,
+)
+from bittrue._device.program.builder import Lowering
+
+LOWERINGS: dict[str, Lowering] = {
+    **activations.LOWERINGS,
+    **elementwise.LOWERINGS,
+    **functions.LOWERINGS,
+    **indexing.LOWERINGS,
+    **linear.LOWERINGS,
+    **movement.LOWERINGS,
+    **padding.LOWERINGS,
+    **pooling.LOWERINGS,
+    **products.LOWERINGS,
+    **recurrent.LOWERINGS,
+    **reductions.LOWERINGS,
+    **resampling.LOWERINGS,
+    **softmax.LOWERINGS,
+}

@@ -1,0 +1,1 @@
+"""The integer program: its tensors, lowering, memory plan and bit-exact executor."""

@@ -1,0 +1,50 @@
+"""Run an integer program exactly, in NumPy."""
+
+import threading
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from bittrue._device.program.operation import Computation, Op, Tensor
+from bittrue._device.program.program import Program
+from bittrue._support.arrays import Array, Tensors
+
+
+class Executor(threading.local):
+    """Holds the program's variables from one call to the next, for each thread by itself."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.reset()
+
+    def reset(self) -> None:
+        self._state: dict[Tensor, Array] = {
+            tensor: np.full(tensor.shape, tensor.zero_point, tensor.dtype) for tensor in self._program.variables
+        }
+
+    def run(self, feeds: Mapping[str, Array]) -> Tensors:
+        """From the codes of the inputs to those of the outputs, both in the program's own layout."""
+        program = self._program
+        values = self._state | {port.tensor: feeds[port.name] for port in program.inputs}
+        last_reader = {tensor: op for op in program.ops for tensor in op.inputs}
+        outputs = {port.tensor for port in program.outputs}
+        for op in program.ops:
+            inputs = [values[tensor] if tensor.codes is None else tensor.codes for tensor in op.inputs]
+            values.update(zip(op.outputs, _results(op, inputs), strict=True))
+            for tensor in op.inputs:
+                if last_reader[tensor] is op and tensor not in outputs:
+                    values.pop(tensor, None)
+        return {port.name: values[port.tensor] for port in program.outputs}
+
+
+def execute(program: Program, feeds: Mapping[str, Array]) -> Tensors:
+    """One call, from the reset state."""
+    return Executor(program).run(feeds)
+
+
+def _results(op: Op, inputs: list[Array]) -> Iterator[Array]:
+    results = op.run(*inputs)
+    for tensor, result in zip(op.outputs, results if isinstance(results, tuple) else (results,), strict=True):
+        clamped = result.clip(*op.limits) if isinstance(op, Computation) else result
+        # A view of a variable would change with its next update.
+        yield np.asarray(clamped).astype(tensor.dtype, copy=bool(op.variables)).reshape(tensor.shape)

@@ -1,0 +1,75 @@
+"""From a state to the integer program. `support.py` has refused whatever `ops/` cannot lower."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from bittrue._device.ops import LOWERINGS
+from bittrue._device.ops.elementwise import cap_channels
+from bittrue._device.program.arithmetic import Arithmetic
+from bittrue._device.program.builder import Builder
+from bittrue._device.program.layout import channels_last, plain
+from bittrue._device.program.operation import Shape
+from bittrue._device.program.ports import Ports
+from bittrue._device.program.program import Program
+from bittrue._device.program.tidying import tidy
+from bittrue._device.program.variables import with_variables
+from bittrue._graph.core.access import constant, is_static, name_of, rank_of
+from bittrue._graph.core.variables import variable_links
+from bittrue._plan.device.integer_only import behind_cast
+from bittrue._plan.plan import Mode, State
+
+
+def lower_program(
+    state: State, arithmetic: Arithmetic, lower_float: Callable[[Builder, ir.Node], None] | None = None
+) -> Program:
+    """`lower_float` is for the nodes that do not compute in integer, where the target has such."""
+    graph, builder = state.model.graph, Builder(state, arithmetic)
+    images, ports = _images(graph), Ports(state, builder)
+
+    def order(value: ir.Value) -> Shape:
+        is_image = behind_cast(value) in images and is_static(value)
+        return (channels_last if is_image else plain)(rank_of(value) or 0)
+
+    inputs = {name_of(value): ports.input(value, order(value)) for value in graph.inputs}
+    for node in (node for node in graph if node.name in state.plan.nodes):
+        if lower_float is None or state.plan.mode(name_of(node)) is Mode.INTEGER:
+            _lower(builder, node)
+        else:
+            lower_float(builder, node)
+    fed = {output: inputs[name] for output, name in variable_links(map(name_of, graph.outputs)).items()}
+    outputs = tuple(ports.output(value, order(value), fed.get(name_of(value))) for value in graph.outputs)
+    return tidy(with_variables(Program(tuple(inputs.values()), outputs, tuple(builder.memory.ops)), graph))
+
+
+def _lower(builder: Builder, node: ir.Node) -> None:
+    lowering = LOWERINGS[node.op_type]
+    views = lowering.lower(builder, node)
+    for view, value in zip(views if isinstance(views, list) else [views], builder.written(node), strict=True):
+        qparams, result = builder.qparams(value), view
+        low, high = builder.limits(node, qparams)
+        if lowering.keeps_scale:
+            result = builder.requantized(result, qparams, node, (int(low), int(high.max())))
+        if high.min() < high.max():
+            result = cap_channels(builder, node, value, result, high)
+        builder.views[value] = result
+
+
+def _images(graph: ir.Graph) -> set[ir.Value]:
+    """The values whose second axis holds channels, as far as the operators around them tell."""
+    entries = {node: LOWERINGS[node.op_type] for node in graph if node.op_type in LOWERINGS}
+
+    def keeps_axes(node: ir.Node) -> bool:
+        moves = node in entries and entries[node].moves_axes
+        return not moves and bool(node.inputs) and rank_of(node.inputs[0]) == rank_of(node.outputs[0])
+
+    found: set[ir.Value] = set()
+    waiting = [node for node, entry in entries.items() if entry.reads_images]
+    while waiting:
+        node = waiting.pop()
+        rank = rank_of(node.outputs[0])
+        for value in (*node.inputs, *node.outputs):
+            if value is not None and value not in found and constant(value) is None and rank_of(value) == rank:
+                found.add(value)
+                waiting += filter(keeps_axes, filter(None, [value.producer(), *value.consumers()]))
+    return found

@@ -1,0 +1,1 @@
+"""From a graph to a quantization plan: calibration, ranges, weights, biases and budgets."""

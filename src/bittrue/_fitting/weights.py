@@ -1,0 +1,144 @@
+"""Choose the scales and the integers of every weight, and derive the scales of the biases."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._fitting.context import Context
+from bittrue._fitting.widths import narrowest
+from bittrue._graph.core.access import all_nodes, constant, name_of
+from bittrue._graph.patterns.layers import Layer, as_layer, weight_values
+from bittrue._numerics.formats import QParams, fit_qparams
+from bittrue._numerics.pairs import bound_pairs, worst_pair
+from bittrue._numerics.statistics import Statistics
+from bittrue._plan.plan import Mode, Origin, Plan, Spec, State
+from bittrue._support.arrays import Array
+from bittrue._support.files.mapping import release
+from bittrue._support.process.threads import parallel_map
+
+# Half of the int32 range, which leaves the other half for bias correction.
+ACCUMULATOR_LIMIT = 2**30
+_WIDE_ACCUMULATOR_LIMIT = 2.0**60
+_CLIPPING_SHARES = np.geomspace(1, 0.15, 28)
+_BLOCK_SHARES = np.linspace(1, 0.72, 8)
+
+
+def fit_weights(state: State, context: Context) -> State:
+    plan = state.plan
+    nodes = [node for node in all_nodes(state.model.graph) if plan.stores_integers(name_of(node))]
+    specs: dict[str, Spec] = {}
+    for node, found in zip(nodes, parallel_map(lambda node: _fit_node(node, state), nodes), strict=True):
+        specs.update(found)
+        release(*map(constant, weight_values(node)))
+    return replace(state, plan=plan.with_specs(specs))
+
+
+def _fit_node(node: ir.Node, state: State) -> dict[str, Spec]:
+    if (layer := as_layer(node)) is not None:
+        return fit_layer(layer, state, layer.weights)
+    specs = {}
+    for weight in weight_values(node):
+        array = constant(weight)
+        assert array is not None
+        spec = state.plan.specs[name_of(weight)]
+        if spec.origin is Origin.GIVEN:
+            qparams, codes = spec.fitted, spec.fitted.quantize(array)
+        else:
+            qparams, codes = _fit(array, spec, None, np.zeros(()), None)
+        specs[name_of(weight)] = replace(spec, qparams=qparams, codes=codes)
+    return specs
+
+
+def fit_layer(layer: Layer, state: State, weights: Array) -> dict[str, Spec]:
+    plan = state.plan
+    spec = plan.specs[name_of(layer.weight)]
+    if spec.origin is Origin.GIVEN:
+        return layer_specs(layer, plan, spec.fitted, spec.fitted.quantize(weights))
+    floor = accumulator_floor(layer, plan, weights) if plan.mode(layer.name) is Mode.INTEGER else np.zeros(())
+    fitted = narrowest(
+        name_of(layer.weight),
+        spec,
+        lambda form: _fit(weights, replace(spec, format=form), layer, floor, input_variances(layer, state.statistics)),
+        lambda pair: pair[0].qsnr(weights),
+    )
+    return layer_specs(layer, plan, *fitted)
+
+
+def input_variances(layer: Layer, statistics: Statistics) -> Array | None:
+    """By channel. Without a bias to take up the mean, that counts too."""
+    moments = statistics.moments.get(name_of(layer.input))
+    if moments is None or moments.value.shape[1] != layer.input_channels:
+        return None
+    mean, square = moments.value
+    return np.asarray(np.maximum(square - mean**2, 1e-3 * square) if layer.bias is not None else square)
+
+
+def layer_specs(layer: Layer, plan: Plan, qparams: QParams, codes: Array) -> dict[str, Spec]:
+    """The specs of a layer's weight and bias, given the weight's scales and integers."""
+    specs = {
+        name_of(layer.weight): replace(
+            plan.specs[name_of(layer.weight)], format=qparams.format, qparams=qparams, codes=codes
+        )
+    }
+    if layer.bias is not None and (bias := plan.specs.get(name_of(layer.bias))) is not None:
+        scale = np.asarray(plan.reading(name_of(layer.input), layer.name).fitted.scale * qparams.scale)
+        if bias.format.power_of_two and (values := constant(layer.bias)) is not None:
+            # Wide products outgrow 32 bits, so this bias has a Q format of its own, with room for corrections.
+            reach = 4 * max(
+                np.abs(values).max(),
+                np.abs(layer.weights).max() * plan.reading(name_of(layer.input), layer.name).fitted.bounds()[1] / 64,
+            )
+            scale = fit_qparams(bias.format, 0, reach, scale).scale
+        specs[name_of(layer.bias)] = replace(bias, qparams=QParams(bias.format, scale, np.zeros(scale.shape, np.int32)))
+    return specs
+
+
+def accumulator_floor(layer: Layer, plan: Plan, weights: Array) -> Array:
+    """For each output channel, the least weight scale at which bias and products fit the accumulator."""
+    source = plan.reading(name_of(layer.input), layer.name).fitted
+    form, bias = plan.specs[name_of(layer.weight)].format, plan.specs.get(name_of(layer.bias)) if layer.bias else None
+    needed, is_wide = np.zeros(layer.output_channels), bias is not None and bias.format.power_of_two
+    if is_wide or (source.format.bits <= 8 and form.bits <= 8):
+        needed += (2.0 ** (8 * source.format.dtype.itemsize) - 1) * replace(form, axis=layer.weight_axis).reduce(
+            np.add, np.abs(weights)
+        )
+    if bias is not None and (values := constant(layer.bias)) is not None:
+        needed += np.abs(values.astype(np.float64)) / source.scale
+    return needed / (_WIDE_ACCUMULATOR_LIMIT if is_wide else ACCUMULATOR_LIMIT)
+
+
+def _fit(
+    weights: Array, spec: Spec, layer: Layer | None, floor: Array, variances: Array | None
+) -> tuple[QParams, Array]:
+    form = spec.format
+    low, high = form.reduce(np.minimum, weights), form.reduce(np.maximum, weights)
+    paired = np.zeros(())
+    if layer is not None and form.pair_limit is not None:
+        paired = (
+            worst_pair(layer.in_pairs(weights, by_position=form.pairs_by_position)).max(axis=2).ravel()
+            / form.pair_limit
+        )
+    if form.axis is None:
+        paired, floor = paired.max(), floor.max()
+
+    def encode(share: Array | float) -> tuple[QParams, Array]:
+        qparams = fit_qparams(form, low * share, high * share, np.maximum(paired * share, floor))
+        codes = qparams.quantize(weights)
+        if layer is not None and form.pair_limit is not None:
+            matrix = layer.in_pairs(codes, by_position=form.pairs_by_position)
+            if (bounded := bound_pairs(matrix, form.pair_limit)) is not matrix:
+                codes = layer.from_matrix(bounded)
+        return qparams, codes
+
+    if spec.method.name != "mse":
+        return encode(1.0)
+    # An error counts by the input that it meets. Large weights on nearly dead inputs are common, and may be clipped.
+    loads = (
+        np.ones((), np.float32)
+        if layer is None or variances is None
+        else layer.along_inputs(variances / (variances.max() or 1) + 1e-6)
+    )
+    shares = _BLOCK_SHARES if form.block else _CLIPPING_SHARES
+    errors = [form.reduce(np.add, loads * np.square(QParams.dequantize(*encode(share)) - weights)) for share in shares]
+    return encode(shares[np.argmin(errors, axis=0)])

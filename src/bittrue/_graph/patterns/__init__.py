@@ -1,0 +1,1 @@
+"""Recognise layers, activations, blocks and other structures in a canonical graph."""

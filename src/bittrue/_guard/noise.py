@@ -1,0 +1,204 @@
+"""The noise-signal ratio of a candidate graph, against float references that are computed once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._data.samples.samples import Batch, Samples
+from bittrue._execution.running import run_batch
+from bittrue._execution.session import FunctionRunner, Optimization, Runner
+from bittrue._execution.streams import Stream
+from bittrue._execution.taps import Taps
+from bittrue._graph.patterns.layers import vocabularies
+from bittrue._numerics.channel_groups import spread_mask, weak_channels
+from bittrue._support.arrays import Array, Tensors
+from bittrue._support.process.threads import parallel_map
+
+_Value = TypeVar("_Value")
+
+_KEPT_VALUES = 4096  # of a tensor in each sample, which gives its noise within about 0.1 dB
+_MASK_SAMPLES = 4  # on which channel groups of different magnitude are told apart
+_ROUGH_SHARE = 3
+# A nearly silent sample is measured against this share of the mean energy, or it alone would decide.
+_QUIETEST_SHARE = 0.1
+_RESHAPED = -1.0  # in place of a ratio
+_MOST_RESHAPED = 0.75  # of the samples; beyond this, the signal counts as lost
+
+_Part = tuple[str, bool]  # a tensor's name, and whether these are its weak channels
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What the guard saw of one step. Errors are noise-signal ratios."""
+
+    name: str
+    error_before: float
+    error_after: float | None  # None if the step found nothing to change
+    kept: bool
+    seconds: float
+    out_of_time: bool = False  # the time budget ended before the step did
+    judged_by: str = "noise"  # or the name of the task's metric that decided
+    samples: int = 0  # on which it was judged
+
+
+class Listener(NamedTuple):
+    """Also hears these outputs of each batch that a meter runs, on any thread."""
+
+    outputs: Sequence[str]
+    hear: Callable[[Batch, Tensors], None]
+
+
+@dataclass(frozen=True)
+class _Reference:
+    shape: tuple[int, ...]
+    positions: Array
+    values: Array
+
+    @property
+    def power(self) -> float:
+        return float(np.square(self.values).mean())
+
+    def ratio(self, array: Array | None, floor: float) -> float:
+        """An output that is missing, or no longer finite, has lost its whole signal."""
+        if array is not None and array.shape != self.shape:
+            return _RESHAPED
+        actual = np.full(1, np.nan) if array is None else array.ravel()[self.positions]
+        noise = float(np.square(actual - self.values).mean()) if np.isfinite(actual).all() else self.power
+        return noise / max(self.power, floor)
+
+
+class NoiseMeter:
+    """The ratio is taken for each sample and then averaged.
+
+    A tensor with two channel groups of different magnitude counts as two parts, so that the weak one is not overlooked.
+    """
+
+    def __init__(
+        self, model: ir.Model, watched: Sequence[str], samples: Samples, seed: int, listener: Listener | None = None
+    ) -> None:
+        self.model, self.watched, self._samples = model, list(watched), samples
+        self._vocabularies = vocabularies(model)
+        taps = self._taps(model, "float", listener)
+        first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found), listener))
+        masks = {name: weak_channels([found[name] for found in first.values() if name in found]) for name in watched}
+
+        def remember(batch: Batch, found: Tensors) -> tuple[int, dict[_Part, _Reference]]:
+            rng = np.random.default_rng([seed, batch.rows[0]])
+            return batch.rows[0], dict(_references(found, masks, rng))
+
+        self._references = dict(self._map(taps, samples, remember, listener, {} if samples.links else first))
+        powers = _gathered([{part: ref.power for part, ref in found.items()} for found in self._references.values()])
+        self._floors = {part: _QUIETEST_SHARE * np.mean(values) for part, values in powers.items() if any(values)}
+        # A stream's error comes in rare bursts, so no share of its frames will do.
+        self.rough_count = len(self._references) if samples.links else -(-len(self._references) // _ROUGH_SHARE)
+
+    def measure(self, model: ir.Model, optimization: Optimization = "all") -> Array:
+        """One ratio for each of `parts`."""
+        return mean_ratios(self.by_sample(model, optimization))
+
+    def by_sample(
+        self,
+        model: ir.Model | Runner,
+        optimization: Optimization,
+        *,
+        rough: bool = False,
+        listener: Listener | None = None,
+    ) -> Array:
+        """[batch, part], and NaN where a batch lacks a part. If `rough`, of the first `rough_count` batches only."""
+
+        def compare(batch: Batch, found: Tensors) -> list[float]:
+            references = self._references[batch.rows[0]]
+            return [
+                references[part].ratio(found.get(part[0]), floor) if part in references else np.nan
+                for part, floor in self._floors.items()
+            ]
+
+        samples = next(self._samples.shards(self.rough_count)) if rough else self._samples
+        ratios = np.array(list(self._map(self._taps(model, optimization, listener), samples, compare, listener)))
+        # Where a rounded length changes now and then, as a phoneme's does, values do not compare but are not lost.
+        reshaped = ratios == _RESHAPED
+        return np.where(reshaped, np.where(reshaped.mean(axis=0) > _MOST_RESHAPED, 1.0, np.nan), ratios)
+
+    @property
+    def parts(self) -> list[_Part]:
+        """Those in which the float model gave any signal."""
+        return list(self._floors)
+
+    @property
+    def can_be_rough(self) -> bool:
+        return self.rough_count < len(self._references)
+
+    @property
+    def has_signal(self) -> bool:
+        return bool(self._floors)
+
+    def _taps(self, model: ir.Model | Runner, optimization: Optimization, listener: Listener | None) -> Runner:
+        """A runner must give the watched tensors already."""
+        if not isinstance(model, ir.Model):
+            return model
+        taps = Taps(model, [*self.watched, *self._samples.links, *(listener.outputs if listener else ())], optimization)
+        return FunctionRunner(lambda feeds: {name: found[-1] for name, found in taps.run(feeds).items() if found})
+
+    def _map(
+        self,
+        taps: Runner,
+        samples: Samples,
+        work: Callable[[Batch, Tensors], _Value],
+        listener: Listener | None,
+        known: Mapping[tuple[int, ...], Tensors] | None = None,
+    ) -> Iterator[_Value]:
+        """`work` gets the watched tensors. Those of the `known` batches are not computed again."""
+
+        def watch(stream: Stream, batch: Batch) -> Tensors:
+            if known and batch.rows in known:
+                return known[batch.rows]
+            found = run_batch(stream.runner(batch), batch)
+            if listener is not None:
+                listener.hear(batch, {name: found[name] for name in listener.outputs if name in found})
+            return {
+                name: self._centred(batch.trim(batch.unpadded(found[name])))
+                for name in self.watched
+                if isinstance(found.get(name), np.ndarray)
+            }
+
+        def over(stretch: Samples) -> list[_Value]:
+            stream = Stream(taps.run, stretch)
+            return [work(batch, watch(stream, batch)) for batch in stretch.batches()]
+
+        return chain.from_iterable(parallel_map(over, samples.stretches()))
+
+    def _centred(self, array: Array) -> Array:
+        """A language model's scores share a large offset, which no softmax sees."""
+        scores_words = array.ndim and array.size and array.shape[-1] in self._vocabularies and array.dtype.kind == "f"
+        return array - array.mean(axis=-1, keepdims=True) if scores_words else array
+
+
+def mean_ratios(by_sample: Array) -> Array:
+    return np.asarray(np.nansum(by_sample, axis=0) / np.maximum(np.count_nonzero(~np.isnan(by_sample), axis=0), 1))
+
+
+def _gathered(samples: Sequence[Mapping[_Part, float]]) -> dict[_Part, list[float]]:
+    values = defaultdict(list)
+    for sample in samples:
+        for part, value in sample.items():
+            values[part].append(value)
+    return values
+
+
+def _references(
+    tensors: Tensors, masks: Mapping[str, Array | None], rng: np.random.Generator
+) -> Iterator[tuple[_Part, _Reference]]:
+    for name, array in tensors.items():
+        if array.dtype.kind not in "iuf":
+            continue
+        for weak in (False, True):
+            positions = np.flatnonzero(np.isfinite(array) & (spread_mask(masks[name], array) == weak))
+            if len(positions) > _KEPT_VALUES:
+                positions = rng.choice(positions, _KEPT_VALUES)
+            if len(positions):
+                yield (name, weak), _Reference(array.shape, positions, array.ravel()[positions].astype(np.float64))

@@ -1,0 +1,88 @@
+"""The tasks' metrics of candidate models, on the runs that the noise meter makes anyway."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from bittrue._data.samples.samples import Batch, Samples
+from bittrue._data.sources.columns import Spool
+from bittrue._support.arrays import Array, Tensors
+from bittrue._tasks.registry import MOST_EVIDENCE, has_nan, task_outputs
+from bittrue._tasks.task import Task
+from bittrue._verification.judging import Brief, Run, tasks_of
+from bittrue._verification.scoring import FRAMES_PER_BLOCK, readable
+
+_MOST_KEPT_BYTES = 128 << 20  # of the float outputs; a language model's fill this with a few texts
+
+
+class TaskMeter:
+    """`remember` hears the float model's outputs, `settle` decodes them, and `tally` then scores a candidate's."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples, self._lock = samples, threading.Lock()
+        self._places = {row: at for at, row in enumerate(samples.rows)}
+        self._heard: dict[int, tuple[int, Callable[[], Run]]] = {}  # the outputs' bytes, and how to load the run
+        self._spool = Spool()
+        self._wanted: dict[int, list[Any]] = {}
+        self._shapes: dict[int, dict[str, tuple[int, ...]]] = {}
+        self.tasks: list[Task[Any]] = []
+
+    def remember(self, batch: Batch, outputs: Tensors) -> None:
+        found, place = task_outputs(outputs, batch), self._places[batch.rows[0]]
+        with self._lock:
+            self._heard[place] = sum(array.nbytes for array in found.values()), self._set_aside(batch, found)
+            # The last ones go, so the same ones stay in whatever order they came.
+            while len(self._heard) > 1 and self._bytes() > _MOST_KEPT_BYTES:
+                del self._heard[max(self._heard)]
+
+    def settle(self, brief: Brief, tasks: Sequence[Task[Any]] | None = None) -> None:
+        """Without `tasks`, they are recognised. Those whose metric is a noise ratio are left to the noise meter."""
+        loaded = (self._heard.pop(place)[1]() for place in sorted(self._heard))
+        runs = (run for run in loaded if run.wanted and not any(map(has_nan, run.wanted.values())))
+        first = list(islice(runs, MOST_EVIDENCE))
+        if tasks is None:
+            found = tasks_of(brief, first, self._samples) if first else []
+            tasks = [task.thinned() for task in found if task.is_decoded and not task.is_noise_ratio]
+        self.tasks = list(tasks)
+        for batch, wanted, _ in chain(first, runs) if tasks else ():
+            self._shapes[batch.rows[0]] = {name: array.shape for name, array in wanted.items()}
+            with np.errstate(all="ignore"):
+                self._wanted[batch.rows[0]] = [task.decode(wanted, batch) for task in tasks]
+        self._heard.clear()
+
+    def tally(self, batch: Batch, outputs: Tensors, into: dict[int, list[Array]]) -> None:
+        row, actual = batch.rows[0], task_outputs(outputs, batch)
+        for task, wanted in zip(self.tasks, self._wanted.get(row, ()), strict=False):
+            usable, _ = readable(task, {name: self._shapes[row][name] for name in task.outputs}, actual)
+            with np.errstate(all="ignore"):
+                tally = np.nan_to_num(task.tally(wanted, task.decode(usable, batch)), posinf=1e200)
+            into.setdefault(row, []).append(tally)
+
+    def stacked(self, tallies: dict[int, list[Array]]) -> list[Array]:
+        """For each task, [block of batches, sum]."""
+        starts = np.arange(0, len(self._wanted), FRAMES_PER_BLOCK if self._samples.links else 1)
+        return [
+            np.add.reduceat([tallies[row][at] for row in self._wanted], starts) if self._wanted else np.zeros((0, 0))
+            for at in range(len(self.tasks))
+        ]
+
+    def _set_aside(self, batch: Batch, outputs: Tensors) -> Callable[[], Run]:
+        """Floats wait on disk, so that memory does not grow with the guard's samples."""
+
+        def stored(tensors: Tensors) -> Callable[[], Tensors]:
+            kept: dict[str, Array | int] = dict(tensors)
+            for name, array in tensors.items():
+                if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+                    kept[name] = len(self._spool)
+                    self._spool.append(array)
+            return lambda: {name: self._spool[one] if isinstance(one, int) else one for name, one in kept.items()}
+
+        bare, feeds, wanted = replace(batch, feeds={}), stored(batch.feeds), stored(outputs)
+        return lambda: Run(replace(bare, feeds=feeds()), wanted(), {})
+
+    def _bytes(self) -> int:
+        return sum(size for size, _ in self._heard.values())

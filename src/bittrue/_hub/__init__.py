@@ -1,0 +1,1 @@
+"""Hugging Face folders and Hub names, and capturing the calls of a pipeline."""

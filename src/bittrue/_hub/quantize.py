@@ -1,0 +1,125 @@
+"""Quantize every model of a Hugging Face folder."""
+
+import glob
+import re
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from bittrue._backends.registry import find_backend
+from bittrue._data.decoders.tokenizer import has_vocabulary, open_tokenizer
+from bittrue._data.samples.inputs import ModelInput, model_inputs
+from bittrue._data.sources.tables import Table
+from bittrue._execution.running import run_batch
+from bittrue._hub import configuration
+from bittrue._hub.folder import ModelFolder
+from bittrue._hub.generated_text import compare_generations
+from bittrue._hub.generation import Generator
+from bittrue._hub.result import FolderResult
+from bittrue._hub.samples import feed_models
+from bittrue._hub.sources import SOUND_INPUTS, FolderReader
+from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._pipeline.inputs.opening import DataOptions, preprocessing_of
+from bittrue._pipeline.result import Result
+from bittrue._plan.rules import named_nodes
+from bittrue._readers.models import read_model
+from bittrue._support.errors import InputError
+from bittrue._support.process.progress import Progress
+
+_FOLDERS_OF_A_PATH = re.compile(r"(?<![\w.:/\\])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
+
+
+def quantize_folder(
+    folder: ModelFolder, quantize: Callable[..., Result], arguments: dict[str, Any], options: DataOptions
+) -> FolderResult:
+    """`arguments` are those of `quantize`, without the model and the options."""
+    started, progress = time.perf_counter(), Progress(arguments["progress"])
+    if ".onnx" not in find_backend(arguments["target"]).target.suffixes:
+        raise InputError(
+            f"A folder's loaders need ONNX, which {arguments['target']} does not write. Name one model file."
+        )
+    if arguments["report"] is not None and len(folder.models) > 1:
+        raise InputError(f"A report is of one model, and {folder.name} has {len(folder.models)}. Drop --report.")
+    patterns = [skip] if isinstance(skip := arguments["skip"], str) else skip
+    interfaces, skips, outputs = {}, {}, {}
+    for name in folder.models:
+        model = read_model(folder.model_file(name)).model
+        interfaces[name], skips[name] = model_inputs(model), [one for one in patterns if _matches(model, one)]
+        outputs[name] = [value.name for value in model.graph.outputs]
+    unmatched = [one for one in patterns if not any(one in found for found in skips.values())]
+    sources = arguments["data"], arguments["eval"]
+    own_paths = _own_paths(sources, options)
+    folder.withhold(own_paths)
+    feedings, reference = feed_models(folder, interfaces, sources, options, arguments["seed"], progress)
+
+    parts: dict[str, Result] = {}
+    for name, feeding in feedings.items():
+        own: dict[str, Any] = {"data": feeding.data, "eval": feeding.evaluation, "skip": [*skips[name], *unmatched]}
+        if arguments["task"] is None and outputs == {name: ["logits"]} and (task := configuration.task(folder)):
+            own["task"] = task
+        if feeding.lack and arguments["activations"] != "float":
+            own |= {"activations": "dynamic", "steps": ()}
+        if (budget := arguments["time_budget"]) is not None and budget > 0:
+            own["time_budget"] = max(budget - (time.perf_counter() - started), 1e-3) / (len(feedings) - len(parts))
+        progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(feedings)})")
+        parts[name] = quantize(folder.model_file(name), **(arguments | own), **feeding.options)
+        if feeding.processor:
+            read_with = {"preprocess": feeding.processor, **preprocessing_of(options).to_dict()}
+            parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
+            parts[name]._process = partial(_processed, folder, interfaces[name], options)
+    paths = [*own_paths, folder.root.absolute()]
+    result = FolderResult(folder, parts, {name: _bare(one.lack, paths) for name, one in feedings.items() if one.lack})
+    if reference is not None and reference.runs and reference.roles.encoder:
+        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:
+            files = {name: Path(scratch, f"{number}.onnx") for number, name in enumerate(parts)}
+            for name, part in parts.items():
+                part.export(files[name])
+            generator = Generator(reference.roles, files, interfaces, configuration.generation_settings(folder))
+            runs = reference.samples.map(partial(run_batch, generator.generate), progress, "Generating with the result")
+            tokenizer = _tokenizer(folder, options)
+            generated, finding = compare_generations(reference.runs, [*runs], tokenizer, held_out=reference.held_out)
+        # Speech has one right text. A translation has many, and one other word changes all that follow.
+        is_speech = any(one.name in SOUND_INPUTS for one in interfaces[reference.roles.encoder])
+        result._add_generation(generated, finding if is_speech else None)
+    return result
+
+
+def _processed(
+    folder: ModelFolder, inputs: Sequence[ModelInput], options: DataOptions, source: Any
+) -> tuple[Table, DataOptions]:
+    reader = FolderReader(folder, inputs, cast(DataOptions, preprocessing_of(options).to_dict()))
+    return reader.read(source, "the data"), reader.remaining_options()
+
+
+def _own_paths(sources: Sequence[Any], options: DataOptions) -> list[Path]:
+    """The files and folders of the user's samples and labels."""
+    named = InputFiles.of((), sources, {"labels": options.get("labels")})
+    matches = (glob.glob(str(source), recursive=True) for source in named.sample_sources if not source.exists())  # noqa: PTH207
+    return [*named.files, *named.sample_sources, *(Path(match) for found in matches for match in found)]
+
+
+def _bare(message: str, paths: Sequence[Path]) -> str:
+    """Without absolute paths, for a summary that is shared. The known ones go first, since they may hold spaces."""
+    for parent in sorted({str(path.parent) for path in paths if path.parent.name}, key=len, reverse=True):
+        message = re.sub(rf"(?<![\w./\\]){re.escape(parent)}[/\\]", "", message)
+    return _FOLDERS_OF_A_PATH.sub("", message)
+
+
+def _tokenizer(folder: ModelFolder, options: DataOptions) -> Any:
+    """None if there is none that can be loaded. Generated tokens are then compared, not characters."""
+    with suppress(InputError):
+        if name := options.get("tokenizer") or (has_vocabulary(folder.root) and folder.root):
+            return open_tokenizer(name)
+    return None
+
+
+def _matches(model: Any, pattern: str) -> Sequence[object]:
+    try:
+        return named_nodes(model, pattern)
+    except InputError:
+        return ()

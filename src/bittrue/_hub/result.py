@@ -1,0 +1,92 @@
+"""What the user gets back for a Hugging Face folder."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from bittrue._hub.folder import ModelFolder
+from bittrue._hub.generated_text import GeneratedText
+from bittrue._hub.writing import replacing_folder
+from bittrue._pipeline.result import Result
+from bittrue._reports.summary import Summary
+from bittrue._reports.text import labelled_lines
+from bittrue._reports.verdict import verdict_of
+from bittrue._support.errors import InputError, listing
+from bittrue._support.files.output import StrPath
+from bittrue._verification.verdict import GRADES, Finding
+
+_MOST_LISTED = 20
+
+
+class FolderResult(Result):
+    """A result for each model of a folder. `summary` and `formats` are those of the model that fared worst."""
+
+    def __init__(self, folder: ModelFolder, parts: Mapping[str, Result], lacks: Mapping[str, str]) -> None:
+        """`lacks` says why a model had no samples."""
+        self._folder, self._parts = folder, dict(parts)
+        self._generated: GeneratedText | None = None
+        for name, part in parts.items():
+            lack = [f"The samples do not feed this model. {lacks[name]}"] if name in lacks else []
+            part._summary = replace(part.summary, model=name, warnings=[*lack, *part.summary.warnings])
+        worst = max(parts.values(), key=lambda part: _standing(part.summary))
+        super().__init__(worst._state, worst._recipe, worst.summary, worst._sources)
+        self._process = worst._process
+
+    @property
+    def files(self) -> dict[str, Result]:
+        """By each model's path inside the folder."""
+        return dict(self._parts)
+
+    def _add_generation(self, generated: GeneratedText, finding: Finding | None) -> None:
+        """A finding that can tell overrules those of the single models, whose outputs nobody uses alone."""
+        self._generated = generated
+        if finding is not None and finding.grade != "unknown":
+            verdict = verdict_of(finding, None, None)
+            self._summary = replace(self._summary, verdict=verdict.grade, verdict_reason=verdict.reason)
+
+    def _figures(self) -> dict[str, Any]:
+        return {
+            "verdict": self.summary.verdict,
+            "verdict_reason": self.summary.verdict_reason,
+            "generation": self._generated and asdict(self._generated),
+            "files": {name: part.summary.to_dict() for name, part in self._parts.items()},
+        }
+
+    def _text(self) -> str:
+        blocks = [part.summary.text(with_warnings=False) for part in self._parts.values()]
+        left = [("Left out", listing(self._folder.left_out, _MOST_LISTED))] if self._folder.left_out else []
+        if len(blocks) == 1:
+            return "\n\n".join([*blocks, *labelled_lines(left)])
+        rows = [("Verdict", f"{self.summary.verdict}. {self.summary.verdict_reason}")]
+        rows += [("Generated", self._generated.text())] if self._generated else []
+        return "\n\n".join([*blocks, "The models together", "\n".join(labelled_lines(rows + left))])
+
+    def export(self, path: StrPath, *, force: bool = False) -> None:
+        """Write a folder with the layout of the float one, whole or not at all. `NAME.onnx` gets the model alone.
+
+        An existing folder must be empty or an unedited result, unless `force` is set.
+        """
+        if Path(path).suffix.lower() == ".onnx":
+            require_one_model(self._folder, Path(path))
+            return super().export(path, force=force)
+        with replacing_folder(Path(path), self._folder, self._figures(), self._inputs, force=force) as draft:
+            for name, part in self._parts.items():
+                part._backend.export(part._state, draft / name)
+        return None
+
+    def save(self, path: StrPath) -> None:
+        require_one_model(self._folder, Path(path))
+        super().save(path)
+
+
+def require_one_model(folder: ModelFolder, path: Path) -> None:
+    if len(folder.models) > 1:
+        raise InputError(
+            f"Cannot write {path}: it holds one model, and {folder.name} has {listing(folder.models, 4)}. "
+            "Write a folder, or name one of those files as the model."
+        )
+
+
+def _standing(summary: Summary) -> tuple[int, float]:
+    return GRADES.index(summary.verdict), -min((output.sqnr_db for output in summary.outputs.values()), default=0)

@@ -1,0 +1,138 @@
+"""The samples of each model of a folder, from the user's data and the folder's own configuration."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from bittrue._data.samples.inputs import ModelInput
+from bittrue._data.samples.samples import Samples, open_samples
+from bittrue._data.samples.splits import split_samples
+from bittrue._data.sources.calls import RecordedCalls
+from bittrue._data.sources.tables import Table
+from bittrue._data.streams.decoder_feeds import CACHE_SWITCH
+from bittrue._execution.running import run_batch
+from bittrue._hub import configuration
+from bittrue._hub.capture import Capture
+from bittrue._hub.folder import ModelFolder
+from bittrue._hub.generation import Generation, Generator, Interfaces, Roles, find_roles
+from bittrue._hub.sources import FolderReader
+from bittrue._pipeline.inputs.opening import DataOptions, sample_reader
+from bittrue._support.errors import InputError, counted
+from bittrue._support.process.progress import Progress
+
+_MOST_GENERATED, _MOST_GENERATED_TO_VERIFY = 48, 16  # samples; each gives a decoder up to five calls
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """The arguments of `quantize` that give one model its samples."""
+
+    data: Table | RecordedCalls | None
+    evaluation: Table | RecordedCalls | None
+    options: DataOptions
+    lack: str = ""  # why there are none, although the user gave some
+    processor: str = ""  # the class of the folder's own that made them
+
+
+@dataclass(frozen=True)
+class FloatGeneration:
+    """What the float models generate from the verification samples."""
+
+    roles: Roles
+    samples: Samples
+    runs: list[Generation]
+    held_out: bool
+
+
+def feed_models(
+    folder: ModelFolder,
+    interfaces: Interfaces,
+    sources: tuple[Any, ...],
+    options: DataOptions,
+    seed: int,
+    progress: Progress,
+) -> tuple[dict[str, Feeding], FloatGeneration | None]:
+    """`sources` are the data and the eval data. It is enough if they suit one of the models."""
+    roles = None if any(isinstance(source, Capture) for source in sources) else find_roles(interfaces)
+    generates = roles is not None and any(source is not None for source in sources)
+    direct = {
+        name: inputs for name, inputs in interfaces.items() if not (generates and roles and name in roles.decoders)
+    }
+    if roles and generates and roles.encoder is None:
+        direct[roles.fed_by_samples] = [one for one in interfaces[roles.fed_by_samples] if one.name != CACHE_SWITCH]
+    if len(direct) > 1:
+        sources = tuple(list(source) if isinstance(source, Iterator) else source for source in sources)
+    feedings, refusals = {}, {}
+    for name, inputs in direct.items():
+        try:
+            feedings[name] = _fed_directly(folder, name, [*inputs], sources, options)
+        except InputError as error:
+            refusals[name], feedings[name] = error, Feeding(None, None, {}, str(error))
+    if len(refusals) == len(direct) or (roles and roles.fed_by_samples in refusals):
+        raise refusals[roles.fed_by_samples] if roles else next(iter(refusals.values()))
+    if not roles or not generates:
+        return feedings, None
+    opened = _opened([*direct[roles.fed_by_samples]], feedings[roles.fed_by_samples])
+    generated, reference = _fed_by_generation(folder, interfaces, roles, opened, seed, progress)
+    return feedings | generated, reference
+
+
+def _fed_directly(
+    folder: ModelFolder, model: str, inputs: list[ModelInput], sources: tuple[Any, ...], options: DataOptions
+) -> Feeding:
+    given = cast(DataOptions, {key: value for key, value in options.items() if value is not None})
+    reader = FolderReader(folder, inputs, given)
+
+    def read(source: Any, where: str) -> Table | RecordedCalls | None:
+        if source is None or isinstance(source, Capture):
+            return None if source is None else source[folder.root / model]
+        return reader.read(source, where)
+
+    data, evaluation = read(sources[0], "the data"), read(sources[1], "the eval data")
+    feeding = Feeding(data, evaluation, reader.remaining_options(), processor=reader.used.name if reader.used else "")
+    _opened(inputs, feeding)  # which tells whether every input is fed
+    return feeding
+
+
+def _opened(inputs: list[ModelInput], feeding: Feeding) -> list[Samples | None]:
+    reader = sample_reader(inputs, (), {**feeding.options, "tokenizer": None})
+    sources = {"the data": feeding.data, "the eval data": feeding.evaluation}
+    return [None if source is None else open_samples(source, reader, where) for where, source in sources.items()]
+
+
+def _fed_by_generation(
+    folder: ModelFolder,
+    interfaces: Interfaces,
+    roles: Roles,
+    opened: list[Samples | None],
+    seed: int,
+    progress: Progress,
+) -> tuple[dict[str, Feeding], FloatGeneration]:
+    """The samples are split before their calls are made, since the calls of one sample are much alike."""
+    splits = split_samples(opened[0], opened[1], seed, lambda samples: samples)
+    assert splits is not None
+    calibration, verification = splits.calibration, splits.verification
+    if not splits.held_out and calibration is not None:
+        verification = calibration.select(calibration.rows[1:][-2:])
+        calibration = calibration.without(verification.rows)
+    files = {name: folder.model_file(name) for name in interfaces}
+    generator = Generator(roles, files, interfaces, configuration.generation_settings(folder))
+
+    def record(samples: Samples | None, runs: list[Generation]) -> dict[str, RecordedCalls]:
+        if not samples:
+            return {}
+        calls = {name: RecordedCalls(name) for name in roles.decoders}
+        title = f"Generating from {counted(len(samples), 'sample')}"
+        for run in samples.map(partial(run_batch, generator.generate), progress, title):
+            runs.append(Generation(run.tokens, run.prompt, {}))
+            for name, recorded in calls.items():
+                for feeds in generator.calls(run, name):
+                    recorded.add(feeds)
+        return calls
+
+    judged = FloatGeneration(
+        roles, verification.few(_MOST_GENERATED_TO_VERIFY), [], splits.held_out and not splits.shared
+    )
+    data, evaluation = record(calibration and calibration.few(_MOST_GENERATED), []), record(judged.samples, judged.runs)
+    return {name: Feeding(data.get(name), evaluation.get(name), {}) for name in roles.decoders}, judged

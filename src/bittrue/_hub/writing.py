@@ -1,0 +1,111 @@
+"""Write a result folder whole or not at all, and replace only the files of an earlier result that nobody edited."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from bittrue._hub.folder import ModelFolder
+from bittrue._support.errors import InputError, listing
+from bittrue._support.files.checksums import sha256_of
+from bittrue._support.files.output import check_output, flush_to_disk, together, unwritable
+
+MANIFEST = "bittrue.json"  # has the summaries, and the checksum of every file
+_VERSION = 2
+
+
+def check_folder_output(path: Path, source: ModelFolder, protected: Iterable[Path], *, force: bool) -> set[str]:
+    """Gives the files in it that Bittrue wrote. Without `force`, there may be no others."""
+    try:
+        if source.root.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"Cannot write {path}: the float model is in that folder. Choose another name.")
+        if not path.absolute().parent.is_dir():
+            raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+        if path.exists() and not path.is_dir():
+            raise InputError(f"Cannot write the folder {path}: it is a file. Choose another name.")
+        tempfile.TemporaryFile(dir=path if path.exists() else path.resolve().parent).close()
+        held = _files_in(path)
+        ours = _unedited_files(path, source)
+        if (others := sorted(held - ours)) and not force:
+            raise InputError(
+                f"Cannot write {path}: it holds {listing(others)}, which Bittrue did not write or which was edited "
+                "since. Name a new or empty folder, or write over the files of the same names with --force."
+            )
+        inputs = [*protected, *(source.root / name for name in (*source.models, *source.companions))] if held else []
+        for name in ours | (held & {MANIFEST, *source.models, *source.companions}):
+            check_output(path / name, (), inputs)
+    except OSError as error:
+        raise unwritable(path, error) from error
+    return ours
+
+
+@contextmanager
+def replacing_folder(
+    path: Path, source: ModelFolder, figures: Mapping[str, Any], protected: Iterable[Path], *, force: bool
+) -> Iterator[Path]:
+    """Yield a draft that has the source's other files already. On success its files move into place."""
+    earlier, final = check_folder_output(path, source, protected, force=force), path.resolve()
+    with together() as drafts:
+        try:
+            draft = drafts.new_folder(final if final.exists() else final.parent) / "draft"
+            for name in (*source.companions, *source.models):
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            for name in source.companions:
+                shutil.copyfile(source.root / name, draft / name)
+            yield draft
+            checksums = {name: sha256_of(draft / name) for name in sorted(_files_in(draft) - {MANIFEST})}
+            manifest = {**figures, "version": _VERSION, "sha256": checksums}
+            checksums[MANIFEST] = _checksum_of_manifest(manifest)
+            (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+            if not final.exists():
+                for name in checksums:
+                    flush_to_disk(draft / name)
+                drafts.moves.append((draft, final))
+                return
+            for name in checksums:
+                if (path / name).exists():
+                    check_output(path / name, (), protected)
+                drafts.add(draft / name, final / name)
+            drafts.removals += [final / name for name in sorted(earlier - checksums.keys())]
+        except OSError as error:
+            raise unwritable(path, error) from error
+
+
+def _files_in(folder: Path) -> set[str]:
+    """Without the drafts that a killed run left."""
+    files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_symlink() or not file.is_dir())
+    return {file.as_posix() for file in files if not file.parts[0].startswith(".bittrue-")}
+
+
+def _unedited_files(folder: Path, source: ModelFolder) -> set[str]:
+    held = {name for name in _files_in(folder) if (folder / name).is_file()}
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # the manifest is missing or not ours
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if "version" not in manifest and manifest["files"]:
+            return _unedited_in_version_1(folder, held, manifest["files"], source)
+        stated = manifest["sha256"]
+        found = {name: sha256_of(folder / name) for name in held & stated.keys()}
+        found[MANIFEST] = _checksum_of_manifest(manifest)
+        return {name for name, checksum in found.items() if stated[name] == checksum}
+    return set()
+
+
+def _unedited_in_version_1(folder: Path, held: set[str], summaries: Mapping[str, Any], source: ModelFolder) -> set[str]:
+    """It had no checksums. A model must have the size in its summary, and a copy must equal its original."""
+    ours = {name for name in held if (source.root / name).is_file()}
+    ours = {name for name in ours if sha256_of(folder / name) == sha256_of(source.root / name)}
+    for model, summary in summaries.items():
+        files = held & {model, f"{model}.data"}
+        sizes = [(folder / name).stat().st_size for name in files]
+        # The size was measured under another name, which a model with a side file holds once for each weight.
+        ours |= files if len(files) > 1 or sizes == [summary["size"]["quantized_bytes"]] else set()
+    return ours | {MANIFEST}
+
+
+def _checksum_of_manifest(manifest: Mapping[str, Any]) -> str:
+    others = {name: checksum for name, checksum in manifest["sha256"].items() if name != MANIFEST}
+    return hashlib.sha256(json.dumps({**manifest, "sha256": others}, sort_keys=True).encode()).hexdigest()

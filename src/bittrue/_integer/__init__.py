@@ -1,1 +1,0 @@
-"""The integer program lowered from a state, and its exact executor."""

@@ -1,0 +1,43 @@
+"""Quantize within a device's flash and RAM."""
+
+from dataclasses import replace
+
+from bittrue._execution.session import Runner
+from bittrue._fitting.budgets import narrowing_rules, with_rules
+from bittrue._fitting.context import Context
+from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
+from bittrue._pipeline.run import Job, run_steps
+from bittrue._plan.recipe import Rule
+from bittrue._reports.budget import Budget
+from bittrue._reports.outcome import Outcome
+
+_ATTEMPTS = 3  # a step can add a few constants, which the first choice knew nothing of
+
+
+def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | None]:
+    """Widths are chosen at the effort fast. The job comes back with them as rules of its recipe."""
+    wanted = job.recipe.device
+    if wanted.max_flash is None and wanted.max_ram is None:
+        return job, *run_steps(job), None
+    draft, _ = run_steps(replace(job, effort="fast", own_steps=()))
+    calibration = draft.splits.calibration if draft.splits else None
+    outputs = smooth_outputs(draft.state.model, calibration.links if calibration else ())
+    watched = tuple(before_softmax(draft.state.model, outputs))
+    context = Context(draft.terms, calibration, job.progress, job.seed, watched=watched, outputs=watched)
+    spare, tried = 0, list[list[Rule]]()
+    for _attempt in range(_ATTEMPTS):
+        with job.progress.stage("Fitting the budget"):
+            rules = narrowing_rules(draft.state, context, spare)
+        if rules in tried:
+            break
+        tried.append(rules)
+        narrowed = replace(job, recipe=with_rules(job.recipe, rules))
+        outcome, reference = run_steps(narrowed)
+        use = job.backend.memory_use(outcome.state, wanted.budget_format)
+        if wanted.max_flash is None or use.flash_bytes <= wanted.max_flash:
+            break
+        spare += use.flash_bytes - wanted.max_flash
+    weights = {rule.name[0]: rule.weights.format for rule in rules if rule.weights.model_fields_set}
+    activations = [rule.name[0] for rule in rules if rule.activations.model_fields_set]
+    budget = Budget(wanted.max_flash, wanted.max_ram, 0, 0, False, weights, activations).with_use(use)
+    return narrowed, outcome, reference, budget

@@ -1,0 +1,1 @@
+"""Open the user's model, samples and labels."""

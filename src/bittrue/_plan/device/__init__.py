@@ -1,0 +1,1 @@
+"""Placement rules for the targets that run an integer program."""

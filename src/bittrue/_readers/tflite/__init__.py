@@ -1,0 +1,1 @@
+"""Read TFLite files into an ONNX graph."""

@@ -1,0 +1,1 @@
+"""Steps that rescale channels between layers: cross-layer equalization, SSD and SmoothQuant."""

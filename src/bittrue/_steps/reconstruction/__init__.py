@@ -1,0 +1,1 @@
+"""The step that trains each block: BRECQ, with AdaRound and QDrop."""

@@ -1,0 +1,1 @@
+"""Threads, worker processes, signals, deadlines and progress."""

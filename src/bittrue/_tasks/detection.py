@@ -1,0 +1,86 @@
+"""Boxes, from raw heads or from lists: the F1 score of matching them by class at an IoU of a half."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bittrue._data.samples.samples import Batch
+from bittrue._support.arrays import Array
+from bittrue._tasks.box_lists import find_box_list
+from bittrue._tasks.boxes import Boxes, iou, match
+from bittrue._tasks.evidence import Evidence, frame_of, is_named
+from bittrue._tasks.heads import Head
+from bittrue._tasks.raw_heads import find_raw_head, resembles_raw_head
+from bittrue._tasks.task import Task
+
+_NAMES = "box|bbox|dets|detect|anchor|yolo"
+_SAME_IOU = 0.5
+_SURELY_PIXELS = 40  # the numbers of a raw head are in cells, and stay under this
+_EXTRAS_TOLERANCE = 0.25  # a box's keypoints or mask may differ by this share of their own spread, which is 12 dB
+
+
+@dataclass(frozen=True)
+class Detection(Task[list[Boxes]]):
+    name, metric, good, broken = "detection", "box_f1", 0.90, 0.60
+    counts_hits, shapes_may_differ = True, True
+
+    head: Head | None  # None if the outputs look like a detector's, but cannot be decoded
+
+    @classmethod
+    def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
+        is_told = forced or is_named(name, _NAMES)
+        if evidence.frame is None and not is_told:
+            return None
+        for other in dict.fromkeys([name, *evidence.names]):
+            head = _find_head(evidence, other, forced=forced)
+            if head is not None and name in head.outputs:
+                return cls(head.outputs, head)
+        is_list = evidence.first(name).ndim > 2 and evidence.frame is not None
+        names = resembles_raw_head(evidence, name) or [name] * (forced or (is_told and is_list))
+        return cls(tuple(names), None) if names else None
+
+    def decode(self, outputs: Mapping[str, Array], batch: Batch, threshold: float | None = None) -> list[Boxes]:
+        """The boxes of each sample."""
+        if self.head is None:
+            return []
+        frame, least = frame_of(batch.feeds), self.head.threshold if threshold is None else threshold
+        return [self.head.boxes(outputs, sample, frame, least) for sample in range(len(batch.rows))]
+
+    def tally(self, wanted: list[Boxes], actual: list[Boxes]) -> Array:
+        """The boxes that match, the mean of both models' counts, and the float model's count."""
+        before, after = sum(map(len, wanted)), sum(map(len, actual))
+        return np.array([sum(map(np.sum, map(matched, wanted, actual))), (before + after) / 2, before], np.float64)
+
+    @property
+    def is_decoded(self) -> bool:
+        return self.head is not None
+
+    def blind_spot(self, sums: Array) -> str | None:
+        if self.head is None:
+            return (
+                "it looks like a detector's head, in a form that cannot be decoded. Export the model with its box "
+                "decoding, name another task with --task, or give tune your own metric"
+            )
+        return (
+            None if sums[2] else "the float model detects nothing. Check the preprocessing, and what the samples show"
+        )
+
+
+def _find_head(evidence: Evidence, name: str, *, forced: bool) -> Head | None:
+    listed = find_box_list(evidence, name)
+    if listed is not None and listed.is_placed and evidence.span(listed.coordinates.output)[1] > _SURELY_PIXELS:
+        return listed
+    return find_raw_head(evidence, name, forced=forced) or listed
+
+
+def matched(ours: Boxes, theirs: Boxes) -> Array:
+    """Whether each of our boxes has one of theirs to itself."""
+    if not len(ours) or not len(theirs):
+        return np.zeros(len(ours), bool)
+    taken = match(iou(ours.corners, theirs.corners) * (ours.classes[:, None] == theirs.classes), _SAME_IOU)
+    if ours.extras.shape[1] < 2:
+        return np.asarray(taken >= 0)
+    errors = np.sqrt(np.square(ours.extras - theirs.extras[taken]).mean(axis=1))
+    return np.asarray((taken >= 0) & (errors <= _EXTRAS_TOLERANCE * ours.extras.std(axis=1)))

@@ -1,0 +1,128 @@
+"""Points, as coordinates, heat maps or bins for each axis: the percentage of correct keypoints (PCK)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bittrue._data.samples.samples import Batch
+from bittrue._support.arrays import Array
+from bittrue._tasks.evidence import Evidence, in_unit_range, is_named
+from bittrue._tasks.maps import MapLayout, map_layout
+from bittrue._tasks.task import Task
+
+_NAMES = "keypoint|key_point|kpt|kps|landmark|lmk|joint|heat|simcc"
+_TOLERANCE = 0.05  # of the diagonal of the box around the float model's points
+_LEAST_TOLERANCE = 1.5  # cells or bins, so that a peak may move to a neighbour
+_VISIBLE = 0.2  # the confidence under which the float model itself does not know where a point is
+_FEWEST_BINS = 16
+_FEWEST_POINTS = 4
+_PEAK_AREA = 0.03  # of a heat map, over half of its peak. A Gaussian of 2 cells covers 0.6% of 64x48.
+
+
+class Points(NamedTuple):
+    positions: Array  # [object, point, 2], as x and y where the order is known
+    visible: Array  # [object, point]
+    extent: tuple[float, float] | None  # the input picture's width and height in the same units, if known
+
+
+@dataclass(frozen=True)
+class Keypoints(Task[Points]):
+    name, metric, good, broken, counts_hits = "keypoints", "pck", 0.95, 0.80, True
+
+    heat_maps: MapLayout | None = None
+    columns: int = 0  # of each point, if coordinates are given
+    least_confidence: float = -np.inf
+
+    @classmethod
+    def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
+        shape, is_told = evidence.first(name).shape, forced or is_named(name, _NAMES)
+        if not evidence.is_float(name) or not all(shape) or not shape or (evidence.frame is None and not is_told):
+            return None
+        if (other := _other_axis(evidence, name, is_told=is_told)) is not None:
+            return cls((name, other))
+        if len(shape) == 4 and shape[-1] > 3 and (layout := map_layout(evidence, name, forced=is_told)) is not None:
+            low, high = evidence.span(name)
+            is_bounded = low > -0.5 and 2 * _VISIBLE < high < 2
+            if not is_told and not (is_bounded and _has_peaks(evidence, name, layout)):
+                return None
+            return cls((name,), layout, least_confidence=_VISIBLE if is_bounded else -np.inf)
+        if len(shape) > 2 and shape[-1] in (2, 3) and (is_told or _are_places(evidence, name)):
+            rows = evidence.rows(name)
+            is_confidence = shape[-1] == 3 and in_unit_range(rows[:, 2].min(), rows[:, 2].max())
+            return cls((name,), None, shape[-1], _VISIBLE if is_confidence else -np.inf)
+        count = int(np.prod(shape[1:]))
+        columns = next((size for size in (2, 3) if count % size == 0), 0)
+        return cls((name,), None, columns) if is_told and columns and count in shape else None
+
+    def decode(self, outputs: Mapping[str, Array], batch: Batch) -> Points:
+        array = outputs[self.outputs[0]]
+        if self.heat_maps is not None:
+            maps = self.heat_maps.arranged(array)
+            flat, (height, width) = maps.reshape(*maps.shape[:2], -1), maps.shape[2:]
+            rows, columns = np.divmod(flat.argmax(axis=2), width)
+            visible = flat.max(axis=2) > self.least_confidence
+            return Points(np.stack([columns, rows], axis=2) + 0.5, visible, (width, height))
+        if not self.columns:
+            bins = [outputs[name] for name in self.outputs]
+            positions = np.stack([scores.argmax(axis=2) for scores in bins], axis=2) + 0.5
+            return Points(positions, np.ones(positions.shape[:2], bool), (bins[0].shape[2], bins[1].shape[2]))
+        count = array.shape[-2] if array.ndim > 2 and array.shape[-1] == self.columns else array[0].size // self.columns
+        points = array.reshape(-1, count, self.columns).astype(np.float64)
+        return Points(points[..., :2], points[..., -1] > self.least_confidence, None)
+
+    def tally(self, wanted: Points, actual: Points) -> Array:
+        return np.array([np.sum(self.near(wanted, actual) & wanted.visible), wanted.visible.sum()], np.float64)
+
+    @staticmethod
+    def near(wanted: Points, actual: Points) -> Array:
+        diagonals = np.linalg.norm(np.ptp(wanted.positions, axis=1), axis=1, keepdims=True)
+        if wanted.positions.shape[1] == 1:
+            diagonals = np.linalg.norm(wanted.extent or wanted.positions[:, 0], axis=-1, keepdims=True)
+        tolerance = np.maximum(_TOLERANCE * diagonals, 0 if wanted.extent is None else _LEAST_TOLERANCE)
+        return np.asarray(np.linalg.norm(wanted.positions - actual.positions, axis=2) <= tolerance)
+
+    def blind_spot(self, sums: Array) -> str | None:
+        return (
+            None
+            if sums[1]
+            else "the float model finds no keypoints. Check the preprocessing, and what the samples show"
+        )
+
+
+def _other_axis(evidence: Evidence, name: str, *, is_told: bool) -> str | None:
+    """SimCC scores each point's bins along x in one output, and those along y in another."""
+    shape, frame = evidence.first(name).shape, evidence.frame
+    if len(shape) != 3 or shape[2] < _FEWEST_BINS:
+        return None
+    for other in evidence.names:
+        found = evidence.first(other).shape
+        if other == name or len(found) != 3 or found[:2] != shape[:2] or found[2] < _FEWEST_BINS:
+            continue
+        if is_told or (frame and shape[2] * frame.height == found[2] * frame.width and shape[2] >= frame.width):
+            return other
+    return None
+
+
+def _has_peaks(evidence: Evidence, name: str, layout: MapLayout) -> bool:
+    maps = np.concatenate([layout.arranged(array).reshape(layout.channels, -1) for array in evidence.arrays(name)[:1]])
+    peaks = maps.max(axis=1, keepdims=True)
+    is_sparse = np.mean(maps > peaks / 2, axis=1) < max(_PEAK_AREA, 5 / maps.shape[1])
+    is_flat = np.median(np.abs(maps), axis=1) < 0.1 * peaks[:, 0]
+    return layout.channels >= _FEWEST_POINTS and bool(np.mean(is_sparse & is_flat) > 0.5)
+
+
+def _are_places(evidence: Evidence, name: str) -> bool:
+    """A short list of pairs, which lie in the picture and are no pairs of probabilities."""
+    shape, frame = evidence.first(name).shape, evidence.frame
+    assert frame is not None
+    if (
+        map_layout(evidence, name) is not None
+        or not _FEWEST_POINTS <= shape[-2] <= 1000
+        or evidence.is_distribution(name)
+    ):
+        return False
+    places = evidence.rows(name)[:, :2]
+    side = 1 if places.max() < 2 else max(frame.height, frame.width)
+    return bool(np.mean((places > -0.1 * side) & (places < 1.1 * side)) > 0.95)

@@ -1,0 +1,131 @@
+"""All tasks, and which one each output of a model has."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._data.samples.samples import Batch
+from bittrue._execution.outputs import flatten_output, without_variables
+from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.watched_tensors import cache_outputs
+from bittrue._support.arrays import Array, Tensors, shape_text
+from bittrue._support.errors import InputError, suggest
+from bittrue._tasks.audio import Audio
+from bittrue._tasks.classification import Classification
+from bittrue._tasks.detection import Detection
+from bittrue._tasks.embedding import Embedding
+from bittrue._tasks.evidence import Evidence
+from bittrue._tasks.image import Image
+from bittrue._tasks.keypoints import Keypoints
+from bittrue._tasks.language import Language
+from bittrue._tasks.regression import Regression
+from bittrue._tasks.segmentation import Segmentation
+from bittrue._tasks.task import Task
+from bittrue._tasks.transcription import Transcription
+
+# The first that recognises an output gets it, so those with the clearest signs come first.
+_KINDS: tuple[type[Task[Any]], ...] = (
+    Language,
+    Detection,
+    Keypoints,
+    Segmentation,
+    Image,
+    Transcription,
+    Audio,
+    Embedding,
+    Classification,
+    Regression,
+)
+TASKS = {kind.name: kind for kind in _KINDS}
+TaskOption = str | Sequence[str] | Mapping[str, str] | None
+
+_EVERY_OUTPUT = ""
+MOST_EVIDENCE, _MOST_EVIDENCE_BYTES = 16, 64 << 20
+
+
+def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
+    """The task that the user gave each output, from `NAME` or `OUTPUT=NAME`."""
+    if not isinstance(option, Mapping):
+        texts = [option] if isinstance(option, str) else option or ()
+        option = dict(str(text).rpartition("=")[::2] for text in texts)
+    outputs = [*map(name_of, model.graph.outputs)]
+    for output, task in option.items():
+        if task not in TASKS:
+            raise InputError(f"There is no task {task!r}. {suggest(str(task), sorted(TASKS))}")
+        if output != _EVERY_OUTPUT and output not in outputs:
+            raise InputError(
+                f"--task names {output!r}, which is no output of the model. {suggest(str(output), outputs)}"
+            )
+    return dict(option)
+
+
+def task_outputs(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
+    """A runner's outputs as tasks take them: arrays of numbers or names, without the batch's padding."""
+    arrays = {name: flatten_output(value) for name, value in without_variables(outputs).items() if value is not None}
+    return {name: batch.trim(array.astype(str) if array.dtype.hasobject else array) for name, array in arrays.items()}
+
+
+def enough_evidence(outputs: Iterable[Tensors], count: int) -> bool:
+    """Whether the outputs of these `count` batches are all that `recognise` should be given."""
+    size = sum(array.nbytes for found in outputs for array in found.values())
+    return count >= MOST_EVIDENCE or size >= _MOST_EVIDENCE_BYTES
+
+
+def recognise(
+    model: ir.Model,
+    batches: Sequence[Batch],
+    outputs: Sequence[Tensors],
+    chosen: Mapping[str, str] | None = None,
+    states: Collection[str] = (),
+) -> list[Task[Any]]:
+    """The tasks of the outputs that matter, which caches and `states` do not.
+
+    `outputs` are the float model's on `batches`, from `task_outputs`. `chosen` is from `read_task_option`.
+    """
+    chosen, ignored = chosen or {}, {*states, *cache_outputs(model)}
+    names = [name for name in outputs[0] if name not in ignored or name in chosen] or list(outputs[0])
+    usable = [at for at, found in enumerate(outputs) if not any(has_nan(found[name]) for name in names)]
+    evidence = Evidence(
+        model, [batches[at] for at in usable or [0]], [outputs[at] for at in usable or [0]], tuple(names)
+    )
+    tasks: list[Task[Any]] = []
+
+    def offer(kind: type[Task[Any]], name: str, *, forced: bool) -> None:
+        nonlocal evidence
+        free = tuple(other for other in evidence.names if chosen.get(other, kind.name) == kind.name)
+        if name in free and (task := kind.recognise(replace(evidence, names=free), name, forced=forced)) is not None:
+            tasks.append(task)
+            evidence = replace(evidence, names=tuple(other for other in evidence.names if other not in task.outputs))
+
+    with np.errstate(all="ignore"):
+        for name in filter(chosen.__contains__, names):
+            offer(TASKS[chosen[name]], name, forced=True)
+            if name in evidence.names:
+                raise _misfit(name, chosen[name], evidence)
+        if (kind := TASKS.get(chosen.get(_EVERY_OUTPUT, ""))) is not None and (open_names := evidence.names):
+            # Outputs that have this task by their own looks spare the others from being forced into it.
+            for forced in (False, True):
+                for name in open_names if evidence.names == open_names or kind is Regression else ():
+                    offer(kind, name, forced=forced)
+            if evidence.names == open_names:
+                raise _misfit(open_names[0], kind.name, evidence)
+        for kind in _KINDS if usable else (Regression,):
+            for name in names:
+                offer(kind, name, forced=False)
+    return sorted(tasks, key=lambda task: min(map(names.index, task.outputs)))
+
+
+def has_nan(array: Array) -> bool:
+    """NaN or infinity. Minus infinity is allowed among finite scores, where it rules a class out."""
+    return array.dtype.kind == "f" and array.size > 0 and not np.isfinite(array.max())
+
+
+def _misfit(name: str, task: str, evidence: Evidence) -> InputError:
+    array = evidence.first(name)
+    return InputError(
+        f"Output {name!r} ({shape_text(array.shape)}, {array.dtype}) cannot be read as {task}. "
+        "Name another task, or leave --task out."
+    )

@@ -1,0 +1,69 @@
+"""Text from pictures or speech, by CTC: the character error rate of the greedy decoding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bittrue._data.samples.samples import Batch
+from bittrue._support.arrays import Array
+from bittrue._tasks.evidence import Evidence, is_named
+from bittrue._tasks.task import Task
+
+_FEWEST_FRAMES, _FEWEST_SYMBOLS = 8, 8
+_BLANK_SHARE = 0.2  # of the frames. PP-OCR's recognizer has about half.
+
+
+@dataclass(frozen=True)
+class Transcription(Task[list[Array]]):
+    name, metric, good, broken, counts_hits = "transcription", "cer", 0.02, 0.15, True
+
+    blank: int
+    time_first: bool  # as PyTorch's CTC loss has it
+    has_scores: bool
+
+    @classmethod
+    def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
+        shape, frame, has_scores = evidence.first(name).shape, evidence.frame, evidence.is_float(name)
+        if not evidence.is_number(name) or len(shape) != 2 + has_scores or not all(shape):
+            return None
+        count = len(evidence.batches[0].rows)
+        time_first = shape[0] != count and shape[1] == count
+        best = np.concatenate(
+            [(array.argmax(axis=-1) if has_scores else array).ravel() for array in evidence.arrays(name)]
+        )
+        last = shape[2] - 1 if has_scores else int(best.max())
+        blank = max((0, last), key=lambda symbol: np.sum(best == symbol))
+        if not forced:
+            if evidence.reads_tokens or shape[not time_first] < _FEWEST_FRAMES or last + 1 < _FEWEST_SYMBOLS:
+                return None
+            is_scores = not has_scores or evidence.is_distribution(name) or evidence.last_layer(name) is not None
+            is_line = frame is not None and frame.width >= 2 * frame.height and has_scores
+            if not is_scores or not (is_line or is_named(name, "ctc") or np.mean(best == blank) >= _BLANK_SHARE):
+                return None
+        return cls((name,), blank, time_first, has_scores)
+
+    def decode(self, outputs: Mapping[str, Array], batch: Batch) -> list[Array]:
+        """The symbols of each sample."""
+        array = outputs[self.outputs[0]]
+        best = array.argmax(axis=-1) if self.has_scores else array
+        lines = (best.T if self.time_first else best)[: len(batch.rows)]
+        return [line[(np.diff(line, prepend=-1) != 0) & (line != self.blank)] for line in lines]
+
+    def tally(self, wanted: list[Array], actual: list[Array]) -> Array:
+        return np.array([sum(map(edit_distance, wanted, actual)), sum(map(len, wanted))], np.float64)
+
+    def blind_spot(self, sums: Array) -> str | None:
+        return None if sums[1] else "the float model reads no text. Check the preprocessing, and what the samples hold"
+
+
+def edit_distance(first: Array, second: Array) -> int:
+    """Levenshtein's, a row of the table at a time."""
+    if np.array_equal(first, second):
+        return 0
+    steps = costs = np.arange(len(second) + 1)
+    for symbol in first:
+        costs = np.append(costs[0] + 1, np.minimum(costs[1:] + 1, costs[:-1] + (second != symbol)))
+        costs = np.minimum.accumulate(costs - steps) + steps
+    return int(costs[-1])

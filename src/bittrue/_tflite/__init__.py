@@ -1,0 +1,1 @@
+"""TFLite's file schema, as the reader and the writer both need it."""

@@ -1,0 +1,1 @@
+"""Run the written file beside the float model, score both, and give the verdict."""

@@ -1,0 +1,89 @@
+"""Score two models' outputs by their tasks, batch by batch."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._data.samples.samples import Batch, Samples
+from bittrue._support.arrays import Tensors
+from bittrue._tasks.registry import MOST_EVIDENCE, enough_evidence, recognise
+from bittrue._tasks.task import Task
+from bittrue._verification.labelled import LabelScorer, label_scorer
+from bittrue._verification.scoring import Scorer, readable, score_batch
+from bittrue._verification.verdict import Finding, findings_of
+
+WORST_PICTURES = 4
+
+
+class Run(NamedTuple):
+    batch: Batch
+    wanted: Tensors  # the float model's outputs, from `task_outputs`
+    actual: Tensors
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What is known of the outputs' tasks before any sample has run."""
+
+    model: ir.Model  # the float one
+    chosen: Mapping[str, str] = field(default_factory=dict)  # by the user
+
+
+def spread(samples: Samples) -> Samples:
+    """The same samples, with the first few from all over: folders come sorted by class."""
+    if samples.links or len(samples) <= MOST_EVIDENCE:
+        return samples
+    first = [samples.rows[at] for at in np.linspace(0, len(samples) - 1, MOST_EVIDENCE).astype(int)]
+    return samples.select([*first, *samples.without(first).rows])
+
+
+def first_runs(runs: Iterator[Run]) -> list[Run]:
+    """As many as tasks are recognised from."""
+    first: list[Run] = []
+    for run in runs:
+        first.append(run)
+        if enough_evidence((one.wanted for one in first), len(first)):
+            break
+    return first
+
+
+def tasks_of(brief: Brief, first: Sequence[Run], samples: Samples) -> list[Task[Any]]:
+    return recognise(
+        brief.model, [run.batch for run in first], [run.wanted for run in first], brief.chosen, samples.links
+    )
+
+
+class Judgement:
+    def __init__(self, brief: Brief, runs: Iterable[Run], samples: Samples, *, keep_worst: bool = False) -> None:
+        """`runs` are those of `spread(samples)`. The worst are kept only for pictures."""
+        runs = iter(runs)
+        self.first = first_runs(runs)
+        self._count, tasks = len(samples), tasks_of(brief, self.first, samples)
+        self.preprocessing = samples.preprocessing
+        self.scorers = [Scorer(task, frames=bool(samples.links)) for task in tasks]
+        self.labelled: LabelScorer | None = label_scorer(tasks, brief.model, self.first[0].batch, self.first[0].wanted)
+        self.worst: list[tuple[Task[Any], list[tuple[float, Run]]]] = [(task, []) for task in tasks if keep_worst]
+        for run in chain(self.first, runs):
+            self._add(run)
+
+    def findings(self) -> list[Finding]:
+        return findings_of(self.scorers, self._count)
+
+    def _add(self, run: Run) -> None:
+        for at, scorer in enumerate(self.scorers):
+            task = scorer.task
+            scorer.add(run.batch.name, scored := score_batch(task, *run))
+            if scored.tally is None:
+                continue
+            shapes = {name: run.wanted[name].shape for name in task.outputs}
+            if self.labelled is not None and self.labelled.task is task:
+                self.labelled.add(run.batch, run.wanted, readable(task, shapes, run.actual)[0])
+            if self.worst:
+                usable = run._replace(actual=readable(task, shapes, run.actual)[0])
+                kept = self.worst[at][1]
+                more = [*kept, (task.sample_harm(scored.tally), usable)]
+                kept[:] = sorted(more, key=lambda item: -item[0])[:WORST_PICTURES]

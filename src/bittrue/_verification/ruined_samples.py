@@ -1,0 +1,32 @@
+"""Keep sight of single samples, since a metric over all of them can be good while a few are ruined."""
+
+from typing import Any, NamedTuple
+
+from bittrue._numerics.metrics import Energy
+from bittrue._support.arrays import Array
+from bittrue._tasks.task import Task
+
+_MOST_KEPT = 256
+
+
+class SampleError(NamedTuple):
+    sample: str
+    energy: Energy
+
+
+class SampleErrors:
+    """The largest errors of single batches, for a task whose metric pools their energies."""
+
+    def __init__(self, task: Task[Any], bar_db: float) -> None:
+        self._task, self._bar_db, self._kept = task, bar_db, list[SampleError]()
+
+    def add(self, sample: str, tally: Array) -> None:
+        if (energy := self._task.energy(tally)) is not None and energy.sqnr_db < self._bar_db:
+            self._kept.append(SampleError(sample, energy))
+        if len(self._kept) > 2 * _MOST_KEPT:
+            self._kept = sorted(self._kept, key=lambda one: -one.energy.noise)[:_MOST_KEPT]
+
+    def under_bar(self, usual_signal: float) -> list[SampleError]:
+        """Worst first. A sample with less signal than usual is measured against the usual, so silence is no ruin."""
+        found = (SampleError(name, Energy(max(one.signal, usual_signal), one.noise)) for name, one in self._kept)
+        return sorted((one for one in found if one.energy.sqnr_db < self._bar_db), key=lambda one: one.energy.sqnr_db)

@@ -1,0 +1,136 @@
+"""Run the written file on the real runtime, beside the user's float model."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+
+import numpy as np
+
+from bittrue._backends.deployment import Deployment, Kernels, VerifiedBy
+from bittrue._data.samples.samples import Batch, Samples
+from bittrue._execution.layerwise import LayerwiseSession
+from bittrue._execution.running import run_batch
+from bittrue._execution.session import Runner
+from bittrue._execution.streams import Stream
+from bittrue._execution.timing import median_seconds
+from bittrue._graph.patterns.watched_tensors import smooth_outputs
+from bittrue._numerics.channel_groups import spread_mask, weak_channels
+from bittrue._numerics.metrics import Energy, top_classes
+from bittrue._support.arrays import Array, Tensors
+from bittrue._support.process.progress import Progress
+from bittrue._tasks.registry import task_outputs
+from bittrue._verification.decoding_speed import PhaseSpeed, time_phases
+from bittrue._verification.judging import Brief, Judgement, Run, spread
+
+_UNFUSED_SAMPLES = 3
+_MASK_SAMPLES = 8
+WORST_SAMPLES = 5
+_TIMING_SECONDS = 0.2
+
+
+@dataclass
+class Comparison:
+    """Running totals over samples, by output name."""
+
+    energy: dict[str, Energy] = field(default_factory=lambda: defaultdict(Energy))
+    masks: Mapping[str, Array | None] = field(default_factory=dict)  # of channels far weaker than the others
+    weak_energy: dict[str, Energy] = field(default_factory=lambda: defaultdict(Energy))
+    by_sample: dict[str, float] = field(default_factory=dict)  # the SQNR of the worst output, for the worst samples
+    decisions: Counter[str] = field(default_factory=Counter)
+    agreements: Counter[str] = field(default_factory=Counter)
+
+    def worst_samples(self) -> list[tuple[str, float]]:
+        return sorted(self.by_sample.items(), key=lambda item: item[1])[:WORST_SAMPLES]
+
+    def add(self, batch: Batch, reference: Tensors, actual: Tensors) -> None:
+        if len(self.by_sample) > 2 * WORST_SAMPLES:
+            self.by_sample = dict(self.worst_samples())
+        for name, wanted in reference.items():
+            self.energy[name] += (energy := Energy.between(wanted, actual[name]))
+            self.by_sample[batch.name] = min(self.by_sample.get(batch.name, np.inf), energy.sqnr_db)
+            if self.masks.get(name) is not None and wanted.shape == actual[name].shape:
+                weak = spread_mask(self.masks[name], wanted)
+                self.weak_energy[name] += Energy.between(wanted[weak], actual[name][weak])
+            expected = top_classes(wanted) if wanted.shape == actual[name].shape else None
+            chosen = top_classes(actual[name])
+            if expected is None or chosen is None:
+                continue
+            self.decisions[name] += len(expected)
+            self.agreements[name] += int(np.sum(expected == chosen))
+
+
+@dataclass(frozen=True)
+class Verification:
+    runtime: str
+    kernels: Kernels
+    verified_by: VerifiedBy
+    comparison: Comparison | None = None
+    seconds: tuple[float, float] | None = None  # float, quantized
+    fused_and_unfused: dict[str, tuple[float, float]] = field(default_factory=dict)  # SQNR on a few samples
+    judgement: Judgement | None = None
+    phases: tuple[PhaseSpeed, PhaseSpeed] | None = None  # a decoder's prefill and decoding
+
+
+def verify(
+    deployed: Deployment,
+    reference: Runner,
+    baseline: Runner,
+    samples: Samples | None,
+    brief: Brief,
+    progress: Progress,
+    *,
+    keep_worst: bool = False,
+) -> Verification:
+    """`keep_worst` is for a report's pictures."""
+    if samples is None:
+        return Verification(deployed.runtime, deployed.kernels, deployed.verified_by)
+    samples = spread(samples)
+    fused = Stream(deployed.runner.run, samples, replays=True)
+    unfused = deployed.unfused and Stream(deployed.unfused.run, samples)
+    checked_rows = set(samples.rows[:_UNFUSED_SAMPLES])
+
+    def run(batch: Batch) -> tuple[Batch, list[Tensors]]:
+        outputs = [run_batch(reference.run, batch), run_batch(fused.runner(batch), batch)]
+        if unfused and batch.rows[0] in checked_rows:
+            outputs.append(unfused.runner(batch)(batch.feeds))
+        return batch, [task_outputs(found, batch) for found in outputs]
+
+    results = samples.map(run, progress, "Verifying")
+    first = list(islice(results, _MASK_SAMPLES))
+    masks = {name: weak_channels([outputs[0][name] for _, outputs in first]) for name in _numbers(first[0][1][0])}
+    whole, fused_part, unfused_part = Comparison(masks=masks), Comparison(), Comparison()
+
+    def compared() -> Iterator[Run]:
+        for batch, (wanted, actual, *literal) in chain(first, results):
+            whole.add(batch, _numbers(wanted), actual)
+            if literal:
+                fused_part.add(batch, _numbers(wanted), actual)
+                unfused_part.add(batch, _numbers(wanted), literal[0])
+            yield Run(batch, wanted, actual)
+
+    judgement = Judgement(brief, compared(), samples, keep_worst=keep_worst)
+    verification = Verification(deployed.runtime, deployed.kernels, deployed.verified_by, whole, judgement=judgement)
+    if deployed.timed is None:
+        return verification
+
+    # Rows that change places have no SQNR to speak of.
+    listed = {name for scorer in judgement.scorers if scorer.task.shapes_may_differ for name in scorer.task.outputs}
+    pairs = {
+        name: (energy.sqnr_db, unfused_part.energy[name].sqnr_db)
+        for name, energy in fused_part.energy.items()
+        if name not in listed or name in smooth_outputs(brief.model)
+    }
+    feeds = next(samples.batches()).feeds
+    if deployed.timed_float is not None:
+        before, after = median_seconds([deployed.timed_float(feeds), deployed.timed(feeds)], _TIMING_SECONDS)
+    elif isinstance(baseline, LayerwiseSession):
+        before, (after,) = baseline.seconds(feeds), median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)
+    else:
+        before, after = median_seconds([lambda: baseline.run(feeds), deployed.timed(feeds)], _TIMING_SECONDS)
+        verification = replace(verification, phases=time_phases(deployed, baseline, samples))
+    return replace(verification, seconds=(before, after), fused_and_unfused=pairs)
+
+
+def _numbers(outputs: Tensors) -> Tensors:
+    return {name: array for name, array in outputs.items() if array.dtype.kind in "iufb"}

@@ -1,0 +1,1 @@
+"""Write a state as ONNX, in QDQ form."""

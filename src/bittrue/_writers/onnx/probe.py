@@ -1,0 +1,47 @@
+"""The float graph with only some tensors quantized, to measure what those alone cost."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._graph.core.access import constant, name_of, values_by_name
+from bittrue._graph.core.editing import Editor, set_constant
+from bittrue._graph.patterns.layers import all_layers
+from bittrue._numerics.formats import QParams
+from bittrue._plan.plan import Role, State
+from bittrue._support.arrays import Array
+from bittrue._writers.onnx.qdq import WIDEST_QUANTIZER
+
+
+def probe(state: State, tensors: Collection[str]) -> ir.Model:
+    model, plan = state.model.clone(), state.plan
+    editor, values = Editor(model), values_by_name(model)
+    for layer in all_layers(model):
+        if layer.weight.name in tensors and layer.bias is not None and layer.bias.name in plan.corrections:
+            shift = plan.corrections[name_of(layer.bias)]
+            set_constant(layer.bias, (constant(layer.bias) + shift).astype(np.float32))
+    for name in tensors:
+        value, spec = values[name], plan.specs[name]
+        qparams = spec.fitted
+        if (array := constant(value)) is not None:
+            set_constant(value, qparams.dequantize(qparams.quantize(array) if spec.codes is None else spec.codes))
+        elif spec.role is Role.ACTIVATION and qparams.format.bits <= WIDEST_QUANTIZER:
+            add_quantizer(editor, value, qparams)
+    return model
+
+
+def add_quantizer(editor: Editor, value: ir.Value, qparams: QParams, gain: Array | None = None) -> None:
+    """The quantization parameters are for the value times `gain`."""
+    name = name_of(value)
+    parameters = [editor.constant(f"{name}_scale", qparams.scale), editor.constant(f"{name}_zero", qparams.zero_point)]
+    restored = editor.append_to(value, "DequantizeLinear", *parameters)
+    if gain is not None:
+        factors = editor.constant(f"{name}_gain", gain.astype(np.float32))
+        value = editor.before(restored, "Mul", [value, factors], f"{name}_scaled")
+        editor.append_to(restored.outputs[0], "Div", factors)
+    restored.replace_input_with(0, editor.before(restored, "QuantizeLinear", [value, *parameters], f"{name}_q"))
+    container = np.iinfo(qparams.format.dtype)
+    if (qparams.format.lowest, qparams.format.highest) != (container.min, container.max):
+        ends = [editor.constant(f"{name}_limit", np.asarray(end, np.float32)) for end in qparams.bounds()]
+        editor.append_to(restored.outputs[0], "Clip", *ends)

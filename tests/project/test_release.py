@@ -1,0 +1,109 @@
+"""What a release offered keeps working, and what it stored keeps opening. Each has a folder in `samples`."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import stored_samples
+import surface
+import torch
+from support import normal, sqnr
+
+import bittrue
+import bittrue.torch
+
+RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("samples/*/surface.json"))
+# Integers are exact. Float kernels differ between CPUs, and can flip a code.
+SAME_DB = 40
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def pinned(release, part):
+    return json.loads((release / "surface.json").read_text())[part]
+
+
+def expected(release, name):
+    return np.load(release / "outputs.npz")[name]
+
+
+@pytest.mark.parametrize("part", ["functions", "flags"])
+def test_every_call_that_was_valid_still_is(release, part):
+    present = getattr(surface, part)()
+    for name, parameters in pinned(release, part).items():
+        assert {key: present[name].get(key) for key in parameters} == parameters, name
+        assert not [key for key, form in present[name].items() if key not in parameters and form[1] == "required"]
+
+
+def test_json_keys_and_exit_codes(release):
+    present = surface.json_keys()
+    for command, printed in pinned(release, "json").items():
+        assert present[command]["status"] == printed["status"], command
+        assert set(printed["keys"]) - set(present[command]["keys"]) == set(), command
+
+
+def test_targets_lose_nothing(release):
+    present = {target["name"]: target for target in bittrue.targets()}
+    for name, target in pinned(release, "targets").items():
+        for key in ("suffixes", "integer_operators"):
+            assert set(target[key]) <= set(present[name][key])
+        for key in ("widest_bits", "kernel_bits"):
+            assert target[key] <= present[name][key]
+
+
+def test_exit_codes_of_a_missed_goal_a_wrong_flag_and_a_bug(cli, project, monkeypatch):
+    tune = "tune model.onnx --data data.npz --eval data.npz --effort fast --max-drop 190dB --max-trials 1 -o t.onnx"
+    assert cli(*tune.split()).status == 3
+    assert cli("targets", "--no-such-flag").status == 2
+    monkeypatch.setattr("bittrue.targets", lambda: 1 / 0, raising=False)
+    assert cli("targets").status == 1
+    assert issubclass(bittrue.InputError, ValueError)
+
+
+@pytest.mark.parametrize("name", stored_samples.RUNS)
+def test_a_run_file_opens_whole_and_can_be_saved_again(release, name, tmp_path):
+    result = bittrue.load(release / f"{name}.bittrue")
+    stored = json.loads(zipfile.ZipFile(release / f"{name}.bittrue").read("run.json"))
+    assert holds(result.summary.to_dict(), stored["summary"])
+    result.save(tmp_path / "again.bittrue")
+    for opened in (result, bittrue.load(tmp_path / "again.bittrue")):
+        found = bittrue.run(opened, stored_samples.RUNS[name][1][:4])["y"]
+        assert sqnr(expected(release, name), found) > (SAME_DB if found.dtype.kind == "f" else 1e6)
+        assert opened.formats() == result.formats()
+
+
+def holds(present, stored):
+    """Whether all that was stored is there, beside whatever came later."""
+    if isinstance(stored, dict):
+        return all(holds(present[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(present) == len(stored) and all(map(holds, present, stored))
+    return present == stored
+
+
+def test_a_tuning_history_resumes_without_repeating_a_trial(release, tmp_path):
+    shutil.copytree(release / "history", workdir := tmp_path / "history")
+    trials = json.loads((workdir / "history.json").read_text())["trials"]
+    result = stored_samples.tune(release, workdir)
+    assert result.summary.tuning.metric_calls == 0
+    assert [trial.score for trial in result.summary.tuning.trials] == [trial["score"] for trial in trials]
+    assert sqnr(expected(release, "tuned"), *bittrue.run(result, normal(4, 24)).values()) > SAME_DB
+    further = stored_samples.tune(release, workdir, max_drop="30dB", max_trials=len(trials) + 1).summary.tuning
+    assert (further.metric_calls, len(further.trials)) == (1, len(trials) + 1)
+    assert not list(workdir.glob("earlier-*"))
+
+
+@pytest.mark.parametrize("name", stored_samples.TRAINING)
+def test_a_training_checkpoint_loads_and_converts(release, name):
+    module, images = stored_samples.prepared(stored_samples.TRAINING[name]), torch.tensor(stored_samples.IMAGES[:4])
+    wanted = expected(release, f"qat-{name}")
+    assert sqnr(wanted, module.eval()(images).detach().numpy()) < 10
+    module.load_state_dict({key: torch.tensor(array) for key, array in np.load(release / f"qat-{name}.npz").items()})
+    assert sqnr(wanted, module(images).detach().numpy()) > SAME_DB
+    assert bittrue.torch.convert(module, images).summary.outputs["output"].sqnr_db > 25
