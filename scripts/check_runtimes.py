@@ -14,7 +14,8 @@ import numpy as np
 import onnx
 from old_runtimes import requirement_for, run_on
 
-sys.path[:0] = [str(Path(__file__).parents[1] / "tests" / name) for name in ("helpers", "backends", "device")]
+sys.path.extend(str(Path(__file__).parents[1] / "tests" / name) for name in ("helpers", "backends", "device"))
+import operator_cases
 import support
 import test_fast_transformers
 import test_more_operators

@@ -13,7 +13,7 @@ from tflite_nets import VALID, Net
 
 import bittrue
 from bittrue._backends.tflite_micro import backend as micro_backend
-from bittrue._device.ops.linear import Layer, product_scaling
+from bittrue._device.ops.linear import LinearOp, product_scaling
 from bittrue._device.ops.lstm import fixed_qparams
 from bittrue._device.program.arithmetic import Tflite
 from bittrue._device.program.operation import Tensor
@@ -199,7 +199,7 @@ def test_a_dense_layer_multiplies_its_two_scales_in_double_precision(rng):
     bias = Tensor("b", (1,), fixed_qparams(first.scale * second.scale, 32), telling[:1])
     fields = Window((1, 1), (1, 1), (1, 1)), matrix, bias, 0, 1 << 21, product_scaling(Tflite(), x, matrix, y)
     program = Program(
-        (Port("x", x, (0, 1)),), (Port("y", y, (0, 1)),), (Layer("l", (x,), (y,), (-128, 127), "Dense", *fields),)
+        (Port("x", x, (0, 1)),), (Port("y", y, (0, 1)),), (LinearOp("l", (x,), (y,), (-128, 127), "Dense", *fields),)
     )
     content = tflite_bytes(program, ir.Model(ir.Graph([], [], nodes=[]), ir_version=10))
     assert differing(executed(program, zero), on_micro(content, [zero])) == 0

@@ -16,7 +16,7 @@ from bittrue._backends.registry import BACKENDS
 from bittrue._device.ops import LOWERINGS
 from bittrue._device.ops import elementwise as integer_family
 from bittrue._device.program.arithmetic import Tflite
-from bittrue._device.program.builder import Lowering
+from bittrue._device.program.builder import OpLowering
 from bittrue._device.program.executor import Executor, execute
 from bittrue._device.program.layout import View, permuted
 from bittrue._device.program.operation import Computation, Op, Requantize, Tensor
@@ -134,7 +134,7 @@ def split_as_c(kernel, op):
 @needs_compiler
 def test_an_operation_with_several_outputs(monkeypatch, tmp_path):
     """One part is an output, one is read at once, one is read later, and one is never read."""
-    lowering = Lowering(lower_split, (Split,), keeps_scale=True)
+    lowering = OpLowering(lower_split, (Split,), keeps_scale=True)
     add_entries(monkeypatch, {"Split": lowering}, {Split: Entry(split_as_tflite)}, {Split: split_as_c})
     data, matrix = normal(32, 8), weights(8, 32)
     model = build(

@@ -5,7 +5,7 @@ from support import build, normal, weights
 
 import bittrue
 from bittrue._backends.device_common.runner import Device
-from bittrue._backends.openvino.runtime import Compiled
+from bittrue._backends.openvino.runtime import OpenVinoModel
 
 MODEL = build(
     "(float[1,6] x) => (float[1,4] y) { a = Gemm(x, w) r = Relu(a) logits = Gemm(r, v) y = Softmax(logits) }",
@@ -16,7 +16,7 @@ MODEL = build(
 
 @pytest.mark.parametrize(
     ("target", "runtime", "module"),
-    [("tflite-micro", Device, "numpy"), ("litert", Device, "ai_edge_litert"), ("openvino", Compiled, "openvino")],
+    [("tflite-micro", Device, "numpy"), ("litert", Device, "ai_edge_litert"), ("openvino", OpenVinoModel, "openvino")],
 )
 def test_a_fault_in_the_runtime_shows_in_the_guards_error(target, runtime, module, monkeypatch):
     pytest.importorskip(module)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bittrue._device.ops.elementwise import Add, Mul, Rectify
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.ops.lstm import Gate, Lstm, fixed_qparams
 from bittrue._device.ops.movement import Pad
 from bittrue._device.ops.pooling import Mean, Pool
@@ -72,7 +72,7 @@ def layer(rng, kind, bits, weight_bits):
     scaling = pick(rng, Tflite(), Tflite(), FixedPoint(8 if bits == 8 else 15)).scaling(factors)
     largest = int(np.abs(codes).reshape(len(codes), -1).sum(1).max() * 2**bits + np.abs(bias).max())
     constants = tensor(shape, weight_bits, 0, codes), tensor(bias.shape, 32, 0, bias)
-    return Layer(kind, (source,), (result,), limits(rng, result), kind, slide, *constants, 0, largest, scaling)
+    return LinearOp(kind, (source,), (result,), limits(rng, result), kind, slide, *constants, 0, largest, scaling)
 
 
 def pool(rng, bits, *, average):

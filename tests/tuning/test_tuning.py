@@ -19,7 +19,7 @@ import bittrue
 from bittrue import InputError
 from bittrue._backends.registry import find_backend
 from bittrue._tuning.history import read_history
-from bittrue._tuning.metrics import Metric
+from bittrue._tuning.metrics import TuningMetric
 from bittrue._writers.onnx.probe import probe
 
 MODEL, DATA, FRESH = twenty_layers(), normal(80, 24), normal(60, 24, seed=1)
@@ -265,7 +265,7 @@ def test_work_is_given_up_when_the_time_budget_ends(monkeypatch):
 def test_the_history_notices_a_changed_metric(before, after):
     def identity(code):
         exec(code, scope := {})
-        return Metric.parse(scope["metric"], None, higher_is_better=True).identity
+        return TuningMetric.parse(scope["metric"], None, higher_is_better=True).identity
 
     assert identity(before) == identity(before) != identity(after)
 

@@ -9,7 +9,7 @@ from random_operations import layer, operations, program_around, tensor, trying_
 
 from bittrue._backends.device_common.compiled.cores import CORES
 from bittrue._backends.device_common.compiled.emulator import emulate, missing_tools
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.ops.movement import Slice
 from bittrue._device.program.arithmetic import Tflite
 from bittrue._graph.patterns.windows import Window
@@ -74,7 +74,9 @@ def test_the_plain_kernels_pass_the_sanitizers(seed, tmp_path):
 def test_the_largest_depthwise_products_do_not_overflow_with_helium(tmp_path):
     constants = tensor((8, 1, 2, 1), 8, 0, np.full((8, 1, 2, 1), 127)), tensor((8,), 32, 0, np.zeros(8))
     head = "depthwise", (tensor((1, 1, 2, 8)),), (tensor((1, 1, 1, 8)),), (-128, 127)
-    op = Layer(*head, "DepthwiseConv", Window((1, 2), (1, 1), (1, 2)), *constants, 0, 1 << 16, Tflite().scaling(0.003))
+    op = LinearOp(
+        *head, "DepthwiseConv", Window((1, 2), (1, 1), (1, 2)), *constants, 0, 1 << 16, Tflite().scaling(0.003)
+    )
     flags = ["-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
     assert differing_on("cortex-m55", program_around([op], copies=False), tmp_path, flags) == 0
 

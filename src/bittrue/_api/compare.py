@@ -30,7 +30,7 @@ from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import closing_loops
 from bittrue._tasks.registry import TaskOption, read_task_option
-from bittrue._verification.judging import Brief
+from bittrue._verification.judging import TaskHints
 from bittrue._verification.preprocessing_check import unlike_training
 from bittrue._verification.verification import verify
 
@@ -88,7 +88,7 @@ def compare_result(
     errors = layer_errors(pair_state(result._state, backend), samples, dict, progress)
     with backend.build(result._state) as written:
         verification = verify(
-            written.deploy(), reference, reference, samples, Brief(source.model, tasks), progress, keep_worst=True
+            written.deploy(), reference, reference, samples, TaskHints(source.model, tasks), progress, keep_worst=True
         )
     title = f"{summary.model} for {summary.target}"
     return comparison_report(
@@ -120,7 +120,13 @@ def _compare_file(
     errors = layer_errors(pairing, samples, adapter.feeds, progress)
     size = Size(source.size, quantized.size, integer_weight_share(quantized.model))
     verification = verify(
-        adapter.adapted(deployed), reference, reference, samples, Brief(source.model, tasks), progress, keep_worst=True
+        adapter.adapted(deployed),
+        reference,
+        reference,
+        samples,
+        TaskHints(source.model, tasks),
+        progress,
+        keep_worst=True,
     )
     title = f"{quantized.name} against {source.name}"
     return comparison_report(

@@ -76,6 +76,6 @@ def open_job(
 def with_report(result: Result, job: Job, path: StrPath | None) -> Result:
     if path is not None and (samples := job.evaluation or job.data) is not None:
         samples = samples.without(samples.non_finite_rows())
-        some = samples.select(samples.rows[:: 1 if samples.links else -(-len(samples) // _REPORT_SAMPLES)])
+        some = samples.select(samples.rows[:: 1 if samples.is_stream else -(-len(samples) // _REPORT_SAMPLES)])
         compare_result(job.source, result, some, job.progress, job.tasks, own_verdict=True).save(path)
     return result

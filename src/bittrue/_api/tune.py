@@ -22,7 +22,7 @@ from bittrue._support.process.threads import closing_loops, worker_count
 from bittrue._support.process.workers import open_executor
 from bittrue._tasks.registry import TaskOption
 from bittrue._tuning.goal import Goal
-from bittrue._tuning.metrics import Metric, MetricFunction
+from bittrue._tuning.metrics import MetricFunction, TuningMetric
 from bittrue._tuning.strategies import NEEDS, STRATEGIES
 from bittrue._tuning.tuner import SearchOptions, Tuner
 
@@ -109,7 +109,9 @@ def tune(
         raise InputError("tune has no budgets for flash and RAM. Remove them from the recipe, and give --max-size.")
     job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)
     in_decibels = str(max_drop).lower().strip().endswith("db")
-    judge = Metric.parse(metric or ("sqnr" if in_decibels else None), job.evaluation, higher_is_better=higher_is_better)
+    judge = TuningMetric.parse(
+        metric or ("sqnr" if in_decibels else None), job.evaluation, higher_is_better=higher_is_better
+    )
     if in_decibels and (not judge.name.endswith(("sqnr", "_db")) or judge.function):
         raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")
     with ExitStack() as stack:

@@ -8,27 +8,27 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Artifact, Compiled, Deployment, Kernels, MemoryUse, Runnable
+from bittrue._backends.deployment import Artifact, CompiledRun, Deployment, Kernels, MemoryUse, Runnable
 from bittrue._backends.onnxruntime.releases import require_release
 from bittrue._data.samples.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
 from bittrue._graph.canonical.form import canonicalize
 from bittrue._graph.core.random_ops import draws_noise
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
 from bittrue._support.errors import InputError, listing
 from bittrue._tflite.passthrough import is_passthrough
-from bittrue._writers.onnx.qdq import Lowering
+from bittrue._writers.onnx.qdq import QdqLowering
 
 
 class Backend(ABC):
     target: Target
     # The steps measure a plan as QDQ on ONNX Runtime. Its integer kernels would saturate where other runtimes' do not.
-    dialect: type[Lowering] = Lowering
+    dialect: type[QdqLowering] = QdqLowering
     optimization: Optimization = "float"
     warnings: tuple[str, ...] = ()  # for every summary
 
@@ -59,11 +59,11 @@ class Backend(ABC):
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         """The graph to plan, from the canonical one and a sample's shapes; and the quantizers taken out of it."""
         return model, {}
 
-    def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, Quantizer]:
+    def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, PresetQuantizer]:
         """Change the prepared graph to suit the samples' preprocessing, and give the quantizers that this needs."""
         return {}
 
@@ -112,7 +112,7 @@ class Backend(ABC):
     @abstractmethod
     def runnable(self, state: State) -> Runnable: ...
 
-    def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> Compiled | None:
+    def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> CompiledRun | None:
         """For a model that is written as source code."""
         return None
 

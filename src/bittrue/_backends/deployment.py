@@ -83,7 +83,7 @@ class Artifact:
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledRun:
     """What came of building the written source code and running it."""
 
     runtime: str | None  # None unless it ran, and gave the bits that were verified

@@ -9,7 +9,7 @@ from bittrue._data.samples.samples import Batch, Samples
 from bittrue._data.sources.columns import Column, Spool
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
-from bittrue._graph.core.variables import CONTINUES, variable_links
+from bittrue._graph.core.variables import CONTINUES, variable_state_map
 from bittrue._support.arrays import Array, Tensors, shape_text
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
@@ -26,14 +26,14 @@ class Stream:
 
     def __init__(self, run: _Run, samples: Samples, *, replays: bool = False) -> None:
         self._run, self._samples = run, samples
-        self._has_variables = bool(variable_links(samples.links))
+        self._has_variables = bool(variable_state_map(samples.state_map))
         self._replays = replays and self._has_variables
         self._state: Tensors = {}
         self._next_row: int | None = None
 
     def runner(self, batch: Batch) -> _Run:
         """To be called once, with the batch's feeds."""
-        if not self._samples.links:
+        if not self._samples.is_stream:
             return self._run
         for earlier in self._skipped(batch.rows[0]).batches() if self._replays else ():
             run_batch(self._step(earlier), earlier)
@@ -53,7 +53,9 @@ class Stream:
 
         def run(feeds: Mapping[str, Array]) -> dict[str, Any]:
             outputs = self._run({**feeds, **state})
-            self._state = {name: outputs[output] for output, name in self._samples.links.items() if output in outputs}
+            self._state = {
+                name: outputs[output] for output, name in self._samples.state_map.items() if output in outputs
+            }
             self._next_row = batch.rows[-1] + 1
             self._check_state()
             return outputs
@@ -61,7 +63,7 @@ class Stream:
         return run
 
     def _check_state(self) -> None:
-        outputs = {name: output for output, name in self._samples.links.items()}
+        outputs = {name: output for output, name in self._samples.state_map.items()}
         for model_input in self._samples.inputs:
             state = self._state.get(model_input.name)
             if state is not None and not (model_input.accepts(state.shape) and model_input.dtype == state.dtype):
@@ -73,11 +75,11 @@ class Stream:
 
 def with_float_state(samples: Samples, reference: Runner | None, progress: Progress) -> Samples:
     """Record the state that the float model has at each frame. Frames can then be used in any order."""
-    if not samples.links:
+    if not samples.is_stream:
         return samples
     if reference is None:
         raise InputError("State cannot be fed back through an operator that ONNX Runtime lacks. Drop --state.")
-    spools = {name: Spool() for name in samples.links.values()}
+    spools = {name: Spool() for name in samples.state_map.values()}
     places: dict[int, int] = {}
 
     def record(feeds: Mapping[str, Array]) -> dict[str, Any]:

@@ -44,12 +44,12 @@ def calibrate(state: State, context: Context) -> State:
     model, statistics, fallbacks = state.model, state.statistics, dict(state.plan.fallbacks)
     asked = set(statistics.tensors)
     while True:
-        plan = make_plan(model, context.terms, fallbacks)
+        plan = make_plan(model, context.constraints, fallbacks)
         layers = State(model, plan).quantized_layers()
         # A layer in a branch may read an outer tensor, so only its output shows whether it ever ran.
         nested = _branch_nodes(model, plan) if context.calibration is not None else {}
         wanted = [*(source for spec in _observed(plan) for source in spec.sources), *nested.values()]
-        wanted += joined_parts(model, plan) if context.terms.target.integer_only else []
+        wanted += joined_parts(model, plan) if context.constraints.target.integer_only else []
         if context.thorough:
             wanted += [name_of(layer.input) for layer in layers]
             wanted += [effect.tensor for effect in effects(layers).values()]
@@ -64,8 +64,8 @@ def calibrate(state: State, context: Context) -> State:
         if not (discovered := _unmeasurable(state, nested)):
             state = replace(state, plan=_with_qparams(state))
             state = replace(state, plan=with_exact_offsets(state))
-            state = replace(state, plan=context.terms.target.legalize_scales(state))
-            target = context.terms.target
+            state = replace(state, plan=context.constraints.target.legalize_scales(state))
+            target = context.constraints.target
             discovered = mixed_output_fallbacks(state, target) if target.integer_only else _drowning_operands(state)
             if not discovered:
                 return state

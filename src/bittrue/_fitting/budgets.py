@@ -42,8 +42,10 @@ def with_rules(recipe: Recipe, rules: Sequence[Rule]) -> Recipe:
 def _refitted(state: State, context: Context, rules: Sequence[Rule]) -> State:
     if not rules:
         return state
-    terms = replace(context.terms, recipe=with_rules(context.recipe, rules))
-    return fit_plan(replace(state, plan=Plan(fallbacks=state.plan.fallbacks)), replace(context, terms=terms))
+    constraints = replace(context.constraints, recipe=with_rules(context.recipe, rules))
+    return fit_plan(
+        replace(state, plan=Plan(fallbacks=state.plan.fallbacks)), replace(context, constraints=constraints)
+    )
 
 
 def _activation_rules(state: State) -> list[Rule]:

@@ -11,7 +11,7 @@ from bittrue._guard.noise import NoiseMeter
 from bittrue._guard.sensitivity import Scan
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
-from bittrue._plan.specs import Terms
+from bittrue._plan.specs import PlanConstraints
 from bittrue._support.process.progress import Progress
 
 _SCAN_SAMPLES = 12
@@ -20,7 +20,7 @@ _SCAN_STRETCHES = 24  # a stream's error comes in rare bursts, such as Silero's 
 
 @dataclass(frozen=True)
 class Context:
-    terms: Terms
+    constraints: PlanConstraints
     calibration: Samples | None  # None when only weights are quantized
     progress: Progress
     seed: int
@@ -35,7 +35,7 @@ class Context:
 
     @property
     def recipe(self) -> Recipe:
-        return self.terms.recipe
+        return self.constraints.recipe
 
     @property
     def corrects_biases(self) -> bool:
@@ -43,13 +43,13 @@ class Context:
 
     @property
     def backend(self) -> Backend:
-        return find_backend(self.terms.target.name)
+        return find_backend(self.constraints.target.name)
 
     def scan(self, state: State) -> Scan:
         """Of both `watched` and `outputs`. Steps that look at one state share its measurements."""
         assert self.calibration is not None
         if not self._last_scan:
-            samples = self.calibration.few(_SCAN_STRETCHES if self.calibration.links else _SCAN_SAMPLES)
+            samples = self.calibration.few(_SCAN_STRETCHES if self.calibration.is_stream else _SCAN_SAMPLES)
             meter = NoiseMeter(state.model, list(dict.fromkeys(self.watched + self.outputs)), samples, self.seed)
             self._last_scan.append(Scan(state, meter))
         elif self._last_scan[0].state is not state:

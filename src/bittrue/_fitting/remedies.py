@@ -47,7 +47,7 @@ def try_remedies(
         try:
             recipe = context.recipe.with_options(weights, activations, (), None)
             bare = replace(state, plan=Plan(fallbacks=state.plan.fallbacks))
-            wider = fit_plan(bare, replace(context, terms=replace(context.terms, recipe=recipe)))
+            wider = fit_plan(bare, replace(context, constraints=replace(context.constraints, recipe=recipe)))
             after = score(task, _rerun(wider, context, runs, samples))
         except InputError:  # the target has no such kernels for this model
             continue
@@ -66,7 +66,7 @@ def try_remedies(
 
 
 def _wider_formats(context: Context) -> Iterator[tuple[str | None, str | None]]:
-    recipe, target = context.recipe, context.terms.target
+    recipe, target = context.recipe, context.constraints.target
     weights = "int8" if (recipe.weights.bits or 8) < 8 else None
     activations = "int8" if (recipe.activations.bits or 8) < 8 else None
     if weights or activations:
@@ -84,4 +84,4 @@ def _rerun(state: State, context: Context, runs: Sequence[Run], samples: Samples
         def rerun(run: Run) -> Run:
             return run._replace(actual=task_outputs(run_batch(stream.runner(run.batch), run.batch), run.batch))
 
-        return list(map(rerun, runs) if samples.links else parallel_map(rerun, runs))
+        return list(map(rerun, runs) if samples.is_stream else parallel_map(rerun, runs))

@@ -13,8 +13,12 @@ _MOSTLY = 0.9  # of the weights
 
 def wide_layers(model: ir.Model, context: Context) -> list[Layer]:
     """None where the recipe states how activations are quantized."""
-    terms = context.terms
-    if Mode.DYNAMIC not in terms.target.modes or terms.links or not terms.recipe.allows_dynamic_start:
+    constraints = context.constraints
+    if (
+        Mode.DYNAMIC not in constraints.target.modes
+        or constraints.is_stream
+        or not constraints.recipe.allows_dynamic_start
+    ):
         return []
     layers = [layer for layer in all_layers(model) if layer.works_on_rows and not preset_qparams(layer.input)]
     return [layer for layer in layers if layer.input_channels >= _NARROWEST]

@@ -17,7 +17,7 @@ from bittrue._guard.task_meter import TaskMeter
 from bittrue._plan.plan import State
 from bittrue._support.arrays import Array
 from bittrue._tasks.task import Task
-from bittrue._verification.judging import Brief
+from bittrue._verification.judging import TaskHints
 from bittrue._verification.scoring import CONFIDENCE, chance_of_less_harm, resampled
 from bittrue._verification.verdict import FEWEST_SAMPLES, grade_of
 
@@ -51,7 +51,7 @@ def error_of(meter: NoiseMeter, backend: Backend, state: State) -> float:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     noise: Array  # [batch, part]
     tallies: list[Array]  # for each task, [batch, sum]
 
@@ -60,37 +60,42 @@ class Reading:
         return float(mean_ratios(self.noise).mean())
 
 
-class Gauge:
+class CandidateEvaluator:
     """Measures the noise and the tasks' metrics of a state, in one run of its samples."""
 
     def __init__(
-        self, brief: Brief, watched: Sequence[str], samples: Samples, seed: int, tasks: Sequence[Task[Any]] | None
+        self, hints: TaskHints, watched: Sequence[str], samples: Samples, seed: int, tasks: Sequence[Task[Any]] | None
     ) -> None:
         """With None for `tasks`, they are recognised."""
-        self._tasks, ignored = TaskMeter(samples), {*samples.links, *cache_outputs(brief.model)}
+        self._tasks, ignored = TaskMeter(samples), {*samples.state_map, *cache_outputs(hints.model)}
         names = [
-            name for name in map(name_of, brief.model.graph.outputs) if name not in ignored or name in brief.chosen
+            name for name in map(name_of, hints.model.graph.outputs) if name not in ignored or name in hints.chosen
         ]
         listener = Listener(names, self._tasks.remember) if tasks is None or tasks else None
-        self.meter = NoiseMeter(brief.model, watched, samples, seed, listener)
-        self._tasks.settle(brief, tasks)
+        self.meter = NoiseMeter(hints.model, watched, samples, seed, listener)
+        self._tasks.settle(hints, tasks)
         self.tasks = self._tasks.tasks
-        self.stretches = [len(list(one.shards(1))) for one in samples.stretches()] if samples.links else []
+        self.stretches = [len(list(one.shards(1))) for one in samples.stretches()] if samples.is_stream else []
 
-    def read(self, backend: Backend, state: State) -> Reading:
+    def read(self, backend: Backend, state: State) -> Measurement:
         tallies: dict[int, list[Array]] = {}
         names = [name for task in self.tasks for name in task.outputs]
         listener = Listener(names, partial(self._tasks.tally, into=tallies)) if names else None
-        return Reading(noise_by_sample(self.meter, backend, state, listener), self._tasks.stacked(tallies))
+        return Measurement(noise_by_sample(self.meter, backend, state, listener), self._tasks.stacked(tallies))
 
 
 class Guard:
     def __init__(
-        self, state: State, gauge: Gauge, backend: Backend, tolerance: float, more: Callable[[int], Gauge] | None
+        self,
+        state: State,
+        evaluator: CandidateEvaluator,
+        backend: Backend,
+        tolerance: float,
+        more: Callable[[int], CandidateEvaluator] | None,
     ) -> None:
         """`more` makes a gauge of as many further samples."""
-        self._gauge, self._backend, self._tolerance, self._more = gauge, backend, tolerance, more
-        self.state, self._readings = state, [gauge.read(backend, state)]
+        self._evaluator, self._backend, self._tolerance, self._more = evaluator, backend, tolerance, more
+        self.state, self._readings = state, [evaluator.read(backend, state)]
         self._loud_meter: NoiseMeter | None = None
         self._loud_noise: Array = np.zeros((0, 0))
         self.stages: list[Stage] = []
@@ -110,7 +115,7 @@ class Guard:
         """Whether a metric is surely short of good or a loud sample is not served, however small the noise is."""
         if _worst(self._loud_noise) > _SERVED:
             return True
-        for task, tallies in zip(self._gauge.tasks, self._readings[0].tallies, strict=True):
+        for task, tallies in zip(self._evaluator.tasks, self._readings[0].tallies, strict=True):
             if len(tallies) >= FEWEST_SAMPLES and task.blind_spot(tallies.sum(axis=0)) is None:
                 best = task.sign * np.quantile(task.sign * resampled(task, tallies), CONFIDENCE)
                 if grade_of(task, best) != "good":
@@ -124,7 +129,7 @@ class Guard:
             self.rejected = None
             self.stages.append(Stage(name, before, None, False, time.perf_counter() - started))
             return False
-        readings = [self._gauge.read(self._backend, candidate)]
+        readings = [self._evaluator.read(self._backend, candidate)]
         loud_noise = self._read_loud(candidate)
         is_unfair = _worst(loud_noise) > _CLEAR_CHANGE * readings[0].error
         if is_unfair and harms_a_sample(self._loud_noise, loud_noise):
@@ -152,16 +157,16 @@ class Guard:
         return noise_by_sample(meter, self._backend, state)[:, [not weak for _, weak in meter.parts]]
 
     @cached_property
-    def _further(self) -> Gauge | None:
+    def _further(self) -> CandidateEvaluator | None:
         lacking = _ENOUGH_SAMPLES - len(self._readings[0].noise)
-        gauge = self._more(lacking) if self._more is not None and lacking > 0 else None
-        return gauge if gauge is not None and gauge.meter.has_signal else None
+        evaluator = self._more(lacking) if self._more is not None and lacking > 0 else None
+        return evaluator if evaluator is not None and evaluator.meter.has_signal else None
 
-    def _compare(self, candidate: Sequence[Reading]) -> tuple[bool, str, bool]:
+    def _compare(self, candidate: Sequence[Measurement]) -> tuple[bool, str, bool]:
         """Whether the candidate wins, by which measure, and whether further samples could hardly change that."""
         sides, tolerance = (self._readings[: len(candidate)], candidate), self._tolerance
         winner, leanings = None, []
-        for at, task in enumerate(self._gauge.tasks):
+        for at, task in enumerate(self._evaluator.tasks):
             parts = [[reading.tallies[at] for reading in side if len(reading.tallies[at])] for side in sides]
             if sum(map(len, parts[0])) >= FEWEST_SAMPLES:
                 before, after = map(np.concatenate, parts)
@@ -172,8 +177,8 @@ class Guard:
         if winner is not None:
             return True, winner, True
         noise_before, noise_after = (np.concatenate([_by_batch(one.noise) for one in side]) for side in sides)
-        if self._gauge.stretches:
-            return _gains_by_stretch(noise_before, tolerance * noise_after, self._gauge.stretches), "noise", True
+        if self._evaluator.stretches:
+            return _gains_by_stretch(noise_before, tolerance * noise_after, self._evaluator.stretches), "noise", True
         gains = noise_before - tolerance * noise_after
         kept, margin = bool(gains.sum() > 0), _STANDARD_ERRORS * gains.std() / np.sqrt(max(len(gains) - 1, 1))
         is_trifling = abs(gains.mean()) + margin <= _TRIFLING_CHANGE * noise_before.mean()

@@ -54,7 +54,7 @@ class Listener(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Reference:
+class _FloatOutput:
     shape: tuple[int, ...]
     positions: Array
     values: Array
@@ -87,15 +87,15 @@ class NoiseMeter:
         first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found), listener))
         masks = {name: weak_channels([found[name] for found in first.values() if name in found]) for name in watched}
 
-        def remember(batch: Batch, found: Tensors) -> tuple[int, dict[_Part, _Reference]]:
+        def remember(batch: Batch, found: Tensors) -> tuple[int, dict[_Part, _FloatOutput]]:
             rng = np.random.default_rng([seed, batch.rows[0]])
             return batch.rows[0], dict(_references(found, masks, rng))
 
-        self._references = dict(self._map(taps, samples, remember, listener, {} if samples.links else first))
+        self._references = dict(self._map(taps, samples, remember, listener, {} if samples.is_stream else first))
         powers = _gathered([{part: ref.power for part, ref in found.items()} for found in self._references.values()])
         self._floors = {part: _QUIETEST_SHARE * np.mean(values) for part, values in powers.items() if any(values)}
         # A stream's error comes in rare bursts, so no share of its frames will do.
-        self.rough_count = len(self._references) if samples.links else -(-len(self._references) // _ROUGH_SHARE)
+        self.rough_count = len(self._references) if samples.is_stream else -(-len(self._references) // _ROUGH_SHARE)
 
     def measure(self, model: ir.Model, optimization: Optimization = "all") -> Array:
         """One ratio for each of `parts`."""
@@ -141,7 +141,9 @@ class NoiseMeter:
         """A runner must give the watched tensors already."""
         if not isinstance(model, ir.Model):
             return model
-        taps = Taps(model, [*self.watched, *self._samples.links, *(listener.outputs if listener else ())], optimization)
+        taps = Taps(
+            model, [*self.watched, *self._samples.state_map, *(listener.outputs if listener else ())], optimization
+        )
         return FunctionRunner(lambda feeds: {name: found[-1] for name, found in taps.run(feeds).items() if found})
 
     def _map(
@@ -192,7 +194,7 @@ def _gathered(samples: Sequence[Mapping[_Part, float]]) -> dict[_Part, list[floa
 
 def _references(
     tensors: Tensors, masks: Mapping[str, Array | None], rng: np.random.Generator
-) -> Iterator[tuple[_Part, _Reference]]:
+) -> Iterator[tuple[_Part, _FloatOutput]]:
     for name, array in tensors.items():
         if array.dtype.kind not in "iuf":
             continue
@@ -201,4 +203,4 @@ def _references(
             if len(positions) > _KEPT_VALUES:
                 positions = rng.choice(positions, _KEPT_VALUES)
             if len(positions):
-                yield (name, weak), _Reference(array.shape, positions, array.ravel()[positions].astype(np.float64))
+                yield (name, weak), _FloatOutput(array.shape, positions, array.ravel()[positions].astype(np.float64))

@@ -13,7 +13,7 @@ from bittrue._data.sources.columns import Spool
 from bittrue._support.arrays import Array, Tensors
 from bittrue._tasks.registry import MOST_EVIDENCE, has_nan, task_outputs
 from bittrue._tasks.task import Task
-from bittrue._verification.judging import Brief, Run, tasks_of
+from bittrue._verification.judging import Run, TaskHints, tasks_of
 from bittrue._verification.scoring import FRAMES_PER_BLOCK, readable
 
 _MOST_KEPT_BYTES = 128 << 20  # of the float outputs; a language model's fill this with a few texts
@@ -39,13 +39,13 @@ class TaskMeter:
             while len(self._heard) > 1 and self._bytes() > _MOST_KEPT_BYTES:
                 del self._heard[max(self._heard)]
 
-    def settle(self, brief: Brief, tasks: Sequence[Task[Any]] | None = None) -> None:
+    def settle(self, hints: TaskHints, tasks: Sequence[Task[Any]] | None = None) -> None:
         """Without `tasks`, they are recognised. Those whose metric is a noise ratio are left to the noise meter."""
         loaded = (self._heard.pop(place)[1]() for place in sorted(self._heard))
         runs = (run for run in loaded if run.wanted and not any(map(has_nan, run.wanted.values())))
         first = list(islice(runs, MOST_EVIDENCE))
         if tasks is None:
-            found = tasks_of(brief, first, self._samples) if first else []
+            found = tasks_of(hints, first, self._samples) if first else []
             tasks = [task.thinned() for task in found if task.is_decoded and not task.is_noise_ratio]
         self.tasks = list(tasks)
         for batch, wanted, _ in chain(first, runs) if tasks else ():
@@ -64,7 +64,7 @@ class TaskMeter:
 
     def stacked(self, tallies: dict[int, list[Array]]) -> list[Array]:
         """For each task, [block of batches, sum]."""
-        starts = np.arange(0, len(self._wanted), FRAMES_PER_BLOCK if self._samples.links else 1)
+        starts = np.arange(0, len(self._wanted), FRAMES_PER_BLOCK if self._samples.is_stream else 1)
         return [
             np.add.reduceat([tallies[row][at] for row in self._wanted], starts) if self._wanted else np.zeros((0, 0))
             for at in range(len(self.tasks))

@@ -55,25 +55,31 @@ def quantize_folder(
     sources = arguments["data"], arguments["eval"]
     own_paths = _own_paths(sources, options)
     folder.withhold(own_paths)
-    feedings, reference = feed_models(folder, interfaces, sources, options, arguments["seed"], progress)
+    data_by_model, reference = feed_models(folder, interfaces, sources, options, arguments["seed"], progress)
 
     parts: dict[str, Result] = {}
-    for name, feeding in feedings.items():
-        own: dict[str, Any] = {"data": feeding.data, "eval": feeding.evaluation, "skip": [*skips[name], *unmatched]}
+    for name, model_data in data_by_model.items():
+        own: dict[str, Any] = {
+            "data": model_data.data,
+            "eval": model_data.evaluation,
+            "skip": [*skips[name], *unmatched],
+        }
         if arguments["task"] is None and outputs == {name: ["logits"]} and (task := configuration.task(folder)):
             own["task"] = task
-        if feeding.lack and arguments["activations"] != "float":
+        if model_data.lack and arguments["activations"] != "float":
             own |= {"activations": "dynamic", "steps": ()}
         if (budget := arguments["time_budget"]) is not None and budget > 0:
-            own["time_budget"] = max(budget - (time.perf_counter() - started), 1e-3) / (len(feedings) - len(parts))
-        progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(feedings)})")
-        parts[name] = quantize(folder.model_file(name), **(arguments | own), **feeding.options)
-        if feeding.processor:
-            read_with = {"preprocess": feeding.processor, **preprocessing_of(options).to_dict()}
+            own["time_budget"] = max(budget - (time.perf_counter() - started), 1e-3) / (len(data_by_model) - len(parts))
+        progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(data_by_model)})")
+        parts[name] = quantize(folder.model_file(name), **(arguments | own), **model_data.options)
+        if model_data.processor:
+            read_with = {"preprocess": model_data.processor, **preprocessing_of(options).to_dict()}
             parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
             parts[name]._process = partial(_processed, folder, interfaces[name], options)
     paths = [*own_paths, folder.root.absolute()]
-    result = FolderResult(folder, parts, {name: _bare(one.lack, paths) for name, one in feedings.items() if one.lack})
+    result = FolderResult(
+        folder, parts, {name: _bare(one.lack, paths) for name, one in data_by_model.items() if one.lack}
+    )
     if reference is not None and reference.runs and reference.roles.encoder:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:
             files = {name: Path(scratch, f"{number}.onnx") for number, name in enumerate(parts)}

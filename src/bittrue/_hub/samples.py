@@ -25,7 +25,7 @@ _MOST_GENERATED, _MOST_GENERATED_TO_VERIFY = 48, 16  # samples; each gives a dec
 
 
 @dataclass(frozen=True)
-class Feeding:
+class ModelData:
     """The arguments of `quantize` that give one model its samples."""
 
     data: Table | RecordedCalls | None
@@ -52,7 +52,7 @@ def feed_models(
     options: DataOptions,
     seed: int,
     progress: Progress,
-) -> tuple[dict[str, Feeding], FloatGeneration | None]:
+) -> tuple[dict[str, ModelData], FloatGeneration | None]:
     """`sources` are the data and the eval data. It is enough if they suit one of the models."""
     roles = None if any(isinstance(source, Capture) for source in sources) else find_roles(interfaces)
     generates = roles is not None and any(source is not None for source in sources)
@@ -63,24 +63,24 @@ def feed_models(
         direct[roles.fed_by_samples] = [one for one in interfaces[roles.fed_by_samples] if one.name != CACHE_SWITCH]
     if len(direct) > 1:
         sources = tuple(list(source) if isinstance(source, Iterator) else source for source in sources)
-    feedings, refusals = {}, {}
+    data_by_model, refusals = {}, {}
     for name, inputs in direct.items():
         try:
-            feedings[name] = _fed_directly(folder, name, [*inputs], sources, options)
+            data_by_model[name] = _fed_directly(folder, name, [*inputs], sources, options)
         except InputError as error:
-            refusals[name], feedings[name] = error, Feeding(None, None, {}, str(error))
+            refusals[name], data_by_model[name] = error, ModelData(None, None, {}, str(error))
     if len(refusals) == len(direct) or (roles and roles.fed_by_samples in refusals):
         raise refusals[roles.fed_by_samples] if roles else next(iter(refusals.values()))
     if not roles or not generates:
-        return feedings, None
-    opened = _opened([*direct[roles.fed_by_samples]], feedings[roles.fed_by_samples])
+        return data_by_model, None
+    opened = _opened([*direct[roles.fed_by_samples]], data_by_model[roles.fed_by_samples])
     generated, reference = _fed_by_generation(folder, interfaces, roles, opened, seed, progress)
-    return feedings | generated, reference
+    return data_by_model | generated, reference
 
 
 def _fed_directly(
     folder: ModelFolder, model: str, inputs: list[ModelInput], sources: tuple[Any, ...], options: DataOptions
-) -> Feeding:
+) -> ModelData:
     given = cast(DataOptions, {key: value for key, value in options.items() if value is not None})
     reader = FolderReader(folder, inputs, given)
 
@@ -90,14 +90,16 @@ def _fed_directly(
         return reader.read(source, where)
 
     data, evaluation = read(sources[0], "the data"), read(sources[1], "the eval data")
-    feeding = Feeding(data, evaluation, reader.remaining_options(), processor=reader.used.name if reader.used else "")
-    _opened(inputs, feeding)  # which tells whether every input is fed
-    return feeding
+    model_data = ModelData(
+        data, evaluation, reader.remaining_options(), processor=reader.used.name if reader.used else ""
+    )
+    _opened(inputs, model_data)  # which tells whether every input is fed
+    return model_data
 
 
-def _opened(inputs: list[ModelInput], feeding: Feeding) -> list[Samples | None]:
-    reader = sample_reader(inputs, (), {**feeding.options, "tokenizer": None})
-    sources = {"the data": feeding.data, "the eval data": feeding.evaluation}
+def _opened(inputs: list[ModelInput], model_data: ModelData) -> list[Samples | None]:
+    reader = sample_reader(inputs, (), {**model_data.options, "tokenizer": None})
+    sources = {"the data": model_data.data, "the eval data": model_data.evaluation}
     return [None if source is None else open_samples(source, reader, where) for where, source in sources.items()]
 
 
@@ -108,7 +110,7 @@ def _fed_by_generation(
     opened: list[Samples | None],
     seed: int,
     progress: Progress,
-) -> tuple[dict[str, Feeding], FloatGeneration]:
+) -> tuple[dict[str, ModelData], FloatGeneration]:
     """The samples are split before their calls are made, since the calls of one sample are much alike."""
     splits = split_samples(opened[0], opened[1], seed, lambda samples: samples)
     assert splits is not None
@@ -135,4 +137,4 @@ def _fed_by_generation(
         roles, verification.few(_MOST_GENERATED_TO_VERIFY), [], splits.held_out and not splits.shared
     )
     data, evaluation = record(calibration and calibration.few(_MOST_GENERATED), []), record(judged.samples, judged.runs)
-    return {name: Feeding(data.get(name), evaluation.get(name), {}) for name in roles.decoders}, judged
+    return {name: ModelData(data.get(name), evaluation.get(name), {}) for name in roles.decoders}, judged

@@ -13,7 +13,7 @@ from bittrue._graph.core.access import name_of
 from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
 from bittrue._guard.noise import NoiseMeter
 from bittrue._guard.sensitivity import scan_each
-from bittrue._inspection.pairing import Pair, Pairing
+from bittrue._inspection.pairing import LayerPair, Pairing
 from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.process.progress import Progress
@@ -26,7 +26,7 @@ _PASSES, _FEWEST_SAMPLES = 3, 6
 
 @dataclass(frozen=True)
 class LayerError:
-    pair: Pair
+    pair: LayerPair
     energy: Energy
     cosine: float
     clipped: float | None  # the share of values beyond the quantized range
@@ -72,7 +72,7 @@ def layer_errors(
     ]
 
 
-def _sums(pair: Pair, wanted: Array, actual: Array, quota: int, rng: np.random.Generator) -> tuple[Array, Array]:
+def _sums(pair: LayerPair, wanted: Array, actual: Array, quota: int, rng: np.random.Generator) -> tuple[Array, Array]:
     """Sums of squares and products by channel; and some float values, their quantized ones and their channels."""
     channels, (low, high) = pair.layer.output_channels, pair.limits
     actual = actual.reshape(wanted.shape)
@@ -97,7 +97,7 @@ def _gains(sums: Array) -> Array:
     return np.asarray(np.sqrt(np.divide(sums[2], sums[0], out=np.ones(sums.shape[1]), where=sums[0] * sums[2] > 0)))
 
 
-def _error(pair: Pair, sums: Array, values: Array, gains: Array | None, own: float | None) -> LayerError:
+def _error(pair: LayerPair, sums: Array, values: Array, gains: Array | None, own: float | None) -> LayerError:
     """In the quantized graph's scaling."""
     gains = np.ones(sums.shape[1]) if gains is None else gains
     signal, shared, theirs = (float(part.sum()) for part in (sums[0] * gains**2, sums[1] * gains, sums[2]))
@@ -110,10 +110,10 @@ def _error(pair: Pair, sums: Array, values: Array, gains: Array | None, own: flo
 
 
 def _own_effects(
-    pairing: Pairing, pairs: list[Pair], gains: Mapping[str, Array], samples: Samples, progress: Progress
+    pairing: Pairing, pairs: list[LayerPair], gains: Mapping[str, Array], samples: Samples, progress: Progress
 ) -> dict[str, float]:
     count = max(_FEWEST_SAMPLES, _PASSES * len(samples) // max(len(pairs), 1))
-    some = samples.few(count) if samples.links else samples.select(samples.rows[:: max(1, len(samples) // count)])
-    watched = before_softmax(pairing.reference, smooth_outputs(pairing.reference, samples.links))
+    some = samples.few(count) if samples.is_stream else samples.select(samples.rows[:: max(1, len(samples) // count)])
+    watched = before_softmax(pairing.reference, smooth_outputs(pairing.reference, samples.state_map))
     probes = {pair.layer.name: partial(pairing.isolate, pair, gains) for pair in pairs}
     return scan_each(NoiseMeter(pairing.reference, watched, some, 0), probes, progress, "Isolating layers")

@@ -20,7 +20,7 @@ from bittrue._writers.onnx.probe import probe
 
 
 @dataclass(frozen=True)
-class Pair:
+class LayerPair:
     layer: Layer  # of the float graph
     counterpart: str  # the tensor of the quantized graph that stands for its result
     qparams: QParams | None  # of that tensor
@@ -54,9 +54,9 @@ class Pairing:
     reference: ir.Model
     quantized: ir.Model
     optimization: Optimization
-    pairs: list[Pair]
+    pairs: list[LayerPair]
     # The float graph with one layer quantized, given each result's gains by channel; None if nothing of it is.
-    isolate: Callable[[Pair, Mapping[str, Array]], ir.Model | None]
+    isolate: Callable[[LayerPair, Mapping[str, Array]], ir.Model | None]
 
 
 def result_of(layer: Layer) -> ir.Value:
@@ -90,7 +90,7 @@ def pair_state(state: State, backend: Backend) -> Pairing:
         )
         source = "dynamic" if plan.mode(layer.name) is Mode.DYNAMIC else source
         qparams = plan.specs[name].qparams if name in plan.specs else None
-        pairs.append(Pair(layer, name, qparams, f"{weight.format.name if weight else 'float'} x {source}"))
+        pairs.append(LayerPair(layer, name, qparams, f"{weight.format.name if weight else 'float'} x {source}"))
     quantized = backend.lower(state, [pair.counterpart for pair in pairs])
     return Pairing(
         state.model,

@@ -15,9 +15,9 @@ from bittrue._graph.core.editing import Editor, set_constant
 from bittrue._graph.core.traits import Kind, is_op, kind_of
 from bittrue._graph.patterns.clamps import past_clamps
 from bittrue._graph.patterns.layers import Layer, all_layers
-from bittrue._graph.patterns.quantizers import Quantizer, dequantize_constants
+from bittrue._graph.patterns.quantizers import PresetQuantizer, dequantize_constants
 from bittrue._inspection.integer_products import restore_float_layers
-from bittrue._inspection.pairing import Pair, Pairing, result_of
+from bittrue._inspection.pairing import LayerPair, Pairing, result_of
 from bittrue._numerics.formats import QParams
 from bittrue._numerics.metrics import Energy
 from bittrue._numerics.pairs import PAIR_LIMIT, worst_pair
@@ -59,7 +59,7 @@ def pair_graphs(reference: ir.Model, quantized: ir.Model, optimization: Optimiza
         formats = stored.zero_point.dtype.name if stored else "float", source.format.name if source else "float"
         saturates = optimization == "all" and _saturates(other, stored, source)
         pairs.append(
-            Pair(
+            LayerPair(
                 layer,
                 name_of(result),
                 qparams,
@@ -140,7 +140,7 @@ def _restored_result(layer: Layer) -> tuple[ir.Value, QParams | None]:
     return value, None
 
 
-def _saturates(layer: Layer, stored: Quantizer | None, source: QParams | None) -> bool:
+def _saturates(layer: Layer, stored: PresetQuantizer | None, source: QParams | None) -> bool:
     if stored is None or stored.codes is None or source is None or layer.is_depthwise or layer.is_transposed:
         return False
     paired = stored.codes.dtype == np.int8 and source.format.bits == 8
@@ -148,7 +148,7 @@ def _saturates(layer: Layer, stored: Quantizer | None, source: QParams | None) -
 
 
 def _isolate(
-    reference: ir.Model, twins: Mapping[str, _Twin], results: set[ir.Value], pair: Pair, gains: Mapping[str, Array]
+    reference: ir.Model, twins: Mapping[str, _Twin], results: set[ir.Value], pair: LayerPair, gains: Mapping[str, Array]
 ) -> ir.Model:
     layer, twin, model = pair.layer, twins[pair.layer.name], reference.clone()
     values, editor = values_by_name(model), Editor(model)

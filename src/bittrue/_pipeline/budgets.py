@@ -21,9 +21,9 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
         return job, *run_steps(job), None
     draft, _ = run_steps(replace(job, effort="fast", own_steps=()))
     calibration = draft.splits.calibration if draft.splits else None
-    outputs = smooth_outputs(draft.state.model, calibration.links if calibration else ())
+    outputs = smooth_outputs(draft.state.model, calibration.state_map if calibration else ())
     watched = tuple(before_softmax(draft.state.model, outputs))
-    context = Context(draft.terms, calibration, job.progress, job.seed, watched=watched, outputs=watched)
+    context = Context(draft.constraints, calibration, job.progress, job.seed, watched=watched, outputs=watched)
     spare, tried = 0, list[list[Rule]]()
     for _attempt in range(_ATTEMPTS):
         with job.progress.stage("Fitting the budget"):

@@ -10,7 +10,7 @@ from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
 from bittrue._fitting.tying import tie_weights
 from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
-from bittrue._guard.guard import Gauge, Guard, error_of
+from bittrue._guard.guard import CandidateEvaluator, Guard, error_of
 from bittrue._guard.noise import NoiseMeter, Stage
 from bittrue._plan.plan import State
 from bittrue._plan.rules import named_tensors
@@ -19,7 +19,7 @@ from bittrue._steps.outliers import find_loud_samples
 from bittrue._steps.registry import STEPS
 from bittrue._steps.step import SecondChance, Step
 from bittrue._support.process.deadline import OutOfTimeError, check_time, until
-from bittrue._verification.judging import Brief
+from bittrue._verification.judging import TaskHints
 
 _DRAFT_SAMPLES = 16  # for `Draft.error`, which a user's step may call many times
 _FITTING = "Choosing ranges"
@@ -42,7 +42,7 @@ def run_effort(
     if splits is None or splits.calibration is None or not (steps or own_steps):
         with context.progress.stage(_FITTING):
             return fit_plan(state, context), splits, []
-    outputs = watched or smooth_outputs(model, splits.calibration.links)
+    outputs = watched or smooth_outputs(model, splits.calibration.state_map)
     watched = watched or before_softmax(model, outputs)
     loud = splits.loud.rows if splits.loud else ()
     guarded = splits if splits.guard is not None else draw_guard_samples(splits, context.seed)
@@ -56,9 +56,9 @@ def run_effort(
     assert guarded.guard is not None
     measuring = time.perf_counter()
     with context.progress.stage("Running the float model"):
-        brief = Brief(model, context.tasks)
-        gauge = Gauge(brief, watched, guarded.guard, context.seed, () if recipe.guard.watch else None)
-        meter = gauge.meter
+        hints = TaskHints(model, context.tasks)
+        evaluator = CandidateEvaluator(hints, watched, guarded.guard, context.seed, () if recipe.guard.watch else None)
+        meter = evaluator.meter
     if not meter.has_signal:
         return fit_plan(state, context), splits, []
 
@@ -66,15 +66,15 @@ def run_effort(
         context, calibration=guarded.calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True
     )
     spare = guarded.calibration.without([*loud, *guarded.guard.rows])
-    can_add = bool(spare) and not spare.links
+    can_add = bool(spare) and not spare.is_stream
 
-    def more(count: int) -> Gauge:
+    def more(count: int) -> CandidateEvaluator:
         """The last ones, since some steps fit themselves to the first few."""
-        return Gauge(brief, watched, spare.select(spare.rows[-count:]), context.seed, gauge.tasks)
+        return CandidateEvaluator(hints, watched, spare.select(spare.rows[-count:]), context.seed, evaluator.tasks)
 
     with context.progress.stage(_FITTING):
         state = fit_plan(state, context)
-        guard = Guard(state, gauge, context.backend, recipe.guard.tolerance, more if can_add else None)
+        guard = Guard(state, evaluator, context.backend, recipe.guard.tolerance, more if can_add else None)
         if splits.loud and not recipe.steps.outliers.enabled:  # a recipe that asks for that step gives them up
             guard.protect(NoiseMeter(model, watched, splits.loud.select(loud[:_MOST_LOUD]), context.seed))
     loop = _Loop(guard, meter, context, guarded)

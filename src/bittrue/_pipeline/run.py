@@ -22,7 +22,7 @@ from bittrue._graph.canonical.form import canonicalize
 from bittrue._pipeline.efforts import run_effort
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
-from bittrue._plan.specs import Terms
+from bittrue._plan.specs import PlanConstraints
 from bittrue._readers.source import SourceModel
 from bittrue._reports.outcome import Outcome, Written, summarize
 from bittrue._reports.summary import Summary
@@ -33,7 +33,7 @@ from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import meanwhile
 from bittrue._verification.equivalence import changed_outputs
 from bittrue._verification.every_sample import SERVE_BOTH, overlooked_findings
-from bittrue._verification.judging import Brief
+from bittrue._verification.judging import TaskHints
 from bittrue._verification.preprocessing_check import unlike_training
 from bittrue._verification.verdict import Finding
 from bittrue._verification.verification import Verification, verify
@@ -63,9 +63,9 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
         try:
             splits = split_job(job, loading.result)
             some = splits.calibration or splits.verification if splits else None
-            model, terms = starting_point(source, job.recipe, job.backend, some)
+            model, constraints = starting_point(source, job.recipe, job.backend, some)
             context = Context(
-                terms,
+                constraints,
                 splits.calibration if splits else None,
                 progress,
                 job.seed,
@@ -76,7 +76,7 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
             with (
                 owning_failures(model, loading.result),
                 meanwhile(
-                    lambda: {} if terms.quantizers else _changed_outputs(source, loading.result(), model, some)
+                    lambda: {} if constraints.quantizers else _changed_outputs(source, loading.result(), model, some)
                 ) as checking,
             ):
                 state, splits, stages = run_effort(State(model), splits, context, job.effort, job.own_steps)
@@ -84,27 +84,27 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
             reference = loading.result()  # if the model is invalid, the runtime says best why
     odd_samples = unlike_training(lambda: model, splits.verification) if splits and reference else None
     return Outcome(
-        source, terms, job.effort, splits, state, stages, checking.result(), job.tasks, odd_samples
+        source, constraints, job.effort, splits, state, stages, checking.result(), job.tasks, odd_samples
     ), reference
 
 
 def split_job(job: Job, reference: Callable[[], Runner | None]) -> Splits | None:
     def prepare(samples: Samples) -> Samples:
-        return with_float_state(samples, reference(), job.progress) if samples.links else samples
+        return with_float_state(samples, reference(), job.progress) if samples.is_stream else samples
 
     return split_samples(job.data, job.evaluation, job.seed, prepare)
 
 
 def starting_point(
     source: SourceModel, recipe: Recipe, backend: Backend, samples: Samples | None
-) -> tuple[ir.Model, Terms]:
+) -> tuple[ir.Model, PlanConstraints]:
     shapes = {name: array.shape for name, array in next(samples.batches()).feeds.items()} if samples else {}
     model = canonicalize(source.model)
     if samples:
         backend.specialize(model, samples)
     model, quantizers = backend.prepare(model, shapes, recipe)
     quantizers |= backend.adapt_inputs(model, samples, recipe) if samples else {}
-    return model, Terms(recipe, backend.target, quantizers, samples.links if samples else {})
+    return model, PlanConstraints(recipe, backend.target, quantizers, samples.state_map if samples else {})
 
 
 def conclude(
@@ -120,15 +120,18 @@ def conclude(
 
     To `advise`, wider formats are tried on a result that is not good.
     """
-    samples, backend = outcome.splits.verification if outcome.splits else None, find_backend(outcome.terms.target.name)
+    samples, backend = (
+        outcome.splits.verification if outcome.splits else None,
+        find_backend(outcome.constraints.target.name),
+    )
     if reference and samples:
         baseline = baseline or backend.open_baseline(outcome.source)
-    brief = Brief(outcome.source.model, outcome.tasks)
+    hints = TaskHints(outcome.source.model, outcome.tasks)
     with backend.build(outcome.state) as artifact:
         verification, overlooked = None, list[Finding]()
         if reference:
             deployed = artifact.deploy()
-            verification = verify(deployed, reference, baseline or reference, samples, brief, progress)
+            verification = verify(deployed, reference, baseline or reference, samples, hints, progress)
             if outcome.splits and (judgement := verification.judgement):
                 overlooked = overlooked_findings(judgement, outcome.splits, reference, deployed.runner, progress)
             del deployed  # its session holds the file open, and as much memory as the model
@@ -138,7 +141,7 @@ def conclude(
             if artifact.tflite
             else integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
         )
-    compiled = backend.run_compiled(outcome.state, outcome.terms.recipe, samples)
+    compiled = backend.run_compiled(outcome.state, outcome.constraints.recipe, samples)
     formats_run = [
         name for name, ran in (("c", compiled), ("tflite", verification)) if ran and ran.verified_by == "file"
     ]
@@ -147,7 +150,7 @@ def conclude(
         runtime = ", and on ".join([*ran, *filter(None, [compiled.runtime])])
         verification = replace(verification, runtime=runtime, verified_by=compiled.verified_by)
     calibration = outcome.splits.calibration if outcome.splits else None
-    is_calibrated = calibration is not None and bool(outcome.terms.recipe.widest_activations)
+    is_calibrated = calibration is not None and bool(outcome.constraints.recipe.widest_activations)
     finding = decisive_finding(verification, overlooked, calibration_alike=is_calibrated and _are_alike(calibration))
     remedies = _remedies(outcome, verification, finding, progress) if advise else []
     if outcome.splits and outcome.splits.loud and not finding.advice and not any(one.helps for one in remedies):
@@ -184,7 +187,7 @@ def _remedies(
     is_open = finding.grade in ("degraded", "broken") and outcome.effort in EFFORTS and not outcome.odd_samples
     if not is_open or finding.task is None or splits is None or judgement is None:
         return []
-    context = Context(outcome.terms, splits.calibration, Progress(), 0)
+    context = Context(outcome.constraints, splits.calibration, Progress(), 0)
     with progress.stage("Trying wider formats"):
         return try_remedies(outcome.state, context, finding.task, judgement.first, splits.verification)
 

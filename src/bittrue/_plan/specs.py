@@ -14,7 +14,7 @@ from bittrue._graph.core.serial import is_huge
 from bittrue._graph.core.traits import Trait, data_inputs, has
 from bittrue._graph.core.variables import is_variable
 from bittrue._graph.patterns.layers import as_layer, vocabularies, weight_inputs
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._plan.device.integer_only import place_all, widened
@@ -35,48 +35,58 @@ _SEARCHED_WEIGHT_BITS = 6
 
 
 @dataclass(frozen=True)
-class Terms:
+class PlanConstraints:
     """What a plan must satisfy."""
 
     recipe: Recipe
     target: Target
-    quantizers: Mapping[str, Quantizer] = field(default_factory=dict)  # that the model came with, by tensor
-    links: Mapping[str, str] = field(default_factory=dict)  # the input that each state output feeds
+    quantizers: Mapping[str, PresetQuantizer] = field(default_factory=dict)  # that the model came with, by tensor
+    state_map: Mapping[str, str] = field(default_factory=dict)  # the input that each state output feeds
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the model carries state from call to call, so that samples are frames in time order."""
+        return bool(self.state_map)
 
 
-def make_plan(model: ir.Model, terms: Terms, fallbacks: Mapping[str, Fallback]) -> Plan:
+def make_plan(model: ir.Model, constraints: PlanConstraints, fallbacks: Mapping[str, Fallback]) -> Plan:
     """A plan with formats, but only with the quantization parameters that are given."""
-    by_node, target = resolve_rules(model, terms.recipe), terms.target
+    by_node, target = resolve_rules(model, constraints.recipe), constraints.target
     by_node, wide_joins = widened(model, by_node, fallbacks)
     if target.integer_only:
-        placements = place_all(model, by_node, target, fallbacks, terms.quantizers)
+        placements = place_all(model, by_node, target, fallbacks, constraints.quantizers)
     else:
         placements = place_nodes(model, by_node, target, fallbacks)
     placed = [(node, placements[name_of(node)]) for node in all_nodes(model.graph) if node.name in placements]
     integer = {node: placement for node, placement in placed if placement.mode is Mode.INTEGER}
-    specs, overrides = _ActivationPlanner(integer, by_node, terms).plan(model.graph, wide_joins)
-    facts = ModelFacts(vocabularies(model), is_huge(model), terms.recipe.weights)
+    specs, overrides = _ActivationPlanner(integer, by_node, constraints).plan(model.graph, wide_joins)
+    facts = ModelFacts(vocabularies(model), is_huge(model), constraints.recipe.weights)
     tied = tied_weights(model) if target.integer_only else set()
     for node, placement in placed:
         if placement.mode in (Mode.INTEGER, Mode.DYNAMIC, Mode.WEIGHTS):
-            specs.update(_parameter_specs(node, placement, by_node[name_of(node)], terms, facts, tied))
+            specs.update(_parameter_specs(node, placement, by_node[name_of(node)], constraints, facts, tied))
     return Plan(placements, specs, overrides, fallbacks=fallbacks)
 
 
 def _parameter_specs(
-    node: ir.Node, placement: Placement, settings: NodeSettings, terms: Terms, facts: ModelFacts, tied: set[str]
+    node: ir.Node,
+    placement: Placement,
+    settings: NodeSettings,
+    constraints: PlanConstraints,
+    facts: ModelFacts,
+    tied: set[str],
 ) -> dict[str, Spec]:
     specs = {}
     layer = as_layer(node) if placement.mode is Mode.INTEGER else None
     for index, axis in weight_inputs(node).items():
         weight = node.inputs[index]
         assert weight is not None
-        name, form = name_of(weight), weight_format(node, axis, placement, settings.weights, terms.target, facts)
+        name, form = name_of(weight), weight_format(node, axis, placement, settings.weights, constraints.target, facts)
         coarse = form.bits <= _SEARCHED_WEIGHT_BITS or form.power_of_two
         searched = {"auto": coarse, "mse": True}.get(settings.weights.range)
         method = RangeMethod("mse" if searched else "minmax", min_qsnr=settings.weights.wanted_qsnr)
         specs[name] = Spec(Role.WEIGHT, form, Origin.OBSERVED, (name,), method)
-        if (qparams := held_qparams(terms.quantizers.get(name), form)) is not None:
+        if (qparams := held_qparams(constraints.quantizers.get(name), form)) is not None:
             specs[name] = Spec(Role.WEIGHT, qparams.format, Origin.GIVEN, qparams=qparams)
         elif name in tied and method.min_qsnr is None and (array := constant(weight)) is not None:
             # No step may fit it to one of its uses.
@@ -84,13 +94,13 @@ def _parameter_specs(
             specs[name] = Spec(Role.WEIGHT, form, Origin.GIVEN, qparams=qparams)
     if layer is not None and layer.bias is not None and layer.bias in node.inputs:
         per_channel = specs[name_of(layer.weight)].format.axis is not None
-        if (bias := terms.target.bias_format(per_channel=per_channel)) is not None:
+        if (bias := constraints.target.bias_format(per_channel=per_channel)) is not None:
             sources = (name_of(layer.input), name_of(layer.weight))
             specs[name_of(layer.bias)] = Spec(Role.BIAS, bias, Origin.DERIVED, sources)
     return specs
 
 
-def held_qparams(quantizer: Quantizer | None, form: Format) -> QParams | None:
+def held_qparams(quantizer: PresetQuantizer | None, form: Format) -> QParams | None:
     """A quantizer that the model came with, as parameters of this format, if the format can hold it."""
     if quantizer is None or 8 * quantizer.zero_point.itemsize != form.bits or quantizer.axis not in (None, form.axis):
         return None
@@ -107,8 +117,15 @@ def held_qparams(quantizer: Quantizer | None, form: Format) -> QParams | None:
 
 
 class _ActivationPlanner:
-    def __init__(self, integer: Mapping[ir.Node, Placement], by_node: Mapping[str, NodeSettings], terms: Terms) -> None:
-        self._integer, self._settings, self._terms, self._target = integer, by_node, terms, terms.target
+    def __init__(
+        self, integer: Mapping[ir.Node, Placement], by_node: Mapping[str, NodeSettings], constraints: PlanConstraints
+    ) -> None:
+        self._integer, self._settings, self._constraints, self._target = (
+            integer,
+            by_node,
+            constraints,
+            constraints.target,
+        )
         self._users: dict[ir.Value, list[str]] = defaultdict(list)
         self._writers: dict[ir.Value, ir.Node] = {}
         for node, placement in integer.items():
@@ -126,8 +143,12 @@ class _ActivationPlanner:
         settled = {value: spec for value in self._users if (spec := self._settled(value)) is not None}
         # State can then be fed back as it is.
         ports = {value.name: value for value in (*graph.inputs, *graph.outputs) if value in self._users}
-        links = [pair for pair in self._terms.links.items() if self._target.integer_only and ports.keys() >= set(pair)]
-        ties = [(ports[output], ports[name]) for output, name in links]
+        state_map = [
+            pair
+            for pair in self._constraints.state_map.items()
+            if self._target.integer_only and ports.keys() >= set(pair)
+        ]
+        ties = [(ports[output], ports[name]) for output, name in state_map]
         for group, sinks in sharing_groups(
             sharing, list(self._users), settled, ties, integer_only=self._target.integer_only
         ):
@@ -172,7 +193,7 @@ class _ActivationPlanner:
         if spec.format.bits >= 16 or self._target.widest_bits < 16 or not any(map(is_wide, group)):
             return spec
         ports = {name_of(value) for value in group if value.is_graph_input() or value.is_graph_output()}
-        ports -= {*self._terms.links, *self._terms.links.values()}
+        ports -= {*self._constraints.state_map, *self._constraints.state_map.values()}
         writers = [self._writers[value] for value in group if value in self._writers]
         if not all(map(is_variable, ports)) or any(map(self._target.is_byte_only, writers)):
             return spec
@@ -199,7 +220,7 @@ class _ActivationPlanner:
             self._writers.get(value),
         )
         dictated = writer and self._target.output_qparams(writer, form)
-        qparams = dictated or held_qparams(self._terms.quantizers.get(name_of(value)), form)
+        qparams = dictated or held_qparams(self._constraints.quantizers.get(name_of(value)), form)
         # The samples need not hold every token, so a lookup's range is that of its whole table.
         table = constant(writer.inputs[0]) if writer is not None and has(writer, Trait.LOOKS_UP) else None
         if qparams is None and table is not None:

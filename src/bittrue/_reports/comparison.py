@@ -10,7 +10,7 @@ from bittrue._reports import figures, warnings
 from bittrue._reports.page import Page
 from bittrue._reports.report import Report
 from bittrue._reports.summary import OutputQuality, Size, Summary, verified_text
-from bittrue._reports.tables import Column, Table
+from bittrue._reports.tables import ReportColumn, ReportTable
 from bittrue._reports.verdict import Verdict, decisive_finding, verdict_of, works_in_float
 from bittrue._support.errors import counted, listing
 from bittrue._support.files.private_paths import distinct_bare_names, without_folders
@@ -19,15 +19,15 @@ from bittrue._verification.verification import Verification
 _DOMINANT_SHARE = 0.25
 _MUCH_CLIPPED = 0.01
 _LAYER_COLUMNS = [
-    Column("layer", "Layer"),
-    Column("operator", "Operator"),
-    Column("format", "Weights x input"),
-    Column("own_sqnr_db", "Alone dB", ".1f"),
-    Column("own_share", "Share", ".1%"),
-    Column("sqnr_db", "Cumulative dB", ".1f"),
-    Column("nsr", "Noise", ".3%"),
-    Column("cosine", "Cosine", ".5f"),
-    Column("clipped", "Clipped", ".2%"),
+    ReportColumn("layer", "Layer"),
+    ReportColumn("operator", "Operator"),
+    ReportColumn("format", "Weights x input"),
+    ReportColumn("own_sqnr_db", "Alone dB", ".1f"),
+    ReportColumn("own_share", "Share", ".1%"),
+    ReportColumn("sqnr_db", "Cumulative dB", ".1f"),
+    ReportColumn("nsr", "Noise", ".3%"),
+    ReportColumn("cosine", "Cosine", ".5f"),
+    ReportColumn("clipped", "Clipped", ".2%"),
 ]
 
 
@@ -51,22 +51,22 @@ def comparison_report(
     worst = dict(comparison.worst_samples())
     named = zip(distinct_bare_names([*worst]), worst.values(), strict=True)
     samples = [{"sample": name, "sqnr_db": decibels} for name, decibels in named]
-    sqnr = Column("sqnr_db", "SQNR dB", ".1f")
+    sqnr = ReportColumn("sqnr_db", "SQNR dB", ".1f")
     tables = [
-        Table("layers", "Layers, most sensitive first", _LAYER_COLUMNS, rows),
-        Table(
+        ReportTable("layers", "Layers, most sensitive first", _LAYER_COLUMNS, rows),
+        ReportTable(
             "outputs",
             "Outputs",
             [
-                Column("output", "Output"),
-                Column("task", "Task"),
-                Column("summary", "Metric (95% interval)"),
+                ReportColumn("output", "Output"),
+                ReportColumn("task", "Task"),
+                ReportColumn("summary", "Metric (95% interval)"),
                 sqnr,
-                Column("top1_agreement", "Top-1 agreement", ".1%"),
+                ReportColumn("top1_agreement", "Top-1 agreement", ".1%"),
             ],
             outputs,
         ),
-        Table("samples", "Samples with the largest error", [Column("sample", "Sample"), sqnr], samples),
+        ReportTable("samples", "Samples with the largest error", [ReportColumn("sample", "Sample"), sqnr], samples),
     ]
     findings = list(_findings(rows, errors, verification, integer_only=integer_only))
     accuracy, speed = figures.accuracy_of(qualities), figures.speed_of(verification)

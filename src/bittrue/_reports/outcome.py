@@ -9,7 +9,7 @@ from bittrue._execution.session import runtime_name
 from bittrue._fitting.remedies import Remedy
 from bittrue._guard.noise import Stage
 from bittrue._plan.plan import Origin, State
-from bittrue._plan.specs import Terms
+from bittrue._plan.specs import PlanConstraints
 from bittrue._readers.source import SourceModel
 from bittrue._reports import figures, warnings
 from bittrue._reports.summary import SampleCounts, Size, Summary
@@ -38,7 +38,7 @@ class Outcome:
     """Of the steps, or of training."""
 
     source: SourceModel
-    terms: Terms
+    constraints: PlanConstraints
     effort: str
     splits: Splits | None
     state: State
@@ -74,11 +74,11 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
     notices = [*filter(None, [odd_samples]), *warnings.verdict_warnings(written.finding, verdict)]
     summary = Summary(
         model=run.source.name,
-        target=run.terms.target.name,
+        target=run.constraints.target.name,
         runtime=verification.runtime if verification else runtime_name(),
         effort=run.effort,
-        weights=run.terms.recipe.weights.description,
-        activations=run.terms.recipe.activations.description,
+        weights=run.constraints.recipe.weights.description,
+        activations=run.constraints.recipe.activations.description,
         preprocessing=splits.verification.preprocessing.to_dict() if splits else {},
         samples=samples,
         outputs=outputs,
@@ -130,10 +130,12 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
         )
     yield from written.warnings
     specs = run.state.plan.specs
-    if again := [name for name in run.terms.quantizers if name in specs and specs[name].origin is Origin.OBSERVED]:
+    if again := [
+        name for name in run.constraints.quantizers if name in specs and specs[name].origin is Origin.OBSERVED
+    ]:
         yield (
-            f"{counted(len(again), 'tensor')} came pre-quantized in a form that {run.terms.target.name} cannot keep, "
-            "and had to be quantized again. Start from the float model if you have it."
+            f"{counted(len(again), 'tensor')} came pre-quantized in a form that {run.constraints.target.name} cannot "
+            "keep, and had to be quantized again. Start from the float model if you have it."
         )
     yield from warnings.sample_warnings(samples)
     if run.splits is not None:
@@ -142,5 +144,5 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
     if verification is not None and size.integer_weight_share:
         yield from warnings.verification_warnings(run.state, verification)
         integer = verification.kernels.integer_layers > 0
-        if specs and not run.terms.target.integer_only:  # a phone's speed cannot be told from this machine's
+        if specs and not run.constraints.target.integer_only:  # a phone's speed cannot be told from this machine's
             yield from warnings.benefit_warnings(size, figures.speed_of(verification), computes_in_integer=integer)

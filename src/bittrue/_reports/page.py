@@ -9,7 +9,7 @@ from bittrue._numerics.metrics import Energy
 from bittrue._reports.charts import Axis, Histograms
 from bittrue._reports.pictures import worst_pictures
 from bittrue._reports.summary import Accuracy, OutputQuality, Size, Speed, Summary
-from bittrue._reports.tables import Table
+from bittrue._reports.tables import ReportTable
 from bittrue._reports.text import bytes_text, printable, ratio_text
 from bittrue._reports.verdict import Verdict
 from bittrue._verification.judging import Judgement
@@ -30,7 +30,7 @@ class Page:
     speed: Speed | None
     findings: Sequence[str]
     errors: Sequence[LayerError]
-    tables: Sequence[Table]
+    tables: Sequence[ReportTable]
     summary: Summary | None
     judgement: Judgement
 

@@ -42,7 +42,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Pair:
+class PicturePair:
     sample: str
     caption: str
     sides: list[Side]  # float, then quantized
@@ -52,7 +52,7 @@ class Pair:
 class Gallery:
     task: str
     legend: str
-    pairs: list[Pair]
+    pairs: list[PicturePair]
 
 
 def worst_pictures(worst: Sequence[tuple[Task[Any], Sequence[tuple[float, Run]]]], *, bgr: bool) -> Iterator[Gallery]:
@@ -70,7 +70,7 @@ def worst_pictures(worst: Sequence[tuple[Task[Any], Sequence[tuple[float, Run]]]
                     for one, other in ((wanted, actual), (actual, wanted))
                 ]
             name = without_folders(batch.name)
-            pairs.append(Pair(name, f"{PurePath(name).name}: {task.metric} {value}", sides))
+            pairs.append(PicturePair(name, f"{PurePath(name).name}: {task.metric} {value}", sides))
         if pairs:
             yield Gallery(task.name, legend, pairs)
 

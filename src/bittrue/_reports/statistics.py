@@ -4,39 +4,45 @@ from typing import Any
 
 from bittrue._numerics.ranges import WIDTHS
 from bittrue._reports.report import Report
-from bittrue._reports.tables import Column, Table
+from bittrue._reports.tables import ReportColumn, ReportTable
 from bittrue._reports.text import bytes_text
 
-_MOMENTS = [Column(key, key.capitalize(), ".3g") for key in ("min", "max", "mean", "deviation")]
+_MOMENTS = [ReportColumn(key, key.capitalize(), ".3g") for key in ("min", "max", "mean", "deviation")]
 _DESCRIPTION = [
-    Column("size", "Size", ","),
+    ReportColumn("size", "Size", ","),
     *_MOMENTS,
-    Column("weak_outliers", "Outliers", ".1%"),
-    Column("strong_outliers", "Strong", ".1%"),
-    Column("integer_bits", "Int bits"),
-    Column("channel_precision", "Precision", ".2f"),
+    ReportColumn("weak_outliers", "Outliers", ".1%"),
+    ReportColumn("strong_outliers", "Strong", ".1%"),
+    ReportColumn("integer_bits", "Int bits"),
+    ReportColumn("channel_precision", "Precision", ".2f"),
     *(
         column
         for width in WIDTHS
-        for column in (Column(f"format_{width}", f"{width} bits"), Column(f"qsnr_{width}", "dB", ".0f"))
+        for column in (ReportColumn(f"format_{width}", f"{width} bits"), ReportColumn(f"qsnr_{width}", "dB", ".0f"))
     ),
-    Column("bytes", "Bytes", ","),
+    ReportColumn("bytes", "Bytes", ","),
 ]
-_LAYER, _NAME = Column("layer", "Layer"), Column("name", "Tensor")
+_LAYER, _NAME = ReportColumn("layer", "Layer"), ReportColumn("name", "Tensor")
 
 
 def statistics_report(
     weights: list[dict[str, Any]], activations: list[dict[str, Any]], channels: list[dict[str, Any]], min_qsnr: float
 ) -> Report:
-    sums = [Column("accumulator_min", "Sum min", ".3g"), Column("accumulator_max", "Sum max", ".3g")]
+    sums = [ReportColumn("accumulator_min", "Sum min", ".3g"), ReportColumn("accumulator_max", "Sum max", ".3g")]
     labelled = [row | {"layer": row["layer"] or row["name"]} for row in activations]
     tables = [
-        Table("weights", "Weights", [_LAYER, Column("role", "Role"), *_DESCRIPTION], weights),
-        Table("activations", "Activations", [_LAYER, *_DESCRIPTION, *sums], labelled),
-        Table(
+        ReportTable("weights", "Weights", [_LAYER, ReportColumn("role", "Role"), *_DESCRIPTION], weights),
+        ReportTable("activations", "Activations", [_LAYER, *_DESCRIPTION, *sums], labelled),
+        ReportTable(
             "channels",
             "Channels",
-            [_LAYER, _NAME, Column("channel", "Channel"), *_MOMENTS, Column("precision", "Precision", ".2f")],
+            [
+                _LAYER,
+                _NAME,
+                ReportColumn("channel", "Channel"),
+                *_MOMENTS,
+                ReportColumn("precision", "Precision", ".2f"),
+            ],
             channels,
         ),
     ]

@@ -13,17 +13,17 @@ from bittrue._support.extras import require
 
 
 @dataclass(frozen=True)
-class Column:
+class ReportColumn:
     key: str
     heading: str
     format: str = ""
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     key: str
     title: str
-    columns: Sequence[Column]
+    columns: Sequence[ReportColumn]
     rows: list[dict[str, Any]]
 
     @property
@@ -54,7 +54,7 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"[&<>\\`*_\[\]|~$@:!#]", lambda mark: f"&#{ord(mark[0])};", printable(text))
 
 
-def csv_text(tables: Sequence[Table]) -> str:
+def csv_text(tables: Sequence[ReportTable]) -> str:
     """One header for all rows. With several tables, the first column says which a row is from."""
 
     def defused(value: Any) -> Any:
@@ -70,7 +70,7 @@ def csv_text(tables: Sequence[Table]) -> str:
     return text.getvalue()
 
 
-def write_xlsx(tables: Sequence[Table], path: Path) -> None:
+def write_xlsx(tables: Sequence[ReportTable], path: Path) -> None:
     options = {"strings_to_formulas": False, "strings_to_urls": False, "nan_inf_to_errors": True}
     with require("xlsxwriter", "xlsx", "Writing .xlsx files").Workbook(path, options) as book:
         for one in tables:

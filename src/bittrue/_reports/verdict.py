@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from bittrue._fitting.remedies import Remedy
 from bittrue._support.errors import counted
 from bittrue._tasks.regression import Regression
-from bittrue._verification.labelled import Accuracy
+from bittrue._verification.labelled import AccuracyScorer
 from bittrue._verification.scoring import metric_text
 from bittrue._verification.verdict import Finding, Grade, worst
 from bittrue._verification.verification import Verification
@@ -46,7 +46,7 @@ def _other_findings(verification: Verification) -> Iterator[Finding]:
         if (weak := comparison.weak_energy[task.outputs[0]].sqnr_db) < _SMALL_CHANNELS_DB:
             text = f"the small channels of output {task.outputs[0]!r} have only {weak:.1f} dB"
             yield Finding("broken", f"{text}, and need an output of their own")
-    if isinstance(labelled := judgement.labelled, Accuracy) and (score := labelled.score()):
+    if isinstance(labelled := judgement.labelled, AccuracyScorer) and (score := labelled.score()):
         loss = 1 - score.quantized_value / (score.float_value or 1)
         # McNemar's test: more answers are lost than chance explains.
         if loss > _GOOD_LOSS and labelled.lost - labelled.gained > 2 * (labelled.lost + labelled.gained) ** 0.5:
@@ -57,7 +57,7 @@ def _other_findings(verification: Verification) -> Iterator[Finding]:
 def works_in_float(verification: Verification | None) -> bool:
     """Whether labels prove that the preprocessing is right."""
     labelled = verification.judgement.labelled if verification and verification.judgement else None
-    score = labelled.score() if isinstance(labelled, Accuracy) else None
+    score = labelled.score() if isinstance(labelled, AccuracyScorer) else None
     return score is not None and score.float_value >= _PROVEN_ACCURACY
 
 

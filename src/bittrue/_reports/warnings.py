@@ -18,7 +18,7 @@ from bittrue._tasks.classification import Classification
 from bittrue._tasks.evidence import sums_to_one
 from bittrue._tasks.maps import softmax
 from bittrue._verification.judging import Judgement
-from bittrue._verification.labelled import Accuracy
+from bittrue._verification.labelled import AccuracyScorer
 from bittrue._verification.verdict import Finding
 from bittrue._verification.verification import Verification
 
@@ -59,7 +59,7 @@ def sample_warnings(samples: SampleCounts) -> Iterator[str]:
 
 def preprocessing_warnings(splits: Splits) -> Iterator[str]:
     # A stretch of a stream can well be silent.
-    if splits.calibration is None or splits.calibration.links:
+    if splits.calibration is None or splits.calibration.is_stream:
         return
     verified = _typical_magnitudes(splits.verification)
     for name, typical in _typical_magnitudes(splits.calibration).items():
@@ -143,7 +143,7 @@ def float_model_warnings(judgement: Judgement) -> Iterator[str]:
         if not isinstance(task, Classification) or task.form != "scores":
             continue
         classes = first.wanted[task.outputs[0]].size // max(len(task.decode(first.wanted, first.batch)), 1)
-        if isinstance(labelled, Accuracy) and labelled.task is task and (score := labelled.score()):
+        if isinstance(labelled, AccuracyScorer) and labelled.task is task and (score := labelled.score()):
             chance = 1 / classes
             spread = math.sqrt(chance * (1 - chance) / labelled.sums[0, 1])
             if score.float_value <= min(chance + max(2 * spread, 0.05), (1 + 2 * chance) / 3):

@@ -108,7 +108,7 @@ def _enough_samples(samples: Samples, statistics: Statistics, tensors: list[str]
     count = int(np.clip(_ENOUGH_VALUES * len(samples) // max(values, 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
     if 2 * count > len(samples):  # the saving would not pay for the pass in float
         return samples
-    return samples.select(samples.rows[:: len(samples) // count]) if samples.links else samples.few(count)
+    return samples.select(samples.rows[:: len(samples) // count]) if samples.is_stream else samples.few(count)
 
 
 def _is_measured(settings: StepSettings) -> bool | None:

@@ -34,7 +34,7 @@ def clip_by_output_error(state: State, context: Context) -> State:
     tokens = {
         layer.input.name
         for layer in state.quantized_layers()
-        if layer.works_on_rows and Mode.DYNAMIC in context.terms.target.modes
+        if layer.works_on_rows and Mode.DYNAMIC in context.constraints.target.modes
     }
     activations = [
         group
@@ -53,7 +53,7 @@ def clip_by_output_error(state: State, context: Context) -> State:
     meter = NoiseMeter(state.model, context.watched, context.calibration.few(_MOST_SAMPLES), context.seed)
     for group in context.progress.track(search.sensitive, "Searching ranges", len(search.sensitive)):
         qparams = state.plan.specs[group[0]].fitted
-        if (ends := _best_range(state, meter, group, frames=bool(context.calibration.links))) != tuple(
+        if (ends := _best_range(state, meter, group, frames=context.calibration.is_stream)) != tuple(
             map(float, qparams.bounds())
         ):
             state = with_qparams(state, group[0], fit_qparams(qparams.format, *ends))
@@ -100,7 +100,7 @@ def _improves(after: Array, before: Array) -> bool:
 
 
 def _enough_db(context: Context, meter: NoiseMeter) -> float:
-    return context.recipe.steps.clipping.sqnr or (np.inf if context.terms.target.integer_only else _ACCURATE_DB)
+    return context.recipe.steps.clipping.sqnr or (np.inf if context.constraints.target.integer_only else _ACCURATE_DB)
 
 
 STEP = Step("clipping", "Clipping ranges", clip_by_output_error, ("standard", "max"), enough_db=_enough_db)

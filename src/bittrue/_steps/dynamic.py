@@ -80,7 +80,7 @@ def row_noises(rows: Array, qparams: QParams) -> tuple[float, float]:
 
 
 def _applies(model: ir.Model, context: Context) -> bool:
-    possible = Mode.DYNAMIC in context.terms.target.modes and context.recipe.widest_activations > 0
+    possible = Mode.DYNAMIC in context.constraints.target.modes and context.recipe.widest_activations > 0
     return possible and any(layer.works_on_rows for layer in all_layers(model))
 
 

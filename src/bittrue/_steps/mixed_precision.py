@@ -69,16 +69,16 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
 def _goal(model: ir.Model, context: Context) -> float:
     """Noise can tip a stream's state over, or make a pooling pick another index."""
     care = context.recipe.steps.care
-    if "sqnr" in care.model_fields_set or context.terms.target.integer_only:
+    if "sqnr" in care.model_fields_set or context.constraints.target.integer_only:
         return care.sqnr
     indices = [value for node in all_nodes(model.graph) if has(node, Trait.POOLS) for value in node.outputs[1:]]
-    return care.sqnr + _BURST_MARGIN_DB * (bool(context.terms.links) or any(value.uses() for value in indices))
+    return care.sqnr + _BURST_MARGIN_DB * (context.constraints.is_stream or any(value.uses() for value in indices))
 
 
 def _dictated_groups(plan: Plan, context: Context) -> list[TensorGroup]:
     """The tensors whose scale a kernel fixes, as TFLite's sigmoid does. Their values may use little of that range."""
     owners = [name for name, spec in plan.specs.items() if spec.origin is Origin.GIVEN and spec.role is Role.ACTIVATION]
-    groups = {name: [name] for name in owners if name not in context.terms.quantizers}
+    groups = {name: [name] for name in owners if name not in context.constraints.quantizers}
     for name in (name for name in plan.specs if name not in groups and plan.owner(name) in groups):
         groups[plan.owner(name)].append(name)
     return list(map(tuple, groups.values()))
@@ -118,7 +118,7 @@ def _reason(plan: Plan, name: str) -> str:
 
 def _enough_db(context: Context, meter: NoiseMeter) -> float:
     """This step judges by the worst output, and the guard by the mean of the watched tensors."""
-    if context.terms.target.integer_only and context.recipe.steps.care.enabled is None:
+    if context.constraints.target.integer_only and context.recipe.steps.care.enabled is None:
         return _DEVICE_DB
     if context.watched != context.outputs:
         return np.inf
@@ -130,6 +130,8 @@ STEP = Step(
     "Looking for sensitive layers",
     keep_sensitive_tensors_float,
     ("standard", "max"),
-    applies=lambda model, context: not context.terms.target.integer_only or DeviceOptions.of(model).float_fallback,
+    applies=lambda model, context: (
+        not context.constraints.target.integer_only or DeviceOptions.of(model).float_fallback
+    ),
     enough_db=_enough_db,
 )

@@ -29,7 +29,7 @@ def find_loud_samples(model: ir.Model, splits: Splits, context: Context) -> Spli
     peaks = [sample_peaks(model, tensors, part) for part in (calibration, verification)[: 1 + splits.held_out]]
 
     def are_loud(peaks: Array) -> Array:
-        if settings.enabled or calibration.links:
+        if settings.enabled or calibration.is_stream:
             return above_a_gap(peaks, settings.ratio, _RARE_SHARE)
         apart = above_a_gap(peaks, settings.ratio, _LARGEST_SHARE)
         return apart if apart.any() else far_out(peaks, settings.ratio, _RARE_SHARE)
@@ -46,7 +46,7 @@ def _first_quantized(model: ir.Model, context: Context) -> list[str]:
 
     The first layers' outputs count too, since an event may be in a small feature, or in a pattern.
     """
-    plan = make_plan(model, context.terms, {})
+    plan = make_plan(model, context.constraints, {})
     first: list[ir.Value] = []
     later: set[ir.Value] = set()
     for node in model.graph:

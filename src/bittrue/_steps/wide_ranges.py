@@ -27,7 +27,7 @@ def widen_stretched_tensors(state: State, context: Context) -> State:
     """Dynamic ranges or float where the target has them, and else 16 bits."""
     if context.calibration is None or context.loud is None:  # the ranges already do without them
         return state
-    target, ordinary = context.terms.target, context.calibration.without(context.loud.rows)
+    target, ordinary = context.constraints.target, context.calibration.without(context.loud.rows)
     has_float = not target.integer_only or DeviceOptions.of(state.model).float_fallback
     if not (has_float or target.widest_bits >= 16) or not (names := _stretched(state, ordinary, context.loud)):
         return state

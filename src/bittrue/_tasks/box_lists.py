@@ -11,7 +11,7 @@ from bittrue._graph.core.traits import Kind, kind_of
 from bittrue._support.arrays import Array
 from bittrue._tasks.boxes import Boxes, corners_of
 from bittrue._tasks.evidence import Evidence, Frame, in_unit_range, is_named
-from bittrue._tasks.heads import USUAL_THRESHOLD, Head, Scores, apart, bounded_exp
+from bittrue._tasks.heads import USUAL_THRESHOLD, DetectionHead, Scores, apart, bounded_exp
 from bittrue._tasks.maps import map_layout
 
 Coding = Literal["corners", "centres", "offsets", "pixel offsets"]
@@ -44,7 +44,7 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BoxList(Head):
+class BoxList(DetectionHead):
     coordinates: Columns
     coding: Coding
     score_columns: Columns

@@ -11,7 +11,7 @@ from bittrue._support.arrays import Array
 from bittrue._tasks.box_lists import find_box_list
 from bittrue._tasks.boxes import Boxes, iou, match
 from bittrue._tasks.evidence import Evidence, frame_of, is_named
-from bittrue._tasks.heads import Head
+from bittrue._tasks.heads import DetectionHead
 from bittrue._tasks.raw_heads import find_raw_head, resembles_raw_head
 from bittrue._tasks.task import Task
 
@@ -26,7 +26,7 @@ class Detection(Task[list[Boxes]]):
     name, metric, good, broken = "detection", "box_f1", 0.90, 0.60
     counts_hits, shapes_may_differ = True, True
 
-    head: Head | None  # None if the outputs look like a detector's, but cannot be decoded
+    head: DetectionHead | None  # None if the outputs look like a detector's, but cannot be decoded
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
@@ -68,7 +68,7 @@ class Detection(Task[list[Boxes]]):
         )
 
 
-def _find_head(evidence: Evidence, name: str, *, forced: bool) -> Head | None:
+def _find_head(evidence: Evidence, name: str, *, forced: bool) -> DetectionHead | None:
     listed = find_box_list(evidence, name)
     if listed is not None and listed.is_placed and evidence.span(listed.coordinates.output)[1] > _SURELY_PIXELS:
         return listed

@@ -16,7 +16,7 @@ USUAL_THRESHOLD = 0.25  # the score from which YOLO's tools show a box
 
 
 @dataclass(frozen=True)
-class Head(ABC):
+class DetectionHead(ABC):
     outputs: tuple[str, ...]
 
     @abstractmethod

@@ -10,7 +10,7 @@ import numpy as np
 from bittrue._support.arrays import Array
 from bittrue._tasks.boxes import Boxes, corners_of
 from bittrue._tasks.evidence import Evidence, Frame, in_unit_range, sums_to_one
-from bittrue._tasks.heads import Head, Scores, apart, bounded_exp
+from bittrue._tasks.heads import DetectionHead, Scores, apart, bounded_exp
 from bittrue._tasks.maps import MapLayout, map_layout, sigmoid, softmax
 
 # YOLOX; distances to the four sides, as in FCOS; those as distributions, as in YOLOv8; YOLOv3 to v7; FastestDet.
@@ -42,7 +42,7 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RawHead(Head):
+class RawHead(DetectionHead):
     levels: tuple[tuple[Source, ...], ...]  # the sources of a level are joined along the channels
     strides: tuple[float, ...]
     coding: Coding

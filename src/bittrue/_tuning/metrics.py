@@ -24,8 +24,8 @@ from bittrue._tasks.registry import TASKS, task_outputs
 from bittrue._tasks.regression import Regression
 from bittrue._tasks.task import Task
 from bittrue._tuning.identity import code_digest
-from bittrue._verification.judging import Brief, Run, first_runs, spread, tasks_of
-from bittrue._verification.labelled import Accuracy
+from bittrue._verification.judging import Run, TaskHints, first_runs, spread, tasks_of
+from bittrue._verification.labelled import AccuracyScorer
 from bittrue._verification.scoring import Scorer, score_batch
 from bittrue._verification.verdict import outputs_text
 
@@ -35,7 +35,7 @@ _BUILT_IN = tuple(dict.fromkeys(["top1", "top5", "agreement", "sqnr", _OWN, *(ta
 
 
 @dataclass(frozen=True)
-class Metric:
+class TuningMetric:
     name: str
     higher_is_better: bool = True
     function: MetricFunction | None = None
@@ -56,7 +56,7 @@ class Metric:
             )
         return cls(name)
 
-    def for_model(self, brief: Brief, reference: Runner, samples: Samples, *, has_goal: bool) -> Self:
+    def for_model(self, hints: TaskHints, reference: Runner, samples: Samples, *, has_goal: bool) -> Self:
         """With the tasks that it needs. `has_goal` says whether the user stated a drop."""
         if self.function is not None or self.name == "sqnr":
             return self
@@ -64,7 +64,7 @@ class Metric:
             Run(batch, task_outputs(run_batch(reference.run, batch), batch), {}) for batch in spread(samples).batches()
         )
         first = first_runs(runs)
-        tasks = tasks_of(brief, first, samples)
+        tasks = tasks_of(hints, first, samples)
         if self.name.startswith("top") or self.name == "agreement":
             classifier = next((task for task in tasks if isinstance(task, Classification)), None)
             is_plain = classifier is None or classifier.form == "scores" or self.name not in ("top1", "agreement")
@@ -114,14 +114,14 @@ class Metric:
             return np.concatenate([self._hits(*result) for result in results])
         energies: dict[str, Energy] = {}
         for _, wanted, actual in results:
-            for name in wanted.keys() - samples.links.keys():
+            for name in wanted.keys() - samples.state_map.keys():
                 energies[name] = energies.get(name, Energy()) + Energy.between(wanted[name], actual[name])
         return np.asarray(1 - 10 ** (-min(energy.sqnr_db for energy in energies.values() or [Energy()]) / 10))
 
     def _task_scores(self, results: Iterator[tuple[Batch, Tensors, Tensors]]) -> Array:
         """Of several tasks, the one that is furthest from good counts, on the scale of the first."""
         if self.name == "top1":
-            accuracy = Accuracy(self.tasks[0])
+            accuracy = AccuracyScorer(self.tasks[0])
             right = np.concatenate([accuracy.right(batch, actual).ravel() for batch, _, actual in results])
             if not right.size:
                 raise InputError("The labels do not fit the model's classes. Check them, or choose --metric task.")
@@ -166,7 +166,7 @@ def _is_blind(task: Task[Any], runs: Sequence[Run]) -> bool:
 
 def _plain_runner(model: Runner, like: Samples) -> Callable[[Any], Any]:
     def run(data: Any) -> Any:
-        samples = open_samples(data, SourceReader(like.inputs, links=like.links), "the metric's data")
+        samples = open_samples(data, SourceReader(like.inputs, state_map=like.state_map), "the metric's data")
         outputs = collect_outputs(model.run, samples, Progress())
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 

@@ -16,10 +16,10 @@ from bittrue._pipeline.run import Job
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array
-from bittrue._tuning.metrics import Metric
+from bittrue._tuning.metrics import TuningMetric
 
 
-def search_settings(job: Job, metric: Metric) -> dict[str, str]:
+def search_settings(job: Job, metric: TuningMetric) -> dict[str, str]:
     graph = job.source.model.graph
     ends = [[name_of(value) for value in values] for values in (graph.inputs, graph.outputs)]
     return {
@@ -64,7 +64,7 @@ def samples_digest(samples: Samples | None) -> str:
         return ""
     labels: Any = samples.labels
     digest = hashlib.sha256(
-        repr((samples.preprocessing, dict(samples.links), None if labels is None else labels.tolist())).encode()
+        repr((samples.preprocessing, dict(samples.state_map), None if labels is None else labels.tolist())).encode()
     )
     if (fill := samples.preprocessing.letterbox) is not None:
         digest.update(repr((fill, samples.preprocessing.letterbox_align)).encode())

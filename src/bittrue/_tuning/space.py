@@ -79,20 +79,22 @@ def extended(recipe: Recipe, tables: dict[str, Any]) -> Recipe:
 def measure_space(state: State, context: Context, *, may_lower: bool) -> Space:
     """Each tensor's noise is measured alone, on a few samples, without the user's metric."""
     assert context.calibration is not None
-    watched = before_softmax(state.model, smooth_outputs(state.model, context.calibration.links))
+    watched = before_softmax(state.model, smooth_outputs(state.model, context.calibration.state_map))
     meter = NoiseMeter(state.model, watched, context.calibration.few(_SAMPLES), context.seed)
 
     def refitted(tables: dict[str, Any]) -> State:
-        terms = replace(context.terms, recipe=extended(context.recipe, tables))
-        return fit_plan(replace(state, plan=Plan(fallbacks=state.plan.fallbacks)), replace(context, terms=terms))
+        constraints = replace(context.constraints, recipe=extended(context.recipe, tables))
+        return fit_plan(
+            replace(state, plan=Plan(fallbacks=state.plan.fallbacks)), replace(context, constraints=constraints)
+        )
 
     # The empty name stands for the recipe's own method.
     others = [] if "range" in context.recipe.activations.model_fields_set else _RANGE_METHODS[1:]
     errors = {"": error_of(meter, context.backend, refitted({})) / _CLEAR_GAIN}
     errors |= {name: error_of(meter, context.backend, refitted({"activations": {"range": name}})) for name in others}
-    packs = may_lower and not context.terms.target.integer_only
+    packs = may_lower and not context.constraints.target.integer_only
     lowered = refitted({"rule": [{"name": "*", "weights": {"format": f"int{_LOWERED_BITS}"}}]}) if packs else None
-    candidates = list(_candidates(state, lowered, context.terms.target))
+    candidates = list(_candidates(state, lowered, context.constraints.target))
     probes = {at: partial(probe, source, tensors) for at, (_, source, tensors) in enumerate(candidates)}
     noises = scan_each(meter, probes, context.progress, "Measuring sensitivity")
     upgrades = [replace(upgrade, noise=noises.get(at, 0.0)) for at, (upgrade, _, _) in enumerate(candidates)]

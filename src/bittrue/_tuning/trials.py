@@ -10,17 +10,17 @@ from bittrue._data.samples.packing import PackedSamples
 from bittrue._data.samples.splits import Splits
 from bittrue._execution.running import open_user_model
 from bittrue._fitting.context import Context
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._guard.noise import Stage
 from bittrue._pipeline.efforts import run_effort
 from bittrue._plan.plan import Plan, State
 from bittrue._plan.recipe import read_recipe
 from bittrue._plan.runfile import read_run, write_run
-from bittrue._plan.specs import Terms
+from bittrue._plan.specs import PlanConstraints
 from bittrue._steps.registry import STEPS
 from bittrue._support.arrays import Array
 from bittrue._support.process.progress import Progress
-from bittrue._tuning.metrics import Metric
+from bittrue._tuning.metrics import TuningMetric
 from bittrue._tuning.space import extended
 
 # These changed the graph or the samples for the start, which all trials share.
@@ -35,9 +35,11 @@ class Built:
 
 
 def build(start: State, splits: Splits, context: Context, effort: str, tables: dict[str, Any]) -> Built:
-    terms = replace(context.terms, recipe=extended(extended(context.recipe, tables), _DONE))
+    constraints = replace(context.constraints, recipe=extended(extended(context.recipe, tables), _DONE))
     bare = replace(start, plan=Plan(fallbacks=start.plan.fallbacks))
-    state, _, stages = run_effort(bare, splits, replace(context, terms=terms, progress=Progress()), effort, ())
+    state, _, stages = run_effort(
+        bare, splits, replace(context, constraints=constraints, progress=Progress()), effort, ()
+    )
     return Built(state, stages)
 
 
@@ -49,10 +51,10 @@ class Order:
     calibration: PackedSamples
     guard: PackedSamples
     evaluation: PackedSamples | None
-    metric: Metric | None
+    metric: TuningMetric | None
     recipe: dict[str, Any]
     target: str
-    quantizers: dict[str, Quantizer]
+    quantizers: dict[str, PresetQuantizer]
     effort: str
     seed: int
     tables: dict[str, Any]
@@ -61,12 +63,14 @@ class Order:
 
 def fill(order: Order) -> tuple[bytes, list[Stage], Array | None]:
     start, calibration, scores = unpacked(order.start), order.calibration.unpack(), None
-    terms = Terms(read_recipe(order.recipe), find_backend(order.target).target, order.quantizers, calibration.links)
+    constraints = PlanConstraints(
+        read_recipe(order.recipe), find_backend(order.target).target, order.quantizers, calibration.state_map
+    )
     splits = Splits(calibration, calibration, False, guard=order.guard.unpack())
     built = build(
         start,
         splits,
-        Context(terms, calibration, Progress(), order.seed, tasks=order.tasks),
+        Context(constraints, calibration, Progress(), order.seed, tasks=order.tasks),
         order.effort,
         order.tables,
     )

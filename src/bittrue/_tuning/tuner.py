@@ -32,13 +32,13 @@ from bittrue._support.process.deadline import OutOfTimeError, check_time, until
 from bittrue._support.process.workers import remote_map
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.history import TIME_BUDGET, Start
-from bittrue._tuning.metrics import Metric
+from bittrue._tuning.metrics import TuningMetric
 from bittrue._tuning.settings import search_settings
 from bittrue._tuning.space import Space, extended, measure_space
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
 from bittrue._tuning.trials import Built, Order, build, fill, packed, unpacked
 from bittrue._tuning.workdir import QUANTIZED, START, Workdir, locked
-from bittrue._verification.judging import Brief
+from bittrue._verification.judging import TaskHints
 
 _TIMING_SECONDS = 0.4
 _NORMAL_95 = 1.96
@@ -51,7 +51,7 @@ _SAME_DB = 1.0  # the same model's SQNR differs a little between processors
 @dataclass(frozen=True)
 class SearchOptions:
     goal: Goal
-    metric: Metric
+    metric: TuningMetric
     strategy: str
     max_trials: int
     time_budget: float | None
@@ -78,14 +78,14 @@ class Tuner:
             job.source.loadable, job.source.name
         )
         if job.evaluation is not None:
-            brief, samples = (
-                Brief(job.source.model, job.tasks),
+            hints, samples = (
+                TaskHints(job.source.model, job.tasks),
                 job.evaluation.without(job.evaluation.non_finite_rows()),
             )
             options = replace(
                 options,
                 metric=options.metric.for_model(
-                    brief, self._reference, samples or job.evaluation, has_goal=options.goal.is_stated
+                    hints, self._reference, samples or job.evaluation, has_goal=options.goal.is_stated
                 ),
             )
         self._options = options
@@ -125,7 +125,7 @@ class Tuner:
         self._splits: Splits = self._outcome.splits
         self._samples = self._splits.verification
         self._context = Context(
-            self._outcome.terms, self._splits.calibration, job.progress, job.seed, thorough=True, tasks=job.tasks
+            self._outcome.constraints, self._splits.calibration, job.progress, job.seed, thorough=True, tasks=job.tasks
         )
         self._baseline = self._float_scores()
         self._allowed = options.goal.allowed_drop(float(self._baseline.mean()), options.metric.good_drop)
@@ -151,10 +151,10 @@ class Tuner:
         splits = split_job(job, lambda: self._reference)
         assert splits is not None
         assert job.data is not None
-        terms = starting_point(job.source, job.recipe, job.backend, splits.calibration)[1]
+        constraints = starting_point(job.source, job.recipe, job.backend, splits.calibration)[1]
         splits = known.restore(splits)
         self._history.start = Start.of(splits, job.data, known.stages, known.fallback_stages)
-        return Outcome(job.source, terms, job.effort, splits, state, known.stages, {})
+        return Outcome(job.source, constraints, job.effort, splits, state, known.stages, {})
 
     def _fresh_start(self) -> Outcome:
         job, given = self._job, self._given
@@ -170,7 +170,7 @@ class Tuner:
         assert job.data is not None
         self._history.start = Start.of(outcome.splits, job.data, outcome.stages, fallback_stages)
         self._workdir.store(START, outcome.state)
-        return replace(outcome, terms=replace(outcome.terms, recipe=job.recipe))
+        return replace(outcome, constraints=replace(outcome.constraints, recipe=job.recipe))
 
     def _float_scores(self) -> Array:
         metric, known = self._options.metric, self._history.baseline
@@ -263,7 +263,7 @@ class Tuner:
         assert splits.calibration is not None
         samples = PackedSamples.of(splits.calibration), PackedSamples.of(splits.guard or splits.calibration)
         evaluation = PackedSamples.of(self._samples) if metric.function is None else None
-        quantizers = dict(self._outcome.terms.quantizers)
+        quantizers = dict(self._outcome.constraints.quantizers)
         return Order(
             packed(self._outcome.state),
             *samples,
@@ -320,7 +320,7 @@ class Tuner:
         return score, float(_NORMAL_95 * np.std(scores - self._baseline, ddof=1) / math.sqrt(scores.size))
 
     def _sqnr(self, model: Runner) -> float:
-        scores = Metric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES))
+        scores = TuningMetric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES))
         return Energy(1, max(1 - float(scores), 0)).sqnr_db
 
     def _judged(self, trial: Trial) -> Trial:
@@ -343,10 +343,10 @@ class Tuner:
 
     def _result(self, best: Trial, state: State) -> Result:
         job, options, start = self._job, self._options, self._outcome
-        terms = replace(start.terms, recipe=extended(job.recipe, best.recipe))
+        constraints = replace(start.constraints, recipe=extended(job.recipe, best.recipe))
         later = self._history.stages[best.number]
         stages = [stage for stage in start.stages if stage.name not in {one.name for one in later}] + later
-        outcome = replace(start, terms=terms, state=state, stages=stages)
+        outcome = replace(start, constraints=constraints, state=state, stages=stages)
         summary = conclude(outcome, self._reference, job.progress, job.started, advise=False)
         baseline = float(self._baseline.mean())
         target = (
@@ -373,7 +373,10 @@ class Tuner:
         ]
         samples = replace(summary.samples, held_out=summary.samples.held_out and options.metric.function is not None)
         return Result(
-            state, terms.recipe, replace(summary, tuning=tuning, warnings=warnings, samples=samples), job.source.files
+            state,
+            constraints.recipe,
+            replace(summary, tuning=tuning, warnings=warnings, samples=samples),
+            job.source.files,
         )
 
 

@@ -54,13 +54,13 @@ def _findings(judgement: Judgement, splits: Splits, score: _Score) -> Iterator[F
     verification = splits.verification
     if splits.loud_verified and (ordinary := verification.without(splits.loud_verified.rows)):
         # The loud samples' energy would drown the error of all others.
-        usual = score(ordinary, [Scorer(one.task, frames=bool(ordinary.links)) for one in usual])
+        usual = score(ordinary, [Scorer(one.task, frames=ordinary.is_stream) for one in usual])
         yield from _ordinary_findings(usual, ordinary)
     own = splits.loud_verified if splits.has_own_evaluation else None
     for loud, advice in ((splits.loud, SERVE_BOTH), (own, SERVE_BOTH if splits.loud else _CALIBRATE_ON_THEM)):
         if loud:
             yield from (replace(one, advice=advice) for one in _loud_findings(judgement, usual, loud, score))
-    if splits.calibration is None or not splits.held_out or verification.links:
+    if splits.calibration is None or not splits.held_out or verification.is_stream:
         return
     rows = dict.fromkeys([*splits.calibration.rows, *(splits.guard.rows if splits.guard else ())])
     fitted = splits.calibration.select(list(rows)).without(splits.loud.rows if splits.loud else ())

@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Brief:
+class TaskHints:
     """What is known of the outputs' tasks before any sample has run."""
 
     model: ir.Model  # the float one
@@ -35,7 +35,7 @@ class Brief:
 
 def spread(samples: Samples) -> Samples:
     """The same samples, with the first few from all over: folders come sorted by class."""
-    if samples.links or len(samples) <= MOST_EVIDENCE:
+    if samples.is_stream or len(samples) <= MOST_EVIDENCE:
         return samples
     first = [samples.rows[at] for at in np.linspace(0, len(samples) - 1, MOST_EVIDENCE).astype(int)]
     return samples.select([*first, *samples.without(first).rows])
@@ -51,21 +51,21 @@ def first_runs(runs: Iterator[Run]) -> list[Run]:
     return first
 
 
-def tasks_of(brief: Brief, first: Sequence[Run], samples: Samples) -> list[Task[Any]]:
+def tasks_of(hints: TaskHints, first: Sequence[Run], samples: Samples) -> list[Task[Any]]:
     return recognise(
-        brief.model, [run.batch for run in first], [run.wanted for run in first], brief.chosen, samples.links
+        hints.model, [run.batch for run in first], [run.wanted for run in first], hints.chosen, samples.state_map
     )
 
 
 class Judgement:
-    def __init__(self, brief: Brief, runs: Iterable[Run], samples: Samples, *, keep_worst: bool = False) -> None:
+    def __init__(self, hints: TaskHints, runs: Iterable[Run], samples: Samples, *, keep_worst: bool = False) -> None:
         """`runs` are those of `spread(samples)`. The worst are kept only for pictures."""
         runs = iter(runs)
         self.first = first_runs(runs)
-        self._count, tasks = len(samples), tasks_of(brief, self.first, samples)
+        self._count, tasks = len(samples), tasks_of(hints, self.first, samples)
         self.preprocessing = samples.preprocessing
-        self.scorers = [Scorer(task, frames=bool(samples.links)) for task in tasks]
-        self.labelled: LabelScorer | None = label_scorer(tasks, brief.model, self.first[0].batch, self.first[0].wanted)
+        self.scorers = [Scorer(task, frames=samples.is_stream) for task in tasks]
+        self.labelled: LabelScorer | None = label_scorer(tasks, hints.model, self.first[0].batch, self.first[0].wanted)
         self.worst: list[tuple[Task[Any], list[tuple[float, Run]]]] = [(task, []) for task in tasks if keep_worst]
         for run in chain(self.first, runs):
             self._add(run)

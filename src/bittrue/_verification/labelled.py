@@ -61,7 +61,7 @@ class LabelScorer(ABC):
         return Score(self.name, *map(self.value, self.sums)) if np.ndim(self.sums) else None
 
 
-class Accuracy(LabelScorer):
+class AccuracyScorer(LabelScorer):
     """Of several labels, it is the share of all answers that are right."""
 
     name = "accuracy"
@@ -263,6 +263,6 @@ def label_scorer(
             alphabet = label.alphabet or model.metadata_props.get("character", "").removesuffix("\n").split("\n")
             return CharacterErrors(task, alphabet, outputs[task.outputs[0]].shape[-1])
         is_class = isinstance(label, TextLabel) or not batch.labels.dtype.hasobject
-        if isinstance(task, Classification) and is_class and Accuracy(task).compared(batch, outputs).size:
-            return Accuracy(task)
+        if isinstance(task, Classification) and is_class and AccuracyScorer(task).compared(batch, outputs).size:
+            return AccuracyScorer(task)
     return None

@@ -21,7 +21,7 @@ from bittrue._support.arrays import Array, Tensors
 from bittrue._support.process.progress import Progress
 from bittrue._tasks.registry import task_outputs
 from bittrue._verification.decoding_speed import PhaseSpeed, time_phases
-from bittrue._verification.judging import Brief, Judgement, Run, spread
+from bittrue._verification.judging import Judgement, Run, TaskHints, spread
 
 _UNFUSED_SAMPLES = 3
 _MASK_SAMPLES = 8
@@ -77,7 +77,7 @@ def verify(
     reference: Runner,
     baseline: Runner,
     samples: Samples | None,
-    brief: Brief,
+    hints: TaskHints,
     progress: Progress,
     *,
     keep_worst: bool = False,
@@ -109,7 +109,7 @@ def verify(
                 unfused_part.add(batch, _numbers(wanted), literal[0])
             yield Run(batch, wanted, actual)
 
-    judgement = Judgement(brief, compared(), samples, keep_worst=keep_worst)
+    judgement = Judgement(hints, compared(), samples, keep_worst=keep_worst)
     verification = Verification(deployed.runtime, deployed.kernels, deployed.verified_by, whole, judgement=judgement)
     if deployed.timed is None:
         return verification
@@ -119,7 +119,7 @@ def verify(
     pairs = {
         name: (energy.sqnr_db, unfused_part.energy[name].sqnr_db)
         for name, energy in fused_part.energy.items()
-        if name not in listed or name in smooth_outputs(brief.model)
+        if name not in listed or name in smooth_outputs(hints.model)
     }
     feeds = next(samples.batches()).feeds
     if deployed.timed_float is not None:

@@ -17,7 +17,7 @@ from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Origin, Role, Spec, State
 from bittrue._support.arrays import Array
 from bittrue.torch._calibrated import Rescaling
-from bittrue.torch._factors import Factors
+from bittrue.torch._factors import ChannelFactors
 from bittrue.torch._layer_assembly import LayerAssembly, on_host, watch_calls
 from bittrue.torch._operations import ActivationCore, Held, Instruction, Tap, Watcher
 from bittrue.torch._origin import Style
@@ -37,7 +37,7 @@ def assemble(
     simulation.reset(rescaling)
     watchers, registry = watch_calls(module, simulation), Registry(module, simulation, earlier)
     LayerAssembly(registry, start, state, watchers).run()
-    _ActivationAssembly(registry, start, state, Factors(start, state.model, samples), watchers).run()
+    _ActivationAssembly(registry, start, state, ChannelFactors(start, state.model, samples), watchers).run()
     with simulation.observing():
         evaluate(module, simulation.origin.example)
         for quantizer in simulation.activations.values():
@@ -49,7 +49,7 @@ class _ActivationAssembly:
     """A tensor for which no call is found trains in float, and is calibrated when the module is converted."""
 
     def __init__(
-        self, registry: Registry, start: ir.Model, state: State, factors: Factors, watchers: dict[int, Watcher]
+        self, registry: Registry, start: ir.Model, state: State, factors: ChannelFactors, watchers: dict[int, Watcher]
     ) -> None:
         self._registry, self._simulation, self._factors, self._watchers = (
             registry,

@@ -71,8 +71,8 @@ def convert(
         with simulation.observing():
             evaluate(prepared, origin.example)  # every quantizer then knows its final scale
             state = _trained_state(simulation, simulation.rescaling.applied_to(start), context)
-        outcome = Outcome(source, context.terms, "training", Splits(None, samples, True), state, [], {})
-        reference = _Reference(prepared, [*map(name_of, source.model.graph.outputs)])
+        outcome = Outcome(source, context.constraints, "training", Splits(None, samples, True), state, [], {})
+        reference = _ModuleRunner(prepared, [*map(name_of, source.model.graph.outputs)])
         summary = conclude(outcome, reference, Progress(progress), started, Session(state.model))
     return Result(state, context.recipe, summary)
 
@@ -88,7 +88,7 @@ def _find_prepared(module: object) -> Prepared:
     return found[0]
 
 
-class _Reference:
+class _ModuleRunner:
     def __init__(self, prepared: Prepared, outputs: list[str]) -> None:
         self._prepared, self._outputs, self._lock = prepared, outputs, threading.Lock()
 

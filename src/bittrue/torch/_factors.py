@@ -17,7 +17,7 @@ _RESIDUAL = 1e-4  # of the energy; more, and two tensors are not multiples of ea
 _SAME = 1e-4
 
 
-class Factors:
+class ChannelFactors:
     """The module's tensors are those of `start`."""
 
     def __init__(self, start: ir.Model, calibrated: ir.Model, samples: Samples) -> None:

@@ -55,7 +55,7 @@ class Tap(NamedTuple):
         return self.quantizer.forward(x, self.factors and self.factors.tensor)
 
 
-class Core:
+class OperationCall:
     """The call itself."""
 
     def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -65,7 +65,7 @@ class Core:
 @dataclass
 class Operation:
     inputs: list[tuple[int, Tap]] = field(default_factory=list)  # by place among the tensors of the arguments
-    core: Core = field(default_factory=Core)
+    core: OperationCall = field(default_factory=OperationCall)
     results: list[Tap] = field(default_factory=list)
 
     def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -89,7 +89,7 @@ class Operation:
 
 
 @dataclass
-class Watcher(Core):
+class Watcher(OperationCall):
     """Keeps the arguments of the latest call."""
 
     arguments: Sequence[Any] = ()
@@ -108,7 +108,7 @@ def layer_parameters(signature: Signature, arguments: Sequence[Any], keywords: A
 
 
 @dataclass
-class LayerCore(Core):
+class LayerCore(OperationCall):
     signature: Signature
     transposed: bool  # whether the graph has the matrix the other way round
     quantizer: WeightQuantizer
@@ -152,7 +152,7 @@ def stacked_gates(matrices: Sequence[Tensor], order: Sequence[int]) -> Tensor:
 
 
 @dataclass
-class RecurrentCore(Core):
+class RecurrentCore(OperationCall):
     order: tuple[int, ...]
     weights: list[tuple[list[int], WeightQuantizer]] = field(default_factory=list)  # with each direction's place
 
@@ -176,7 +176,7 @@ class Instruction(NamedTuple):
 
 
 @dataclass
-class ActivationCore(Core):
+class ActivationCore(OperationCall):
     """An activation function that the target computes in several steps, with integers between them, such as SiLU."""
 
     source: str

@@ -40,7 +40,7 @@ class Style:
 
 
 @dataclass(frozen=True)
-class Origin:
+class FloatSource:
     """Copies of the module share it."""
 
     title: str

@@ -25,7 +25,7 @@ from bittrue.torch._assembly import assemble
 from bittrue.torch._calibrated import Rescaling, without_zeros
 from bittrue.torch._distillation import Distillation
 from bittrue.torch._hooks import HookFactory
-from bittrue.torch._origin import Origin, Style, hollowed
+from bittrue.torch._origin import FloatSource, Style, hollowed
 from bittrue.torch._prepared import Prepared, copy_of, route
 from bittrue.torch._quantizers import RangeType, Tracking
 from bittrue.torch._registry import HOLDER
@@ -89,7 +89,7 @@ def prepare_qat(
         activation_range = "abs_max"
     feeds = _inputs_of(module, example)
     source, trace = trace_module(module, feeds)
-    origin = Origin(
+    origin = FloatSource(
         source.name,
         source.size,
         *hollowed(source, module),

@@ -11,7 +11,7 @@ from bittrue._readers.pytorch.module import as_tensors, call_arguments, evaluati
 from bittrue._support.arrays import Tensors
 from bittrue.torch._calibrated import Rescaling
 from bittrue.torch._operations import LayerCore, Operation
-from bittrue.torch._origin import Origin
+from bittrue.torch._origin import FloatSource
 from bittrue.torch._quantizers import Quantizer
 from bittrue.torch._scopes import Function, Key, Router, Scope
 from bittrue.torch._trace import tensors_in
@@ -21,7 +21,7 @@ from bittrue.torch._weights import Norm, WeightQuantizer
 class Simulation(Router):
     """Keys are names in the calibrated graph."""
 
-    def __init__(self, origin: Origin, rescaling: Rescaling) -> None:
+    def __init__(self, origin: FloatSource, rescaling: Rescaling) -> None:
         super().__init__()
         self.origin, self.scopes, self.norms_frozen = origin, origin.trace.scopes, False
         self.learning_norms: dict[Norm, None] = {}  # those that have updated their statistics

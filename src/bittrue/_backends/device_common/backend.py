@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
-from bittrue._backends.deployment import Artifact, Compiled, Deployment, MemoryUse, Portability, Runnable
+from bittrue._backends.deployment import Artifact, CompiledRun, Deployment, MemoryUse, Portability, Runnable
 from bittrue._backends.device_common.compiled.checking import check_compiled
 from bittrue._backends.device_common.compiled.emulator import check_core
 from bittrue._backends.device_common.layer_formats import layer_formats
@@ -50,7 +50,7 @@ from bittrue._device.program.unquantized import FLOAT, Dequantize, Quantize, is_
 from bittrue._execution.session import FunctionRunner, Runner, unknown_nodes
 from bittrue._graph.core.access import name_of, values_by_name
 from bittrue._graph.core.variables import variable_names
-from bittrue._graph.patterns.quantizers import Quantizer, restore_rectifiers
+from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifiers
 from bittrue._graph.patterns.watched_tensors import with_outputs
 from bittrue._plan.device.integer_only import behind_cast
 from bittrue._plan.device.options import DeviceOptions
@@ -115,7 +115,7 @@ class ProgramBackend(Backend):
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         hard_swish = recipe.widest_activations <= 8 or not self.target.is_byte_only(ir.node("HardSwish", []))
         restore_rectifiers(source := model.clone(), partial(self._keeps, recipe))
         expand_definitions(source, FLOAT_OPS | PROGRAM_OPS)
@@ -146,7 +146,7 @@ class ProgramBackend(Backend):
         ).attach(prepared)
         return prepared, quantizers
 
-    def _keeps(self, recipe: Recipe, quantizer: Quantizer) -> bool:
+    def _keeps(self, recipe: Recipe, quantizer: PresetQuantizer) -> bool:
         """Whether an activation keeps a quantizer that the model came with, whichever rule applies to it."""
         forms = (self.target.activation_format(one, "the model") for one in recipe.stated_activations if one.bits)
         return all(held_qparams(quantizer, form) for form in forms)
@@ -163,7 +163,7 @@ class ProgramBackend(Backend):
             raise refusal(model, opening, faults, names, f"{other} to leave it in float", front)
         check_ports(model, float_fallback=float_fallback)
 
-    def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, Quantizer]:
+    def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, PresetQuantizer]:
         return fold_normalization(model, samples, recipe) if recipe.device.input_type == "uint8" else {}
 
     def memory_use(self, state: State, form: str) -> MemoryUse:
@@ -253,7 +253,7 @@ class ProgramBackend(Backend):
         )
         return as_stream(runnable) if variable_names(state.model) else runnable
 
-    def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> Compiled | None:
+    def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> CompiledRun | None:
         wanted = recipe.device
         if ".c" not in self.target.suffixes or (wanted.cpu is None and wanted.budget_format != "c"):
             return None

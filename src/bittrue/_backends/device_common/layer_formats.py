@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.program.operation import Op, Reshape, Tensor
 from bittrue._device.program.program import Program
 from bittrue._numerics.fixed_point import Scaling
@@ -27,7 +27,7 @@ def _row(op: Op, q_formats: bool) -> dict[str, Any]:
     row["input"] = described(*op.inputs)
     if isinstance(scaling := getattr(op, "scaling", None), Scaling):
         row["multiplier"] = _multiplier(scaling)
-    if isinstance(op, Layer):
+    if isinstance(op, LinearOp):
         row |= {"weights": described(op.weights), "bias": described(op.bias)}
         scale = op.inputs[0].scale * op.weights.qparams.scale
         row["accumulator"] = (

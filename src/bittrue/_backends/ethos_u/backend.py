@@ -15,7 +15,7 @@ from bittrue._device.program.arithmetic import Tflite
 from bittrue._graph.core.access import is_static, static_shape
 from bittrue._graph.core.editing import retype
 from bittrue._graph.core.traits import is_op
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._support.errors import InputError, listing, suggest
@@ -41,7 +41,7 @@ class EthosU(ProgramBackend):
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         prepared, quantizers = super().prepare(model, shapes, recipe)
         for node in prepared.graph:
             if is_op(node, "GlobalAveragePool") and node.outputs[0].name not in quantizers:

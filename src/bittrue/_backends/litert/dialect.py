@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from bittrue._graph.core.editing import set_constant
 from bittrue._plan.plan import Mode, Placement, Plan
-from bittrue._writers.onnx.qdq import Lowering
+from bittrue._writers.onnx.qdq import QdqLowering
 
 
-class LiteRtDialect(Lowering):
+class LiteRtDialect(QdqLowering):
     """A dynamic layer gets its integer weights. The rounding of its input is left out."""
 
     def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:

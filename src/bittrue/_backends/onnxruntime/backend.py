@@ -23,7 +23,7 @@ from bittrue._execution.session import Session, runtime_name
 from bittrue._graph.canonical.form import canonicalize
 from bittrue._graph.core import serial
 from bittrue._graph.core.random_ops import draws_noise
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.models import read_model
@@ -38,7 +38,7 @@ class OnnxRuntime(OnnxBackend):
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         model = with_whole_operators(model)
         return (with_plain_gates(model) if 0 < recipe.widest_activations <= TARGET.kernel_bits else model), {}
 

@@ -17,10 +17,10 @@ from bittrue._graph.patterns.layers import as_layer, weight_values
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, Placement, State
 from bittrue._support.arrays import Array
-from bittrue._writers.onnx.qdq import Lowering
+from bittrue._writers.onnx.qdq import QdqLowering
 
 
-class OnnxRuntimeLowering(Lowering):
+class OnnxRuntimeLowering(QdqLowering):
     def __init__(self, state: State, watched: Sequence[str] = ()) -> None:
         self._tied_heads = tied_heads(state)
         super().__init__(state, watched)

@@ -8,7 +8,7 @@ from pathlib import Path
 from bittrue._backends.deployment import Deployment
 from bittrue._backends.onnx_common.backend import OnnxBackend, open_unfused
 from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
-from bittrue._backends.openvino.runtime import Compiled, openvino, openvino_name
+from bittrue._backends.openvino.runtime import OpenVinoModel, openvino, openvino_name
 from bittrue._backends.openvino.target import TARGET
 from bittrue._execution.session import Runner
 from bittrue._graph.core import serial
@@ -27,7 +27,7 @@ class OpenVino(OnnxBackend):
         openvino()
 
     def deploy(self, state: State, path: Path) -> Deployment:
-        model = Compiled(path, [*map(name_of, state.model.graph.outputs)])
+        model = OpenVinoModel(path, [*map(name_of, state.model.graph.outputs)])
         return Deployment(
             model,
             openvino_name(),
@@ -42,15 +42,15 @@ class OpenVino(OnnxBackend):
             return None
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
             write_onnx(model, path := Path(folder, "candidate.onnx"), side_file=False)
-            return Compiled(path, [*map(name_of, model.graph.outputs)])
+            return OpenVinoModel(path, [*map(name_of, model.graph.outputs)])
 
     def open_baseline(self, source: SourceModel) -> Runner:
         outputs = [*map(name_of, source.model.graph.outputs)]
         if isinstance(source.loadable, Path):
-            return Compiled(source.loadable, outputs)
+            return OpenVinoModel(source.loadable, outputs)
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
             serial.save(source.loadable.clone(), path := Path(folder, "float.onnx"))
-            return Compiled(path, outputs)
+            return OpenVinoModel(path, outputs)
 
 
 BACKEND = OpenVino()

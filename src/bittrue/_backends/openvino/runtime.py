@@ -43,7 +43,7 @@ def openvino_name() -> str:
     return f"OpenVINO {openvino().__version__.split('-')[0]}"
 
 
-class Compiled:
+class OpenVinoModel:
     def __init__(self, path: Path, outputs: list[str]) -> None:
         settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
         try:

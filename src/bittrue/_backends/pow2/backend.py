@@ -11,7 +11,7 @@ from bittrue._plan.plan import Mode, State
 from bittrue._writers.operators import lowered_operators
 
 
-class _Rules(FixedPointTarget):
+class _Pow2Target(FixedPointTarget):
     def check_min_qsnr(self) -> None:
         """Every operation takes any mix of widths."""
 
@@ -20,7 +20,7 @@ class _Rules(FixedPointTarget):
 
 
 class Pow2(ProgramBackend):
-    target = _Rules(
+    target = _Pow2Target(
         name="pow2",
         description="Q formats of 8, 16 or 32 bits, rescaled by shifts",
         suffixes=(".c",),

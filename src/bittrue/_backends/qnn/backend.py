@@ -18,7 +18,7 @@ from bittrue._backends.qnn.target import TARGET
 from bittrue._execution.session import RuntimeRefusalError, Session, runtime_name
 from bittrue._graph.core.traits import copies_values
 from bittrue._graph.patterns.layers import all_layers
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.plan import Mode, State
 from bittrue._plan.recipe import Recipe
 from bittrue._support.errors import listing
@@ -38,7 +38,7 @@ class Qnn(OnnxBackend):
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         return prepare_for_htp(model, shapes, recipe)
 
     @contextmanager

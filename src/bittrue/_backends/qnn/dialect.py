@@ -11,12 +11,12 @@ from bittrue._graph.core.traits import is_op
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._plan.plan import Mode, Placement
 from bittrue._support.arrays import Array
-from bittrue._writers.onnx.qdq import Lowering
+from bittrue._writers.onnx.qdq import QdqLowering
 
 _GAIN_FORMAT = Format(8, signed=False, symmetric=False)  # beside 16-bit activations too, which take no uint16 gain
 
 
-class QnnLowering(Lowering):
+class QnnLowering(QdqLowering):
     widest_fused_clamp = 16
 
     def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:

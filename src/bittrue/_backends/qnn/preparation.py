@@ -14,7 +14,7 @@ from bittrue._graph.core.shapes import infer_shapes
 from bittrue._graph.core.traits import Kind, data_inputs, is_op, kind_of
 from bittrue._graph.patterns.clamps import clamp_limits
 from bittrue._graph.patterns.layers import as_layer, is_embedding, weight_values
-from bittrue._graph.patterns.quantizers import Quantizer, restore_rectifiers
+from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifiers
 from bittrue._graph.patterns.windows import window_of
 from bittrue._plan.device.integer_only import edge_nodes
 from bittrue._plan.device.options import DeviceOptions, keep_float
@@ -28,7 +28,7 @@ _HIGHEST_RANK = 5
 
 def prepare_for_htp(
     canonical: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-) -> tuple[ir.Model, dict[str, Quantizer]]:
+) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
     restore_rectifiers(source := canonical.clone())
     model, quantizers = to_device_form(source, shapes, hard_swish=True, native=_NATIVE)
     editor = Editor(model)

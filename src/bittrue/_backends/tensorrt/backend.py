@@ -14,7 +14,7 @@ from bittrue._backends.tensorrt.target import TARGET
 from bittrue._execution.session import Session, runtime_name
 from bittrue._graph.core import serial
 from bittrue._graph.patterns.layers import all_layers
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.plan import Mode, State
 from bittrue._plan.recipe import Recipe
 from bittrue._support.errors import listing
@@ -27,7 +27,7 @@ class TensorRt(OnnxBackend):
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         return without_forbidden_quantizers(model)
 
     def portability(self, path: Path) -> Portability:

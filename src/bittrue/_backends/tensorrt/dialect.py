@@ -7,12 +7,12 @@ from bittrue._graph.canonical.constants import replace_by_constants
 from bittrue._graph.core.access import attribute, constant, input_at, name_of
 from bittrue._graph.core.editing import Editor, prune
 from bittrue._graph.core.traits import is_op
-from bittrue._graph.patterns.quantizers import Quantizer, restore_rectifiers, strip_quantizers
+from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifiers, strip_quantizers
 from bittrue._support.arrays import Array
-from bittrue._writers.onnx.qdq import Lowering
+from bittrue._writers.onnx.qdq import QdqLowering
 
 
-class TensorRtLowering(Lowering):
+class TensorRtLowering(QdqLowering):
     def _integers(self, name: str) -> Array:
         """Narrow weights without blocks are stored as INT8."""
         form = self._plan.specs[name].format
@@ -28,7 +28,7 @@ class TensorRtLowering(Lowering):
         node.replace_input_with(index, editor.before(node, "DequantizeLinear", inputs, f"{name}_dq", **layout))
 
 
-def without_forbidden_quantizers(canonical: ir.Model) -> tuple[ir.Model, dict[str, Quantizer]]:
+def without_forbidden_quantizers(canonical: ir.Model) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
     """A model that came with unsigned or asymmetric quantizers is quantized afresh. Integer biases become floats."""
     model = canonical.clone()
     editor, restorers = Editor(model), [node for node in model.graph if is_op(node, "DequantizeLinear")]

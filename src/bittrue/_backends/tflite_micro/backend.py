@@ -24,7 +24,7 @@ from bittrue._device.program.program import Program
 from bittrue._execution.session import FunctionRunner, RuntimeRefusalError
 from bittrue._graph.core.access import attribute, name_of
 from bittrue._graph.core.traits import Kind, is_op, kind_of
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.device.integer_only import edge_nodes
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Mode, Placement, Plan, State
@@ -49,14 +49,14 @@ class _MicroDevice(Device):
     in_float: Callable[[], Device | None]  # the same graph, for timing
 
 
-class _Rules(TfliteTarget):
+class _MicroTarget(TfliteTarget):
     def is_byte_only(self, node: ir.Node) -> bool:
         blends = is_op(node, "Resize") and attribute(node, "mode") == "linear"
         return super().is_byte_only(node) or blends or is_table(node)
 
 
 class TfliteMicro(ProgramBackend):
-    target = _Rules(
+    target = _MicroTarget(
         "tflite-micro",
         "TFLite Micro, or C with the same bits: int8, or int16 activations with int8 weights",
         (".tflite", ".c", ".cc"),
@@ -65,7 +65,7 @@ class TfliteMicro(ProgramBackend):
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, Quantizer]]:
+    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         prepared, quantizers = super().prepare(model, shapes, recipe)
         prepared.metadata_props[RUNTIME_METADATA] = _MARK
         return prepared, quantizers

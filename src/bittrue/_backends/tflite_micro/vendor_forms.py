@@ -7,7 +7,7 @@ FULLY_CONNECTED with a scale for each channel fails. Older releases refuse that 
 import math
 from dataclasses import replace
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.ops.movement import Concat, Slice
 from bittrue._device.program.layout import Memory, permuted
 from bittrue._device.program.operation import Reshape, Tensor, Transpose
@@ -23,9 +23,9 @@ def in_vendor_forms(program: Program) -> Program:
     for op in program.ops:
         if isinstance(op, Transpose) and len(op.order) > _MAX_TRANSPOSED_AXES:
             _transpose_in_steps(memory, op)
-        elif isinstance(op, Layer) and op.kind == "Conv" and op.groups > 1:
+        elif isinstance(op, LinearOp) and op.kind == "Conv" and op.groups > 1:
             _convolve_each_group(memory, op)
-        elif isinstance(op, Layer) and op.kind == "Dense" and op.weights.qparams.scale.size > 1:
+        elif isinstance(op, LinearOp) and op.kind == "Dense" and op.weights.qparams.scale.size > 1:
             _dense_as_convolution(memory, op)
         else:
             memory.ops.append(op)
@@ -45,7 +45,7 @@ def _transpose_in_steps(memory: Memory, op: Transpose) -> None:
     memory.emit(Reshape(op.name, (current,), op.outputs))
 
 
-def _convolve_each_group(memory: Memory, op: Layer) -> None:
+def _convolve_each_group(memory: Memory, op: LinearOp) -> None:
     (source,), depth, filters, parts = op.inputs, op.weights.shape[3], op.weights.shape[0] // op.groups, []
     for group in range(op.groups):
         own = slice(group * filters, (group + 1) * filters)
@@ -70,7 +70,7 @@ def _rows(memory: Memory, tensor: Tensor, rows: slice) -> Tensor:
     return replace(memory.tensor(tensor.name, codes.shape, qparams), codes=codes)
 
 
-def _dense_as_convolution(memory: Memory, op: Layer) -> None:
+def _dense_as_convolution(memory: Memory, op: LinearOp) -> None:
     """Every release and every vendor has a 1x1 convolution with a scale for each channel."""
     (rows, width), channels = op.inputs[0].shape, op.output.shape[1]
     image = memory.shaped(op.inputs[0], (1, 1, rows, width))

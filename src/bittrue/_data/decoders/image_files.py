@@ -28,7 +28,7 @@ _LOST_SHARE, _SAME_COLOUR = 0.25, 0.1
 
 
 @dataclass(frozen=True)
-class Page:
+class ImageFrame:
     """One picture of a file."""
 
     pixels: Array  # [row, column, band], as stored
@@ -79,7 +79,7 @@ def _page_numbers(file: Any, path: Path) -> list[int]:
     return numbers or [0]
 
 
-def read_pages(path: Path, numbers: Sequence[int], mode: str) -> Iterator[Page]:
+def read_pages(path: Path, numbers: Sequence[int], mode: str) -> Iterator[ImageFrame]:
     """`mode` is L, RGB or RGBA."""
     with reading_image(path) as file:
         for number in numbers:
@@ -87,24 +87,24 @@ def read_pages(path: Path, numbers: Sequence[int], mode: str) -> Iterator[Page]:
             yield _in_mode(_stored(file, path), mode)
 
 
-def _stored(file: Any, path: Path) -> Page:
+def _stored(file: Any, path: Path) -> ImageFrame:
     """Grey or RGB, with or without alpha."""
     arguments = file.tile[0].args if file.tile else None
     raw_mode = str(arguments[0] if isinstance(arguments, tuple) else arguments)
     if file.format == "PPM" and file.mode != "F" and isinstance(arguments, tuple) and arguments[-1] > 255:
-        return Page(netpbm_values(file, path), arguments[-1])
+        return ImageFrame(netpbm_values(file, path), arguments[-1])
     bits = max(file.tag_v2.get(ExifTags.Base.BitsPerSample, (1,))) if file.format == "TIFF" else None
     if bits == 16 and len(file.getbands()) > 1 and file.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
         raise InputError(f"{path} keeps its 16-bit colours in separate planes. Save it with interleaved pixels.")
     if deep := _DEEP_COLOUR.fullmatch(raw_mode):
-        return Page(_deep_colours(file, path, *deep.groups()), 65535)
+        return ImageFrame(_deep_colours(file, path, *deep.groups()), 65535)
     image = ImageOps.exif_transpose(file)
     if image.mode == "F" or (image.mode == "I" and file.format == "TIFF"):
-        return Page(np.atleast_3d(np.asarray(image)), None)
+        return ImageFrame(np.atleast_3d(np.asarray(image)), None)
     if image.mode.startswith("I"):
-        return Page(np.atleast_3d(np.asarray(image)).astype(np.uint16), 2 ** (bits or 16) - 1)
+        return ImageFrame(np.atleast_3d(np.asarray(image)).astype(np.uint16), 2 ** (bits or 16) - 1)
     mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
-    return Page(np.atleast_3d(np.asarray(image.convert(mode))), 255)
+    return ImageFrame(np.atleast_3d(np.asarray(image.convert(mode))), 255)
 
 
 def netpbm_values(file: Any, path: Path) -> Array:
@@ -138,10 +138,10 @@ def _deep_colours(file: Any, path: Path, bands: str, order: str) -> Array:
         return np.asarray(decoded(file, f"{bands};16{order}") << 8 | low)
 
 
-def _in_mode(page: Page, mode: str) -> Page:
+def _in_mode(page: ImageFrame, mode: str) -> ImageFrame:
     pixels, white = page.pixels, page.white
     if white is None:
-        return Page(np.repeat(pixels, len(mode), axis=-1), None)
+        return ImageFrame(np.repeat(pixels, len(mode), axis=-1), None)
     has_alpha = pixels.shape[-1] in (2, 4)
     colours, alpha = (pixels[..., :-1], pixels[..., -1:]) if has_alpha else (pixels, None)
     if alpha is not None and mode != "RGBA":
@@ -153,7 +153,7 @@ def _in_mode(page: Page, mode: str) -> Page:
         colours = np.repeat(colours, 3, axis=-1)
     if mode == "RGBA":
         colours = np.dstack([colours, np.full_like(colours[..., :1], white) if alpha is None else alpha])
-    return Page(colours, white)
+    return ImageFrame(colours, white)
 
 
 def _without_alpha(colours: Array, alpha: Array, white: int) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from bittrue._data.decoders.geometry import letterbox, placement
-from bittrue._data.decoders.image_files import IMAGE_SUFFIXES, TIFF_SUFFIXES, Page, page_numbers, read_pages
+from bittrue._data.decoders.image_files import IMAGE_SUFFIXES, TIFF_SUFFIXES, ImageFrame, page_numbers, read_pages
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._data.sources.columns import Column, Spool
@@ -112,7 +112,7 @@ def _takes_stored_values(model_input: ModelInput, options: Preprocessing, hold_c
     return is_wide or max(map(abs, numbers)) > 256 or hold_counts()
 
 
-def _typed(values: Array, page: Page, model_input: ModelInput, options: Preprocessing, path: Path) -> Array:
+def _typed(values: Array, page: ImageFrame, model_input: ModelInput, options: Preprocessing, path: Path) -> Array:
     """Scaling and resizing give fractions, which an input of raw pixels cannot take."""
     is_raw = model_input.real_dtype.kind in "iu" or (model_input.dtype == np.uint8 and not options.normalizes)
     if not is_raw or values.dtype.kind != "f" or page.pixels.dtype.kind == "f":

@@ -22,7 +22,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 FeatureNames = tuple[Path, list[str]]  # a file, and its columns that fed an input
 
 
-class _Table:
+class _NumericTable:
     """Columns go by their numbers. Empty ones are left out, and so is the nameless index that pandas and R write."""
 
     def __init__(self, path: Path, inputs: Sequence[ModelInput]) -> None:
@@ -75,7 +75,7 @@ def table_arrays(path: Path, inputs: Sequence[ModelInput], earlier: dict[str, Fe
 
     Those are taken in the order that `earlier` has from another file. The first file adds its own.
     """
-    table, fed = _Table(path, inputs), dict[ModelInput, list[int]]()
+    table, fed = _NumericTable(path, inputs), dict[ModelInput, list[int]]()
     for one in inputs:
         named = [at for at in table.columns if table.names[at] == one.name.lower()]
         if named and (1 in _widths(one) or (len(inputs) > 1 and not _widths(one))):  # or else it is the x of x, y, z
@@ -101,7 +101,7 @@ def table_arrays(path: Path, inputs: Sequence[ModelInput], earlier: dict[str, Fe
     return arrays
 
 
-def _features(table: _Table, label: int | None, model_input: ModelInput) -> list[int]:
+def _features(table: _NumericTable, label: int | None, model_input: ModelInput) -> list[int]:
     """Never an id or the labels. Dates, remarks and a count of the rows are set aside if the rest then fit."""
     names, widths = table.names, _widths(model_input)
     plain = [at for at in table.columns if not is_id(names[at])]
@@ -126,7 +126,7 @@ def _features(table: _Table, label: int | None, model_input: ModelInput) -> list
     )
 
 
-def _by_name(table: _Table, first: Path, names: list[str]) -> list[int]:
+def _by_name(table: _NumericTable, first: Path, names: list[str]) -> list[int]:
     wanted = Counter(names)
     found = [at for at in table.columns if table.names[at] in wanted]
     if [table.names[at] for at in found] == names:
@@ -147,7 +147,7 @@ def _widths(model_input: ModelInput) -> list[int]:
     return whole + [size for size in sizes[-1:] if size and len(sizes) > 1]
 
 
-def _samples(table: _Table, columns: Sequence[int], model_input: ModelInput) -> Rows:
+def _samples(table: _NumericTable, columns: Sequence[int], model_input: ModelInput) -> Rows:
     values = np.array(list(table.cells(columns)), object) if model_input.takes_text else table.numbers(columns)
     sizes = model_input.sizes[1:] or model_input.sizes
     shape, total = values.shape, math.prod(values.shape)

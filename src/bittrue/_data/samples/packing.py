@@ -22,7 +22,7 @@ class PackedSamples:
     names: Mapping[int, str]
     labels: Array | None
     preprocessing: Preprocessing
-    links: Mapping[str, str]
+    state_map: Mapping[str, str]
 
     @classmethod
     def of(cls, samples: Samples) -> Self:
@@ -35,7 +35,7 @@ class PackedSamples:
             {row: samples.name(row) for row in samples.rows},
             samples.labels,
             replace(samples.preprocessing, preprocess=None),  # it has run, and may not travel
-            samples.links,
+            samples.state_map,
         )
 
     def unpack(self) -> Samples:
@@ -51,5 +51,5 @@ class PackedSamples:
             )
 
         return Samples(
-            self.inputs, {name: column(name) for name in self.arrays}, self.labels, self.preprocessing, self.links
+            self.inputs, {name: column(name) for name in self.arrays}, self.labels, self.preprocessing, self.state_map
         ).select(list(self.names))

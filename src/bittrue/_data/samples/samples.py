@@ -62,22 +62,22 @@ class Samples:
         columns: Mapping[str, Column],
         labels: Array | None,
         preprocessing: Preprocessing,
-        links: Mapping[str, str],
+        state_map: Mapping[str, str],
     ) -> None:
-        """`links` gives the input that each state output feeds. With any, the rows are frames in time order."""
-        self.links = links
+        """`state_map` gives the input that each state output feeds. With any, the rows are frames in time order."""
+        self.state_map = state_map
         self.remarks = Remarks()
         self.guessed_labels = False  # from the names of folders, which need not be the model's classes
         self.recorded: Container[int] = ()  # the frames whose state is known, whichever are selected
         self.inputs, self.columns, self.labels, self.preprocessing = inputs, columns, labels, preprocessing
-        framed = [model_input for model_input in inputs if model_input.name not in links.values()]
+        framed = [model_input for model_input in inputs if model_input.name not in state_map.values()]
         varying = [model_input for model_input in framed if columns[model_input.name].length is not None] or framed
         self._lead = columns[varying[0].name]
         self.rows: Sequence[int] = range(1 if self._lead.length is None else self._lead.length)
         self._fitter = Fitter(preprocessing, varying)
         self._stacked = batches_to_fill(inputs, self._feeds(0))
         self._batch_size = max(self._stacked.values(), default=1)
-        if links and self._stacked:
+        if state_map and self._stacked:
             raise InputError(
                 f"The model takes {self._batch_size} streams at once, and the frames are of one. "
                 "Give frames with that batch axis, or export the model with a batch of one."
@@ -85,6 +85,11 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the model carries state from call to call, so that samples are frames in time order."""
+        return bool(self.state_map)
 
     def name(self, row: int) -> str:
         return self._lead.name(row)
@@ -96,8 +101,8 @@ class Samples:
 
     def few(self, count: int) -> Self:
         """About `count` samples. Frames say less each, so of a stream this gives as many short stretches."""
-        if not self.links or len(self) <= count * _FRAMES_PER_STRETCH:
-            return self.select(self.rows[: None if self.links else count])
+        if not self.is_stream or len(self) <= count * _FRAMES_PER_STRETCH:
+            return self.select(self.rows[: None if self.is_stream else count])
         starts = np.linspace(0, len(self) - _FRAMES_PER_STRETCH, count).astype(int)
         return self.select([row for start in starts for row in self.rows[start : start + _FRAMES_PER_STRETCH]])
 
@@ -120,7 +125,7 @@ class Samples:
 
     def stretches(self) -> Iterator[Self]:
         """The smallest parts that can run apart: single batches, or the unbroken runs of a stream's frames."""
-        if not self.links:
+        if not self.is_stream:
             return self.shards(1)
         starts = [
             at for at, row in enumerate(self.rows) if not at or row != self.rows[at - 1] + 1 or self.starts_clip(row)
@@ -134,7 +139,7 @@ class Samples:
         """Load and work on the batches in parallel, unless they are frames, and give the results in order."""
         groups = self._groups()
         results = (
-            map(work, self.batches()) if self.links else parallel_map(lambda rows: work(self._batch(rows)), groups)
+            map(work, self.batches()) if self.is_stream else parallel_map(lambda rows: work(self._batch(rows)), groups)
         )
         return progress.track(results, title, len(groups))
 
@@ -184,7 +189,7 @@ def open_samples(
     Without other labels, and with `by_folder`, the files' folders are their classes.
     """
     table = reader.read(source, where)
-    first_states = {one.name: zero_state(one) for one in reader.inputs if one.name in reader.links.values()}
+    first_states = {one.name: zero_state(one) for one in reader.inputs if one.name in reader.state_map.values()}
     first_states |= {one.name: empty_cache(one) for one in reader.inputs if one.is_cache}
     columns = {**first_states, **(defaults or {}), **(stored_columns(table.columns) if store else table.columns)}
     for model_input in reader.inputs:
@@ -213,7 +218,7 @@ def open_samples(
         table.labels = table.labels if missing < count else None
         note = f"{missing} of the {count} samples in {where} have no label, and do not count in the accuracy."
         table.remarks = table.remarks.merge(Remarks(notes=(note,) * (missing < count)))
-    samples = Samples(reader.inputs, columns, table.labels, reader.preprocessing, reader.links)
+    samples = Samples(reader.inputs, columns, table.labels, reader.preprocessing, reader.state_map)
     samples.remarks, samples.guessed_labels = table.remarks, in_folders and reader.classes is None
     return samples
 

@@ -77,15 +77,15 @@ def with_loud_rows(splits: Splits, calibrating: Sequence[int], verifying: Sequen
     elif (
         verifying
         and not splits.has_own_evaluation
-        and len(verifying) < len(verification if calibration.links else ordinary)
+        and len(verifying) < len(verification if calibration.is_stream else ordinary)
     ):
-        swapped = 0 if calibration.links else len(verifying)  # a stream's stretches stay unbroken
+        swapped = 0 if calibration.is_stream else len(verifying)  # a stream's stretches stay unbroken
         verification = verification.select([*verification.without(verifying).rows, *ordinary[:swapped]])
         ordinary, calibrating, verifying = ordinary[swapped:], [*calibrating, *verifying], []
     rows = [*ordinary, *calibrating]
     return replace(
         splits,
-        calibration=calibration.select(sorted(rows) if calibration.links else rows),
+        calibration=calibration.select(sorted(rows) if calibration.is_stream else rows),
         verification=verification,
         loud=calibration.select(sorted(calibrating)) or None,
         loud_verified=verification.select(verifying) or None,
@@ -99,7 +99,7 @@ def draw_guard_samples(splits: Splits, seed: int) -> Splits:
     if len(ordinary) < _FEWEST_TO_GUARD:
         return replace(splits, guard=ordinary)
     share, most = (
-        (_GUARD_SHARE_OF_FRAMES, _MOST_FRAMES_FOR_GUARD) if ordinary.links else (_GUARD_SHARE, _MOST_FOR_GUARD)
+        (_GUARD_SHARE_OF_FRAMES, _MOST_FRAMES_FOR_GUARD) if ordinary.is_stream else (_GUARD_SHARE, _MOST_FOR_GUARD)
     )
     drawn = _draw(ordinary, min(len(ordinary) // share, most), seed)
     return replace(splits, calibration=splits.calibration.without(drawn.rows), guard=drawn, guard_held_out=True)
@@ -107,7 +107,7 @@ def draw_guard_samples(splits: Splits, seed: int) -> Splits:
 
 def _draw(samples: Samples, count: int, seed: int) -> Samples:
     """Frames are drawn in stretches, over which state is carried, and from all parts of the stream."""
-    if not samples.links:
+    if not samples.is_stream:
         return samples.select(_shuffled(samples, seed).rows[:count])
     rng, rows, stretches = np.random.default_rng(seed), list[int](), max(1, count // _SHORTEST_STRETCH)
     for part in np.array_split(samples.rows, stretches):
@@ -118,7 +118,7 @@ def _draw(samples: Samples, count: int, seed: int) -> Samples:
 
 def _shuffled(samples: Samples, seed: int) -> Samples:
     """Folders come sorted by class, and some steps look only at the first few samples."""
-    if samples.links:
+    if samples.is_stream:
         return samples
     return samples.select(np.random.default_rng(seed).permutation(np.asarray(samples.rows)).tolist())
 
@@ -134,7 +134,7 @@ def _digests(samples: Samples) -> Iterator[bytes | None]:
 
     def digest(row: int) -> bytes | None:
         arrays = next(samples.select([row]).batches()).feeds.values()
-        if samples.links and all((array == array.flat[:1]).all() for array in arrays):
+        if samples.is_stream and all((array == array.flat[:1]).all() for array in arrays):
             return None
         return hashlib.sha256(b"".join(repr(array.shape).encode() + array.tobytes() for array in arrays)).digest()
 

@@ -40,7 +40,7 @@ class SourceReader:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     classes: dict[str, int] | None = None
     collate: Callable[[Any], Any] | None = None
-    links: Mapping[str, str] = field(default_factory=dict)  # the input that each state output feeds
+    state_map: Mapping[str, str] = field(default_factory=dict)  # the input that each state output feeds
     tokenizer: Any = None
     most_tokens: int | None = None  # that the model has positions for
     # By input, the columns of the first table that was read. Those of later ones are put in this order.
@@ -52,7 +52,7 @@ class SourceReader:
         return [
             model_input
             for model_input in self.inputs
-            if model_input.name not in self.links.values() and not model_input.is_cache
+            if model_input.name not in self.state_map.values() and not model_input.is_cache
         ]
 
     def read(self, source: Any, where: str) -> Table:
@@ -164,7 +164,7 @@ class SourceReader:
         if suffix in TEXT_SUFFIXES:
             return text_table(files, inputs, self.tokenizer, self.classes, self.most_tokens)
         if suffix in MEDIA_SUFFIXES:
-            return media_table(files, _only(inputs, where), self.preprocessing, in_frames=bool(self.links))
+            return media_table(files, _only(inputs, where), self.preprocessing, in_frames=bool(self.state_map))
         if len(files) == 1 and suffix != ".npz":
             return self._read_for(open_npy(files[0]), inputs, str(files[0]))
         if len(files) == 1 and not positional_samples(arrays := open_npz(files[0]), inputs):

@@ -6,13 +6,13 @@ import numpy as np
 
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.sources.columns import Column, constant_column
-from bittrue._graph.core.variables import variable_links
+from bittrue._graph.core.variables import variable_state_map
 from bittrue._support.errors import InputError, suggest
 
 StateOption = Mapping[str, str] | Sequence[str] | str | None
 
 
-def read_links(option: StateOption, inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
+def read_state_map(option: StateOption, inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
     """Inputs by output, from a dict or from `OUTPUT=INPUT` texts. The model's own variables need no option."""
     if isinstance(option, Mapping):
         pairs = list(option.items())
@@ -25,13 +25,13 @@ def read_links(option: StateOption, inputs: Collection[str], outputs: Collection
             raise InputError(f"The model has no output {output!r} to feed back. {suggest(output, outputs)}")
         if name not in inputs:
             raise InputError(f"The model has no input {name!r} to take the state. {suggest(name, inputs)}")
-    pairs += variable_links(outputs).items()
-    links = dict(pairs)
-    if len(set(links.values())) < len(pairs):
+    pairs += variable_state_map(outputs).items()
+    state_map = dict(pairs)
+    if len(set(state_map.values())) < len(pairs):
         raise InputError("An output or input appears twice in --state. Name each once.")
-    if links and len(links) == len(inputs):
+    if state_map and len(state_map) == len(inputs):
         raise InputError("Every input is given as state, so none is left for the frames. Drop one from --state.")
-    return links
+    return state_map
 
 
 def _pair(text: str) -> tuple[str, str]:

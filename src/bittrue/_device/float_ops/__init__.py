@@ -29,7 +29,7 @@ from bittrue._device.float_ops.builder import (
 from bittrue._device.float_ops.dynamic import DynamicBuilder
 from bittrue._device.float_ops.passthrough import Passthrough, lower_passthrough
 from bittrue._device.program.arithmetic import Tflite
-from bittrue._device.program.builder import Builder
+from bittrue._device.program.builder import ProgramBuilder
 from bittrue._device.program.layout import View
 from bittrue._device.program.operation import UNKNOWN
 from bittrue._device.program.program import Program
@@ -57,7 +57,7 @@ _FOR_FIXED_SHAPES: dict[str, FloatLowering] = {
 }
 
 
-def lower_float(builder: Builder, node: ir.Node) -> None:
+def lower_float(builder: ProgramBuilder, node: ir.Node) -> None:
     try:
         _lower(builder, node)
     except NoKernelError as error:
@@ -68,7 +68,7 @@ def lower_float(builder: Builder, node: ir.Node) -> None:
 
 def float_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
     """Why some of these cannot be written in float, in words that follow "no kernel for"."""
-    builder, found = Builder(State(model), Tflite()), {}
+    builder, found = ProgramBuilder(State(model), Tflite()), {}
     for node in nodes:
         try:
             _lower_alone(builder, node)
@@ -79,7 +79,7 @@ def float_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
 
 def micro_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
     """The same for nodes that can be written in float, but with operators that TFLite Micro lacks."""
-    builder, found = Builder(State(model), Tflite()), {}
+    builder, found = ProgramBuilder(State(model), Tflite()), {}
     for node in nodes:
         first = len(builder.memory.ops)
         _lower_alone(builder, node)
@@ -94,14 +94,14 @@ def micro_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
     return found
 
 
-def _lower_alone(builder: Builder, node: ir.Node) -> None:
+def _lower_alone(builder: ProgramBuilder, node: ir.Node) -> None:
     for value in reads(node):
         if constant(value) is None and value.dtype is not None and value.shape is not None:
             builder.views[value] = as_view(builder.memory.tensor("", shape_of(value), native(value)))
     _lower(builder, node)
 
 
-def _lower(builder: Builder, node: ir.Node) -> None:
+def _lower(builder: ProgramBuilder, node: ir.Node) -> None:
     if not is_passthrough(node) and (node.domain or node.op_type not in FLOAT_OPS):
         raise NoKernelError(node.op_type)
     results = [value for value in node.outputs if value.name]
@@ -118,7 +118,7 @@ def _lower(builder: Builder, node: ir.Node) -> None:
         builder.views[value] = result if UNKNOWN not in result.shape else as_view(floats.plain(result), shape_of(value))
 
 
-def _views(builder: Builder, node: ir.Node, has_fixed_shapes: bool) -> tuple[FloatBuilder, View | list[View]]:
+def _views(builder: ProgramBuilder, node: ir.Node, has_fixed_shapes: bool) -> tuple[FloatBuilder, View | list[View]]:
     lowering = lower_passthrough if is_passthrough(node) else _FOR_FIXED_SHAPES.get(node.op_type)
     if has_fixed_shapes and lowering is not None:
         return (floats := FloatBuilder(builder, node)), lowering(floats, node)

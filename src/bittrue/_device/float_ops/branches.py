@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bittrue._device.float_ops.builder import Builtin, as_view, native, shape_of
 from bittrue._device.float_ops.dynamic import DynamicBuilder
-from bittrue._device.program.builder import Builder
+from bittrue._device.program.builder import ProgramBuilder
 from bittrue._device.program.layout import Memory, View, plain
 from bittrue._device.program.operation import UNKNOWN, Op, Tensor
 from bittrue._device.program.program import Port, Program
@@ -30,7 +30,7 @@ def all_ops(program: Program) -> Iterator[Op]:
             yield from all_ops(branch)
 
 
-def lower_if(lower: Callable[[Builder, ir.Node], None], floats: DynamicBuilder, node: ir.Node) -> list[View]:
+def lower_if(lower: Callable[[ProgramBuilder, ir.Node], None], floats: DynamicBuilder, node: ir.Node) -> list[View]:
     """`lower` is for the nodes in the branches."""
     used = [value for value in dict.fromkeys(reads(node)) if constant(value) is None]
     inputs = tuple(floats.plain(floats.view(value)) for value in (*filter(None, node.inputs), *used))
@@ -49,7 +49,11 @@ def _copied(floats: DynamicBuilder, view: View) -> Tensor:
 
 
 def _program(
-    lower: Callable[[Builder, ir.Node], None], outer: Builder, owner: ir.Node, body: ir.Graph, used: list[ir.Value]
+    lower: Callable[[ProgramBuilder, ir.Node], None],
+    outer: ProgramBuilder,
+    owner: ir.Node,
+    body: ir.Graph,
+    used: list[ir.Value],
 ) -> Program:
     inner = copy(outer)
     inner.memory = Memory([])

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from bittrue._device.program.arithmetic import Tflite
-from bittrue._device.program.builder import Builder
+from bittrue._device.program.builder import ProgramBuilder
 from bittrue._device.program.layout import View, permuted, plain
 from bittrue._device.program.operation import UNKNOWN, Op, Shape, Tensor
 from bittrue._device.program.unquantized import is_quantized, unquantized
@@ -70,10 +70,10 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(max(set(sizes) - {1}, default=1) for sizes in columns)[::-1]
 
 
-class FloatBuilder(Builder):
+class FloatBuilder(ProgramBuilder):
     """Lowers one node. All its values are unquantized, so the integer lowerings that only move data serve too."""
 
-    def __init__(self, builder: Builder, node: ir.Node) -> None:
+    def __init__(self, builder: ProgramBuilder, node: ir.Node) -> None:
         vars(self).update(vars(builder))
         self._node = node
         self.is_dynamic = self._plan.mode(name_of(node)) is Mode.DYNAMIC

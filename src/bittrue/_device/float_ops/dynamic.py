@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from bittrue._device.float_ops.builder import FloatBuilder, NoKernelError, Operand, as_view, broadcast
-from bittrue._device.program.builder import Builder
+from bittrue._device.program.builder import ProgramBuilder
 from bittrue._device.program.layout import Memory, View, permuted, plain
 from bittrue._device.program.operation import UNKNOWN, Shape, Tensor, Transpose
 
@@ -42,7 +42,7 @@ class _DynamicMemory(Memory):
 
 
 class DynamicBuilder(FloatBuilder):
-    def __init__(self, builder: Builder, node: ir.Node) -> None:
+    def __init__(self, builder: ProgramBuilder, node: ir.Node) -> None:
         super().__init__(builder, node)
         self.memory = _DynamicMemory(builder.memory)
 

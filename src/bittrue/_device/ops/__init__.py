@@ -15,9 +15,9 @@ from bittrue._device.ops import (
     resampling,
     softmax,
 )
-from bittrue._device.program.builder import Lowering
+from bittrue._device.program.builder import OpLowering
 
-LOWERINGS: dict[str, Lowering] = {
+LOWERINGS: dict[str, OpLowering] = {
     **activations.LOWERINGS,
     **elementwise.LOWERINGS,
     **functions.LOWERINGS,

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from bittrue._device.ops.elementwise import elementwise
 from bittrue._device.program import fixed_point_functions
 from bittrue._device.program.arithmetic import Arithmetic, FixedPoint
-from bittrue._device.program.builder import Lowering
-from bittrue._device.program.operation import Computation, Head
+from bittrue._device.program.builder import OpLowering
+from bittrue._device.program.operation import Computation, OpHeader
 from bittrue._numerics.fixed_point import Scaling, once_rounding
 from bittrue._numerics.formats import QParams
 from bittrue._support.arrays import Array
@@ -73,11 +73,11 @@ class WideSigmoid(Computation):
         return fixed_point_functions.wide_sigmoid(self.table, places, tanh=self.function == "Tanh")
 
 
-def _activation(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Computation:
+def _activation(arithmetic: Arithmetic, node: ir.Node, head: OpHeader) -> Computation:
     return activation(arithmetic, node.op_type, head)
 
 
-def activation(arithmetic: Arithmetic, function: str, head: Head) -> Computation:
+def activation(arithmetic: Arithmetic, function: str, head: OpHeader) -> Computation:
     (source,) = head.inputs
     if isinstance(arithmetic, FixedPoint):
         return sampled_table(function, _FUNCTIONS[function].real, head)
@@ -87,7 +87,7 @@ def activation(arithmetic: Arithmetic, function: str, head: Head) -> Computation
     return Lookup(*head, function, table.astype(np.int8), 0)
 
 
-def sampled_table(function: str, real: Callable[[Array], Array], head: Head) -> Lookup:
+def sampled_table(function: str, real: Callable[[Array], Array], head: OpHeader) -> Lookup:
     (source,), result = head.inputs, head.output
     bits = 8 * source.dtype.itemsize
     shift = max(bits - _TABLE_INDEX_BITS, 0)
@@ -95,7 +95,7 @@ def sampled_table(function: str, real: Callable[[Array], Array], head: Head) -> 
     return Lookup(*head, function, result.qparams.quantize(real(codes * source.scale)), shift)
 
 
-def _wide_sigmoid(function: str, head: Head) -> WideSigmoid:
+def _wide_sigmoid(function: str, head: OpHeader) -> WideSigmoid:
     (source,) = head.inputs
     # TFLite rounds a scale that is close to one of these powers of two.
     powers = (-12, -11) if function == "Tanh" else (-12,)
@@ -111,4 +111,4 @@ def _wide_sigmoid(function: str, head: Head) -> WideSigmoid:
     )
 
 
-LOWERINGS = dict.fromkeys(_FUNCTIONS, Lowering(elementwise(_activation), (Lookup, WideSigmoid)))
+LOWERINGS = dict.fromkeys(_FUNCTIONS, OpLowering(elementwise(_activation), (Lookup, WideSigmoid)))

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._device.program.arithmetic import Arithmetic, FixedPoint
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, permuted, plain
-from bittrue._device.program.operation import Computation, Head, Op, Tensor
+from bittrue._device.program.operation import Computation, Op, OpHeader, Tensor
 from bittrue._graph.core.access import attribute, name_of, static_shape
 from bittrue._graph.core.traits import is_op
 from bittrue._graph.patterns.clamps import clamp_limits
@@ -83,10 +83,10 @@ class Minimum(Op):
         return np.asarray(np.minimum(codes, caps))
 
 
-def elementwise(make: Callable[[Arithmetic, ir.Node, Head], Op]) -> Callable[[Builder, ir.Node], View]:
+def elementwise(make: Callable[[Arithmetic, ir.Node, OpHeader], Op]) -> Callable[[ProgramBuilder, ir.Node], View]:
     """A lowering that gives the operands one rank and one order of axes, and leaves the operation to `make`."""
 
-    def lower(builder: Builder, node: ir.Node) -> View:
+    def lower(builder: ProgramBuilder, node: ir.Node) -> View:
         views, lead = builder.operands(node)
         inputs = tuple(builder.aligned(view, lead) for view in views)
         head = builder.head(node, inputs, permuted(lead.shape, lead.order))
@@ -95,11 +95,11 @@ def elementwise(make: Callable[[Arithmetic, ir.Node, Head], Op]) -> Callable[[Bu
     return lower
 
 
-def _add(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Add:
+def _add(arithmetic: Arithmetic, node: ir.Node, head: OpHeader) -> Add:
     return addition(arithmetic, head, subtract=is_op(node, "Sub"))
 
 
-def addition(arithmetic: Arithmetic, head: Head, *, subtract: bool) -> Add:
+def addition(arithmetic: Arithmetic, head: OpHeader, *, subtract: bool) -> Add:
     first, second, result = *(tensor.scale for tensor in head.inputs), head.output.scale
     if isinstance(arithmetic, FixedPoint):
         common = max(min(first, second), max(first, second) / _MAX_ADD_SCALE_RATIO)
@@ -112,12 +112,12 @@ def addition(arithmetic: Arithmetic, head: Head, *, subtract: bool) -> Add:
     return Add(*head, (left, right), scaling, subtract)
 
 
-def _mul(arithmetic: Arithmetic, _: ir.Node, head: Head) -> Mul:
+def _mul(arithmetic: Arithmetic, _: ir.Node, head: OpHeader) -> Mul:
     first, second = head.inputs
     return Mul(*head, arithmetic.scaling(first.scale * second.scale / head.output.scale))
 
 
-def _rectify(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Rectify:
+def _rectify(arithmetic: Arithmetic, node: ir.Node, head: OpHeader) -> Rectify:
     source, *slopes = head.inputs
     slope = 0 if slopes else attribute(node, "alpha", 0.01)
     positive, negative = (
@@ -127,7 +127,7 @@ def _rectify(arithmetic: Arithmetic, node: ir.Node, head: Head) -> Rectify:
     return Rectify(*head, positive, negative, slope)
 
 
-def _lower_clamp(builder: Builder, node: ir.Node) -> View:
+def _lower_clamp(builder: ProgramBuilder, node: ir.Node) -> View:
     """The requantization that follows applies the limits."""
     return builder.memory.reshaped(builder.read(node), static_shape(node.outputs[0]))
 
@@ -136,7 +136,7 @@ def _clamp_refusal(node: ir.Node, _: Arithmetic) -> str | None:
     return None if clamp_limits(node) else "without constant limits"
 
 
-def cap_channels(builder: Builder, node: ir.Node, value: ir.Value, view: View, caps: Array) -> View:
+def cap_channels(builder: ProgramBuilder, node: ir.Node, value: ir.Value, view: View, caps: Array) -> View:
     """Apply an upper limit that differs by channel, which no other operation can fuse."""
     qparams, memory = builder.qparams(value), builder.memory
     limit = builder.aligned(View(Tensor("caps", caps.shape, qparams, caps), caps.shape, plain(caps.ndim)), view)
@@ -146,12 +146,12 @@ def cap_channels(builder: Builder, node: ir.Node, value: ir.Value, view: View, c
 
 
 LOWERINGS = {
-    **dict.fromkeys(("Add", "Sub"), Lowering(elementwise(_add), (Add,))),
-    "Mul": Lowering(elementwise(_mul), (Mul,)),
-    "LeakyRelu": Lowering(elementwise(_rectify), (Rectify,)),
-    "PRelu": Lowering(elementwise(_rectify), (Rectify,), max_tflite_axes=4),
+    **dict.fromkeys(("Add", "Sub"), OpLowering(elementwise(_add), (Add,))),
+    "Mul": OpLowering(elementwise(_mul), (Mul,)),
+    "LeakyRelu": OpLowering(elementwise(_rectify), (Rectify,)),
+    "PRelu": OpLowering(elementwise(_rectify), (Rectify,), max_tflite_axes=4),
     **dict.fromkeys(
         ("Relu", "Clip", "Min"),
-        Lowering(_lower_clamp, (Minimum,), _clamp_refusal, keeps_scale=True, max_tflite_axes=None),
+        OpLowering(_lower_clamp, (Minimum,), _clamp_refusal, keeps_scale=True, max_tflite_axes=None),
     ),
 }

@@ -11,10 +11,10 @@ from bittrue._device.ops.activations import Lookup, sampled_table
 from bittrue._device.ops.elementwise import elementwise
 from bittrue._device.prepare.normalizations import exponent_of, is_rsqrt
 from bittrue._device.program.arithmetic import Arithmetic, FixedPoint
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.fixed_point_functions import BYTE_CODES, reciprocal_root
 from bittrue._device.program.layout import View
-from bittrue._device.program.operation import Computation, Head
+from bittrue._device.program.operation import Computation, OpHeader
 from bittrue._device.program.unquantized import is_quantized
 from bittrue._graph.core.access import attribute, constant
 from bittrue._numerics.fixed_point import Scaling, split_factor, twice_rounding
@@ -50,7 +50,7 @@ class Rsqrt(Computation):
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Lookup):
+class FunctionTable(Lookup):
     native: bool  # whether the runtime has a kernel that makes this table itself
 
 
@@ -99,11 +99,11 @@ def is_table(node: ir.Node) -> bool:
     return node.op_type in _FUNCTIONS and not is_rsqrt(node)
 
 
-def _abs(arithmetic: Arithmetic, _: ir.Node, head: Head) -> Abs:
+def _abs(arithmetic: Arithmetic, _: ir.Node, head: OpHeader) -> Abs:
     return Abs(*head, arithmetic.scaling(head.inputs[0].scale / head.output.scale))
 
 
-def _function(arithmetic: Arithmetic, node: ir.Node, head: Head, before: Sequence[ir.Node] = ()) -> Computation:
+def _function(arithmetic: Arithmetic, node: ir.Node, head: OpHeader, before: Sequence[ir.Node] = ()) -> Computation:
     """`before` are the functions that the table applies first."""
     (source,), name = head.inputs, node.op_type
 
@@ -123,16 +123,16 @@ def _function(arithmetic: Arithmetic, node: ir.Node, head: Head, before: Sequenc
     label = "GeluTanh" if attribute(node, "approximate") == "tanh" else name
     if source.dtype.itemsize > 1:
         sampled = sampled_table(name, real, head)
-        return Table(*head, label, sampled.table, sampled.shift, native)
+        return FunctionTable(*head, label, sampled.table, sampled.shift, native)
     # In single precision and by the reciprocal of the scale, as TFLite's kernels make their tables.
     result = head.output.qparams
     with np.errstate(over="ignore"):
         steps = real(source.qparams.dequantize(BYTE_CODES)).astype(np.float32) * (np.float32(1) / result.scale)
     codes = np.sign(steps) * np.floor(np.abs(steps) + np.float64(0.5)) + result.zero_point
-    return Table(*head, label, codes.clip(-128, 127).astype(np.int8), 0, native)
+    return FunctionTable(*head, label, codes.clip(-128, 127).astype(np.int8), 0, native)
 
 
-def _lower_reciprocal(builder: Builder, node: ir.Node) -> View:
+def _lower_reciprocal(builder: ProgramBuilder, node: ir.Node) -> View:
     value, before, view = node.inputs[0], list[ir.Node](), builder.read(node)
     while value is not None and is_inside_table(value) and (maker := value.producer()) is not None:
         value = next(one for one in maker.inputs if constant(one) is None)
@@ -150,8 +150,8 @@ def _power_refusal(node: ir.Node, _: Arithmetic) -> str | None:
 
 
 LOWERINGS = {
-    "Abs": Lowering(elementwise(_abs), (Abs,)),
-    **dict.fromkeys(_FUNCTIONS, Lowering(elementwise(_function), (Lookup, Table))),
-    "Reciprocal": Lowering(_lower_reciprocal, (Lookup, Table)),
-    "Pow": Lowering(elementwise(_function), (Lookup, Table, Rsqrt), _power_refusal),
+    "Abs": OpLowering(elementwise(_abs), (Abs,)),
+    **dict.fromkeys(_FUNCTIONS, OpLowering(elementwise(_function), (Lookup, FunctionTable))),
+    "Reciprocal": OpLowering(_lower_reciprocal, (Lookup, FunctionTable)),
+    "Pow": OpLowering(elementwise(_function), (Lookup, FunctionTable, Rsqrt), _power_refusal),
 }

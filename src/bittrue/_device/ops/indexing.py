@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._device.program.arithmetic import Arithmetic
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, permuted, plain
 from bittrue._device.program.operation import Op, Tensor
 from bittrue._device.program.unquantized import unquantized
@@ -43,7 +43,7 @@ class Gather(Op):
         return table.take(np.where(indices < 0, indices + table.shape[self.axis], indices), self.axis, mode="clip")
 
 
-def _lower_position(builder: Builder, node: ir.Node) -> list[View]:
+def _lower_position(builder: ProgramBuilder, node: ir.Node) -> list[View]:
     view, (result,), memory = builder.read(node), node.outputs, builder.memory
     view = builder.requantized(view, builder.in_bytes(view.tensor.qparams), node)
     axis, reader = attribute(node, "axis", 0) % len(view.shape), sole_reader(result)
@@ -57,7 +57,7 @@ def _lower_position(builder: Builder, node: ir.Node) -> list[View]:
     return []
 
 
-def _lower_gather(builder: Builder, node: ir.Node) -> View:
+def _lower_gather(builder: ProgramBuilder, node: ir.Node) -> View:
     (data, indices), memory, shape = node.inputs, builder.memory, static_shape(node.outputs[0])
     assert data is not None
     assert indices is not None
@@ -76,7 +76,7 @@ def _lower_gather(builder: Builder, node: ir.Node) -> View:
     return View(memory.emit(op), shape, plain(len(shape)))
 
 
-def _lower_cast(builder: Builder, node: ir.Node) -> list[View]:
+def _lower_cast(builder: ProgramBuilder, node: ir.Node) -> list[View]:
     assert node.inputs[0] is not None
     builder.views[node.outputs[0]] = builder.views[node.inputs[0]]
     return []
@@ -105,7 +105,7 @@ def _refusal(node: ir.Node, _: Arithmetic) -> str | None:
 
 
 LOWERINGS = {
-    **dict.fromkeys(("ArgMax", "ArgMin"), Lowering(_lower_position, (ArgMax,), _refusal, has_indices=True)),
-    "Gather": Lowering(_lower_gather, (Gather,), _refusal, keeps_scale=True, moves_axes=True, has_indices=True),
-    "Cast": Lowering(_lower_cast, (), _cast_refusal, has_indices=True),
+    **dict.fromkeys(("ArgMax", "ArgMin"), OpLowering(_lower_position, (ArgMax,), _refusal, has_indices=True)),
+    "Gather": OpLowering(_lower_gather, (Gather,), _refusal, keeps_scale=True, moves_axes=True, has_indices=True),
+    "Cast": OpLowering(_lower_cast, (), _cast_refusal, has_indices=True),
 }

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bittrue._device.program.arithmetic import Arithmetic, FixedPoint
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, as_image
-from bittrue._device.program.operation import Computation, Head, Tensor
+from bittrue._device.program.operation import Computation, OpHeader, Tensor
 from bittrue._device.program.windows import padded
 from bittrue._graph.core.access import attribute, constant, static_shape
 from bittrue._graph.core.traits import RESHAPES, is_op
@@ -24,7 +24,7 @@ from bittrue._support.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Layer(Computation):
+class LinearOp(Computation):
     """Weights are [output channel, row, column, input channel of the group]."""
 
     kind: Literal["Conv", "DepthwiseConv", "TransposedConv", "Dense"]
@@ -98,12 +98,12 @@ def _taps(images: Array, window: Window) -> Iterator[tuple[int, int, Array]]:
         yield row, column, images[:, top::down, left::across][:, :rows, :columns]
 
 
-def _lower_convolution(builder: Builder, node: ir.Node) -> View:
+def _lower_convolution(builder: ProgramBuilder, node: ir.Node) -> View:
     head = builder.head(node, (builder.image(node),), as_image(static_shape(node.outputs[0])))
     return builder.emit_image(_layer(builder, node, head, window_of(node), slice(None)), node)
 
 
-def _lower_dense(builder: Builder, node: ir.Node) -> View:
+def _lower_dense(builder: ProgramBuilder, node: ir.Node) -> View:
     """Where an image was flattened for this layer, its weights are reordered instead of the image."""
     view, value, columns = builder.read(node), node.inputs[0], np.arange(static_shape(node.inputs[0])[1])
     source = builder.memory.arranged(view, (0, 1))
@@ -120,7 +120,7 @@ def _lower_dense(builder: Builder, node: ir.Node) -> View:
     return View(builder.memory.emit(op), shape, (0, 1))
 
 
-def _layer(builder: Builder, node: ir.Node, head: Head, window: Window, columns: Array | slice) -> Layer:
+def _layer(builder: ProgramBuilder, node: ir.Node, head: OpHeader, window: Window, columns: Array | slice) -> LinearOp:
     layer = as_layer(node)
     assert layer is not None
     (source,), weights, bias = head.inputs, builder.constant(layer.weight), builder.constant(layer.bias)
@@ -130,11 +130,11 @@ def _layer(builder: Builder, node: ir.Node, head: Head, window: Window, columns:
     largest = largest_sum(source, weights, bias, shift)
     scaling = product_scaling(builder.arithmetic, source, weights, head.output)
     if not layer.is_convolution:
-        return Layer(*head, "Dense", window, weights, bias, shift, largest, scaling)
+        return LinearOp(*head, "Dense", window, weights, bias, shift, largest, scaling)
     if layer.is_transposed:
-        return Layer(*head, "TransposedConv", window, weights, bias, shift, largest, scaling)
+        return LinearOp(*head, "TransposedConv", window, weights, bias, shift, largest, scaling)
     depthwise = layer.groups == layer.input_channels > 1
-    return Layer(*head, "DepthwiseConv" if depthwise else "Conv", window, weights, bias, shift, largest, scaling)
+    return LinearOp(*head, "DepthwiseConv" if depthwise else "Conv", window, weights, bias, shift, largest, scaling)
 
 
 def largest_sum(source: Tensor, weights: Tensor, bias: Tensor, bias_shift: int = 0) -> int:
@@ -165,6 +165,8 @@ def _refusal(node: ir.Node, _: Arithmetic) -> str | None:
 
 
 LOWERINGS = {
-    **dict.fromkeys(("Conv", "ConvTranspose"), Lowering(_lower_convolution, (Layer,), _refusal, reads_images=True)),
-    "Gemm": Lowering(_lower_dense, (Layer,), _refusal),
+    **dict.fromkeys(
+        ("Conv", "ConvTranspose"), OpLowering(_lower_convolution, (LinearOp,), _refusal, reads_images=True)
+    ),
+    "Gemm": OpLowering(_lower_dense, (LinearOp,), _refusal),
 }

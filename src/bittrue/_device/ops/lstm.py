@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from bittrue._device.ops.linear import product_scaling
 from bittrue._device.program.arithmetic import Tflite
-from bittrue._device.program.builder import Builder
+from bittrue._device.program.builder import ProgramBuilder
 from bittrue._device.program.fixed_point_functions import wide_sigmoid, wide_sigmoid_table
 from bittrue._device.program.layout import View
 from bittrue._device.program.operation import Op, Tensor
@@ -96,7 +96,7 @@ def _gate_input(gate: Gate, source: Array, hidden: Array) -> Array:
     return _short(_short(gate.scalings[0].apply(sums[0])) + _short(gate.scalings[1].apply(sums[1])))
 
 
-def lower_fused(builder: Builder, node: ir.Node, view: View, direction: int, result: QParams) -> View:
+def lower_fused(builder: ProgramBuilder, node: ir.Node, view: View, direction: int, result: QParams) -> View:
     """From [step, batch, input] to [step, batch, unit]."""
     memory, name, settings = builder.memory, name_of(node), fused_lstm(node) or FusedLstm()
     source, matrices = memory.arranged(view, (1, 0, 2)), [_matrices(builder, node, at, direction) for at in (1, 2)]
@@ -121,7 +121,7 @@ def lower_fused(builder: Builder, node: ir.Node, view: View, direction: int, res
     return View(output, (steps, batch, units), (1, 0, 2))
 
 
-def _matrices(builder: Builder, node: ir.Node, index: int, direction: int) -> list[Tensor]:
+def _matrices(builder: ProgramBuilder, node: ir.Node, index: int, direction: int) -> list[Tensor]:
     """The kernel has one scale for each gate, so weights with one for each row are quantized anew."""
     planned, floats, matrices = builder.constant(node.inputs[index]), constant(node.inputs[index]), []
     assert floats is not None

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._device.program.arithmetic import Arithmetic, Tflite
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, channels_last, permuted, plain
 from bittrue._device.program.operation import Op, Shape
 from bittrue._graph.core.access import attribute, constant, input_at, name_of, static_shape
@@ -47,16 +47,16 @@ class Concat(Op):
         return np.concatenate(codes, self.axis)
 
 
-def _lower_reshape(builder: Builder, node: ir.Node) -> View:
+def _lower_reshape(builder: ProgramBuilder, node: ir.Node) -> View:
     return builder.memory.reshaped(builder.read(node), static_shape(node.outputs[0]))
 
 
-def _lower_transpose(builder: Builder, node: ir.Node) -> View:
+def _lower_transpose(builder: ProgramBuilder, node: ir.Node) -> View:
     view = builder.read(node)
     return view.transposed(attribute(node, "perm", plain(len(view.shape))[::-1]))
 
 
-def _lower_blocks(builder: Builder, node: ir.Node) -> View:
+def _lower_blocks(builder: ProgramBuilder, node: ir.Node) -> View:
     view, block = builder.read(node), attribute(node, "blocksize")
     batch, channels, rows, columns = view.shape
     is_depth_first = attribute(node, "mode", "DCR") == "DCR"
@@ -72,7 +72,7 @@ def _lower_blocks(builder: Builder, node: ir.Node) -> View:
     return View(builder.memory.arranged(blocks, order), static_shape(node.outputs[0]), channels_last(4))
 
 
-def _lower_slice(builder: Builder, node: ir.Node) -> View:
+def _lower_slice(builder: ProgramBuilder, node: ir.Node) -> View:
     view = builder.read(node)
     starts, steps = [0] * len(view.shape), [1] * len(view.shape)
     begins, ends, axes, strides = (constant(input_at(node, index)) for index in range(1, 5))
@@ -84,14 +84,16 @@ def _lower_slice(builder: Builder, node: ir.Node) -> View:
     return _sliced(builder, node, view, node.outputs[0], starts, steps)
 
 
-def _sliced(builder: Builder, node: ir.Node, view: View, result: ir.Value, starts: list[int], steps: list[int]) -> View:
+def _sliced(
+    builder: ProgramBuilder, node: ir.Node, view: View, result: ir.Value, starts: list[int], steps: list[int]
+) -> View:
     source, shape, order = builder.memory.arranged(view, view.order), static_shape(result), view.order
     part = builder.moved(source, result, permuted(shape, order))
     op = Slice(name_of(node), (source,), (part,), permuted(starts, order), permuted(steps, order))
     return View(builder.memory.emit(op), shape, order)
 
 
-def _lower_split(builder: Builder, node: ir.Node) -> list[View]:
+def _lower_split(builder: ProgramBuilder, node: ir.Node) -> list[View]:
     """A slice for each part, so that a part that nothing reads costs nothing."""
     view = builder.read(node)
     axis, rank = attribute(node, "axis", 0) % len(view.shape), len(view.shape)
@@ -103,7 +105,7 @@ def _lower_split(builder: Builder, node: ir.Node) -> list[View]:
     return views
 
 
-def _lower_concat(builder: Builder, node: ir.Node) -> View:
+def _lower_concat(builder: ProgramBuilder, node: ir.Node) -> View:
     (views, lead), qparams = builder.operands(node), builder.qparams(builder.written(node)[0])
     parts = tuple(builder.aligned(builder.requantized(view, qparams, node), lead) for view in views)
     joined = builder.moved(parts[0], node.outputs[0], permuted(lead.shape, lead.order))
@@ -120,11 +122,11 @@ def _slice_refusal(node: ir.Node, arithmetic: Arithmetic) -> str | None:
 
 
 LOWERINGS = {
-    **dict.fromkeys(RESHAPES, Lowering(_lower_reshape, keeps_scale=True, moves_axes=True, max_tflite_axes=None)),
-    "Identity": Lowering(_lower_reshape, keeps_scale=True, max_tflite_axes=None),
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), Lowering(_lower_blocks, keeps_scale=True, reads_images=True)),
-    "Transpose": Lowering(_lower_transpose, keeps_scale=True, moves_axes=True),
-    "Slice": Lowering(_lower_slice, (Slice,), _slice_refusal, keeps_scale=True),
-    "Split": Lowering(_lower_split, (Slice,), keeps_scale=True),
-    "Concat": Lowering(_lower_concat, (Concat,), keeps_scale=True),
+    **dict.fromkeys(RESHAPES, OpLowering(_lower_reshape, keeps_scale=True, moves_axes=True, max_tflite_axes=None)),
+    "Identity": OpLowering(_lower_reshape, keeps_scale=True, max_tflite_axes=None),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), OpLowering(_lower_blocks, keeps_scale=True, reads_images=True)),
+    "Transpose": OpLowering(_lower_transpose, keeps_scale=True, moves_axes=True),
+    "Slice": OpLowering(_lower_slice, (Slice,), _slice_refusal, keeps_scale=True),
+    "Split": OpLowering(_lower_split, (Slice,), keeps_scale=True),
+    "Concat": OpLowering(_lower_concat, (Concat,), keeps_scale=True),
 }

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from bittrue._device.ops.movement import Concat, Pad, Slice
 from bittrue._device.program.arithmetic import Arithmetic
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, permuted
 from bittrue._device.program.operation import Op, Shape, Tensor
 from bittrue._graph.core.access import attribute, constant, input_at, name_of, static_shape
@@ -37,7 +37,7 @@ class ReflectPad(_Padding):
         return np.pad(inputs[0], self.sides, "reflect")
 
 
-def _lower_pad(builder: Builder, node: ir.Node) -> View:
+def _lower_pad(builder: ProgramBuilder, node: ir.Node) -> View:
     view, shape, mode = builder.read(node), static_shape(node.outputs[0]), attribute(node, "mode", "constant")
     pads, axes, widths = constant(node.inputs[1]), constant(input_at(node, 3)), np.zeros(len(shape), int)
     assert pads is not None
@@ -61,7 +61,9 @@ def _lower_pad(builder: Builder, node: ir.Node) -> View:
     return View(builder.memory.emit(op), shape, view.order)
 
 
-def _joined_slices(builder: Builder, node: ir.Node, source: Tensor, before: Shape, shape: Shape, mode: str) -> Tensor:
+def _joined_slices(
+    builder: ProgramBuilder, node: ir.Node, source: Tensor, before: Shape, shape: Shape, mode: str
+) -> Tensor:
     """TFLite Micro has no kernel for these modes, or none for 16 bits. Each added row is a slice."""
 
     def sized(axis: int, size: int) -> tuple[Tensor]:
@@ -86,4 +88,4 @@ def _refusal(node: ir.Node, _: Arithmetic) -> str | None:
     return "that crops" if pads is not None and pads.min() < 0 else None
 
 
-LOWERINGS = {"Pad": Lowering(_lower_pad, (Pad, FilledPad, ReflectPad, Slice, Concat), _refusal, keeps_scale=True)}
+LOWERINGS = {"Pad": OpLowering(_lower_pad, (Pad, FilledPad, ReflectPad, Slice, Concat), _refusal, keeps_scale=True)}

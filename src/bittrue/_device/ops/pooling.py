@@ -7,7 +7,7 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bittrue._device.program.arithmetic import Arithmetic, FixedPoint, Tflite
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, as_image, permuted
 from bittrue._device.program.operation import Computation, Op, Shape, Tensor
 from bittrue._device.program.windows import padded
@@ -61,14 +61,14 @@ class Mean(Computation):
         )
 
 
-def _lower_pool(builder: Builder, node: ir.Node) -> View:
+def _lower_pool(builder: ProgramBuilder, node: ir.Node) -> View:
     source = builder.image(node)
     pooled = builder.moved(source, node.outputs[0], as_image(static_shape(node.outputs[0])))
     op = Pool(name_of(node), (source,), (pooled,), window_of(node), is_op(node, "AveragePool"))
     return builder.emit_image(op, node)
 
 
-def _lower_mean(builder: Builder, node: ir.Node) -> View:
+def _lower_mean(builder: ProgramBuilder, node: ir.Node) -> View:
     view, given = builder.read(node), constant(input_at(node, 1))
     rank = len(view.shape)
     axes = (
@@ -110,8 +110,8 @@ def _mean_refusal(node: ir.Node, _: Arithmetic) -> str | None:
 LOWERINGS = {
     **dict.fromkeys(
         ("MaxPool", "AveragePool", "GlobalMaxPool"),
-        Lowering(_lower_pool, (Pool,), _pool_refusal, keeps_scale=True, reads_images=True),
+        OpLowering(_lower_pool, (Pool,), _pool_refusal, keeps_scale=True, reads_images=True),
     ),
-    "GlobalAveragePool": Lowering(_lower_mean, (Mean,), reads_images=True),
-    "ReduceMean": Lowering(_lower_mean, (Mean,), _mean_refusal, max_tflite_axes=4),
+    "GlobalAveragePool": OpLowering(_lower_mean, (Mean,), reads_images=True),
+    "ReduceMean": OpLowering(_lower_mean, (Mean,), _mean_refusal, max_tflite_axes=4),
 }

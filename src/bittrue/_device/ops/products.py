@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from bittrue._device.ops.linear import product_scaling
 from bittrue._device.program.arithmetic import Arithmetic
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, plain
 from bittrue._device.program.operation import Computation, Tensor
 from bittrue._graph.core.access import constant, static_shape
@@ -31,7 +31,7 @@ class MatMul(Computation):
         return self.scaling.apply(rows @ columns.swapaxes(-1, -2)) + self.output.zero_point
 
 
-def _lower_product(builder: Builder, node: ir.Node) -> View:
+def _lower_product(builder: ProgramBuilder, node: ir.Node) -> View:
     memory, shape = builder.memory, static_shape(node.outputs[0])
     rank, views = len(shape), [builder.read(node, at) for at in (0, 1)]
     left, right = (memory.reshaped(view, (1,) * (rank - len(view.shape)) + view.shape) for view in views)
@@ -49,4 +49,4 @@ def _refusal(node: ir.Node, _: Arithmetic) -> str | None:
     return f"over more than {_MAX_DEPTH} values" if static_shape(node.inputs[0])[-1] > _MAX_DEPTH else None
 
 
-LOWERINGS = {"MatMul": Lowering(_lower_product, (MatMul,), _refusal, moves_axes=True)}
+LOWERINGS = {"MatMul": OpLowering(_lower_product, (MatMul,), _refusal, moves_axes=True)}

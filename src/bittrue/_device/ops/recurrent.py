@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 from bittrue._device.ops import elementwise
 from bittrue._device.ops.activations import Lookup, WideSigmoid, activation
-from bittrue._device.ops.linear import Layer, largest_sum, product_scaling
+from bittrue._device.ops.linear import LinearOp, largest_sum, product_scaling
 from bittrue._device.ops.lstm import Lstm, cell_scale, fixed_qparams, lower_fused
 from bittrue._device.ops.movement import Concat, Slice
 from bittrue._device.program.arithmetic import Arithmetic, Tflite
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, plain
-from bittrue._device.program.operation import Head, Shape, Tensor
+from bittrue._device.program.operation import OpHeader, Shape, Tensor
 from bittrue._graph.core.access import attribute, constant, input_at, name_of, static_shape
 from bittrue._graph.patterns.windows import Window
 from bittrue._numerics.formats import QParams
@@ -34,17 +34,17 @@ _Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
 class _Steps:
     """Emits the operations of one direction, on matrices of [batch, unit]."""
 
-    def __init__(self, builder: Builder, node: ir.Node, direction: int) -> None:
+    def __init__(self, builder: ProgramBuilder, node: ir.Node, direction: int) -> None:
         self._builder, self._node, self._direction = builder, node, direction
         self.units = static_shape(node.inputs[2])[2]
         biases = constant(input_at(node, 3))
         rows = static_shape(node.inputs[2])[1]
         self.biases = np.zeros((2, rows)) if biases is None else biases[direction].reshape(2, rows)
 
-    def _head(self, inputs: Sequence[Tensor], shape: Shape, qparams: QParams) -> Head:
+    def _head(self, inputs: Sequence[Tensor], shape: Shape, qparams: QParams) -> OpHeader:
         name = name_of(self._node)
         result = self._builder.memory.tensor(name[-16:], shape, qparams)  # there are many, and the file stores names
-        return Head(name, tuple(inputs), (result,), (qparams.format.lowest, qparams.format.highest))
+        return OpHeader(name, tuple(inputs), (result,), (qparams.format.lowest, qparams.format.highest))
 
     def dense(self, index: int, source: QParams, bias: Array, rows: slice = slice(None)) -> Callable[[Tensor], Tensor]:
         """A layer that all steps share, from rows of the node's input `index`."""
@@ -67,7 +67,7 @@ class _Steps:
             head, window = self._head([values], (values.shape[0], len(codes)), _SUM), Window((1, 1), (1, 1), (1, 1))
             scaling = product_scaling(self._builder.arithmetic, values, weights, head.output)
             return memory.emit(
-                Layer(
+                LinearOp(
                     *head, "Dense", window, weights, start, shift, largest_sum(values, weights, start, shift), scaling
                 )
             )
@@ -143,7 +143,7 @@ def _step_of(steps: _Steps, node: ir.Node) -> _Step:
     return lambda ahead, state: [steps.activate("Tanh", steps.add(ahead, recurrent(state[0])))]
 
 
-def _first_state(builder: Builder, node: ir.Node, steps: _Steps, direction: int) -> list[Tensor]:
+def _first_state(builder: ProgramBuilder, node: ir.Node, steps: _Steps, direction: int) -> list[Tensor]:
     (length, batch, _), state = static_shape(node.inputs[0]), []
     cell = fixed_qparams(cell_scale(length if _starts_from_zeros(node) else np.inf))
     for index, qparams in ((5, _FRACTION), (6, cell))[: 1 + (node.op_type == "LSTM")]:
@@ -157,7 +157,7 @@ def _first_state(builder: Builder, node: ir.Node, steps: _Steps, direction: int)
     return state
 
 
-def _unrolled(builder: Builder, node: ir.Node, view: View, direction: int, *, backwards: bool) -> list[Tensor]:
+def _unrolled(builder: ProgramBuilder, node: ir.Node, view: View, direction: int, *, backwards: bool) -> list[Tensor]:
     """The hidden states as [step, batch, unit], and the last state."""
     memory, steps, (length, batch, width) = builder.memory, _Steps(builder, node, direction), view.shape
     if view.tensor.dtype.itemsize == 1:
@@ -171,7 +171,7 @@ def _unrolled(builder: Builder, node: ir.Node, view: View, direction: int, *, ba
     return [steps.join([hidden[at] for at in range(length)], 0), *state]
 
 
-def _fused(builder: Builder, node: ir.Node, view: View, direction: int, *, backwards: bool) -> list[Tensor]:
+def _fused(builder: ProgramBuilder, node: ir.Node, view: View, direction: int, *, backwards: bool) -> list[Tensor]:
     memory, steps, length = builder.memory, _Steps(builder, node, direction), view.shape[0]
 
     def reordered(values: View) -> View:
@@ -198,7 +198,7 @@ def _can_fuse(node: ir.Node, arithmetic: Arithmetic) -> bool:
     return fused_lstm(node) is not None or (is_sequence and not shows_cell)
 
 
-def _lower_recurrent(builder: Builder, node: ir.Node) -> list[View]:
+def _lower_recurrent(builder: ProgramBuilder, node: ir.Node) -> list[View]:
     memory, view = builder.memory, builder.read(node)
     formats = [view.tensor.qparams, *(builder.qparams(value) for value in node.outputs[:1] if value.name)]
     fuses = _can_fuse(node, builder.arithmetic) and all(one.format.bits == 8 for one in formats)
@@ -229,7 +229,7 @@ def _refusal(node: ir.Node, arithmetic: Arithmetic) -> str | None:
     return f"over more than {_MAX_UNROLLED_STEPS} steps" if too_long else None
 
 
-_EMITTED = (Lstm, Layer, elementwise.Add, elementwise.Mul, Lookup, WideSigmoid, Slice, Concat)
+_EMITTED = (Lstm, LinearOp, elementwise.Add, elementwise.Mul, Lookup, WideSigmoid, Slice, Concat)
 LOWERINGS = dict.fromkeys(
-    _USUAL_ACTIVATIONS, Lowering(_lower_recurrent, _EMITTED, _refusal, keeps_scale=True, moves_axes=True)
+    _USUAL_ACTIVATIONS, OpLowering(_lower_recurrent, _EMITTED, _refusal, keeps_scale=True, moves_axes=True)
 )

@@ -10,7 +10,7 @@ from bittrue._device.ops.pooling import Mean, Pool
 from bittrue._device.ops.softmax import byte_powers, last_axis_input
 from bittrue._device.program import fixed_point_functions
 from bittrue._device.program.arithmetic import Arithmetic, Tflite
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, permuted
 from bittrue._device.program.operation import Computation
 from bittrue._graph.core.access import attribute, constant, input_at, name_of, reduces_nothing, static_shape
@@ -53,7 +53,7 @@ def _reduced(node: ir.Node, view: View) -> tuple[list[int], tuple[int, ...]]:
     return axes, tuple(1 if axis in axes else size for axis, size in enumerate(view.shape))
 
 
-def _lower_sum(builder: Builder, node: ir.Node) -> View:
+def _lower_sum(builder: ProgramBuilder, node: ir.Node) -> View:
     view = builder.read(node)
     (axes, shape), source = _reduced(node, view), builder.memory.arranged(view, view.order)
     head = builder.head(node, (source,), permuted(shape, view.order))
@@ -62,7 +62,7 @@ def _lower_sum(builder: Builder, node: ir.Node) -> View:
     return builder.memory.reshaped(View(result, shape, view.order), static_shape(node.outputs[0]))
 
 
-def _lower_maximum(builder: Builder, node: ir.Node) -> View:
+def _lower_maximum(builder: ProgramBuilder, node: ir.Node) -> View:
     """As a pool over the reduced axes, for which vendors have fast kernels."""
     view, memory = builder.read(node), builder.memory
     axes, shape = _reduced(node, view)
@@ -76,7 +76,7 @@ def _lower_maximum(builder: Builder, node: ir.Node) -> View:
     return memory.reshaped(View(peaks, shape, order), static_shape(node.outputs[0]))
 
 
-def _lower_log_softmax(builder: Builder, node: ir.Node) -> View:
+def _lower_log_softmax(builder: ProgramBuilder, node: ir.Node) -> View:
     view = last_axis_input(builder, node)
     op = LogSoftmax(*builder.head(node, (view.tensor,), view.tensor.shape), *byte_powers(view.tensor))
     return View(builder.memory.emit(op), view.shape, view.order)
@@ -94,7 +94,7 @@ def _log_softmax_refusal(node: ir.Node, arithmetic: Arithmetic) -> str | None:
 
 
 LOWERINGS = {
-    "ReduceSum": Lowering(_lower_sum, (Sum,), _refusal, max_tflite_axes=4),
-    "ReduceMax": Lowering(_lower_maximum, (Pool,), _refusal, keeps_scale=True),
-    "LogSoftmax": Lowering(_lower_log_softmax, (LogSoftmax,), _log_softmax_refusal),
+    "ReduceSum": OpLowering(_lower_sum, (Sum,), _refusal, max_tflite_axes=4),
+    "ReduceMax": OpLowering(_lower_maximum, (Pool,), _refusal, keeps_scale=True),
+    "LogSoftmax": OpLowering(_lower_log_softmax, (LogSoftmax,), _log_softmax_refusal),
 }

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._device.program.arithmetic import Arithmetic
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, as_image
 from bittrue._device.program.operation import Op
 from bittrue._graph.core.access import attribute, name_of, static_shape
@@ -35,7 +35,7 @@ class Resize(Op):
         return shift_half_away(blended, 20)
 
 
-def _lower_resize(builder: Builder, node: ir.Node) -> View:
+def _lower_resize(builder: ProgramBuilder, node: ir.Node) -> View:
     source, sampling, linear = builder.image(node), sampling_of(node), attribute(node, "mode") == "linear"
     assert sampling is not None
     resized = builder.moved(source, node.outputs[0], as_image(static_shape(node.outputs[0])))
@@ -64,4 +64,4 @@ def _refusal(node: ir.Node, _: Arithmetic) -> str | None:
     return None
 
 
-LOWERINGS = {"Resize": Lowering(_lower_resize, (Resize,), _refusal, keeps_scale=True, reads_images=True)}
+LOWERINGS = {"Resize": OpLowering(_lower_resize, (Resize,), _refusal, keeps_scale=True, reads_images=True)}

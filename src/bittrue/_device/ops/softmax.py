@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from bittrue._device.program import fixed_point_functions
 from bittrue._device.program.arithmetic import Arithmetic, FixedPoint, Tflite
-from bittrue._device.program.builder import Builder, Lowering
+from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View
-from bittrue._device.program.operation import Computation, Head, Tensor
+from bittrue._device.program.operation import Computation, OpHeader, Tensor
 from bittrue._graph.core.access import attribute, static_shape
 from bittrue._numerics.fixed_point import Scaling, divide_half_away, high_product, shift_half_away, shift_half_up
 from bittrue._support.arrays import Array
@@ -54,7 +54,7 @@ class Softmax(Computation):
         return shift_half_up(powers * inverse, length - 1)
 
 
-def last_axis_input(builder: Builder, node: ir.Node) -> View:
+def last_axis_input(builder: ProgramBuilder, node: ir.Node) -> View:
     """The input, arranged with the node's axis last."""
     view = builder.read(node)
     last = attribute(node, "axis", -1) % len(view.shape)
@@ -62,14 +62,14 @@ def last_axis_input(builder: Builder, node: ir.Node) -> View:
     return View(builder.memory.arranged(view, order), view.shape, order)
 
 
-def _lower_softmax(builder: Builder, node: ir.Node) -> View:
+def _lower_softmax(builder: ProgramBuilder, node: ir.Node) -> View:
     view = last_axis_input(builder, node)
     head, arithmetic = builder.head(node, (view.tensor,), view.tensor.shape), builder.arithmetic
     op = _by_division(arithmetic, head) if isinstance(arithmetic, FixedPoint) else _as_tflite(arithmetic, head)
     return View(builder.memory.emit(op), view.shape, view.order)
 
 
-def _as_tflite(arithmetic: Tflite, head: Head) -> Softmax:
+def _as_tflite(arithmetic: Tflite, head: OpHeader) -> Softmax:
     (source,) = head.inputs
     if source.dtype.itemsize > 1:
         tables = (
@@ -90,7 +90,7 @@ def byte_powers(source: Tensor) -> tuple[Scaling, Array]:
     return scaling, np.pad(table, (0, 255 - farthest)).astype(np.int32)
 
 
-def _by_division(arithmetic: FixedPoint, head: Head) -> Softmax:
+def _by_division(arithmetic: FixedPoint, head: OpHeader) -> Softmax:
     distances = np.arange(0, MAX_DISTANCE + (2 << DISTANCE_SHIFT), 1 << DISTANCE_SHIFT) / 2**DISTANCE_BITS
     table = np.rint(np.exp(-distances) * 2**15).astype(np.uint16)
     return Softmax(*head, "division", arithmetic.scaling(head.inputs[0].scale * 2**DISTANCE_BITS), (table,))
@@ -101,4 +101,4 @@ def _refusal(node: ir.Node, _: Arithmetic) -> str | None:
     return f"over more than {_MAX_LENGTH} values" if length > _MAX_LENGTH else None
 
 
-LOWERINGS = {"Softmax": Lowering(_lower_softmax, (Softmax,), _refusal)}
+LOWERINGS = {"Softmax": OpLowering(_lower_softmax, (Softmax,), _refusal)}

@@ -25,14 +25,14 @@ from bittrue._graph.core.shapes import infer_shapes
 from bittrue._graph.core.traits import data_inputs_by_position, is_op
 from bittrue._graph.patterns.clamps import clamp_limits, clamps_after
 from bittrue._graph.patterns.layers import as_layer
-from bittrue._graph.patterns.quantizers import Quantizer, strip_quantizers
+from bittrue._graph.patterns.quantizers import PresetQuantizer, strip_quantizers
 from bittrue._graph.patterns.windows import stated_padding, window_of
 from bittrue._plan.device.wide_values import mark_wide
 
 
 def to_device_form(
     canonical: ir.Model, sample: Mapping[str, tuple[int, ...]], *, hard_swish: bool, native: Collection[str] = ()
-) -> tuple[ir.Model, dict[str, Quantizer]]:
+) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
     """`hard_swish` says whether the target has that operator, and `native` which others need no spelling out.
 
     Also gives the quantizers that the model came with.

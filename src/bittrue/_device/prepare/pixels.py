@@ -8,7 +8,7 @@ import onnx_ir as ir
 from bittrue._data.samples.samples import Samples
 from bittrue._device.prepare.pixel_inputs import take_pixels
 from bittrue._device.prepare.ports_and_fallback import byte_quantizer
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.device.integer_only import behind_cast
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.recipe import Recipe
@@ -16,9 +16,9 @@ from bittrue._plan.recipe import Recipe
 _WHOLE_WITHIN = 0.01  # of a pixel, after normalizing in float32 and back
 
 
-def fold_normalization(model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, Quantizer]:
+def fold_normalization(model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, PresetQuantizer]:
     """Changes a device's graph, and gives the quantizers that make pixels their own codes."""
-    options, quantizers = DeviceOptions.of(model), dict[str, Quantizer]()
+    options, quantizers = DeviceOptions.of(model), dict[str, PresetQuantizer]()
     ports, feeds = {port.name: port for port in model.graph.inputs}, next(samples.batches()).feeds
     for described in samples.inputs:
         name, port = described.name, ports.get(described.name)

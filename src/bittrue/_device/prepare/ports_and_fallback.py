@@ -12,7 +12,7 @@ from bittrue._graph.core.access import all_nodes, constant, is_static, name_of, 
 from bittrue._graph.core.cuts import cut_advice
 from bittrue._graph.core.editing import Editor, become
 from bittrue._graph.core.variables import variable_names
-from bittrue._graph.patterns.quantizers import Quantizer
+from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.device.integer_only import behind_cast
 from bittrue._plan.device.options import float_reason, keep_float, keep_integer
 from bittrue._plan.recipe import DeviceSettings
@@ -135,8 +135,8 @@ def raw_bytes(model: ir.Model, types: Mapping[str, str]) -> list[ir.Value]:
     return [port for port in inputs if types.get(name_of(port)) == "uint8"]
 
 
-def byte_quantizer(scale: float = 1, zero_point: int = 0) -> Quantizer:
-    return Quantizer(np.asarray(scale, np.float32), np.asarray(zero_point, np.uint8), None)
+def byte_quantizer(scale: float = 1, zero_point: int = 0) -> PresetQuantizer:
+    return PresetQuantizer(np.asarray(scale, np.float32), np.asarray(zero_point, np.uint8), None)
 
 
 def anchor_integer_ports(model: ir.Model, wanted: DeviceSettings) -> None:

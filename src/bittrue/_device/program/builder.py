@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bittrue._device.program.arithmetic import Arithmetic, Tflite
 from bittrue._device.program.layout import Memory, View, as_image, channels_last, plain
-from bittrue._device.program.operation import Head, Op, Requantize, Shape, Tensor
+from bittrue._device.program.operation import Op, OpHeader, Requantize, Shape, Tensor
 from bittrue._device.program.unquantized import FLOAT, Dequantize, Quantize, is_quantized, unquantized
 from bittrue._graph.core.access import constant, name_of, static_shape
 from bittrue._graph.core.traits import data_inputs
@@ -21,7 +21,7 @@ from bittrue._support.arrays import Array
 MAX_TFLITE_AXES = 5
 
 
-class Builder:
+class ProgramBuilder:
     def __init__(self, state: State, arithmetic: Arithmetic) -> None:
         graph = state.model.graph
         self._plan, self.arithmetic = state.plan, arithmetic
@@ -44,11 +44,11 @@ class Builder:
                 low, high = np.clip(low, *limits), np.clip(high, *limits)
         return qparams.quantize(np.asarray(low.min())), qparams.quantize(np.asarray(high))
 
-    def head(self, node: ir.Node, inputs: tuple[Tensor, ...], shape: Shape) -> Head:
+    def head(self, node: ir.Node, inputs: tuple[Tensor, ...], shape: Shape) -> OpHeader:
         (written,) = self.written(node)
         low, high = self.limits(node, self.qparams(written))
         output = self.memory.tensor(name_of(written), shape, self.qparams(written))
-        return Head(name_of(node), inputs, (output,), (int(low), int(high.max())))
+        return OpHeader(name_of(node), inputs, (output,), (int(low), int(high.max())))
 
     def constant(self, value: ir.Value | None) -> Tensor:
         array = constant(value)
@@ -137,12 +137,12 @@ class Builder:
 
 
 @dataclass(frozen=True)
-class Lowering:
+class OpLowering:
     """How one ONNX operator becomes operations of the program."""
 
     # Emits the operations, and returns a view of the node's output, or a list with one for each named output.
-    # An output that holds indices has no place in that list, and goes straight into `Builder.views`.
-    lower: Callable[[Builder, ir.Node], View | list[View]]
+    # An output that holds indices has no place in that list, and goes straight into `ProgramBuilder.views`.
+    lower: Callable[[ProgramBuilder, ir.Node], View | list[View]]
     # The classes that it may emit, besides those in `operation.py`. A writer needs an entry for each.
     emits: tuple[type[Op], ...] = ()
     # Says why a node cannot be lowered, in words that follow the operator's name; None if it can.

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from bittrue._device.ops import LOWERINGS
 from bittrue._device.ops.elementwise import cap_channels
 from bittrue._device.program.arithmetic import Arithmetic
-from bittrue._device.program.builder import Builder
+from bittrue._device.program.builder import ProgramBuilder
 from bittrue._device.program.layout import channels_last, plain
 from bittrue._device.program.operation import Shape
 from bittrue._device.program.ports import Ports
@@ -15,16 +15,16 @@ from bittrue._device.program.program import Program
 from bittrue._device.program.tidying import tidy
 from bittrue._device.program.variables import with_variables
 from bittrue._graph.core.access import constant, is_static, name_of, rank_of
-from bittrue._graph.core.variables import variable_links
+from bittrue._graph.core.variables import variable_state_map
 from bittrue._plan.device.integer_only import behind_cast
 from bittrue._plan.plan import Mode, State
 
 
 def lower_program(
-    state: State, arithmetic: Arithmetic, lower_float: Callable[[Builder, ir.Node], None] | None = None
+    state: State, arithmetic: Arithmetic, lower_float: Callable[[ProgramBuilder, ir.Node], None] | None = None
 ) -> Program:
     """`lower_float` is for the nodes that do not compute in integer, where the target has such."""
-    graph, builder = state.model.graph, Builder(state, arithmetic)
+    graph, builder = state.model.graph, ProgramBuilder(state, arithmetic)
     images, ports = _images(graph), Ports(state, builder)
 
     def order(value: ir.Value) -> Shape:
@@ -37,12 +37,12 @@ def lower_program(
             _lower(builder, node)
         else:
             lower_float(builder, node)
-    fed = {output: inputs[name] for output, name in variable_links(map(name_of, graph.outputs)).items()}
+    fed = {output: inputs[name] for output, name in variable_state_map(map(name_of, graph.outputs)).items()}
     outputs = tuple(ports.output(value, order(value), fed.get(name_of(value))) for value in graph.outputs)
     return tidy(with_variables(Program(tuple(inputs.values()), outputs, tuple(builder.memory.ops)), graph))
 
 
-def _lower(builder: Builder, node: ir.Node) -> None:
+def _lower(builder: ProgramBuilder, node: ir.Node) -> None:
     lowering = LOWERINGS[node.op_type]
     views = lowering.lower(builder, node)
     for view, value in zip(views if isinstance(views, list) else [views], builder.written(node), strict=True):

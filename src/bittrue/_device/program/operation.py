@@ -96,7 +96,7 @@ class Computation(Op):
     computes = True
 
 
-class Head(NamedTuple):
+class OpHeader(NamedTuple):
     """The fields that every computation starts with."""
 
     name: str

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._device.program.builder import Builder
+from bittrue._device.program.builder import ProgramBuilder
 from bittrue._device.program.layout import View, permuted
 from bittrue._device.program.operation import Reshape, Shape, Tensor
 from bittrue._device.program.program import Port
@@ -35,7 +35,7 @@ class _Pixels(QParams):
 
 
 class Ports:
-    def __init__(self, state: State, builder: Builder) -> None:
+    def __init__(self, state: State, builder: ProgramBuilder) -> None:
         self._plan, self._builder, self._options = state.plan, builder, DeviceOptions.of(state.model)
 
     def input(self, value: ir.Value, order: Shape) -> Port:

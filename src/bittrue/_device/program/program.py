@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.ops.lstm import Lstm
 from bittrue._device.ops.products import MatMul
 from bittrue._device.program.operation import Op, Shape, Tensor
@@ -51,16 +51,16 @@ class Program:
         return [port.name for port in self.inputs], [port.name for port in self.outputs]
 
     @property
-    def layers(self) -> list[Layer]:
-        return [op for op in self.ops if isinstance(op, Layer)]
+    def layers(self) -> list[LinearOp]:
+        return [op for op in self.ops if isinstance(op, LinearOp)]
 
     @property
-    def weighted(self) -> list[Layer | Lstm]:
-        return [op for op in self.ops if isinstance(op, Layer | Lstm)]
+    def weighted(self) -> list[LinearOp | Lstm]:
+        return [op for op in self.ops if isinstance(op, LinearOp | Lstm)]
 
     @property
     def macs(self) -> int:
-        return sum(op.macs for op in self.ops if isinstance(op, Layer | Lstm | MatMul))
+        return sum(op.macs for op in self.ops if isinstance(op, LinearOp | Lstm | MatMul))
 
     @property
     def variables(self) -> list[Tensor]:

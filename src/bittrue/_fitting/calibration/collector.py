@@ -68,7 +68,7 @@ def collect_into(
     visit: Callable[[Batch, Tapped], None] | None = None,
 ) -> Statistics:
     observer = _Observer(model, request, visit)
-    parts = list(samples.shards(FRAMES_AT_ONCE if samples.links else 1))
+    parts = list(samples.shards(FRAMES_AT_ONCE if samples.is_stream else 1))
     total, pending = Statistics(), _Pending()
     for count, found in enumerate(progress.track(parallel_map(observer.look, parts), title, len(parts)), start=1):
         pending.extend(found)
@@ -109,7 +109,9 @@ class _Observer:
         found = _Pending()
         with np.errstate(over="ignore", invalid="ignore"):
             for name, arrays in seen.items():
-                for array, count in _joined(arrays, self.axes.get(name)) if part.links else ((a, 1) for a in arrays):
+                for array, count in (
+                    _joined(arrays, self.axes.get(name)) if part.is_stream else ((a, 1) for a in arrays)
+                ):
                     self._take(found, name, array, part.rows[0], count)
         return found
 

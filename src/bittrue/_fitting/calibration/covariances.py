@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bittrue._data.sources.columns import Spool
-from bittrue._fitting.calibration.walk import Reading, Walk
+from bittrue._fitting.calibration.walk import StoredTensor, Walk
 from bittrue._graph.patterns.layers import Layer
 from bittrue._graph.patterns.patches import Patches
 from bittrue._support.arrays import Array
@@ -102,7 +102,7 @@ def _total(patches: Array) -> Array:
     return np.asarray(np.ones((1, patches.shape[1]), np.float32) @ patches)
 
 
-def _chunks(layer: Layer, reading: Reading, patches: Iterator[Array]) -> Iterator[Array]:
+def _chunks(layer: Layer, reading: StoredTensor, patches: Iterator[Array]) -> Iterator[Array]:
     for chunk in _joined(patches):
         chunk -= reading.zero_point
         if layer.works_on_rows:  # a few tokens can be a hundred times louder than the rest, and would decide alone

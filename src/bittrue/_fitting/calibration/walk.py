@@ -21,7 +21,7 @@ _Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
-class Reading:
+class StoredTensor:
     """A tensor as the graph holds it: real = (number - zero_point) * scale. Integers are a quarter of the work."""
 
     node: ir.Node
@@ -40,7 +40,7 @@ class Walk:
         self._frontier = Frontier(self._lowering.model, samples, backend.optimization)
         self.batches = len(self._frontier)
 
-    def reading(self, layer: Layer, watched: str | None = None) -> Reading:
+    def reading(self, layer: Layer, watched: str | None = None) -> StoredTensor:
         """Of the layer's input, or of a watched tensor that follows the layer."""
         node = self._lowering.nodes[layer.name]
         value = node.inputs[0] if watched is None else self._values[watched]
@@ -53,10 +53,12 @@ class Walk:
             if padded and codes is not None and (pad := codes.producer()) is not None:
                 codes = pad.inputs[0]
             if codes is not None and scale is not None and zero_point is not None and scale.size == 1:
-                return Reading(node, codes, scale.item(), zero_point.item())
-        return Reading(node, value)
+                return StoredTensor(node, codes, scale.item(), zero_point.item())
+        return StoredTensor(node, value)
 
-    def read(self, readings: Sequence[Reading], work: Callable[[int, list[list[Array]]], _Value]) -> Iterator[_Value]:
+    def read(
+        self, readings: Sequence[StoredTensor], work: Callable[[int, list[list[Array]]], _Value]
+    ) -> Iterator[_Value]:
         """`work` is that of `Frontier.read`. Use the results up before the next call."""
         return self._frontier.read([(reading.node, reading.value) for reading in readings], work)
 

@@ -30,7 +30,7 @@ def variable_name(port: str) -> str:
     return port.removeprefix(_PREFIX)
 
 
-def variable_links(outputs: Iterable[str]) -> dict[str, str]:
+def variable_state_map(outputs: Iterable[str]) -> dict[str, str]:
     """The input that each variable's output feeds."""
     return {name: name.removesuffix(_SUFFIX) for name in outputs if is_variable_output(name)}
 
@@ -45,7 +45,7 @@ def is_variable_output(name: str) -> bool:
 
 def variable_names(model: ir.Model) -> set[str]:
     """Of all the inputs and outputs that stand for variables."""
-    return {name for link in variable_links(map(name_of, model.graph.outputs)).items() for name in link}
+    return {name for link in variable_state_map(map(name_of, model.graph.outputs)).items() for name in link}
 
 
 def set_initial_value(port: ir.Value, array: Array) -> None:

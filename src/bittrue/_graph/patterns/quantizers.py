@@ -13,14 +13,14 @@ from bittrue._graph.core.traits import Kind, Trait, has, kind_of, traits_of
 from bittrue._support.arrays import Array
 
 
-class Quantizer(NamedTuple):
+class PresetQuantizer(NamedTuple):
     scale: Array
     zero_point: Array  # in the type of the codes
     axis: int | None
     codes: Array | None = None  # of a constant
 
 
-def strip_quantizers(model: ir.Model) -> dict[str, Quantizer]:
+def strip_quantizers(model: ir.Model) -> dict[str, PresetQuantizer]:
     """By the name of the float tensor that each stood on. Those that no integer kernel takes stay in the graph."""
     found = dequantize_constants(model)
     for node in list(model.graph):
@@ -50,7 +50,7 @@ def strip_quantizers(model: ir.Model) -> dict[str, Quantizer]:
     return {name_of(value): quantizer for value, quantizer in found.items()}
 
 
-def restore_rectifiers(model: ir.Model, is_kept: Callable[[Quantizer], bool] = lambda _: False) -> None:
+def restore_rectifiers(model: ir.Model, is_kept: Callable[[PresetQuantizer], bool] = lambda _: False) -> None:
     """Tools drop a ReLU or ReLU6 whose limits the next quantizer imposes. Another range would not impose them."""
     editor = Editor(model)
     for node in list(model.graph):
@@ -71,7 +71,7 @@ def _may_hide_clamp(writer: ir.Node) -> bool:
     return not gives_probabilities and kind_of(writer) not in (Kind.CLAMP, Kind.MOVE)
 
 
-def dequantize_constants(model: ir.Model) -> dict[ir.Value, Quantizer]:
+def dequantize_constants(model: ir.Model) -> dict[ir.Value, PresetQuantizer]:
     editor, found = Editor(model), {}
     for node in list(model.graph):
         quantizer, result = _read(node) if has(node, Trait.DEQUANTIZES) else None, node.outputs[0]
@@ -83,7 +83,7 @@ def dequantize_constants(model: ir.Model) -> dict[ir.Value, Quantizer]:
     return found
 
 
-def _read(node: ir.Node) -> Quantizer | None:
+def _read(node: ir.Node) -> PresetQuantizer | None:
     source, scale, zero_point = node.inputs[0], constant(node.inputs[1]), constant(input_at(node, 2))
     if source is None or scale is None or attribute(node, "block_size"):
         return None
@@ -94,6 +94,6 @@ def _read(node: ir.Node) -> Quantizer | None:
     if zero_point is None or zero_point.dtype.kind not in "iu":
         return None
     if scale.size == 1:
-        return Quantizer(scale.astype(np.float32).reshape(()), zero_point.reshape(()), None, constant(source))
+        return PresetQuantizer(scale.astype(np.float32).reshape(()), zero_point.reshape(()), None, constant(source))
     axis = attribute(node, "axis", 1) % len(source.shape or (0,))
-    return Quantizer(scale.astype(np.float32), zero_point, axis, constant(source))
+    return PresetQuantizer(scale.astype(np.float32), zero_point, axis, constant(source))

@@ -22,7 +22,7 @@ from bittrue._data.samples.preprocessing import NumbersOption, Preprocessing, Si
 from bittrue._data.samples.samples import Samples, open_samples
 from bittrue._data.sources.first_sample import example_feeds, first_sample
 from bittrue._data.sources.reader import SourceReader
-from bittrue._data.streams.state import StateOption, read_links
+from bittrue._data.streams.state import StateOption, read_state_map
 from bittrue._execution.running import open_user_model
 from bittrue._execution.streams import with_float_state
 from bittrue._graph.core.access import name_of
@@ -89,13 +89,13 @@ def preprocessing_of(options: Mapping[str, Any]) -> Preprocessing:
 
 
 def sample_reader(inputs: Sequence[ModelInput], outputs: Sequence[str], options: DataOptions) -> SourceReader:
-    links = read_links(options.get("state"), [one.name for one in inputs], outputs)
+    state_map = read_state_map(options.get("state"), [one.name for one in inputs], outputs)
     return SourceReader(
         inputs,
         preprocessing_of(options),
         read_classes(options.get("classes")),
         options.get("collate"),
-        links,
+        state_map,
         open_tokenizer(name) if (name := options.get("tokenizer")) else None,
     )
 
@@ -202,5 +202,5 @@ def finite_samples(samples: Samples) -> Samples:
 
 def usable_samples(samples: Samples, model: ir.Model, name: str, progress: Progress) -> Samples:
     return with_float_state(
-        finite_samples(samples), open_user_model(model, name, "float") if samples.links else None, progress
+        finite_samples(samples), open_user_model(model, name, "float") if samples.is_stream else None, progress
     )

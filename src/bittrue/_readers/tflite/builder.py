@@ -40,7 +40,7 @@ def names_by_number(enumeration: type) -> dict[int, str]:
     return {number: name for name, number in vars(enumeration).items() if name.isupper()}
 
 
-class Builder:
+class GraphBuilder:
     def __init__(self, flat: Any, content: bytes, schema: Any, number: int = 0) -> None:
         self._schema = schema
         subgraph, kinds = flat.subgraphs[number], names_by_number(schema.BuiltinOperator)
@@ -92,8 +92,8 @@ class Builder:
             graph.outputs.append(node.outputs[0])
         return self._editor.model
 
-    def subgraph(self, number: int) -> "Builder":
-        return Builder(self._flat, self._content, self._schema, number)
+    def subgraph(self, number: int) -> "GraphBuilder":
+        return GraphBuilder(self._flat, self._content, self._schema, number)
 
     def declare_variable(self, name: str, index: int | None, shape: Sequence[int]) -> ir.Value:
         """An input for a variable's value at the start of a call. It defines the tensor `index`, if there is one."""

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.core.access import attribute
-from bittrue._readers.tflite.builder import Builder, Operator
+from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops import CONVERTERS
 from bittrue._readers.tflite.ops.common import Converter, activate, finish, option, sizes
 from bittrue._readers.tflite.ops.resampling import RESIZES
@@ -13,23 +13,23 @@ from bittrue._support.errors import InputError
 _END = np.iinfo(np.int32).max
 
 
-def _int64(graph: Builder, index: int) -> ir.Value:
+def _int64(graph: GraphBuilder, index: int) -> ir.Value:
     return graph.node("Cast", [graph.value(index, first=False)], index, to=ir.DataType.INT64)
 
 
-def _made_by(graph: Builder, op: Operator, attribute_name: str) -> ir.Node:
+def _made_by(graph: GraphBuilder, op: Operator, attribute_name: str) -> ir.Node:
     """Convert as usual, and find the node that has the attribute."""
     CONVERTERS[op.kind](graph, op)
     return next(node for node in reversed(graph.nodes) if attribute(node, attribute_name) is not None)
 
 
-def _windowed(graph: Builder, op: Operator) -> None:
+def _windowed(graph: GraphBuilder, op: Operator) -> None:
     node = _made_by(graph, op, "pads")
     del node.attributes["pads"]
     node.attributes.add(ir.AttrString("auto_pad", ("SAME_UPPER", "VALID")[op.options.padding]))
 
 
-def _resize(graph: Builder, op: Operator) -> None:
+def _resize(graph: GraphBuilder, op: Operator) -> None:
     kept = graph.node("Shape", [graph.value(op.inputs[0], first=True)], op.outputs[0], end=2)
     wanted = graph.node("Concat", [kept, _int64(graph, op.inputs[1])], op.outputs[0], axis=0)
     node = _made_by(graph, op, "coordinate_transformation_mode")
@@ -39,7 +39,7 @@ def _resize(graph: Builder, op: Operator) -> None:
     node.attributes.pop("axes", None)
 
 
-def _dense(graph: Builder, op: Operator) -> None:
+def _dense(graph: GraphBuilder, op: Operator) -> None:
     (result,), matrix, rows = op.outputs, graph.numbers(op, 1), graph.value(op.inputs[0], first=False)
     rows = rows if option(op, "keepNumDims") else graph.reshape(rows, (-1, matrix.shape[1]), result)
     weights = graph.parameter(op.inputs[1], matrix.T, 1, keep_integers=graph.is_quantized(op.inputs[0]))
@@ -51,31 +51,31 @@ def _dense(graph: Builder, op: Operator) -> None:
     graph.define(result, activate(graph, value, fused, result), first=False)
 
 
-def _reshape(graph: Builder, op: Operator) -> None:
+def _reshape(graph: GraphBuilder, op: Operator) -> None:
     shape = _int64(graph, op.inputs[1]) if len(op.inputs) > 1 else sizes(graph, op, op.options.newShape)
     finish(graph, op, "Reshape", [graph.value(op.inputs[0], first=False), shape], False)
 
 
-def _expand(graph: Builder, op: Operator) -> None:
+def _expand(graph: GraphBuilder, op: Operator) -> None:
     axes = sizes(graph, op, graph.numbers(op, 1))
     finish(graph, op, "Unsqueeze", [graph.value(op.inputs[0], first=False), axes], False)
 
 
-def _squeeze(graph: Builder, op: Operator) -> None:
+def _squeeze(graph: GraphBuilder, op: Operator) -> None:
     axes = option(op, "squeezeDims", None)
     if axes is None or not len(axes):
         axes = np.flatnonzero(np.equal(graph.open_shape(op.inputs[0]), 1))
     finish(graph, op, "Squeeze", [graph.value(op.inputs[0], first=False), sizes(graph, op, axes)], False)
 
 
-def _slice(graph: Builder, op: Operator) -> None:
+def _slice(graph: GraphBuilder, op: Operator) -> None:
     (result,), starts, lengths = op.outputs, _int64(graph, op.inputs[1]), _int64(graph, op.inputs[2])
     to_end = graph.node("Less", [lengths, sizes(graph, op, 0)], result)
     ends = graph.node("Where", [to_end, sizes(graph, op, _END), graph.node("Add", [starts, lengths], result)], result)
     finish(graph, op, "Slice", [graph.value(op.inputs[0], first=False), starts, ends], False)
 
 
-def _strided_slice(graph: Builder, op: Operator) -> None:
+def _strided_slice(graph: GraphBuilder, op: Operator) -> None:
     (result,), steps = op.outputs, graph.numbers(op, 3)
     if option(op, "ellipsisMask") or option(op, "newAxisMask") or option(op, "offset"):
         raise InputError("It has an ellipsis, a new axis or an offset.")
@@ -95,7 +95,7 @@ def _strided_slice(graph: Builder, op: Operator) -> None:
     graph.define(result, part, first=False)
 
 
-def _split(graph: Builder, op: Operator) -> None:
+def _split(graph: GraphBuilder, op: Operator) -> None:
     if any(
         graph.open_shape(op.outputs[0])[axis] < 0 for axis in graph.numbers(op, 0 if op.kind == "SPLIT" else 2).flat
     ):
@@ -103,7 +103,7 @@ def _split(graph: Builder, op: Operator) -> None:
     CONVERTERS[op.kind](graph, op)
 
 
-def _shape(graph: Builder, op: Operator) -> None:
+def _shape(graph: GraphBuilder, op: Operator) -> None:
     (result,) = op.outputs
     found = graph.node("Shape", [graph.value(op.inputs[0], first=False)], result)
     graph.define(result, graph.node("Cast", [found], result, to=graph.data_type(result)), first=False)

@@ -9,7 +9,7 @@ from typing import Any
 from bittrue._graph.core.editing import prune
 from bittrue._readers.onnx.checks import leaves_folder
 from bittrue._readers.source import SourceModel
-from bittrue._readers.tflite.builder import Builder, Operator, text
+from bittrue._readers.tflite.builder import GraphBuilder, Operator, text
 from bittrue._readers.tflite.dynamic import DYNAMIC_CONVERTERS
 from bittrue._readers.tflite.ops import CONVERTERS, DATA_INPUTS
 from bittrue._readers.tflite.ops.state import operator_kinds
@@ -42,7 +42,7 @@ def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = (
             # The signatures, and the metadata for MediaPipe, describe inputs and outputs that are gone.
             extras = Extras(metadata={name: one for name, one in extras.metadata.items() if name != MEDIAPIPE_METADATA})
             rewritten = pack(flat)
-        builder = Builder(flat, content, schema)
+        builder = GraphBuilder(flat, content, schema)
         for operator in _needed(builder):
             if not _converted(builder, operator):
                 pass_through(builder, operator, flat, rewritten or content)
@@ -63,7 +63,7 @@ def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = (
     )
 
 
-def _needed(builder: Builder) -> list[Operator]:
+def _needed(builder: GraphBuilder) -> list[Operator]:
     """Where every tensor states its shape, operators that only compute sizes are left out."""
     wanted, needed = set(builder.outputs), []
     for operator in reversed(builder.operators):
@@ -75,15 +75,15 @@ def _needed(builder: Builder) -> list[Operator]:
     return needed[::-1]
 
 
-def _is_dynamic(builder: Builder, operator: Operator) -> bool:
+def _is_dynamic(builder: GraphBuilder, operator: Operator) -> bool:
     return any(builder.varies(index) for index in (*operator.inputs, *operator.outputs) if index >= 0)
 
 
-def _has_foreign_type(builder: Builder, operator: Operator) -> bool:
+def _has_foreign_type(builder: GraphBuilder, operator: Operator) -> bool:
     return any(builder.type_name(at) in _FOREIGN_TYPES for at in (*operator.inputs, *operator.outputs) if at >= 0)
 
 
-def _converted(builder: Builder, operator: Operator) -> bool:
+def _converted(builder: GraphBuilder, operator: Operator) -> bool:
     """A converter raises InputError for a form of its operator that ONNX lacks."""
     if _has_foreign_type(builder, operator):
         return False
@@ -99,7 +99,7 @@ def _converted(builder: Builder, operator: Operator) -> bool:
     return True
 
 
-def _describe_ports(flat: Any, builder: Builder, extras: Extras) -> None:
+def _describe_ports(flat: Any, builder: GraphBuilder, extras: Extras) -> None:
     for signature in flat.signatureDefs or ():
         extras.signatures[text(signature.signatureKey)] = [
             {text(port.name): builder.name(port.tensorIndex) for port in ports or ()}

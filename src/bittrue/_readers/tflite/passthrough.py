@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._readers.tflite.builder import Builder, Operator
+from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.trial import try_on_litert
 from bittrue._support.errors import InputError
 from bittrue._support.extras import tflite_schema
@@ -14,7 +14,7 @@ from bittrue._tflite.passthrough import passthrough_node
 _OPAQUE_TYPES = ("RESOURCE", "VARIANT")
 
 
-def pass_through(graph: Builder, op: Operator, flat: Any, content: bytes) -> None:
+def pass_through(graph: GraphBuilder, op: Operator, flat: Any, content: bytes) -> None:
     """`flat` and `content` are the file that `graph` reads."""
     if not op.outputs:
         raise InputError(f"{op.kind} only changes the model's state, and Bittrue cannot carry it over. Remove it.")
@@ -42,7 +42,7 @@ def pass_through(graph: Builder, op: Operator, flat: Any, content: bytes) -> Non
         graph.define(index, value, first=False)
 
 
-def _alone(graph: Builder, op: Operator, flat: Any, inputs: list[int]) -> bytes:
+def _alone(graph: GraphBuilder, op: Operator, flat: Any, inputs: list[int]) -> bytes:
     """Where the operator reads or writes codes, this model takes and gives floats, as the graph does."""
     schema, model = tflite_schema(), empty_model()
     into = model.subgraphs[0]

@@ -18,13 +18,13 @@ interpreter.invoke()
 """
 
 
-class Trial(NamedTuple):
+class TrialLoad(NamedTuple):
     crashes: bool
     shapes: dict[int, list[int]]  # by tensor; none if LiteRT did not load the file
 
 
 @functools.lru_cache(maxsize=2)
-def try_on_litert(content: bytes) -> Trial:
+def try_on_litert(content: bytes) -> TrialLoad:
     done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT], input=content, capture_output=True)
     crashes = done.returncode not in (0, 1)
-    return Trial(crashes, {} if crashes else dict(json.loads(done.stdout or "[]")))
+    return TrialLoad(crashes, {} if crashes else dict(json.loads(done.stdout or "[]")))

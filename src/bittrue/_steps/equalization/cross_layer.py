@@ -187,14 +187,14 @@ def _bound_channels(group: EqualizationGroup, plan: Plan, context: Context) -> A
     offsets = {value for value in scaled if has(value.producer(), Trait.ADDS)} if group.gates else set()
 
     def is_bound(value: ir.Value) -> bool:
-        if preset_qparams(value) or value.name in context.terms.quantizers:
+        if preset_qparams(value) or value.name in context.constraints.quantizers:
             return True
         if (value.name in watched and not value.is_graph_output()) or value in scaled - offsets:
             return True
         beyond = [node for node, _ in group.outer_uses(value)] if value in open_sinks else []
         beyond += filter(None, [value.producer()] if value in group.open_sources else [])
         is_open = value in open_sinks or value in group.open_sources
-        if is_open and (context.terms.target.integer_only or value in group.flattened):
+        if is_open and (context.constraints.target.integer_only or value in group.flattened):
             return True
         return any(plan.mode(name_of(node)) is Mode.INTEGER for node in beyond)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from bittrue._device.ops.activations import Lookup
 from bittrue._device.ops.elementwise import Add, Minimum, Mul, Rectify
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.ops.movement import Pad
 from bittrue._device.program.executor import execute
 from bittrue._device.program.operation import Op, Requantize, Tensor
@@ -33,7 +33,7 @@ def fused(program: Program) -> Program:
 
 
 def _with_padding(op: Op, producers: dict[Tensor, Op]) -> Op | None:
-    if not isinstance(op, Layer) or op.kind not in ("Conv", "DepthwiseConv"):
+    if not isinstance(op, LinearOp) or op.kind not in ("Conv", "DepthwiseConv"):
         return None
     pad = producers.get(op.inputs[0])
     if type(pad) is not Pad or pad.inputs[0].shape[::3] != pad.output.shape[::3] or pad.variables:

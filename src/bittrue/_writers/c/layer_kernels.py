@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._graph.patterns.windows import Window
 from bittrue._writers.c import layer_tables
 from bittrue._writers.c.kernel import Kernel
-from bittrue._writers.c.layer_tables import Factors
+from bittrue._writers.c.layer_tables import Requantization
 from bittrue._writers.c.overlap import lead_of
 from bittrue._writers.c.syntax import loop, round_up, structure
 
@@ -21,7 +21,7 @@ _DEPTHWISE_PIXELS = range(1, 6)  # with more, the sums and a row of weights do n
 _DEPTHWISE_BLOCK_COST = 1.5  # of starting a block, in pixels; tried on DS-CNN on a Cortex-M4
 
 
-def call_layer_kernel(kernel: Kernel, op: Layer) -> str | None:
+def call_layer_kernel(kernel: Kernel, op: LinearOp) -> str | None:
     """None for what only the general loops can do."""
     source, window, factors = op.inputs[0], _window(op), layer_tables.normalized_factors(op)
     size = source.dtype.itemsize
@@ -43,7 +43,7 @@ def call_layer_kernel(kernel: Kernel, op: Layer) -> str | None:
     return _convolution(kernel, op, window, factors)
 
 
-def _window(op: Layer) -> Window:
+def _window(op: LinearOp) -> Window:
     """The rows of a fully connected layer, and the pixels of a pointwise convolution, are one row of pixels."""
     window = op.window
     if window.kernel == window.strides == (1, 1) and window.area == window.stops and not any(window.before):
@@ -52,7 +52,7 @@ def _window(op: Layer) -> Window:
     return window
 
 
-def _convolution(kernel: Kernel, op: Layer, window: Window, factors: Factors) -> str:
+def _convolution(kernel: Kernel, op: LinearOp, window: Window, factors: Requantization) -> str:
     size, depth, pixels = op.output.dtype.itemsize, op.weights.values[0].size, math.prod(window.stops)
     padded, unpacked = round_up(depth, 16), 2 * round_up(depth, 16) * layer_tables.has_nibbles(op)
     sums = 4 * _PIXELS * round_up(len(op.bias.values) // op.groups, 8)
@@ -64,7 +64,7 @@ def _convolution(kernel: Kernel, op: Layer, window: Window, factors: Factors) ->
     return _over_groups(kernel, op, window, factors, "convolution", 2, scratch, added=128 * (size == 1))
 
 
-def _dense(kernel: Kernel, op: Layer, window: Window, factors: Factors) -> str:
+def _dense(kernel: Kernel, op: LinearOp, window: Window, factors: Requantization) -> str:
     size, depth, nibbles = op.output.dtype.itemsize, op.weights.values[0].size, layer_tables.has_nibbles(op)
     (rows, columns), block = window.kernel, 2 if nibbles else _DENSE_FILTERS
     in_one_run = (columns == 1 or window.dilations[1] == 1) and (
@@ -76,7 +76,7 @@ def _dense(kernel: Kernel, op: Layer, window: Window, factors: Factors) -> str:
     return _over_groups(kernel, op, window, factors, "dense", block, f"{scratch}, {int(scattered)}")
 
 
-def call_dense_sums(kernel: Kernel, op: Layer, what: str, block: int, vector: str, number: str) -> str:
+def call_dense_sums(kernel: Kernel, op: LinearOp, what: str, block: int, vector: str, number: str) -> str:
     """Statements that leave in `{what}_sums` the sums of the block of a dense layer's filters with that `number`."""
     depth, biases = (
         op.weights.shape[-1],
@@ -93,7 +93,14 @@ def call_dense_sums(kernel: Kernel, op: Layer, what: str, block: int, vector: st
 
 
 def _over_groups(
-    kernel: Kernel, op: Layer, window: Window, factors: Factors, name: str, block: int, rest: str, added: int = 0
+    kernel: Kernel,
+    op: LinearOp,
+    window: Window,
+    factors: Requantization,
+    name: str,
+    block: int,
+    rest: str,
+    added: int = 0,
 ) -> str:
     weights = kernel.constant("weights", *(layer_tables.filter_weights(op, block, helium=on) for on in (False, True)))
     channels = kernel.constant(
@@ -108,7 +115,7 @@ def _over_groups(
     return _call(kernel, op, window, factors, name, block, op.groups, f"{weights}, {channels}, {rest}")
 
 
-def _depthwise(kernel: Kernel, op: Layer, window: Window, factors: Factors) -> str:
+def _depthwise(kernel: Kernel, op: LinearOp, window: Window, factors: Requantization) -> str:
     (rows, columns), pixel_bytes = window.stops, op.output.shape[-1] * op.output.dtype.itemsize
     block = min(
         (pixels for pixels in _DEPTHWISE_PIXELS if pixels <= columns),
@@ -131,7 +138,7 @@ def _depthwise(kernel: Kernel, op: Layer, window: Window, factors: Factors) -> s
 
 
 def _call(
-    kernel: Kernel, op: Layer, window: Window, factors: Factors, name: str, block: int, groups: int, rest: str
+    kernel: Kernel, op: LinearOp, window: Window, factors: Requantization, name: str, block: int, groups: int, rest: str
 ) -> str:
     source, result, (low, high) = op.inputs[0], op.output, op.limits
     depth, filters = source.shape[-1] // groups, result.shape[-1] // groups

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._support.arrays import Array
 
 _LARGEST_SUM = (1 << 31) - (1 << 18)  # leaves room to add the zero point before the last shift
@@ -13,7 +13,7 @@ _PAIR_OFFSET = 32512  # BT_PAIR_OFFSET
 
 
 @dataclass(frozen=True)
-class Factors:
+class Requantization:
     """Multipliers in [2**30, 2**31), to be taken as fractions, and shifts from 1 to 31."""
 
     multipliers: Array
@@ -24,7 +24,7 @@ class Factors:
         return self.multipliers.size > 1
 
 
-def normalized_factors(op: Layer) -> Factors | None:
+def normalized_factors(op: LinearOp) -> Requantization | None:
     """None if the kernels' arithmetic cannot give this layer's bits, as with a factor of a half or more."""
     scaling = op.scaling
     multipliers, shifts = (part.ravel() for part in np.broadcast_arrays(scaling.multiplier, scaling.right))
@@ -36,20 +36,20 @@ def normalized_factors(op: Layer) -> Factors | None:
     largest = 1 << 30 if vanishes.any() else _LARGEST_SUM
     if op.largest_sum >= largest or scaling.left.any() or shifts.min() < 1 or multipliers.min() < 1 << 30:
         return None
-    return Factors(multipliers, shifts)
+    return Requantization(multipliers, shifts)
 
 
-def has_nibbles(op: Layer) -> bool:
+def has_nibbles(op: LinearOp) -> bool:
     form = op.weights.qparams.format
     return form.lowest >= -8 and form.highest <= 7
 
 
-def can_pair(op: Layer) -> bool:
+def can_pair(op: LinearOp) -> bool:
     """Whether two filters can share a halfword as 256 times the second plus the first."""
     return not has_nibbles(op) and op.largest_sum < _LARGEST_PAIRED_SUM and op.weights.values.min() > -128
 
 
-def filter_weights(op: Layer, block: int, *, helium: bool) -> Array:
+def filter_weights(op: LinearOp, block: int, *, helium: bool) -> Array:
     """In blocks of filters, group after group."""
     size, blocks = op.output.dtype.itemsize, []
     for group in op.weights.values.reshape(op.groups, len(op.bias.values) // op.groups, -1):
@@ -72,20 +72,20 @@ def _as_steps(blocks: Array, size: int, *, helium: bool) -> Array:
     return steps.transpose(0, 3, 1, 4, 2)
 
 
-def depthwise_weights(op: Layer, *, helium: bool) -> Array:
+def depthwise_weights(op: LinearOp, *, helium: bool) -> Array:
     """By channel and tap. With Helium, eight channels take turns."""
     matrix = op.weights.values.reshape(len(op.bias.values), -1).astype(np.int8)
     weights = (_padded(matrix, 0, 8).reshape(-1, 8, matrix.shape[1]).transpose(0, 2, 1) if helium else matrix).ravel()
     return _packed(_padded(weights, 0, 32), helium=helium) if has_nibbles(op) else weights
 
 
-def channel_entries(op: Layer, factors: Factors, groups: int, added: int = 0) -> Array:
+def channel_entries(op: LinearOp, factors: Requantization, groups: int, added: int = 0) -> Array:
     """For a kernel without Helium that takes the input's codes plus `added`."""
     columns = [folded_bias(op, added), *([2 * factors.multipliers, factors.shifts - 1] if factors.per_channel else [])]
     return _padded(np.stack(columns, 1).reshape(groups, -1, len(columns)), 1, 2).astype(np.int32).ravel()
 
 
-def helium_entries(op: Layer, factors: Factors, groups: int, *, adds_pairs: bool = False) -> Array:
+def helium_entries(op: LinearOp, factors: Requantization, groups: int, *, adds_pairs: bool = False) -> Array:
     """The depthwise kernel for bytes `adds_pairs` of taps, with an offset, and two channels to a word."""
     columns = [folded_bias(op), *([factors.multipliers, -factors.shifts] if factors.per_channel else [])]
     eights = [_padded(column.reshape(groups, -1), 1, 8).reshape(-1, 8) for column in columns]
@@ -96,7 +96,7 @@ def helium_entries(op: Layer, factors: Factors, groups: int, *, adds_pairs: bool
     return np.hstack([even[0], odd[0], *even[1:], *odd[1:]]).astype(np.int32).ravel()
 
 
-def folded_bias(op: Layer, added: int = 0) -> Array:
+def folded_bias(op: LinearOp, added: int = 0) -> Array:
     totals = op.weights.values.reshape(len(op.bias.values), -1).sum(axis=1, dtype=np.int64)
     return np.asarray((op.bias.values.astype(np.int64) << op.bias_shift) - (op.inputs[0].zero_point + added) * totals)
 

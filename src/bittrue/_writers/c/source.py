@@ -8,7 +8,7 @@ from bittrue._device.program.operation import Tensor
 from bittrue._support.arrays import Array
 from bittrue._writers.c.interface import Interface
 from bittrue._writers.c.library import helpers, kernel_files
-from bittrue._writers.c.steps import Step
+from bittrue._writers.c.steps import KernelCall
 from bittrue._writers.c.syntax import array_definition, comment, indented, loop, string, type_name
 
 _MAX_NAME_LENGTH = 160
@@ -43,7 +43,7 @@ _PRELUDE = """\
 typedef char right_shift_must_keep_the_sign[(-2 >> 1) == -1 ? 1 : -1];"""
 
 
-def source(interface: Interface, steps: Sequence[Step], arena: Arena) -> list[str]:
+def source(interface: Interface, steps: Sequence[KernelCall], arena: Arena) -> list[str]:
     parts, calls, prefix = [], [], interface.prefix
     labels = {port.tensor: label for label, port in interface.ports.items()}
 
@@ -87,7 +87,7 @@ def source(interface: Interface, steps: Sequence[Step], arena: Arena) -> list[st
     return [interface.include, _PRELUDE.replace("NET_", f"{prefix}_"), *small, *kernels, *parts]
 
 
-def _parameters(step: Step, arena: Arena) -> list[str]:
+def _parameters(step: KernelCall, arena: Arena) -> list[str]:
     op, kernel = step.op, step.kernel
     inputs = [(name, tensor) for name, tensor in zip(kernel.inputs, op.inputs, strict=True) if tensor.codes is None]
     apart = "restrict " * all(_apart(arena, tensor, result) for _, tensor in inputs for result in op.outputs)
@@ -98,14 +98,14 @@ def _parameters(step: Step, arena: Arena) -> list[str]:
     return [*parameters, "int8_t *scratch"] if op in arena.scratch else parameters
 
 
-def _with_constants_as_parameters(step: Step, arena: Arena) -> tuple[list[str], str]:
+def _with_constants_as_parameters(step: KernelCall, arena: Arena) -> tuple[list[str], str]:
     """The parameters and the body."""
     constants = [f"const {type_name(array.dtype)} *{name}" for name, array in step.kernel.constants.items()]
     *constants, body = (text.replace(f"{step.kernel.name}_", "own_") for text in (*constants, step.body))
     return [*(one.replace("restrict ", "") for one in _parameters(step, arena)), *constants], body
 
 
-def _likeness(step: Step, arena: Arena) -> Hashable:
+def _likeness(step: KernelCall, arena: Arena) -> Hashable:
     """Steps that differ only in their constants share a function, unless that takes the size of one."""
     parameters, body = _with_constants_as_parameters(step, arena)
     return step.kernel.name if "sizeof" in body else (*parameters, body)
@@ -115,7 +115,7 @@ def _apart(arena: Arena, one: Tensor, other: Tensor) -> bool:
     return not -one.nbytes < arena.offsets[one] - arena.offsets[other] < other.nbytes
 
 
-def _constants(step: Step) -> list[str]:
+def _constants(step: KernelCall) -> list[str]:
     def definitions(arrays: dict[str, Array]) -> str:
         return "\n".join(f"BT_CONSTANT {array_definition(name, array)}" for name, array in arrays.items())
 

@@ -11,7 +11,7 @@ from bittrue._writers.c.ops import KERNELS
 
 
 @dataclass(frozen=True)
-class Step:
+class KernelCall:
     op: Op
     kernel: Kernel
     body: str
@@ -21,12 +21,12 @@ class Step:
         return sum(array.nbytes for array in constants.values())
 
 
-def write_steps(program: Program) -> tuple[list[Step], Arena]:
+def write_steps(program: Program) -> tuple[list[KernelCall], Arena]:
     """A reshape has no step, unless it copies one of the inputs and outputs to another."""
     program, steps = fused(program), []
     for number, op in enumerate(program.ops):
         kernel = Kernel(op, f"step{number}")
-        steps.append(Step(op, kernel, KERNELS[type(op)](kernel, op)))
+        steps.append(KernelCall(op, kernel, KERNELS[type(op)](kernel, op)))
     arena = plan_arena(program, {step.op: Needs(step.kernel.scratch_bytes, step.kernel.lead) for step in steps})
 
     def is_view(op: Op) -> bool:

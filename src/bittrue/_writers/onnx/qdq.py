@@ -36,7 +36,7 @@ def write_onnx(model: ir.Model, path: Path, *, side_file: bool) -> None:
     serial.save(model, path, side_file=side_file)
 
 
-class Lowering:
+class QdqLowering:
     widest_fused_clamp = 8  # in bits: a clamp before a wider quantizer stays a float operator
 
     def __init__(self, state: State, watched: Sequence[str] = ()) -> None:

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from bittrue._backends.deployment import Compiled
+from bittrue._backends.deployment import CompiledRun
 from bittrue._backends.device_common.compiled.emulator import COMPILER, EMULATOR, emulate
 from bittrue._backends.device_common.compiled.host import host_compiler, run_on_host
 from bittrue._backends.device_common.compiled.tools import ToolError
@@ -18,7 +18,7 @@ _MAX_HOST_FLASH = 16 << 20  # no microcontroller holds more, and compiling it wo
 _MAX_SAMPLES, _MAX_SAMPLE_BYTES, _MAX_MACS = 32, 1 << 20, 500_000_000
 
 
-def check_compiled(program: Program, samples: Samples | None, cpu: str | None) -> Compiled | None:
+def check_compiled(program: Program, samples: Samples | None, cpu: str | None) -> CompiledRun | None:
     """On the emulated `cpu`, or else on the host. None if that has no compiler."""
     compiler, cost = host_compiler(), footprint(program)
     if cpu is None and (compiler is None or cost.flash_bytes > _MAX_HOST_FLASH):
@@ -35,12 +35,12 @@ def check_compiled(program: Program, samples: Samples | None, cpu: str | None) -
                 wrong = run_on_host(program, examples, compiler, Path(folder))
             except (ToolError, OSError) as error:
                 reason = str(error).partition("\n")[0]
-                return Compiled(None, "reference", cost, (f"The C could not be built and run on {place}: {reason}",))
+                return CompiledRun(None, "reference", cost, (f"The C could not be built and run on {place}: {reason}",))
     if wrong:
         warning = f"On {place}, {wrong:,} output values of the C differ from the executor's. Please report this."
-        return Compiled(None, "estimate", cost, (warning,))
+        return CompiledRun(None, "estimate", cost, (warning,))
     inputs = f"{len(examples) + 1} inputs" if examples else "one input"
-    return Compiled(f"{place} as C, which matched Bittrue's bit-true executor on {inputs}", "file", cost)
+    return CompiledRun(f"{place} as C, which matched Bittrue's bit-true executor on {inputs}", "file", cost)
 
 
 def _examples(program: Program, samples: Samples | None, macs: int) -> list[Tensors]:

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.patterns.windows import Window
-from bittrue._readers.tflite.builder import TO_LAST, Builder, Operator
+from bittrue._readers.tflite.builder import TO_LAST, GraphBuilder, Operator
 
-Converter = Callable[[Builder, Operator], None]
+Converter = Callable[[GraphBuilder, Operator], None]
 
 CLAMPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 UNARY = {"LOGISTIC": "Sigmoid", "TANH": "Tanh", "HARD_SWISH": "HardSwish", "RELU": "Relu", "ELU": "Elu"}
@@ -20,7 +20,7 @@ def option(op: Operator, name: str, default: Any = 0) -> Any:
     return getattr(op.options, name, default)
 
 
-def activate(graph: Builder, value: ir.Value, kind: str, index: int) -> ir.Value:
+def activate(graph: GraphBuilder, value: ir.Value, kind: str, index: int) -> ir.Value:
     if kind in CLAMPS:
         return graph.node(
             "Clip", [value, *(graph.constant(index, np.array(end, np.float32)) for end in CLAMPS[kind])], index
@@ -29,7 +29,7 @@ def activate(graph: Builder, value: ir.Value, kind: str, index: int) -> ir.Value
 
 
 def finish(
-    graph: Builder, op: Operator, op_type: str, inputs: Sequence[ir.Value | None], first: bool, **attributes: Any
+    graph: GraphBuilder, op: Operator, op_type: str, inputs: Sequence[ir.Value | None], first: bool, **attributes: Any
 ) -> None:
     (result,) = op.outputs
     value = graph.node(op_type, inputs, result, **attributes)
@@ -37,13 +37,13 @@ def finish(
     graph.define(result, activate(graph, value, fused, result), first=first)
 
 
-def source_of(graph: Builder, op: Operator, position: int = 0) -> tuple[ir.Value, bool]:
+def source_of(graph: GraphBuilder, op: Operator, position: int = 0) -> tuple[ir.Value, bool]:
     """In the layout that it has."""
     first = graph.is_first(op.inputs[position])
     return graph.value(op.inputs[position], first=first), first
 
 
-def sizes(graph: Builder, op: Operator, numbers: Any) -> ir.Value:
+def sizes(graph: GraphBuilder, op: Operator, numbers: Any) -> ir.Value:
     return graph.constant(op.outputs[0], np.array(numbers, np.int64).ravel())
 
 
@@ -51,7 +51,9 @@ def axis_in(axis: int, first: bool) -> int:
     return TO_LAST[axis] if first else int(axis)
 
 
-def window_of(graph: Builder, op: Operator, area: int, stops: int, kernel: tuple[int, ...]) -> tuple[Window, list[int]]:
+def window_of(
+    graph: GraphBuilder, op: Operator, area: int, stops: int, kernel: tuple[int, ...]
+) -> tuple[Window, list[int]]:
     strides = op.options.strideH, op.options.strideW
     shape = graph.shape(area)[1:3], graph.shape(stops)[1:3], kernel, strides
     dilations = option(op, "dilationHFactor", 1), option(op, "dilationWFactor", 1)

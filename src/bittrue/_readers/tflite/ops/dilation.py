@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from bittrue._readers.tflite.builder import Builder, Operator
+from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import Converter, sizes
 from bittrue._readers.tflite.ops.movement import RESHAPES
 
 _VALID = 1  # of the enumeration Padding
 
 
-def _space_to_batch(graph: Builder, op: Operator) -> None:
+def _space_to_batch(graph: GraphBuilder, op: Operator) -> None:
     (result,), blocks, paddings = op.outputs, graph.numbers(op, 1).tolist(), graph.numbers(op, 2)
     _, *area = graph.shape(result)
     sides = np.pad(paddings, ((1, len(area) - len(blocks)), (0, 0)))
@@ -25,7 +25,7 @@ def _space_to_batch(graph: Builder, op: Operator) -> None:
     graph.define(result, value, first=False)
 
 
-def _batch_to_space(graph: Builder, op: Operator) -> None:
+def _batch_to_space(graph: GraphBuilder, op: Operator) -> None:
     (result,), blocks, crops = op.outputs, graph.numbers(op, 1).tolist(), graph.numbers(op, 2)
     (batch, *area), count, value = graph.shape(op.inputs[0]), len(blocks), graph.value(op.inputs[0], first=False)
     if batch != graph.shape(result)[0]:  # no dilated convolution has taken the blocks' place
@@ -40,7 +40,7 @@ def _batch_to_space(graph: Builder, op: Operator) -> None:
     graph.define(result, value, first=False)
 
 
-def _dilate(graph: Builder, op: Operator, blocks: list[int]) -> bool:
+def _dilate(graph: GraphBuilder, op: Operator, blocks: list[int]) -> bool:
     """If one plain convolution stands between the pair, dilate it, and give its tensors their shapes without blocks."""
     chain = [op]
     while chain[-1].kind != "BATCH_TO_SPACE_ND":

@@ -2,14 +2,14 @@
 
 import onnx_ir as ir
 
-from bittrue._readers.tflite.builder import Builder, Operator
+from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import CLAMPS, UNARY, Converter, activate, finish, option, source_of
 
 _BINARY = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div", "PRELU": "PRelu", "MINIMUM": "Min", "MAXIMUM": "Max"}
 _BINARY |= {"POW": "Pow"}
 
 
-def _unary(graph: Builder, op: Operator) -> None:
+def _unary(graph: GraphBuilder, op: Operator) -> None:
     (source, first), (result,) = source_of(graph, op), op.outputs
     if op.kind == "LEAKY_RELU":
         finish(graph, op, "LeakyRelu", [source], first, alpha=float(op.options.alpha))
@@ -23,7 +23,7 @@ def _unary(graph: Builder, op: Operator) -> None:
         graph.define(result, activate(graph, source, op.kind, result), first=first)
 
 
-def _binary(graph: Builder, op: Operator) -> None:
+def _binary(graph: GraphBuilder, op: Operator) -> None:
     first = any(map(graph.is_first, op.inputs)) and len(graph.shape(op.outputs[0])) == 4
     operands: list[ir.Value | None] = [graph.value(index, first=first) for index in op.inputs]
     limit = graph.stored(op.inputs[1])
@@ -36,7 +36,7 @@ def _binary(graph: Builder, op: Operator) -> None:
         finish(graph, op, _BINARY[op.kind], operands, first)
 
 
-def _convert(graph: Builder, op: Operator) -> None:
+def _convert(graph: GraphBuilder, op: Operator) -> None:
     if graph.stored(op.inputs[0]) is not None:
         graph.aliases[op.outputs[0]] = graph.aliases.get(op.inputs[0], op.inputs[0])
     else:
@@ -44,7 +44,7 @@ def _convert(graph: Builder, op: Operator) -> None:
         graph.define(op.outputs[0], source, first=first)
 
 
-def _l2_norm(graph: Builder, op: Operator) -> None:
+def _l2_norm(graph: GraphBuilder, op: Operator) -> None:
     source, first = source_of(graph, op)
     finish(graph, op, "LpNormalization", [source], first, axis=1 if first else -1)
 

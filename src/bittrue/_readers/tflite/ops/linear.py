@@ -4,12 +4,12 @@ import math
 
 import onnx_ir as ir
 
-from bittrue._readers.tflite.builder import TO_FIRST, Builder, Operator
+from bittrue._readers.tflite.builder import TO_FIRST, GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import Converter, activate, finish, option, window_of
 from bittrue._support.errors import InputError
 
 
-def _bias(graph: Builder, op: Operator, position: int, source: int) -> ir.Value | None:
+def _bias(graph: GraphBuilder, op: Operator, position: int, source: int) -> ir.Value | None:
     if len(op.inputs) <= position or op.inputs[position] < 0:
         return None
     return graph.parameter(
@@ -17,7 +17,7 @@ def _bias(graph: Builder, op: Operator, position: int, source: int) -> ir.Value 
     )
 
 
-def _convolution(graph: Builder, op: Operator) -> None:
+def _convolution(graph: GraphBuilder, op: Operator) -> None:
     source, stored = op.inputs[0], graph.numbers(op, 1)
     kernel = stored.transpose((3, 0, 1, 2) if op.kind == "DEPTHWISE_CONV_2D" else TO_FIRST)
     weights = graph.parameter(op.inputs[1], kernel, 0, keep_integers=graph.is_quantized(source))
@@ -27,7 +27,7 @@ def _convolution(graph: Builder, op: Operator) -> None:
     finish(graph, op, "Conv", inputs, True, strides=window.strides, dilations=window.dilations, pads=pads, group=groups)
 
 
-def _transposed_convolution(graph: Builder, op: Operator) -> None:
+def _transposed_convolution(graph: GraphBuilder, op: Operator) -> None:
     source, kernel = op.inputs[2], graph.numbers(op, 1).transpose(3, 0, 1, 2)
     weights = graph.parameter(op.inputs[1], kernel, 1, keep_integers=graph.is_quantized(source))
     window, pads = window_of(graph, op, op.outputs[0], source, kernel.shape[2:])
@@ -36,7 +36,7 @@ def _transposed_convolution(graph: Builder, op: Operator) -> None:
     finish(graph, op, "ConvTranspose", inputs, True, strides=window.strides, pads=pads, output_padding=beyond)
 
 
-def _dense(graph: Builder, op: Operator) -> None:
+def _dense(graph: GraphBuilder, op: Operator) -> None:
     """The weights are reordered to suit an image that is flattened with channels first."""
     source, (result,), matrix = op.inputs[0], op.outputs, graph.numbers(op, 1)
     if option(op, "weightsFormat"):
@@ -61,7 +61,7 @@ def _dense(graph: Builder, op: Operator) -> None:
         )
 
 
-def _batch_product(graph: Builder, op: Operator) -> None:
+def _batch_product(graph: GraphBuilder, op: Operator) -> None:
     operands = [graph.value(index, first=False) for index in op.inputs]
     for at, flag in enumerate(("adjX", "adjY")):
         if option(op, flag):

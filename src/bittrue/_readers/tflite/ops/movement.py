@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._readers.tflite.builder import TO_FIRST, Builder, Operator
+from bittrue._readers.tflite.builder import TO_FIRST, GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import Converter, axis_in, finish, option, sizes, source_of
 from bittrue._support.errors import InputError
 
@@ -16,7 +16,7 @@ def _by_axis(numbers: Any, first: bool) -> Any:
     return np.asarray(numbers)[list(TO_FIRST)] if first else np.asarray(numbers)
 
 
-def _reshape(graph: Builder, op: Operator) -> None:
+def _reshape(graph: GraphBuilder, op: Operator) -> None:
     source, (result,), shape = op.inputs[0], op.outputs, graph.shape(op.inputs[0])
     same_order = graph.is_first(source) and (shape[3] == 1 or shape[1:3] == (1, 1))
     graph.flattened[result] = graph.flattened.get(source, source)
@@ -25,12 +25,12 @@ def _reshape(graph: Builder, op: Operator) -> None:
     )
 
 
-def _transpose(graph: Builder, op: Operator) -> None:
+def _transpose(graph: GraphBuilder, op: Operator) -> None:
     source, first = source_of(graph, op)
     finish(graph, op, "Transpose", [source], False, perm=[axis_in(axis, first) for axis in graph.numbers(op, 1)])
 
 
-def _concat(graph: Builder, op: Operator) -> None:
+def _concat(graph: GraphBuilder, op: Operator) -> None:
     first = any(map(graph.is_first, op.inputs))
     finish(
         graph,
@@ -42,7 +42,7 @@ def _concat(graph: Builder, op: Operator) -> None:
     )
 
 
-def _pack(graph: Builder, op: Operator) -> None:
+def _pack(graph: GraphBuilder, op: Operator) -> None:
     axis = option(op, "axis")
     parts = [
         graph.node("Unsqueeze", [graph.value(index, first=False), sizes(graph, op, axis)], index) for index in op.inputs
@@ -50,7 +50,7 @@ def _pack(graph: Builder, op: Operator) -> None:
     finish(graph, op, "Concat", parts, False, axis=axis)
 
 
-def _split(graph: Builder, op: Operator) -> None:
+def _split(graph: GraphBuilder, op: Operator) -> None:
     """Slices, so that each part can have a quantizer of its own."""
     position = int(op.kind == "SPLIT")
     axis = option(op, "axis") if op.kind == "UNPACK" else graph.numbers(op, 0 if position else 2).item()
@@ -67,7 +67,7 @@ def _split(graph: Builder, op: Operator) -> None:
         start = end
 
 
-def _slice(graph: Builder, op: Operator) -> None:
+def _slice(graph: GraphBuilder, op: Operator) -> None:
     shape, (result,) = graph.shape(op.inputs[0]), op.outputs
     if op.kind == "SLICE":
         cuts = [
@@ -90,7 +90,7 @@ def _slice(graph: Builder, op: Operator) -> None:
     graph.define(result, part if same_axes else graph.reshape(part, graph.open_shape(result), result), first=first)
 
 
-def _strided_cuts(graph: Builder, op: Operator, rank: int) -> list[slice]:
+def _strided_cuts(graph: GraphBuilder, op: Operator, rank: int) -> list[slice]:
     begins, ends, steps = (graph.numbers(op, position).tolist() for position in (1, 2, 3))
     cuts: list[slice] = []
     for at, (begin, end, step) in enumerate(zip(begins, ends, steps, strict=True)):
@@ -110,7 +110,7 @@ def _strided_cuts(graph: Builder, op: Operator, rank: int) -> list[slice]:
     return cuts + [slice(None)] * (rank - len(cuts))
 
 
-def _gather(graph: Builder, op: Operator) -> None:
+def _gather(graph: GraphBuilder, op: Operator) -> None:
     if option(op, "batchDims"):
         raise InputError(f"GATHER at {graph.name(op.outputs[0])!r} has batch axes. Export the model to ONNX instead.")
     finish(
@@ -118,7 +118,7 @@ def _gather(graph: Builder, op: Operator) -> None:
     )
 
 
-def _pad(graph: Builder, op: Operator) -> None:
+def _pad(graph: GraphBuilder, op: Operator) -> None:
     source, first = source_of(graph, op)
     inputs = [source, sizes(graph, op, _by_axis(graph.numbers(op, 1), first).T)]
     if op.kind == "PADV2":
@@ -131,7 +131,7 @@ def _pad(graph: Builder, op: Operator) -> None:
     finish(graph, op, "Pad", inputs, first, mode=mode)
 
 
-def _blocks(op_type: str, graph: Builder, op: Operator) -> None:
+def _blocks(op_type: str, graph: GraphBuilder, op: Operator) -> None:
     finish(graph, op, op_type, [graph.value(op.inputs[0], first=True)], True, blocksize=op.options.blockSize)
 
 

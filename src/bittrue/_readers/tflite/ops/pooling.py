@@ -4,19 +4,19 @@ from functools import partial
 
 import numpy as np
 
-from bittrue._readers.tflite.builder import Builder, Operator
+from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import Converter, axis_in, finish, option, sizes, source_of, window_of
 
 _REDUCTIONS = {"MEAN": "ReduceMean", "SUM": "ReduceSum", "REDUCE_MAX": "ReduceMax", "REDUCE_MIN": "ReduceMin"}
 
 
-def _pool(op_type: str, graph: Builder, op: Operator) -> None:
+def _pool(op_type: str, graph: GraphBuilder, op: Operator) -> None:
     window, pads = window_of(graph, op, op.inputs[0], op.outputs[0], (op.options.filterHeight, op.options.filterWidth))
     inputs = [graph.value(op.inputs[0], first=True)]
     finish(graph, op, op_type, inputs, True, kernel_shape=window.kernel, strides=window.strides, pads=pads)
 
 
-def _reduce(graph: Builder, op: Operator) -> None:
+def _reduce(graph: GraphBuilder, op: Operator) -> None:
     (source, first), (result,) = source_of(graph, op), op.outputs
     rank = len(graph.shape(op.inputs[0]))
     axes, keeps = set((graph.numbers(op, 1).ravel() % rank).tolist()), bool(option(op, "keepDims"))
@@ -28,7 +28,7 @@ def _reduce(graph: Builder, op: Operator) -> None:
     )
 
 
-def _softmax(op_type: str, graph: Builder, op: Operator) -> None:
+def _softmax(op_type: str, graph: GraphBuilder, op: Operator) -> None:
     (source, first), (result,) = source_of(graph, op), op.outputs
     if (beta := option(op, "beta", 1)) != 1:
         source = graph.node("Mul", [source, graph.constant(result, np.array(beta, np.float32))], result)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._readers.tflite.builder import Builder, Operator
+from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import Converter, activate, option, sizes
 from bittrue._readers.tflite.ops.state import LSTM
 from bittrue._support.arrays import Array
@@ -15,12 +15,12 @@ _WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _HIDDEN, _CELL = 1, 5, 12, 18, 19  # posi
 _PLAIN_INPUTS = {*range(9), *range(_BIASES, _BIASES + 4), _HIDDEN, _CELL}
 
 
-def _real(graph: Builder, op: Operator, position: int) -> Array:
+def _real(graph: GraphBuilder, op: Operator, position: int) -> Array:
     array = graph.real_numbers(op.inputs[position])
     return graph.numbers(op, position) if array is None else array  # which refuses it
 
 
-def _gate_weights(graph: Builder, op: Operator, first: int) -> ir.Value:
+def _gate_weights(graph: GraphBuilder, op: Operator, first: int) -> ir.Value:
     index, positions = op.inputs[first], [first + gate for gate in _GATES]
     if not graph.is_quantized(op.inputs[0]):
         return graph.constant(index, np.concatenate([_real(graph, op, at) for at in positions])[None])
@@ -30,7 +30,7 @@ def _gate_weights(graph: Builder, op: Operator, first: int) -> ir.Value:
     return graph.node("DequantizeLinear", parts, index, axis=1)
 
 
-def _lstm(graph: Builder, op: Operator) -> None:
+def _lstm(graph: GraphBuilder, op: Operator) -> None:
     """With one step in each call it streams, and its state is carried. With more, each call is a sequence."""
     (result,), time_major, source = op.outputs, option(op, "timeMajor"), graph.value(op.inputs[0], first=False)
     given = {position for position, index in enumerate(op.inputs) if index >= 0}
@@ -65,7 +65,7 @@ def _lstm(graph: Builder, op: Operator) -> None:
         graph.variables[str(index)] = graph.value(index, first=False)
 
 
-def _svdf(graph: Builder, op: Operator) -> None:
+def _svdf(graph: GraphBuilder, op: Operator) -> None:
     """A dense layer fills a memory of its past results, and a depthwise convolution runs over that."""
     (result,), state, times = op.outputs, op.inputs[4], _real(graph, op, 2)
     (batch, units), (filters, length), name = graph.shape(result), times.shape, str(state)

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._readers.tflite.builder import Builder, Operator
+from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import Converter, finish, option, sizes
 
 RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 
 
-def _resize(graph: Builder, op: Operator) -> None:
+def _resize(graph: GraphBuilder, op: Operator) -> None:
     source, result = (np.array(graph.shape(index)[1:3]) for index in (op.inputs[0], op.outputs[0]))
     sampling = (
         "align_corners"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bittrue._readers.tflite.builder import Builder, Operator, names_by_number, text
+from bittrue._readers.tflite.builder import GraphBuilder, Operator, names_by_number, text
 from bittrue._readers.tflite.ops.common import Converter
 from bittrue._support.errors import InputError
 from bittrue._support.extras import tflite_schema
@@ -33,12 +33,12 @@ def is_streaming(content: bytes) -> bool:
     return "ASSIGN_VARIABLE" in kinds or "SVDF" in kinds
 
 
-def _variable_name(graph: Builder, handle: int) -> str:
+def _variable_name(graph: GraphBuilder, handle: int) -> str:
     options = next(op.options for op in graph.operators if op.outputs == [handle])
     return text(options.container) + text(options.sharedName)
 
 
-def _call_once(graph: Builder, op: Operator) -> None:
+def _call_once(graph: GraphBuilder, op: Operator) -> None:
     inner = graph.subgraph(op.options.initSubgraphIndex)
     for step in inner.operators:
         if step.kind == "ASSIGN_VARIABLE" and (first := inner.real_numbers(step.inputs[1])) is not None:
@@ -50,7 +50,7 @@ def _call_once(graph: Builder, op: Operator) -> None:
             )
 
 
-def _read(graph: Builder, op: Operator) -> None:
+def _read(graph: GraphBuilder, op: Operator) -> None:
     name, (result,) = _variable_name(graph, op.inputs[0]), op.outputs
     if name in graph.variables:
         graph.define(result, graph.variables[name], first=False)
@@ -58,7 +58,7 @@ def _read(graph: Builder, op: Operator) -> None:
         graph.declare_variable(name, result, graph.shape(result))
 
 
-def _assign(graph: Builder, op: Operator) -> None:
+def _assign(graph: GraphBuilder, op: Operator) -> None:
     graph.variables[_variable_name(graph, op.inputs[0])] = graph.value(op.inputs[1], first=False)
 
 

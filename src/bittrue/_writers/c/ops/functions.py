@@ -1,7 +1,7 @@
 """Functions of one value in C."""
 
 from bittrue._device.ops.activations import Lookup
-from bittrue._device.ops.functions import Abs, Rsqrt, Table
+from bittrue._device.ops.functions import Abs, FunctionTable, Rsqrt
 from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.ops import activations
@@ -20,4 +20,4 @@ def _rsqrt(kernel: Kernel, op: Rsqrt) -> str:
     return loop("i", op.output.size, body)
 
 
-KERNELS: dict[type[Op], KernelWriter] = {Abs: _abs, Rsqrt: _rsqrt, Table: activations.KERNELS[Lookup]}
+KERNELS: dict[type[Op], KernelWriter] = {Abs: _abs, Rsqrt: _rsqrt, FunctionTable: activations.KERNELS[Lookup]}

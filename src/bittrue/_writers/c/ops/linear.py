@@ -2,7 +2,7 @@
 
 import math
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.program.operation import Op
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.layer_kernels import call_layer_kernel
@@ -16,11 +16,11 @@ _FILTERS_AT_ONCE = 4
 _CHANNELS_AT_ONCE = 16
 
 
-def _layer(kernel: Kernel, op: Layer) -> str:
+def _layer(kernel: Kernel, op: LinearOp) -> str:
     return call_layer_kernel(kernel, op) or _general_loops(kernel, op)
 
 
-def _general_loops(kernel: Kernel, op: Layer) -> str:
+def _general_loops(kernel: Kernel, op: LinearOp) -> str:
     """For transposed convolutions, wide weights or sums, and mixed widths."""
     total, bias = f"int{op.accumulator_bits}_t", kernel.constant("bias", op.bias.values)
     factor = f" * (INT64_C(1) << {op.bias_shift})" if op.bias_shift else ""
@@ -54,4 +54,4 @@ def _general_loops(kernel: Kernel, op: Layer) -> str:
     return kernel.over_pixels(loop("f", filters, f"{start}\n{taps}\n{finish}", block))
 
 
-KERNELS: dict[type[Op], KernelWriter] = {Layer: _layer}
+KERNELS: dict[type[Op], KernelWriter] = {LinearOp: _layer}

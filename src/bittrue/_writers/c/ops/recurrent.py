@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.ops.lstm import CELL_GATE, Lstm, fixed_qparams
 from bittrue._device.program.fixed_point_functions import wide_sigmoid_table
 from bittrue._device.program.operation import Op, Tensor
@@ -28,7 +28,7 @@ def _lstm(kernel: Kernel, op: Lstm) -> str:
     return loop("b", batch, "\n".join([*start, sequence, loop("u", units, f"state[u] = y[u - {units}];")]))
 
 
-def _gates_as_layer(op: Lstm, at: int) -> Layer:
+def _gates_as_layer(op: Lstm, at: int) -> LinearOp:
     """The products with the input, or with the hidden state, where the four gates of a unit follow each other."""
     source, first = op.inputs[at], op.gates[0]
     codes = np.stack([gate.weights[at].values for gate in op.gates], 1).reshape(-1, 1, 1, source.shape[-1])
@@ -37,7 +37,9 @@ def _gates_as_layer(op: Lstm, at: int) -> Layer:
     weights = Tensor("weights", codes.shape, fixed_qparams(1, 8), codes)
     bias = replace(first.bias, shape=biases.shape, codes=biases)
     window = Window((1, 1), (1, 1), (1, 1))
-    return Layer(op.name, (source,), op.outputs, (0, 0), "Dense", window, weights, bias, 0, largest, first.scalings[at])
+    return LinearOp(
+        op.name, (source,), op.outputs, (0, 0), "Dense", window, weights, bias, 0, largest, first.scalings[at]
+    )
 
 
 def _unit(kernel: Kernel, op: Lstm) -> str:

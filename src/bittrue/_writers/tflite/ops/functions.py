@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bittrue._device.ops.functions import Abs, Rsqrt, Table
+from bittrue._device.ops.functions import Abs, FunctionTable, Rsqrt
 from bittrue._device.program.operation import Op, Tensor
 from bittrue._device.program.unquantized import unquantized
 from bittrue._writers.tflite.writer import Entry, Writer, variant
@@ -18,7 +18,7 @@ def _rsqrt(writer: Writer, op: Rsqrt) -> None:
     writer.flat.add("RSQRT", op.inputs, op.output)
 
 
-def _table(writer: Writer, op: Table) -> None:
+def _table(writer: Writer, op: FunctionTable) -> None:
     flat = writer.flat
     if not op.native:
         _gather_from_table(writer, op)
@@ -28,7 +28,7 @@ def _table(writer: Writer, op: Table) -> None:
         flat.add(op.function.upper(), op.inputs, op.output, versions=_VERSIONS[op.function])
 
 
-def _gather_from_table(writer: Writer, op: Table) -> None:
+def _gather_from_table(writer: Writer, op: FunctionTable) -> None:
     flat, result = writer.flat, op.output
     codes, places = (
         Tensor(f"{result.name}_{what}", result.shape, unquantized("int32")) for what in ("codes", "places")
@@ -39,4 +39,4 @@ def _gather_from_table(writer: Writer, op: Table) -> None:
     flat.add("GATHER", [table, places], result, "Gather", (2, 4))
 
 
-WRITERS: dict[type[Op], Entry] = {Abs: Entry(_abs), Rsqrt: Entry(_rsqrt), Table: Entry(_table)}
+WRITERS: dict[type[Op], Entry] = {Abs: Entry(_abs), Rsqrt: Entry(_rsqrt), FunctionTable: Entry(_table)}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._device.ops.linear import Layer
+from bittrue._device.ops.linear import LinearOp
 from bittrue._device.ops.movement import Slice
 from bittrue._device.program.operation import Op, Tensor
 from bittrue._writers.tflite.ops.movement import write_slice
@@ -13,13 +13,13 @@ from bittrue._writers.tflite.writer import Entry, Writer, variant
 _GROUPED_CONV_VERSIONS = (6, 6)
 
 
-def _layer(writer: Writer, op: Layer) -> None:
+def _layer(writer: Writer, op: LinearOp) -> None:
     wide = op.inputs[0].dtype.itemsize > 1
     bias = writer.flat.index(op.bias, dtype=np.dtype(np.int64 if wide else np.int32))
     {"Dense": _dense, "TransposedConv": _transposed}.get(op.kind, _convolution)(writer, op, bias)
 
 
-def _dense(writer: Writer, op: Layer, bias: int) -> None:
+def _dense(writer: Writer, op: LinearOp, bias: int) -> None:
     matrix = replace(op.weights, shape=(op.weights.shape[0], op.weights.shape[3]))
     writer.flat.add(
         "FULLY_CONNECTED",
@@ -31,7 +31,7 @@ def _dense(writer: Writer, op: Layer, bias: int) -> None:
     )
 
 
-def _convolution(writer: Writer, op: Layer, bias: int) -> None:
+def _convolution(writer: Writer, op: LinearOp, bias: int) -> None:
     flat, window, weights = writer.flat, op.window, op.weights
     source, options = writer.padded(op.inputs[0], window, None), writer.window_options(window)
     options["dilationHFactor"], options["dilationWFactor"] = window.dilations
@@ -45,7 +45,7 @@ def _convolution(writer: Writer, op: Layer, bias: int) -> None:
     flat.add("DEPTHWISE_CONV_2D", inputs, op.output, "DepthwiseConv2D", (3, 5), **options)
 
 
-def _transposed(writer: Writer, op: Layer, bias: int) -> None:
+def _transposed(writer: Writer, op: LinearOp, bias: int) -> None:
     window, result = op.window, op.output
     if window.named_padding is None:
         area = tuple(max(window.span[axis], window.before[axis] + window.area[axis]) for axis in (0, 1))
@@ -57,4 +57,4 @@ def _transposed(writer: Writer, op: Layer, bias: int) -> None:
         write_slice(writer, Slice(op.name, (result,), op.outputs, (0, *window.before, 0), (1, 1, 1, 1)))
 
 
-WRITERS: dict[type[Op], Entry] = {Layer: Entry(_layer, fuses_activation=True)}
+WRITERS: dict[type[Op], Entry] = {LinearOp: Entry(_layer, fuses_activation=True)}
