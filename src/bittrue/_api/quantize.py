@@ -5,15 +5,16 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from bittrue._api.jobs import open_job, with_report
+from bittrue._api.jobs import finish, open_job
 from bittrue._hub.folder import names_folder, open_folder
 from bittrue._hub.quantize import quantize_folder
+from bittrue._options.table import check_options
 from bittrue._pipeline.budgets import run_within_budget
-from bittrue._pipeline.inputs.files import InputFiles
 from bittrue._pipeline.inputs.opening import DataOptions
+from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import conclude
-from bittrue._plan.recipe import RecipeSource, read_recipe, with_training_options
+from bittrue._plan.recipe import RecipeSource
 from bittrue._readers.models import ModelSource
 from bittrue._steps.custom import UserStep
 from bittrue._support.errors import InputError
@@ -106,35 +107,51 @@ def quantize(
     Raises:
         InputError: The model, a sample or an option is at fault.
     """
-    arguments = {name: value for name, value in locals().items() if name not in ("model", "options")}
-    if names_folder(model):
-        folder = open_folder(cast(StrPath, model), Progress(progress))
-        results = quantize_folder(folder, quantize, arguments, options)
-        models = [*results._sources, *(folder.root / name for name in folder.models)]
-        results._inputs = InputFiles.of([*models, recipe], (data, eval), options)
-        return results
+    check_options("quantize", effort=effort, seed=seed, time_budget=time_budget)
     if callable(steps) or not all(map(callable, steps)):
         raise InputError("Expected a list of functions as steps. Bittrue's own steps are set in the recipe.")
-    if data is None and steps:
-        raise InputError("The guard needs samples to judge your steps on. Give about 100 typical inputs as data.")
-    if data is None and eval is None and report is not None:
-        raise InputError("A report needs samples to measure on. Give some with --eval.")
-    stated = with_training_options(
-        read_recipe(recipe).with_options(weights, activations, skip, min_qsnr), time_budget, device
-    ).with_device(
-        integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu, accelerator=accelerator
-    )
-    stated = stated.with_device(max_flash=max_flash, max_ram=max_ram, budget_for=budget_for)
-    job = replace(
-        open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task),
-        own_steps=steps,
+    request = RunRequest(
+        data=data,
+        evaluation=eval,
+        data_options=options,
+        target=target,
+        effort=effort,
+        recipe=recipe,
+        weights=weights,
+        activations=activations,
+        skip=skip,
+        min_qsnr=min_qsnr,
+        device_options={
+            "integer_only": integer_only,
+            "input_type": input_type,
+            "output_type": output_type,
+            "cpu": cpu,
+            "accelerator": accelerator,
+            "max_flash": max_flash,
+            "max_ram": max_ram,
+            "budget_for": budget_for,
+        },
+        steps=steps,
+        time_budget=time_budget,
+        training_device=device,
+        task=task,
+        report=report,
         executor=executor,
+        seed=seed,
+        progress=progress,
     )
-    job = job if time_budget is None else replace(job, deadline=job.started + time_budget)
-    job, outcome, reference, budget = run_within_budget(job)
+    if names_folder(model):
+        return quantize_folder(open_folder(cast(StrPath, model), Progress(progress)), request, _quantize_model)
+    return _quantize_model(model, request)
+
+
+def _quantize_model(model: object, request: RunRequest) -> Result:
+    if request.data is None and request.steps:
+        raise InputError("The guard needs samples to judge your steps on. Give about 100 typical inputs as data.")
+    if request.data is None and request.evaluation is None and request.report is not None:
+        raise InputError("A report needs samples to measure on. Give some with --eval.")
+    job, outcome, reference, budget = run_within_budget(open_job(model, request))
     summary = conclude(outcome, reference, job.progress, job.started)
     if budget is not None:
         summary = replace(summary, budget=budget, warnings=[*budget.warnings(), *summary.warnings])
-    result = Result(outcome.state, job.recipe, summary, job.source.files)
-    result._inputs = InputFiles.of([*job.source.files, recipe], (data, eval), options)
-    return with_report(result, job, report)
+    return finish(Result(outcome.state, job.recipe, summary, job.source.files), job, request)

@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from bittrue._api.jobs import open_job, with_report
-from bittrue._pipeline.inputs.files import InputFiles
+from bittrue._api.jobs import finish, open_job
+from bittrue._options.table import check_options
 from bittrue._pipeline.inputs.opening import DataOptions
+from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
-from bittrue._plan.recipe import RecipeSource, read_recipe
+from bittrue._plan.recipe import RecipeSource
 from bittrue._readers.models import ModelSource
 from bittrue._reports.board import Board
-from bittrue._support.errors import InputError, suggest
+from bittrue._support.errors import InputError
 from bittrue._support.extras import require
 from bittrue._support.files.output import StrPath, check_output_folder
 from bittrue._support.process.threads import closing_loops, worker_count
@@ -23,7 +24,7 @@ from bittrue._support.process.workers import open_executor
 from bittrue._tasks.registry import TaskOption
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.metrics import MetricFunction, TuningMetric
-from bittrue._tuning.strategies import NEEDS, STRATEGIES
+from bittrue._tuning.strategies import NEEDS
 from bittrue._tuning.tuner import SearchOptions, Tuner
 
 if TYPE_CHECKING:
@@ -90,10 +91,15 @@ def tune(
         The best model, whether or not it meets the goal: see `result.summary.tuning.met`.
     """
     goal = Goal.parse(max_drop, max_size, objective)
-    if strategy not in STRATEGIES:
-        raise InputError(f"There is no strategy {strategy!r}. {suggest(strategy, STRATEGIES)}")
-    if max_trials < 1 or (time_budget is not None and time_budget <= 0):
-        raise InputError("The search needs at least one trial, and a time budget above zero.")
+    check_options(
+        "tune",
+        effort=effort,
+        seed=seed,
+        strategy=strategy,
+        max_trials=max_trials,
+        time_budget=time_budget,
+        workers=workers,
+    )
     if data is None:
         raise InputError("Tuning needs samples to calibrate on. Give about 100 typical inputs with --data.")
     for module, extra in NEEDS.get(strategy, ()):
@@ -101,13 +107,32 @@ def tune(
     if workdir is not None:
         check_output_folder(Path(workdir))
     board = None if tensorboard is None else Board(Path(tensorboard))
-    stated = read_recipe(recipe).with_options(weights, activations, skip, None)
-    stated = stated.with_device(
-        integer_only=integer_only, input_type=input_type, output_type=output_type, cpu=cpu, accelerator=accelerator
+    request = RunRequest(
+        data=data,
+        evaluation=eval,
+        data_options=options,
+        target=target,
+        effort=effort,
+        recipe=recipe,
+        weights=weights,
+        activations=activations,
+        skip=skip,
+        device_options={
+            "integer_only": integer_only,
+            "input_type": input_type,
+            "output_type": output_type,
+            "cpu": cpu,
+            "accelerator": accelerator,
+        },
+        task=task,
+        report=report,
+        seed=seed,
+        progress=progress,
     )
+    stated = request.merged_recipe()
     if stated.device.max_flash or stated.device.max_ram:
         raise InputError("tune has no budgets for flash and RAM. Remove them from the recipe, and give --max-size.")
-    job = open_job(model, data, eval, options, target, effort, stated, report, seed, progress, task)
+    job = open_job(model, request)
     in_decibels = str(max_drop).lower().strip().endswith("db")
     judge = TuningMetric.parse(
         metric or ("sqnr" if in_decibels else None), job.evaluation, higher_is_better=higher_is_better
@@ -124,6 +149,4 @@ def tune(
             tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True)
         )
         search = SearchOptions(goal, judge, strategy, max_trials, time_budget, Path(folder), board, width)
-        result = Tuner(replace(job, executor=pool), search).run()
-        result._inputs = InputFiles.of([*job.source.files, recipe], (data, eval), options)
-        return with_report(result, job, report)
+        return finish(Tuner(replace(job, executor=pool), search).run(), job, request)

@@ -8,6 +8,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 import bittrue
 from bittrue._cli.commands import compare, demo, export, quantize, run, show, stats, targets, tune
+from bittrue._cli.flags import with_flags
 
 _COMMANDS = (
     quantize.quantize,
@@ -42,7 +43,7 @@ class _Group(TyperGroup):
 
 app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
 for command in _COMMANDS:
-    app.command(cls=_Command)(command)
+    app.command(cls=_Command)(with_flags(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -27,7 +27,7 @@ def quantize_to_folder(
     for path in filter(None, (save, options.get("report"))):
         if path.resolve().is_relative_to(output.resolve()):
             raise InputError(f"Cannot write {path}: {output} is for the model alone. Choose a place outside it.")
-    inputs = InputFiles.of([folder.root / name for name in folder.models], (options["data"], options["eval"]), options)
+    inputs = InputFiles.of([folder.root / name for name in folder.models], map(options.get, ("data", "eval")), options)
     if output.suffix.lower() == ".onnx":
         require_one_model(folder, output)
         check_output(output, (), inputs)

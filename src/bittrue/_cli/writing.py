@@ -39,7 +39,7 @@ def quantize_to_file(
     # Only the model itself can tell whether that side file is its own.
     risky = model.suffix.lower() == ".onnx" and os.path.exists(f"{output}.data")  # noqa: PTH110 (never raises)
     source = functools.cache(lambda: read_model(model, trust_code=options.get("trust_code", False)))
-    inputs = InputFiles.of(source().files if risky else [model], (options["data"], options["eval"]), options)
+    inputs = InputFiles.of(source().files if risky else [model], map(options.get, ("data", "eval")), options)
     recipe = read_recipe(options.get("recipe")).with_device(accelerator=options.get("accelerator"))
     check_export(output, backend, recipe, lambda: source().model, inputs, force=force)
     source.cache_clear()

@@ -1,7 +1,6 @@
 """Quantize every model of a Hugging Face folder."""
 
 import glob
-import re
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -25,61 +24,53 @@ from bittrue._hub.samples import feed_models
 from bittrue._hub.sources import SOUND_INPUTS, FolderReader
 from bittrue._pipeline.inputs.files import InputFiles
 from bittrue._pipeline.inputs.opening import DataOptions, preprocessing_of
+from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
 from bittrue._plan.rules import named_nodes
 from bittrue._readers.models import read_model
 from bittrue._support.errors import InputError
+from bittrue._support.files.private_paths import without_folders
 from bittrue._support.process.progress import Progress
-
-_FOLDERS_OF_A_PATH = re.compile(r"(?<![\w.:/\\])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
 
 
 def quantize_folder(
-    folder: ModelFolder, quantize: Callable[..., Result], arguments: dict[str, Any], options: DataOptions
+    folder: ModelFolder, request: RunRequest, quantize_model: Callable[[Path, RunRequest], Result]
 ) -> FolderResult:
-    """`arguments` are those of `quantize`, without the model and the options."""
-    started, progress = time.perf_counter(), Progress(arguments["progress"])
-    if ".onnx" not in find_backend(arguments["target"]).target.suffixes:
-        raise InputError(
-            f"A folder's loaders need ONNX, which {arguments['target']} does not write. Name one model file."
-        )
-    if arguments["report"] is not None and len(folder.models) > 1:
+    started, progress, options = time.perf_counter(), Progress(request.progress), request.data_options
+    if ".onnx" not in find_backend(request.target).target.suffixes:
+        raise InputError(f"A folder's loaders need ONNX, which {request.target} does not write. Name one model file.")
+    if request.report is not None and len(folder.models) > 1:
         raise InputError(f"A report is of one model, and {folder.name} has {len(folder.models)}. Drop --report.")
-    patterns = [skip] if isinstance(skip := arguments["skip"], str) else skip
-    interfaces, skips, outputs = {}, {}, {}
+    patterns = [request.skip] if isinstance(request.skip, str) else request.skip
+    interfaces, skips, task = {}, {}, request.task
     for name in folder.models:
         model = read_model(folder.model_file(name)).model
         interfaces[name], skips[name] = model_inputs(model), [one for one in patterns if _matches(model, one)]
-        outputs[name] = [value.name for value in model.graph.outputs]
+        if task is None and len(folder.models) == 1 and [value.name for value in model.graph.outputs] == ["logits"]:
+            task = configuration.task(folder)
     unmatched = [one for one in patterns if not any(one in found for found in skips.values())]
-    sources = arguments["data"], arguments["eval"]
-    own_paths = _own_paths(sources, options)
-    folder.withhold(own_paths)
-    data_by_model, reference = feed_models(folder, interfaces, sources, options, arguments["seed"], progress)
+    sources = request.data, request.evaluation
+    folder.withhold(_own_paths(sources, options))
+    data_by_model, reference = feed_models(folder, interfaces, sources, options, request.seed, progress)
 
     parts: dict[str, Result] = {}
-    for name, model_data in data_by_model.items():
-        own: dict[str, Any] = {
-            "data": model_data.data,
-            "eval": model_data.evaluation,
-            "skip": [*skips[name], *unmatched],
-        }
-        if arguments["task"] is None and outputs == {name: ["logits"]} and (task := configuration.task(folder)):
-            own["task"] = task
-        if model_data.lack and arguments["activations"] != "float":
-            own |= {"activations": "dynamic", "steps": ()}
-        if (budget := arguments["time_budget"]) is not None and budget > 0:
-            own["time_budget"] = max(budget - (time.perf_counter() - started), 1e-3) / (len(data_by_model) - len(parts))
+    for name, fed in data_by_model.items():
+        own = replace(request, data=fed.data, evaluation=fed.evaluation, data_options=fed.options)
+        own = replace(own, skip=[*skips[name], *unmatched], task=task)
+        if fed.lack and request.activations != "float":
+            own = replace(own, activations="dynamic", steps=())
+        if request.time_budget is not None:
+            left = max(request.time_budget - (time.perf_counter() - started), 1e-3)
+            own = replace(own, time_budget=left / (len(data_by_model) - len(parts)))
         progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(data_by_model)})")
-        parts[name] = quantize(folder.model_file(name), **(arguments | own), **model_data.options)
-        if model_data.processor:
-            read_with = {"preprocess": model_data.processor, **preprocessing_of(options).to_dict()}
+        parts[name] = quantize_model(folder.model_file(name), own)
+        if fed.processor:
+            read_with = {"preprocess": fed.processor, **preprocessing_of(options).to_dict()}
             parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
             parts[name]._process = partial(_processed, folder, interfaces[name], options)
-    paths = [*own_paths, folder.root.absolute()]
-    result = FolderResult(
-        folder, parts, {name: _bare(one.lack, paths) for name, one in data_by_model.items() if one.lack}
-    )
+    lacks = {name: without_folders(fed.lack) for name, fed in data_by_model.items() if fed.lack}
+    result = FolderResult(folder, parts, lacks)
+    result._inputs = request.input_files([*result._sources, *(folder.root / name for name in folder.models)])
     if reference is not None and reference.runs and reference.roles.encoder:
         with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:
             files = {name: Path(scratch, f"{number}.onnx") for number, name in enumerate(parts)}
@@ -107,13 +98,6 @@ def _own_paths(sources: Sequence[Any], options: DataOptions) -> list[Path]:
     named = InputFiles.of((), sources, {"labels": options.get("labels")})
     matches = (glob.glob(str(source), recursive=True) for source in named.sample_sources if not source.exists())  # noqa: PTH207
     return [*named.files, *named.sample_sources, *(Path(match) for found in matches for match in found)]
-
-
-def _bare(message: str, paths: Sequence[Path]) -> str:
-    """Without absolute paths, for a summary that is shared. The known ones go first, since they may hold spaces."""
-    for parent in sorted({str(path.parent) for path in paths if path.parent.name}, key=len, reverse=True):
-        message = re.sub(rf"(?<![\w./\\]){re.escape(parent)}[/\\]", "", message)
-    return _FOLDERS_OF_A_PATH.sub("", message)
 
 
 def _tokenizer(folder: ModelFolder, options: DataOptions) -> Any:

@@ -6,23 +6,23 @@ from typing import Annotated, Any
 from typer import Argument
 
 import bittrue
-from bittrue._cli.options import CUTTING, JUDGING, LABELS, READING, ReportFile, TableFile, data_option, taking
 from bittrue._cli.printing import Printer, exit_unless_good
 from bittrue._cli.writing import write_report
 from bittrue._reports.report import check_report
 from bittrue._support.files.output import check_output
 
 
-@taking(CUTTING, READING, LABELS, JUDGING)
 def compare(
     printer: Printer,
     model: Annotated[Path, Argument(metavar="FLOAT", help="The float model.")],
     quantized: Annotated[
         Path, Argument(metavar="QUANTIZED", help="A run file, or a QDQ ONNX or TFLite file from any tool.")
     ],
-    data: Annotated[list[str], data_option("Samples to run both models on.")],
-    output: TableFile = None,
-    report: ReportFile = None,
+    *,
+    data: list[str],
+    output: Path | None = None,
+    report: Path | None = None,
+    strict: bool = False,
     **options: Any,
 ) -> None:
     """Compare a quantized model with its float model, and list the most sensitive layers first."""
@@ -33,7 +33,6 @@ def compare(
         check_report(output, inputs, pages=True)
     if report is not None:
         check_output(report, (".html",), inputs)
-    strict = options.pop("strict", False)
     comparison = bittrue.compare(model, quantized, data, progress=not printer.quiet, **options)
     write_report(printer, comparison, output, report)
     if strict:

@@ -1,19 +1,13 @@
 """bittrue demo"""
 
 from pathlib import Path
-from typing import Annotated
 
-from bittrue._cli.options import output_option, taking
 from bittrue._cli.printing import Printer
 from bittrue._cli.writing import write_result
 from bittrue._support.files.output import check_output
 
 
-@taking()
-def demo(
-    printer: Printer,
-    output: Annotated[Path | None, output_option("Also write the quantized model.", "FILE.onnx")] = None,
-) -> None:
+def demo(printer: Printer, *, output: Path | None = None) -> None:
     """Quantize the small digit classifier that ships with Bittrue."""
     from bittrue._demo import quantize_demo
 

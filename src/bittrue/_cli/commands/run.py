@@ -6,19 +6,19 @@ from typing import Annotated, Any
 from typer import Argument
 
 import bittrue
-from bittrue._cli.options import READING, data_option, output_option, taking
 from bittrue._cli.printing import Printer
+from bittrue._options.table import PREPROCESSING
 from bittrue._reports.text import options_text, printable
 from bittrue._support.errors import listing
 from bittrue._support.files.output import check_output
 
 
-@taking(READING)
 def run(
     printer: Printer,
     model: Annotated[Path, Argument(metavar="MODEL|RUN.bittrue", help="A float or quantized model, or a run file.")],
-    data: Annotated[list[str], data_option("Samples to run.")],
-    output: Annotated[Path, output_option("Where to save the outputs, by name.", "FILE.npz")],
+    *,
+    data: list[str],
+    output: Path,
     **options: Any,
 ) -> None:
     """Run inference on samples, and save the model's outputs."""
@@ -35,7 +35,7 @@ def run(
     described = {name: {"shape": list(array.shape), "dtype": array.dtype.name} for name, array in outputs.items()}
     shapes = [f"{name} ({shape_text(array.shape)}, {array.dtype})" for name, array in outputs.items()]
     printer.result({"output": str(output), "arrays": described}, printable(f"Wrote {output}: {listing(shapes, 6)}"))
-    if result is None or options.keys() - {"state", "tokenizer", "trust_code"}:
+    if result is None or any(option.name in options for option in PREPROCESSING):
         return
     if (recorded := result.summary.preprocessing) and not inherited_preprocessing(result, data, options):
         printer.warn(f"The run was calibrated with {options_text(recorded)}. Repeat that unless these samples have it.")

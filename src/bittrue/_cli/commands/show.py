@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import bittrue
-from bittrue._cli.options import RunFile, taking
+from bittrue._cli.flags import RunFile
 from bittrue._cli.printing import Printer
 
 
-@taking()
 def show(printer: Printer, run_file: RunFile) -> None:
     """Print each tensor's type, scale and zero point from a saved run, then its summary."""
     from bittrue._reports.formats import formats_table, layers_table

@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 import bittrue
-from bittrue._cli.options import taking
 from bittrue._cli.printing import Printer
 from bittrue._reports.text import table
 
 
-@taking()
 def targets(printer: Printer) -> None:
     """List the runtimes that --target accepts. With --json, list their integer operators too."""
     found = bittrue.targets()

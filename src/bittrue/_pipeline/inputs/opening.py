@@ -26,6 +26,7 @@ from bittrue._data.streams.state import StateOption, read_state_map
 from bittrue._execution.running import open_user_model
 from bittrue._execution.streams import with_float_state
 from bittrue._graph.core.access import name_of
+from bittrue._options.table import PREPROCESSING
 from bittrue._pipeline.inputs.class_folders import confirm_folder_labels
 from bittrue._pipeline.inputs.cut_samples import samples_at_cut
 from bittrue._pipeline.result import RUN_SUFFIX, load
@@ -35,20 +36,6 @@ from bittrue._readers.source import SourceModel
 from bittrue._support.errors import DataWarning, InputError, suggest
 from bittrue._support.files.output import StrPath
 from bittrue._support.process.progress import Progress
-
-_PREPROCESSING = (
-    "size",
-    "crop",
-    "channels",
-    "divisor",
-    "offset",
-    "mean",
-    "std",
-    "letterbox",
-    "letterbox_align",
-    "sample_rate",
-    "preprocess",
-)
 
 
 class DataOptions(TypedDict, total=False):
@@ -85,7 +72,7 @@ class Opened:
 def preprocessing_of(options: Mapping[str, Any]) -> Preprocessing:
     for key in options.keys() - DataOptions.__annotations__.keys():
         raise TypeError(f"There is no option {key!r}. {suggest(key, DataOptions.__annotations__)}")
-    return Preprocessing.parse(*map(options.get, _PREPROCESSING))
+    return Preprocessing.parse(**{option.name: options.get(option.name) for option in PREPROCESSING})
 
 
 def sample_reader(inputs: Sequence[ModelInput], outputs: Sequence[str], options: DataOptions) -> SourceReader:

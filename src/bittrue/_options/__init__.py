@@ -1,0 +1,1 @@
+"""The table of options, from which the flags and the checks of plain values are derived. It imports nothing heavy."""
