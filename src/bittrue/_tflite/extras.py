@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-OPTIONS_KEY = "bittrue.device"
 _ENTRY, _FILE = "tflite.metadata.", "tflite.file."
 _TABLES = {"tflite.signatures": "signatures", "tflite.subgraphs": "subgraphs", "tflite.types": "types"}
 RUNTIME_METADATA = "bittrue_runtime"  # names the runtime that a file is for, unless that is LiteRT
@@ -41,6 +40,6 @@ class Extras:
                 extras.metadata[key.removeprefix(_ENTRY)] = base64.b64decode(text)
             elif key.startswith(_FILE):
                 extras.files[key.removeprefix(_FILE)] = base64.b64decode(text)
-            elif key not in (*_TABLES, OPTIONS_KEY):
+            elif key not in _TABLES:
                 extras.metadata[key] = text.encode()
         return extras

@@ -1,21 +1,23 @@
-"""What TFLite's fused LSTM has and ONNX's LSTM lacks. A node that came from one carries this, and stays fused."""
+"""The settings of TFLite's fused LSTM that ONNX's LSTM lacks. A node that has them is written as a fused one again."""
 
-import json
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-_KEY = "bittrue.fused_lstm"
+from bittrue._graph.core.annotations import Annotation
 
 
 class FusedLstm(NamedTuple):
     cell_clip: float = 0  # 0 for none
-    cell_scale: float | None = None  # of a model that came as integers
+    cell_scale: float | None = None  # of a pre-quantized model
+
+
+_FUSED_LSTM = Annotation("fused_lstm", FusedLstm)
 
 
 def set_fused_lstm(node: ir.Node, settings: FusedLstm) -> None:
-    node.metadata_props[_KEY] = json.dumps(settings)
+    _FUSED_LSTM.set(node, settings)
 
 
 def fused_lstm(node: ir.Node) -> FusedLstm | None:
-    return FusedLstm(*json.loads(node.metadata_props[_KEY])) if _KEY in node.metadata_props else None
+    return _FUSED_LSTM.get(node)

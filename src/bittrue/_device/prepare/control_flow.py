@@ -1,6 +1,5 @@
 """Take out the branches and loops whose course is known ahead of time, so that their layers can be integers."""
 
-import json
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -17,13 +16,14 @@ from bittrue._graph.core.access import (
     name_of,
     reads,
 )
+from bittrue._graph.core.annotations import Annotation
 from bittrue._graph.core.editing import Editor, hand_over, prune, remember
 from bittrue._graph.core.naming import name_everything
 from bittrue._graph.core.traits import is_op
 from bittrue._support import limits
 from bittrue._support.arrays import Array, Tensors
 
-_SWITCHES_KEY = "bittrue.fixed_switches"
+_FIXED_SWITCHES = Annotation("fixed_switches", dict[str, bool | int])
 
 
 def fix_switches(model: ir.Model, samples: Iterable[Tensors]) -> None:
@@ -39,11 +39,11 @@ def fix_switches(model: ir.Model, samples: Iterable[Tensors]) -> None:
             value.replace_all_uses_with(Editor(model).constant(f"{value.name}_fixed", first))
             fixed[name_of(value)] = first.item()
     if fixed:
-        model.metadata_props[_SWITCHES_KEY] = json.dumps(fixed)
+        _FIXED_SWITCHES.set(model, fixed)
 
 
 def fixed_switches(model: ir.Model) -> dict[str, int]:
-    return dict(json.loads(model.metadata_props.get(_SWITCHES_KEY, "{}")))
+    return _FIXED_SWITCHES.get(model) or {}
 
 
 def _deciding_inputs(node: ir.Node) -> set[ir.Value]:

@@ -1,6 +1,5 @@
 """Edits that keep names unique and remember what a node has absorbed."""
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,11 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.core.access import all_nodes, all_values, name_of, reads, subgraphs
+from bittrue._graph.core.annotations import Annotation
 from bittrue._support.arrays import Array
 from bittrue._support.files.mapping import mapping_of, release, spilled
 
-_NAMES_KEY = "bittrue.former_names"
-_TYPE_KEY = "bittrue.former_type"
+_FORMER_NAMES = Annotation("former_names", list[str])
+_FORMER_TYPE = Annotation("former_type", str)
 _SPILLED_BYTES = 1 << 22  # smaller arrays stay in memory
 
 
@@ -129,11 +129,11 @@ def absorb(keeper: ir.Node, follower: ir.Node) -> None:
 def remember(node: ir.Node, *formers: ir.Node) -> None:
     """Give a long chain in one call, since each call rewrites the whole list."""
     names = dict.fromkeys(name for one in (node, *formers) for name in aliases(one))
-    node.metadata_props[_NAMES_KEY] = json.dumps(list(names))
+    _FORMER_NAMES.set(node, list(names))
 
 
 def retype(node: ir.Node, op_type: str) -> None:
-    node.metadata_props[_TYPE_KEY] = node.op_type
+    _FORMER_TYPE.set(node, node.op_type)
     node.op_type = op_type
 
 
@@ -148,18 +148,17 @@ def become(node: ir.Node, op_type: str, *inputs: ir.Value | None) -> None:
 
 def aliases(node: ir.Node) -> list[str]:
     """Every name by which a user may know a node: its own, its outputs', and those it absorbed."""
-    absorbed: list[str] = json.loads(node.metadata_props.get(_NAMES_KEY, "[]"))
+    absorbed = _FORMER_NAMES.get(node) or []
     return [name for name in (name_of(node), *map(name_of, node.outputs), *absorbed) if name]
 
 
 def op_types(node: ir.Node) -> list[str]:
     """A node's type, and the one it had in the user's file."""
-    return [node.op_type, node.metadata_props.get(_TYPE_KEY, node.op_type)]
+    return [node.op_type, _FORMER_TYPE.get(node) or node.op_type]
 
 
 def forget_history(node: ir.Node) -> None:
-    for key in (_NAMES_KEY, _TYPE_KEY):
-        node.metadata_props.pop(key, None)
+    """Temporary: annotations never reach a file, so callers can drop this."""
 
 
 def prune(graph: ir.Graph, spared: Sequence[ir.Value] = ()) -> None:

@@ -9,13 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.core.access import all_nodes, attribute
+from bittrue._graph.core.annotations import Annotation
 from bittrue._graph.core.editing import Editor, hand_over
 from bittrue._graph.core.traits import is_op
 from bittrue._support.arrays import Array
 
 _NORMAL, _UNIFORM = ("RandomNormal", "RandomNormalLike"), ("RandomUniform", "RandomUniformLike")
 _TABLE_LENGTH, _ROW_STEP = 65521, 7919  # primes, so that rows do not repeat each other
-_FIXED = "bittrue.fixed_noise"
+_FIXED_NOISE = Annotation("fixed_noise", bool)
 
 
 def draws_noise(model: ir.Model) -> bool:
@@ -30,13 +31,13 @@ def with_fixed_noise(model: ir.Model) -> ir.Model:
     editor = Editor(model)
     for node in _random_nodes(model):
         _fix(editor, node)
-        node.metadata_props[_FIXED] = "yes"
+        _FIXED_NOISE.set(node, True)
     return model
 
 
 def _random_nodes(model: ir.Model) -> list[ir.Node]:
     nodes = [node for node in all_nodes(model.graph) if is_op(node, *_NORMAL, *_UNIFORM, "Bernoulli", "Multinomial")]
-    return [node for node in nodes if _FIXED not in node.metadata_props]
+    return [node for node in nodes if not _FIXED_NOISE.get(node)]
 
 
 def _fix(editor: Editor, node: ir.Node) -> None:

@@ -1,15 +1,14 @@
-"""What a device's back end settles before planning. It rides in the graph's metadata, and so through run files too."""
+"""What a device's back end decides before planning, as annotations of the model and its nodes."""
 
-import dataclasses
-import json
 from dataclasses import dataclass, field
-from typing import Self
 
 import onnx_ir as ir
 
-from bittrue._tflite.extras import OPTIONS_KEY
+from bittrue._graph.core.annotations import Annotation
 
-_FLOAT_KEY, _INTEGER_KEY, _EDGE_KEY = "bittrue.float", "bittrue.integer", "bittrue.edge"
+_FLOAT_REASON = Annotation("float_reason", str)
+_STAYS_INTEGER = Annotation("stays_integer", bool)
+_EDGE = Annotation("edge", bool)
 
 
 @dataclass(frozen=True)
@@ -32,35 +31,37 @@ class DeviceOptions:
     class_names: list[str] = field(default_factory=list)  # for the header of the C
     file_format: str | None = None  # "c", "tflite" or "cc", if the run was told which it writes
 
-    @classmethod
-    def of(cls, model: ir.Model) -> Self:
-        stored = json.loads(model.metadata_props.get(OPTIONS_KEY, "{}"))
-        return cls(**stored | {"other_sizes": [OtherSizes(**one) for one in stored.get("other_sizes", ())]})
+    @staticmethod
+    def of(model: ir.Model) -> "DeviceOptions":
+        return _OPTIONS.get(model) or DeviceOptions()
 
     def attach(self, model: ir.Model) -> None:
-        model.metadata_props[OPTIONS_KEY] = json.dumps(dataclasses.asdict(self))
+        _OPTIONS.set(model, self)
+
+
+_OPTIONS = Annotation("device", DeviceOptions)
 
 
 def keep_float(node: ir.Node, reason: str) -> None:
-    node.metadata_props[_FLOAT_KEY] = reason
+    _FLOAT_REASON.set(node, reason)
 
 
 def float_reason(node: ir.Node) -> str | None:
-    return node.metadata_props.get(_FLOAT_KEY)
+    return _FLOAT_REASON.get(node)
 
 
 def keep_integer(node: ir.Node) -> None:
-    node.metadata_props[_INTEGER_KEY] = "1"
+    _STAYS_INTEGER.set(node, True)
 
 
 def stays_integer(node: ir.Node) -> bool:
-    return _INTEGER_KEY in node.metadata_props
+    return bool(_STAYS_INTEGER.get(node))
 
 
 def mark_edge(node: ir.Node) -> None:
     """An edge node only undoes the caller's normalization of an input, so the device does not compute it."""
-    node.metadata_props[_EDGE_KEY] = "1"
+    _EDGE.set(node, True)
 
 
 def is_edge(node: ir.Node | None) -> bool:
-    return node is not None and _EDGE_KEY in node.metadata_props
+    return node is not None and bool(_EDGE.get(node))

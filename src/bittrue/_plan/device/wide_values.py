@@ -1,22 +1,32 @@
-"""Marks on the tensors that need 16 bits whatever the rest of the model has: variances, and an LSTM's cell."""
+"""Marks on the tensors that need 16 bits whatever the rest of the model has: variances, and an LSTM's cell state."""
+
+from enum import StrEnum
 
 import onnx_ir as ir
 
-_KEY = "bittrue.wide"
+from bittrue._graph.core.annotations import Annotation
+
+
+class _Wide(StrEnum):
+    STORED = "stored"
+    INSIDE_TABLE = "table"
+
+
+_WIDE = Annotation("wide", _Wide)
 
 
 def mark_wide(value: ir.Value) -> None:
-    value.metadata_props[_KEY] = "stored"
+    _WIDE.set(value, _Wide.STORED)
 
 
 def is_wide(value: ir.Value) -> bool:
-    return _KEY in value.metadata_props
+    return _WIDE.get(value) is not None
 
 
 def mark_inside_table(value: ir.Value) -> None:
-    """One table will span its writer and its reader. It is then not rounded at all, which 16 bits come close to."""
-    value.metadata_props[_KEY] = "table"
+    """One lookup table will compute both its producer and its consumer. It is never rounded; 16 bits simulate that."""
+    _WIDE.set(value, _Wide.INSIDE_TABLE)
 
 
 def is_inside_table(value: ir.Value | None) -> bool:
-    return value is not None and value.metadata_props.get(_KEY) == "table"
+    return value is not None and _WIDE.get(value) is _Wide.INSIDE_TABLE
