@@ -29,7 +29,7 @@ def beside_cmsis_nn(name: str, folder: Path, repeats: int) -> Iterator[Row]:
     title, _, stem, _ = TINY[name]
     micro = Micro(model := CORPUS / f"models/{stem}.tflite")
     result = bittrue.quantize(model, target="tflite-micro", effort="fast")
-    program = result._backend.program(result._state)
+    program = result._backend.runtime.program(result._state)
     (source,), (scores,) = program.inputs, program.outputs
     examples = [
         {source.name: codes.reshape(source.tensor.shape)} for codes in micro.codes(tiny_samples(name)[1][:_SAMPLES])

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bittrue._backends.device_common.backend import ProgramBackend
+from bittrue._backends.device_common.backend import DeviceBackend
 from bittrue._backends.registry import BACKENDS
 from bittrue._device.program.support import SPELT_OUT_OPS
 from bittrue._plan.target import Target
@@ -32,7 +32,7 @@ integers. Each target's page has the details.
 def _entry(target: Target, operator: str) -> str:
     if operator not in target.integer_ops:
         return "-"
-    lowered = isinstance(BACKENDS[target.name], ProgramBackend)
+    lowered = isinstance(BACKENDS[target.name], DeviceBackend)
     return "rewritten" if lowered and operator in SPELT_OUT_OPS else "integer"
 
 

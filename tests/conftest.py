@@ -15,7 +15,7 @@ from support import small_cnn
 from tensorrt_rules import broken_rules
 
 import bittrue
-from bittrue._backends.tensorrt.backend import TensorRt
+from bittrue._backends.tensorrt.backend import BACKEND as TENSORRT
 from bittrue._cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -61,13 +61,14 @@ def cli(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture(autouse=True)
 def tensorrt_files_keep_its_rules(monkeypatch):
-    export = TensorRt.export
+    file_format = TENSORRT.formats[".onnx"]
+    write = file_format.write
 
-    def checked(self, state, path):
-        export(self, state, path)
+    def checked(state, path):
+        write(state, path)
         assert broken_rules(path) == []
 
-    monkeypatch.setattr(TensorRt, "export", checked)
+    monkeypatch.setattr(file_format, "write", checked)
 
 
 @pytest.fixture(autouse=True, scope="session")

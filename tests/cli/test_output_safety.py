@@ -63,7 +63,7 @@ def test_the_weights_file_of_another_model_is_kept(cli, project, monkeypatch):
     theirs = Path("out.onnx.data").read_bytes()
     assert cli(*QUANTIZE, "-o", "out.onnx").status == 0  # a small model has no side file
     assert Path("out.onnx.data").read_bytes() == theirs
-    monkeypatch.setattr("bittrue._backends.onnx_common.backend.is_huge", lambda _: True)
+    monkeypatch.setattr("bittrue._backends.onnx_common.file_format.is_huge", lambda _: True)
     monkeypatch.setattr("bittrue._graph.core.serial.SMALL_CONSTANT_BYTES", 256)
     refused(cli, *QUANTIZE, "-o", "out.onnx", reason="out.onnx.data")
     assert cli(*QUANTIZE, "-o", "out.onnx", "--force").status == 0

@@ -12,6 +12,7 @@ from devices import SANITIZED, STRICT, as_c, call, differing, needs_compiler, on
 from support import build, normal, sqnr, weights
 
 import bittrue
+from bittrue._backends.device_common.formats import lowered_operators
 from bittrue._backends.registry import BACKENDS
 from bittrue._device.ops import LOWERINGS
 from bittrue._device.ops import elementwise as integer_family
@@ -29,7 +30,6 @@ from bittrue._writers.c.files import write_c
 from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.c.ops import elementwise as c_family
 from bittrue._writers.c.syntax import loop
-from bittrue._writers.operators import lowered_operators
 from bittrue._writers.tflite import tflite_bytes
 from bittrue._writers.tflite.ops import WRITERS
 from bittrue._writers.tflite.ops import elementwise as tflite_family

@@ -123,4 +123,4 @@ def differing(first, second):
 
 
 def program_of(result):
-    return result._backend.program(result._state)
+    return result._backend.runtime.program(result._state)

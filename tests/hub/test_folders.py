@@ -63,7 +63,7 @@ def test_only_an_earlier_result_is_replaced_and_only_as_a_whole(embedder, tmp_pa
     result.export(tmp_path / "out")
     earlier = files_in(tmp_path / "out")
     with monkeypatch.context() as patch:
-        patch.setattr("bittrue._backends.onnx_common.backend.write_onnx", lambda *_, **__: open(tmp_path))  # noqa: PTH123, SIM115
+        patch.setattr("bittrue._backends.onnx_common.file_format.write_onnx", lambda *_, **__: open(tmp_path))  # noqa: PTH123, SIM115
         for name in ("out", "new"):
             with pytest.raises(bittrue.InputError, match="Cannot write"):
                 result.export(tmp_path / name)

@@ -1,15 +1,17 @@
-"""What the rest of Bittrue may ask of a runtime."""
+"""The interface between the rest of Bittrue and one target's runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Artifact, CompiledRun, Deployment, Kernels, MemoryUse, Runnable
+from bittrue._backends.deployment import Artifact, Deployment, Kernels, MemoryUse, Runnable
+from bittrue._backends.file_format import FileFormat, OutputSpec
 from bittrue._backends.onnxruntime.releases import require_release
+from bittrue._data.labels.class_names import read_class_names
 from bittrue._data.samples.samples import Samples
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Optimization, Runner, unknown_nodes
@@ -20,118 +22,123 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
-from bittrue._support.errors import InputError, listing
-from bittrue._tflite.passthrough import is_passthrough
+from bittrue._support.errors import InputError
 from bittrue._writers.onnx.qdq import QdqLowering
 
 
 class Backend(ABC):
     target: Target
+    formats: Mapping[str, FileFormat]  # by the target's suffixes, in their order
     # The steps measure a plan as QDQ on ONNX Runtime. Its integer kernels would saturate where other runtimes' do not.
     dialect: type[QdqLowering] = QdqLowering
     optimization: Optimization = "float"
-    warnings: tuple[str, ...] = ()  # for every summary
+    warnings: tuple[str, ...] = ()  # added to every summary
+
+    def format_of(self, path: Path) -> FileFormat:
+        """The format that the path's suffix names, which must be one of the target's."""
+        return self.formats[path.suffix.lower()]
+
+    def output_spec(self, recipe: Recipe) -> OutputSpec:
+        """Decide what a run with this recipe writes. A format that the target lacks counts as not stated."""
+        device, formats = recipe.device, self.formats.values()
+        name = device.file_format or (device.budget_for if "budget_for" in device.model_fields_set else None)
+        stated = next((one for one in formats if one.name == name), None)
+        verified = stated if stated and stated.is_available else self._default_format
+        return OutputSpec(self.target, device, verified, stated or self._source_format or verified)
+
+    @property
+    def _default_format(self) -> FileFormat:
+        return max(self.formats.values(), key=lambda one: one.is_available)
+
+    @property
+    def _source_format(self) -> FileFormat | None:
+        return next((one for one in self.formats.values() if one.is_compiled), None)
+
+    def with_class_names(self, recipe: Recipe, classes: Any) -> Recipe:
+        """Add the names from the option `classes` to the recipe, if the target writes a C header to list them in."""
+        return recipe.with_device(class_names=read_class_names(classes)) if self._source_format else recipe
 
     def require(self) -> None:  # noqa: B027 (most need nothing)
-        """Fail, before any work is done, if a library is missing."""
-
-    def check_job(self, model: ir.Model, recipe: Recipe) -> None:
-        """Refuse, before any work is done, what only the targets that write TFLite or C can do."""
-        if kinds := [f"{node.op_type} (at {node.name})" for node in model.graph if is_passthrough(node)]:
-            raise InputError(
-                f"The model has TFLite operators that ONNX lacks: {listing(kinds, 8)}. Cut them off with --start-at or "
-                "--stop-at, or write a .tflite file, to which they pass through."
-            )
-        for key in sorted(recipe.device.model_fields_set - {"budget_for"}):
-            if getattr(recipe.device, key):
-                raise InputError(
-                    f"--{key.replace('_', '-')} is for TFLite and C, and {self.target.name} writes ONNX. Drop it."
-                )
+        """Raise `InputError` if the runtime's package is missing."""
 
     def check_accelerator(self, name: str) -> None:
         raise InputError(
             f"{self.target.name} compiles for no accelerator. Drop --accelerator, or choose another target."
         )
 
-    def specialize(self, model: ir.Model, samples: Samples) -> None:
-        """Change the canonical graph to suit what all samples have in common."""
-        return
+    def check_job(self, model: ir.Model, recipe: Recipe) -> None:
+        """Refuse a model or device option that the target cannot serve, before any work is done."""
+        if recipe.device.cpu is not None and self._source_format is None:
+            raise InputError(
+                f"--cpu runs generated C, which the target {self.target.name} does not write. Write a .c file."
+            )
+
+    def specialize(self, model: ir.Model, samples: Samples) -> None:  # noqa: B027 (most need nothing)
+        """Edit the canonical graph in place, to fold in what all samples have in common."""
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
-        """The graph to plan, from the canonical one and a sample's shapes; and the quantizers taken out of it."""
+        """Rewrite the canonical graph for the target, given a sample's shapes.
+
+        Returns the graph to plan, and the quantizers that were taken out of it, by tensor.
+        """
         return model, {}
 
     def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, PresetQuantizer]:
-        """Change the prepared graph to suit the samples' preprocessing, and give the quantizers that this needs."""
+        """Fold the samples' preprocessing into the prepared graph, and return the quantizers that this needs."""
         return {}
 
     def memory_use(self, state: State, form: str) -> MemoryUse:
-        """As "c" or as "tflite". Only a backend that takes budgets is asked."""
-        raise NotImplementedError
+        return self.formats.get(f".{form}", self._default_format).memory_use(state)
 
     def lower(self, state: State, watched: Sequence[str] = ()) -> ir.Model:
+        """The state as a QDQ graph, in which the `watched` tensors keep their names."""
         require_release(model := self.dialect(state, watched).model)
         return model
 
     def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:
-        """The state on the target's own arithmetic, giving these tensors too. None leaves it to `lower`'s graph."""
+        """Run the state in the target's own arithmetic, with `tensors` as extra outputs. None means: use `lower`."""
         return None
 
     def open_reference(self, source: SourceModel) -> Runner | None:
-        """The user's model, against which errors are taken. None if the runtime lacks one of its operators."""
+        """Open the user's model, against which errors are measured. None if the runtime lacks one of its operators."""
         if unknown_nodes(source.model):
             return None
         loadable = canonicalize(source.model) if draws_noise(source.model) else source.loadable
         return open_user_model(loadable, source.name, "float" if source.rounds else "all")
 
     def open_baseline(self, source: SourceModel) -> Runner | None:
-        """The user's model for timing, where that is not the reference."""
+        """Open the user's model for timing. None means: time the reference."""
         return None
 
-    @abstractmethod
     def build(self, state: State) -> AbstractContextManager[Artifact]:
-        """Write the model to a place of its own, which lasts for the block."""
+        """For callers that only need the outputs, which are the same in all formats. Others ask the `OutputSpec`."""
+        return self._default_format.build(state)
+
+    def export(self, state: State, path: Path) -> None:
+        self.format_of(path).write(state, path)
 
     @abstractmethod
-    def check_export(self, path: Path, protected: Iterable[Path]) -> None:
-        """Refuse a path for reasons of this runtime. Its suffix is one of the target's."""
-
-    @abstractmethod
-    def export(self, state: State, path: Path) -> None: ...
-
-    @abstractmethod
-    def side_files(self, path: Path, recipe: Recipe, model: Callable[[], ir.Model]) -> Sequence[Path]:
-        """The files beside `path` that an export would replace, so that they are checked before any work."""
-
-    @abstractmethod
-    def wrote(self, side_file: Path, path: Path, recipe: Recipe) -> bool:
-        """Whether an existing side file is from an earlier export to `path`, and was not edited since."""
-
-    @abstractmethod
-    def runnable(self, state: State) -> Runnable: ...
-
-    def run_compiled(self, state: State, recipe: Recipe, samples: Samples | None) -> CompiledRun | None:
-        """For a model that is written as source code."""
-        return None
+    def runnable(self, state: State) -> Runnable:
+        """Load the quantized model for `bittrue.run`."""
 
     def check_loaded(self, state: State) -> None:
-        """Raise anything if a run file's state cannot be exported."""
+        """Raise any exception if a state from a run file cannot be exported."""
         self.dialect(state)
 
     def layer_formats(self, state: State) -> list[dict[str, Any]]:
-        """The formats inside each operation, where Bittrue chooses them."""
+        """A row for each operation with its internal formats, on targets where Bittrue chooses them."""
         return []
 
     def claims(self, path: Path) -> bool:
-        """Whether a file says that it is for this runtime, rather than for its suffix's default."""
+        """Whether a file is marked as being for this runtime, rather than for its suffix's default."""
         return False
 
     def open_file(self, path: Path) -> Runnable:
-        """Any tool's file. Only a suffix's default backend, or one that claims the file, is asked."""
+        """Load a file from any tool. Only the default back end of its suffix, or one that claims it, is asked."""
         raise NotImplementedError
 
     def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:
-        """`planned` is what the file's formats suggest, for a runtime that does not tell its kernels."""
+        """Load a file from any tool for verification. `planned` stands in if the runtime does not list its kernels."""
         raise NotImplementedError

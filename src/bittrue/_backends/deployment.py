@@ -1,18 +1,15 @@
-"""What a backend gives back: a model that is written, and loaded on its runtime."""
+"""The values that a back end returns: a written model, and that model loaded on its runtime."""
 
-import builtins
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
-
-import onnx_ir as ir
 
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._execution.session import Runner
 from bittrue._support.arrays import Array, Tensors
 from bittrue._writers.c.files import Footprint
 
-# The written file ran on its runtime; code with the same bits ran; or other arithmetic stood in for the runtime.
+# file: the written file ran on its runtime. reference: bit-identical code ran. estimate: other arithmetic ran.
 VerifiedBy = Literal["file", "reference", "estimate"]
 
 
@@ -36,13 +33,13 @@ class Deployment:
     kernels: Kernels
     timed: Callable[[Tensors], Callable[[], object]] | None  # makes the call to time; None for a simulated device
     unfused: Runner | None = None
-    timed_float: Callable[[Tensors], Callable[[], object]] | None = None  # where it has a float model of its own
+    timed_float: Callable[[Tensors], Callable[[], object]] | None = None  # the float model on the same runtime
     verified_by: VerifiedBy = field(kw_only=True)
 
 
 @dataclass(frozen=True)
 class Npu:
-    """What an NPU's own compiler makes of the written file. Its figures are the compiler's estimates."""
+    """The NPU compiler's report on the written file. Its figures are estimates."""
 
     accelerator: str
     compiler: str
@@ -54,7 +51,7 @@ class Npu:
 
 @dataclass(frozen=True)
 class Portability:
-    """Where the written file will run, and what stands in the way."""
+    """Which runtimes and NPUs accept the written file."""
 
     minimum_runtime: str | None = None  # the oldest release that loads it, where that is known
     npu: Npu | None = None
@@ -63,7 +60,7 @@ class Portability:
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """On a device, without the code."""
+    """A model's memory on a device, not counting code."""
 
     flash_bytes: int
     ram_bytes: int
@@ -71,20 +68,20 @@ class MemoryUse:
 
 @dataclass(frozen=True)
 class Artifact:
-    """The written model."""
+    """A written model. The callables do their work only when it is needed."""
 
     bytes: int
     deploy: Callable[[], Deployment]
     footprint: Callable[[], Footprint | None] = lambda: None
     portability: Callable[[], Portability] = Portability
-    graph: Callable[[], ir.Model] | None = None  # reads an ONNX file back
-    tflite: builtins.bytes | None = None
+    weight_share: Callable[[], float] | None = None  # of integer weights; None means: count them in the QDQ graph
+    payload: str = "onnx"  # the format that `deploy` loads
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class CompiledRun:
-    """What came of building the written source code and running it."""
+    """The result of compiling the written C and running its self-test."""
 
     runtime: str | None  # None unless it ran, and gave the bits that were verified
     verified_by: VerifiedBy
@@ -94,9 +91,9 @@ class CompiledRun:
 
 @dataclass(frozen=True)
 class Runnable:
-    """A model for `run`, with its own types at the edges."""
+    """A model loaded for `bittrue.run`. It takes and returns the file's own input and output types."""
 
     inputs: list[ModelInput]
     outputs: list[str]
     run: Callable[[Mapping[str, Array]], dict[str, Any]]
-    present: Callable[[Tensors], Tensors] = dict  # gives outputs the axes of the written model
+    present: Callable[[Tensors], Tensors] = dict  # transposes outputs to the written model's layout

@@ -15,9 +15,9 @@ _ATTEMPTS = 3  # a step can add a few constants, which the first choice knew not
 
 
 def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | None]:
-    """Widths are chosen at the effort fast. The job comes back with them as rules of its recipe."""
-    wanted = job.recipe.device
-    if wanted.max_flash is None and wanted.max_ram is None:
+    """Choose widths at the effort fast, then run the job with them. The returned job has them as recipe rules."""
+    wanted = job.output.device
+    if not job.output.has_budget:
         return job, *run_steps(job), None
     draft, _ = run_steps(replace(job, effort="fast", own_steps=()))
     calibration = draft.splits.calibration if draft.splits else None
@@ -33,7 +33,7 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
         tried.append(rules)
         narrowed = replace(job, recipe=with_rules(job.recipe, rules))
         outcome, reference = run_steps(narrowed)
-        use = job.backend.memory_use(outcome.state, wanted.budget_format)
+        use = job.output.budget_format.memory_use(outcome.state)
         if wanted.max_flash is None or use.flash_bytes <= wanted.max_flash:
             break
         spare += use.flash_bytes - wanted.max_flash

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from pydantic import TypeAdapter
 
 from bittrue._backends.backend import Backend
+from bittrue._backends.file_format import FileFormat, OutputSpec
 from bittrue._backends.registry import backend_for, find_backend
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, read_recipe
@@ -54,19 +55,19 @@ class Result:
         self._export(Path(path), force=force)
 
     def _export(self, path: Path, *, force: bool) -> list[Path]:
-        """Gives the side files."""
+        """Returns the side files that were written."""
         check_export(path, self._backend, self._recipe, lambda: self._state.model, self._inputs, force=force)
         self._refuse_float_model(path)
+        file_format = self._backend.format_of(path)
 
         def check(side_file: Path) -> None:
             self._refuse_float_model(side_file)
-            _check_side_file(side_file, path, self._backend, self._recipe, self._inputs, force=force)
+            _check_side_file(side_file, path, file_format, self._recipe, self._inputs, force=force)
 
         with replacing(path, check) as draft:
-            self._backend.export(self._state, draft)
+            file_format.write(self._state, draft)
             sides = [path.with_name(file.name) for file in sorted(draft.parent.iterdir()) if file != draft]
-        written_as = "c" if path.suffix.lower() == ".c" else "tflite"
-        self._summary = _as_exported(self._summary, self._backend, self._state, self._recipe, written_as)
+        self._summary = _as_exported(self._summary, self._state, self._backend.output_spec(self._recipe), file_format)
         return sides
 
     def _refuse_float_model(self, path: Path) -> None:
@@ -112,32 +113,33 @@ def check_export(
             f"For {suffix}, quantize for a target such as {other.name}."
         )
     check_output(path, target.suffixes, protected)
-    backend.check_export(path, protected)
-    for side_file in backend.side_files(path, recipe, model):
-        _check_side_file(side_file, path, backend, recipe, protected, force=force)
+    file_format = backend.format_of(path)
+    file_format.check_path(path, protected)
+    for side_file in file_format.side_files(path, recipe.device, model):
+        _check_side_file(side_file, path, file_format, recipe, protected, force=force)
 
 
 def _check_side_file(
-    side_file: Path, path: Path, backend: Backend, recipe: Recipe, protected: Iterable[Path], *, force: bool
+    side_file: Path, path: Path, file_format: FileFormat, recipe: Recipe, protected: Iterable[Path], *, force: bool
 ) -> None:
     check_output(side_file, (), protected)
     # An empty file has nothing to lose, and build systems make them.
-    if not force and side_file.exists() and side_file.stat().st_size and not backend.wrote(side_file, path, recipe):
+    has_content = side_file.exists() and side_file.stat().st_size
+    if not force and has_content and not file_format.owns(side_file, path, recipe.device):
         raise InputError(
             f"Cannot write {path}: that would replace {side_file}, which Bittrue did not write or which was edited "
             "since. Choose another name, or replace it with --force."
         )
 
 
-def _as_exported(summary: Summary, backend: Backend, state: State, recipe: Recipe, written_as: str) -> Summary:
-    """A run that can write two formats has measured one. The summary drops what does not hold for the other."""
-    if len(backend.target.suffixes) == 1:
-        return summary
-    if (budget := summary.budget) is not None and written_as != recipe.device.budget_format:
-        use = backend.memory_use(state, written_as)
+def _as_exported(summary: Summary, state: State, output: OutputSpec, written: FileFormat) -> Summary:
+    """Correct a summary for an export to another format than the one that the run measured."""
+    planned_as, written_as = output.budget_format.payload, written.payload
+    if (budget := summary.budget) is not None and written_as != planned_as:
+        use = written.memory_use(state)
         if not (budget := budget.with_use(use)).met:
             warning = (
-                f"The widths were chosen for the model as {recipe.device.budget_format}. As {written_as} it needs "
+                f"The widths were chosen for the model as {planned_as}. As {written_as} it needs "
                 f"{use.flash_bytes:,} bytes of flash and {use.ram_bytes:,} of RAM, which misses the budget. Quantize "
                 f"straight to that file, or in Python with budget_for={written_as!r}."
             )

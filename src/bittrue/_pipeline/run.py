@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
+from bittrue._backends.file_format import OutputSpec
 from bittrue._backends.registry import find_backend, native_backend
-from bittrue._backends.weight_share import integer_weight_share, tflite_weight_share
+from bittrue._backends.weight_share import integer_weight_share
 from bittrue._data.samples.samples import Samples
 from bittrue._data.samples.splits import Splits, split_samples
 from bittrue._execution.running import owning_failures
@@ -55,9 +57,13 @@ class Job:
     deadline: float | None = None
     tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
 
+    @cached_property
+    def output(self) -> OutputSpec:
+        return self.backend.output_spec(self.recipe)
+
 
 def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
-    """Also gives the user's own model on its runtime, unless that lacks one of its operators."""
+    """Run the effort's steps. Also returns the user's model on its runtime, or None if that cannot run it."""
     source, progress = job.source, job.progress
     with meanwhile(lambda: job.backend.open_reference(source)) as loading:
         try:
@@ -127,7 +133,8 @@ def conclude(
     if reference and samples:
         baseline = baseline or backend.open_baseline(outcome.source)
     hints = TaskHints(outcome.source.model, outcome.tasks)
-    with backend.build(outcome.state) as artifact:
+    output = backend.output_spec(outcome.constraints.recipe)
+    with output.file_format.build(outcome.state) as artifact:
         verification, overlooked = None, list[Finding]()
         if reference:
             deployed = artifact.deploy()
@@ -136,15 +143,10 @@ def conclude(
                 overlooked = overlooked_findings(judgement, outcome.splits, reference, deployed.runner, progress)
             del deployed  # its session holds the file open, and as much memory as the model
         portability = artifact.portability()
-        share = (
-            tflite_weight_share(artifact.tflite)
-            if artifact.tflite
-            else integer_weight_share(artifact.graph() if artifact.graph else backend.lower(outcome.state))
-        )
-    compiled = backend.run_compiled(outcome.state, outcome.constraints.recipe, samples)
-    formats_run = [
-        name for name, ran in (("c", compiled), ("tflite", verification)) if ran and ran.verified_by == "file"
-    ]
+        share = artifact.weight_share() if artifact.weight_share else integer_weight_share(backend.lower(outcome.state))
+    compiled = output.budget_format.compile_and_run(outcome.state, samples, output.device.cpu)
+    runs = ((output.budget_format.payload, compiled), (artifact.payload, verification))
+    formats_run = [name for name, ran in runs if ran and ran.verified_by == "file"]
     if compiled and verification:
         ran = [verification.runtime] * (verification.verified_by == "file" or not compiled.runtime)
         runtime = ", and on ".join([*ran, *filter(None, [compiled.runtime])])
@@ -166,7 +168,7 @@ def conclude(
         remedies,
     )
     summary = summarize(outcome, written, time.perf_counter() - started)
-    return replace(summary, formats_run=formats_run) if len(backend.target.suffixes) > 1 else summary
+    return replace(summary, formats_run=formats_run) if len(backend.formats) > 1 else summary
 
 
 def _are_alike(samples: Samples | None) -> bool:

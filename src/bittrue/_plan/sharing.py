@@ -16,12 +16,12 @@ def sharing_groups(
     settled: Collection[ir.Value],
     ties: Sequence[tuple[ir.Value, ir.Value]],
     *,
-    integer_only: bool,
+    strict: bool,
 ) -> list[tuple[list[ir.Value], list[ir.Value]]]:
     """Each group comes with its sinks: the members that something computes with.
 
     Only those set the range, so values that a MaxPool or a Slice drops do not widen it. No group has two members
-    whose parameters are `settled`. On an integer-only target, averaging kernels keep their input's too.
+    whose parameters are `settled`. With `strict`, averaging kernels keep their input's parameters too.
     """
     groups = {value: [value] for value in values}
     passed_on: set[ir.Value] = set()
@@ -37,13 +37,13 @@ def sharing_groups(
 
     for node, placement in integer.items():
         blends = blends_neighbours(node)
-        if not copies_values(node) and not (blends and integer_only):
+        if not copies_values(node) and not (blends and strict):
             continue
         for source in data_inputs(node):
             only_copied = set(source.consumers()) == {node} and not source.is_graph_output() and not blends
             # Sharing with the input would bend its other readers to this node's range, or that to a fixed one.
             alters_range = kind_of(node) is Kind.JOIN or bool(placement.fused) or fills_beyond_zero(node)
-            is_bound = integer_only and any(value in settled for value in groups[source])
+            is_bound = strict and any(value in settled for value in groups[source])
             if constant(source) is not None or (alters_range and (is_bound or not only_copied)):
                 continue
             for result in written_values(node, placement):

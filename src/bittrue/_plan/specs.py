@@ -53,7 +53,7 @@ def make_plan(model: ir.Model, constraints: PlanConstraints, fallbacks: Mapping[
     """A plan with formats, but only with the quantization parameters that are given."""
     by_node, target = resolve_rules(model, constraints.recipe), constraints.target
     by_node, wide_joins = widened(model, by_node, fallbacks)
-    if target.integer_only:
+    if target.quantizes_every_tensor:
         placements = place_all(model, by_node, target, fallbacks, constraints.quantizers)
     else:
         placements = place_nodes(model, by_node, target, fallbacks)
@@ -61,7 +61,7 @@ def make_plan(model: ir.Model, constraints: PlanConstraints, fallbacks: Mapping[
     integer = {node: placement for node, placement in placed if placement.mode is Mode.INTEGER}
     specs, overrides = _ActivationPlanner(integer, by_node, constraints).plan(model.graph, wide_joins)
     facts = ModelFacts(vocabularies(model), is_huge(model), constraints.recipe.weights)
-    tied = tied_weights(model) if target.integer_only else set()
+    tied = tied_weights(model) if target.stores_tied_weights_once else set()
     for node, placement in placed:
         if placement.mode in (Mode.INTEGER, Mode.DYNAMIC, Mode.WEIGHTS):
             specs.update(_parameter_specs(node, placement, by_node[name_of(node)], constraints, facts, tied))
@@ -143,15 +143,10 @@ class _ActivationPlanner:
         settled = {value: spec for value in self._users if (spec := self._settled(value)) is not None}
         # State can then be fed back as it is.
         ports = {value.name: value for value in (*graph.inputs, *graph.outputs) if value in self._users}
-        state_map = [
-            pair
-            for pair in self._constraints.state_map.items()
-            if self._target.integer_only and ports.keys() >= set(pair)
-        ]
-        ties = [(ports[output], ports[name]) for output, name in state_map]
-        for group, sinks in sharing_groups(
-            sharing, list(self._users), settled, ties, integer_only=self._target.integer_only
-        ):
+        strict = self._target.shares_qparams_strictly
+        states = self._constraints.state_map.items() if strict else ()
+        ties = [(ports[output], ports[name]) for output, name in states if output in ports and name in ports]
+        for group, sinks in sharing_groups(sharing, list(self._users), settled, ties, strict=strict):
             owner = next((value for value in group if value in settled), group[0])
             spec = settled.get(owner) or self._widened(self._observed(self._decider(group), sinks), group)
             readers = [reader for value in group for reader in value.consumers()]
@@ -166,7 +161,7 @@ class _ActivationPlanner:
                     if (
                         reader in self._integer
                         and wanted <= self._target.kernel_bits < spec.format.bits
-                        and not self._target.integer_only
+                        and self._target.requantizes_per_reader
                     ):
                         overrides[name_of(value), name_of(reader)] = self._observed(name_of(reader), sinks)
         self._match_widths(specs, overrides)
@@ -212,7 +207,7 @@ class _ActivationPlanner:
         return Spec(_role(sinks[0]), form, Origin.OBSERVED, tuple(map(name_of, sinks)), method)
 
     def _settled(self, value: ir.Value) -> Spec | None:
-        if not self._target.integer_only:
+        if not self._target.reuses_preset_quantizers:
             qparams = preset_qparams(value)
             return None if qparams is None else Spec(_role(value), qparams.format, Origin.FIXED, qparams=qparams)
         form, writer = (

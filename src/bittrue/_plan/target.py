@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import onnx_ir as ir
 
 from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format, QParams
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Mode, Placement, Plan, State
 from bittrue._plan.recipe import Activations, Weights
 from bittrue._support.errors import InputError
@@ -31,6 +32,26 @@ class Target:
     pair_limit: int | None = None
     float_output_ops: frozenset[str] = frozenset()  # integer kernels that can also give floats, at no cost in speed
 
+    # How the planner and the steps treat the runtime. `FullIntegerTarget` reverses each of these.
+    quantizes_every_tensor: ClassVar[bool] = False  # else only those around the layers that gain from it
+    has_cheap_float: ClassVar[bool] = True  # float operators run beside integer ones, on the same processor
+    requantizes_per_reader: ClassVar[bool] = True  # one tensor may have a quantizer for each of its readers
+    reuses_preset_quantizers: ClassVar[bool] = False  # a model's own quantizers are taken out, and enter the plan
+    shares_qparams_strictly: ClassVar[bool] = False  # also through averaging kernels, and from a state to its input
+    stores_tied_weights_once: ClassVar[bool] = False
+    has_wide_zero_points: ClassVar[bool] = True  # activations of over 8 bits may be asymmetric
+    narrow_weights_save_bytes: ClassVar[bool] = True  # int4 weights always take less room than int8
+    runs_on_host: ClassVar[bool] = True  # so that its speed on this machine says something
+
+    @property
+    def precise_format(self) -> str:
+        """The activation format to fall back on where 8 bits lose too much."""
+        return "float" if self.has_cheap_float else "int16"
+
+    def allows_float(self, model: ir.Model) -> bool:
+        """Whether operators of this prepared graph may stay float."""
+        return Mode.FLOAT in self.modes or DeviceOptions.of(model).float_fallback
+
     @property
     def integer_only(self) -> bool:
         return Mode.FLOAT not in self.modes
@@ -38,7 +59,7 @@ class Target:
     def activation_format(self, settings: Activations, node: str) -> Format:
         settings = self._conformed(settings, "activations", node)
         bits = self._bits(settings, "activations", self.widest_bits, node)
-        symmetric = settings.symmetric or (self.integer_only and bits > 8)
+        symmetric = settings.symmetric or (bits > 8 and not self.has_wide_zero_points)
         return Format(
             bits, self.signed_activations, symmetric, settings.narrow, settings.power_of_two, settings.rounding
         )
@@ -135,6 +156,13 @@ class Target:
         if settings.bits is None or settings.bits > widest:
             raise InputError(
                 f"{self.name} cannot hold {settings.format} {what} (at {node}). "
-                f"Choose int2 to int{widest}{'' if self.integer_only else ', or float'}."
+                f"Choose int2 to int{widest}{', or float' if Mode.FLOAT in self.modes else ''}."
             )
         return settings.bits
+
+
+class FullIntegerTarget(Target):
+    """A device or NPU that runs the whole graph in integers, and float operators at most as a fallback."""
+
+    quantizes_every_tensor = reuses_preset_quantizers = shares_qparams_strictly = stores_tied_weights_once = True
+    has_cheap_float = requantizes_per_reader = has_wide_zero_points = narrow_weights_save_bytes = runs_on_host = False

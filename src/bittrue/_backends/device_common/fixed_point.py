@@ -8,13 +8,13 @@ import onnx_ir as ir
 from bittrue._graph.core.traits import is_op
 from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
-from bittrue._plan.target import Target
+from bittrue._plan.target import FullIntegerTarget
 
 DEMANDS = {"activations.rounding": Rounding.HALF_UP, "activations.symmetric": True, "weights.symmetric": True}
 DEFAULTS = {"weights.rounding": Rounding.HALF_UP}
 
 
-class FixedPointTarget(Target):
+class FixedPointTarget(FullIntegerTarget):
     """A softmax reads a power-of-two scale, and writes Q1.15."""
 
     def input_format(self, form: Format, reader: ir.Node) -> Format:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from bittrue._backends.deployment import Npu
 from bittrue._backends.litert.releases import operator_names
-from bittrue._support.errors import InputError
-from bittrue._support.extras import has_module
+from bittrue._support.errors import InputError, suggest
+from bittrue._support.extras import has_module, require
 
 ACCELERATORS = (
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
@@ -24,6 +24,12 @@ _MEMORIES = ("dram", "on_chip_flash", "off_chip_flash")  # in which Vela's defau
 
 def is_installed() -> bool:
     return has_module("ethosu")
+
+
+def check_accelerator(name: str) -> None:
+    if name not in ACCELERATORS:
+        raise InputError(f"Vela has no accelerator {name!r}. {suggest(name, ACCELERATORS)}")
+    require("ethosu.vela", "ethos-u", "Compiling for an accelerator")
 
 
 def compile_for(accelerator: str, content: bytes) -> tuple[bytes, Npu]:

@@ -1,11 +1,10 @@
 """Whether one file can serve inputs of other sizes than those that it was calibrated at."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import onnx_ir as ir
-
+from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._device.prepare.other_sizes import at_sizes
 from bittrue._device.program.program import Program
 from bittrue._plan.device.options import DeviceOptions, OtherSizes, float_reason
@@ -22,16 +21,14 @@ class Twin(NamedTuple):
     sizes: OtherSizes
 
 
-def find_twin(
-    program: Program, state: State, lower: Callable[[State], Program], faults: Callable[[ir.Model], dict[ir.Node, str]]
-) -> Twin | None:
-    """`faults` gives the nodes that have no integer kernel."""
+def find_twin(program: Program, state: State, runtime: DeviceRuntime) -> Twin | None:
+    """The first of the probed sizes at which the file differs only in its shapes."""
     options = DeviceOptions.of(state.model)
     for sizes in options.other_sizes:
         model = at_sizes(state.model, sizes)
-        if model is not None and all(map(float_reason, faults(model))):
-            twin = lower(replace(state, model=model))
-            if can_open_sizes(flat_model(program, options), flat_model(twin, options)):
+        if model is not None and all(map(float_reason, runtime.unsupported_nodes(model))):
+            twin = runtime.program(replace(state, model=model))
+            if can_open_sizes(*(flat_model(one, options, runtime.tflite_dialect) for one in (program, twin))):
                 return Twin(twin, sizes)
     return None
 

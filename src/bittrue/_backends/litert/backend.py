@@ -1,5 +1,6 @@
 """Load and time a file on LiteRT."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bittrue._backends.deployment import Deployment, Kernels, Runnable
-from bittrue._backends.device_common.backend import ProgramBackend
+from bittrue._backends.device_common.backend import DeviceBackend
+from bittrue._backends.device_common.preparation import PreparationPolicy
 from bittrue._backends.device_common.runner import Device
+from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._backends.device_common.streaming import as_stream
 from bittrue._backends.litert.any_size import Twin, find_twin, size_warnings
 from bittrue._backends.litert.dialect import LiteRtDialect
@@ -25,9 +28,7 @@ from bittrue._backends.litert.target import LITERT_FUNCTIONS, TfliteTarget
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._device.program.arithmetic import Tflite
 from bittrue._device.program.program import Program
-from bittrue._device.program.support import unsupported_nodes
 from bittrue._execution.session import FunctionRunner
-from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
 from bittrue._readers.tflite.ops.state import is_streaming
@@ -35,45 +36,42 @@ from bittrue._support.extras import tflite_schema
 from bittrue._support.files.reading import require_file
 from bittrue._tflite.extras import Extras
 from bittrue._writers.tflite import tflite_bytes
+from bittrue._writers.tflite.flatbuffer import TfliteDialect
 
 _TWINS: WeakKeyDictionary[State, Twin | None] = WeakKeyDictionary()  # each costs a second lowering
 
 
-class LiteRt(ProgramBackend):
-    target = TfliteTarget(
-        "litert", "LiteRT on phones and desktops: int8, or int16 activations with int8 weights", (".tflite",)
-    )
-    arithmetic = Tflite(LITERT_FUNCTIONS, long_indices=True)
-    dialect = LiteRtDialect
-    for_apps = True
+class LiteRt(DeviceRuntime):
+    tflite_dialect = TfliteDialect(signature_subgraphs=True, flexible_int4_dense=True)
+    max_guard_macs = math.inf
 
     def require(self) -> None:
         tflite_schema()
 
-    def twin(self, program: Program, state: State) -> Program | None:
-        """The program on inputs of other sizes, if one file can serve both."""
+    def _twin(self, program: Program, state: State) -> Twin | None:
         if state not in _TWINS:
-            faults = partial(unsupported_nodes, target=self.target, arithmetic=self.arithmetic)
-            _TWINS[state] = find_twin(program, state, self.program, faults)
-        return None if (found := _TWINS[state]) is None else found.program
+            _TWINS[state] = find_twin(program, state, self)
+        return _TWINS[state]
 
     def tflite(self, program: Program, state: State) -> bytes:
-        return tflite_bytes(program, state.model, self.twin(program, state))
+        twin = self._twin(program, state)
+        return tflite_bytes(program, state.model, self.tflite_dialect, twin.program if twin else None)
 
-    def device(self, program: Program, state: State) -> Device:
-        twin, extras = self.twin(program, state), Extras.from_properties(state.model.metadata_props)
-        content = tflite_bytes(program, state.model, twin)
-        if extras.subgraphs and DeviceOptions.of(state.model).for_apps:
-            return Device(program, Signatures(content, extras.signatures), twin)
-        return Device(program, Interpreter(content, *program.port_names), twin)
+    def load(self, program: Program, state: State) -> Device:
+        twin, extras = self._twin(program, state), Extras.from_properties(state.model.metadata_props)
+        content = self.tflite(program, state)
+        engine = (
+            Signatures(content, extras.signatures) if extras.subgraphs else Interpreter(content, *program.port_names)
+        )
+        return Device(program, engine, twin.program if twin else None)
 
-    def file_warnings(self, program: Program, state: State) -> Iterator[str]:
-        yield from super().file_warnings(program, state)
-        self.twin(program, state)
-        yield from size_warnings(program, state, _TWINS[state])
-
-    def deploy(self, device: Device) -> Deployment:
+    def deploy(self, program: Program, state: State) -> Deployment:
+        device = self.load(program, state)
         return Deployment(device, litert_name(), device.kernels(), device.call, verified_by="file")
+
+    def warnings(self, program: Program, state: State) -> Iterator[str]:
+        yield from super().warnings(program, state)
+        yield from size_warnings(program, state, self._twin(program, state))
 
     def open_file(self, path: Path) -> Runnable:
         require_file(path, "a model")
@@ -101,4 +99,11 @@ class LiteRt(ProgramBackend):
         )
 
 
-BACKEND = LiteRt()
+_TARGET = TfliteTarget(
+    "litert", "LiteRT on phones and desktops: int8, or int16 activations with int8 weights", (".tflite",)
+)
+BACKEND = DeviceBackend(
+    LiteRt(_TARGET, Tflite(LITERT_FUNCTIONS, long_indices=True)),
+    PreparationPolicy(float_fallback=True, dynamic_shapes=True, keeps_io_types=True, packs_weights=True),
+    dialect=LiteRtDialect,
+)

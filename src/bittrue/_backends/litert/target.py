@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._backends.device_common.formats import lowered_operators
 from bittrue._backends.litert.minimum_scales import with_minimum_scales
 from bittrue._device.ops.functions import is_table
 from bittrue._device.ops.reductions import LOG_SOFTMAX_SCALE, LOG_SOFTMAX_ZERO_POINT
@@ -14,15 +15,14 @@ from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.device.wide_values import is_inside_table
 from bittrue._plan.plan import Mode, Placement, Plan, State
-from bittrue._plan.target import Target
-from bittrue._writers.operators import lowered_operators
+from bittrue._plan.target import FullIntegerTarget
 
 _BLOCK_MULTIPLE = 32
 # LiteRT has kernels for these at 8 and 16 bits. TFLite Micro has none.
 LITERT_FUNCTIONS = frozenset({"Exp", "Gelu", "Log", "Sqrt"})
 
 
-class TfliteTarget(Target):
+class TfliteTarget(FullIntegerTarget):
     def __init__(self, name: str, description: str, suffixes: tuple[str, ...]) -> None:
         super().__init__(
             name,

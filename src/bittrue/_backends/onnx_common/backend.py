@@ -1,30 +1,35 @@
-"""What the backends that write ONNX share."""
+"""The base class of the back ends that write QDQ ONNX."""
 
-import tempfile
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Artifact, Deployment, Portability, Runnable
+from bittrue._backends.onnx_common.file_format import OnnxFile, weights_file
+from bittrue._backends.weight_share import integer_weight_share
 from bittrue._data.samples.inputs import model_inputs
 from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.session import Runner, Session
 from bittrue._graph.core.access import name_of
 from bittrue._graph.core.random_ops import draws_noise, with_fixed_noise
-from bittrue._graph.core.serial import is_huge, load
+from bittrue._graph.core.serial import is_huge
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
-from bittrue._readers.onnx.checks import external_tensors
 from bittrue._readers.onnx.file import read_onnx
-from bittrue._support.files.output import check_output
+from bittrue._support.errors import InputError, listing
+from bittrue._tflite.passthrough import is_passthrough
 from bittrue._writers.onnx.qdq import write_onnx
 
 
 class OnnxBackend(Backend):
+    device_options: frozenset[str] = frozenset({"budget_for"})  # the keys of the recipe's [device] that it accepts
+
+    def __init__(self) -> None:
+        self._file = OnnxFile(self.lower_for_file, self.open_artifact)
+        self.formats = {".onnx": self._file}
+
     @abstractmethod
     def deploy(self, state: State, path: Path) -> Deployment:
         """Load the file that was written for this state."""
@@ -32,42 +37,33 @@ class OnnxBackend(Backend):
     def portability(self, path: Path) -> Portability:
         return Portability()
 
-    @contextmanager
-    def build(self, state: State) -> Iterator[Artifact]:
-        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
-            self.export(state, path := Path(folder, "model.onnx"))
-            size = sum(file.stat().st_size for file in path.parent.iterdir())
-            yield Artifact(
-                size,
-                lambda: self.deploy(state, _comparable(state, path)),
-                portability=lambda: self.portability(path),
-                graph=lambda: read_onnx(path).model,
+    def check_job(self, model: ir.Model, recipe: Recipe) -> None:
+        super().check_job(model, recipe)
+        if kinds := [f"{node.op_type} (at {node.name})" for node in model.graph if is_passthrough(node)]:
+            raise InputError(
+                f"The model has TFLite operators that ONNX lacks: {listing(kinds, 8)}. Cut them off with --start-at or "
+                "--stop-at, or write a .tflite file, to which they pass through."
             )
-
-    def check_export(self, path: Path, protected: Iterable[Path]) -> None:
-        check_output(_weights_file(path), (), protected)
-
-    def side_files(self, path: Path, recipe: Recipe, model: Callable[[], ir.Model]) -> Sequence[Path]:
-        return [weights] if (weights := _weights_file(path)).exists() and is_huge(model()) else []
-
-    def wrote(self, side_file: Path, path: Path, recipe: Recipe) -> bool:
-        """It must hold the integer weights of the model that is being replaced."""
-        try:
-            tensors = [*external_tensors(load(path))]
-        except Exception:  # it is missing or no model, for which protobuf has errors of its own
-            return False
-        return any(tensor.location == side_file.name and tensor.dtype.bitwidth <= 8 for tensor in tensors)
-
-    def export(self, state: State, path: Path) -> None:
-        write_onnx(self.lower_for_file(state), path, side_file=is_huge(state.model))
+        for key in sorted(recipe.device.model_fields_set - self.device_options):
+            if getattr(recipe.device, key):
+                raise InputError(
+                    f"--{key.replace('_', '-')} is for TFLite and C, and {self.target.name} writes ONNX. Drop it."
+                )
 
     def lower_for_file(self, state: State) -> ir.Model:
-        """May also fuse float operators, since no step looks into a file."""
+        """Unlike `lower`, this may fuse float operators, since no step reads tensors from inside a file."""
         return self.lower(state)
 
+    def open_artifact(self, state: State, path: Path, size: int) -> Artifact:
+        return Artifact(
+            size,
+            lambda: self.deploy(state, _comparable(state, path)),
+            portability=lambda: self.portability(path),
+            weight_share=lambda: integer_weight_share(read_onnx(path).model),
+        )
+
     def runnable(self, state: State) -> Runnable:
-        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
-            self.export(state, path := Path(folder, "model.onnx"))
+        with self._file.temporary(state) as path:
             return as_runnable(state.model, self.deploy(state, path).runner)
 
 
@@ -85,10 +81,6 @@ def as_runnable(model: ir.Model, runner: Runner) -> Runnable:
 
 
 def open_unfused(written: Path | ir.Model) -> Runner:
-    """Without fusion, the runtime may turn all weights into floats at once."""
-    has_side_file = isinstance(written, Path) and _weights_file(written).exists()
+    """Load without graph optimizations. A huge model runs by layers, or all its weights would be float at once."""
+    has_side_file = isinstance(written, Path) and weights_file(written).exists()
     return LayerwiseSession(read_onnx(written).model, "none") if has_side_file else Session(written, "none")
-
-
-def _weights_file(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")

@@ -1,10 +1,8 @@
 """Prepare a graph for the HTP, and verify its file on the simulator."""
 
 import functools
-import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -30,27 +28,16 @@ _INSTALLING = "For Qualcomm's simulator, on x86 Linux, run in Bittrue's folder: 
 class Qnn(OnnxBackend):
     target = TARGET
     dialect = QnnLowering
-
-    def check_job(self, model: ir.Model, recipe: Recipe) -> None:
-        """Of the options for devices it takes only --integer-only."""
-        others = recipe.device.model_copy(update={"integer_only": None})
-        super().check_job(model, recipe.model_copy(update={"device": others}))
+    device_options = OnnxBackend.device_options | {"integer_only"}
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         return prepare_for_htp(model, shapes, recipe)
 
-    @contextmanager
-    def build(self, state: State) -> Iterator[Artifact]:
-        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
-            self.export(state, path := Path(folder, "model.onnx"))
-            load = functools.cache(lambda: _load(path))
-            yield Artifact(
-                sum(file.stat().st_size for file in path.parent.iterdir()),
-                lambda: _deployment(state, path, load()),
-                portability=lambda: _portability(state, load()),
-            )
+    def open_artifact(self, state: State, path: Path, size: int) -> Artifact:
+        load = functools.cache(lambda: _load(path))
+        return Artifact(size, lambda: _deployment(state, path, load()), portability=lambda: _portability(state, load()))
 
     def deploy(self, state: State, path: Path) -> Deployment:
         return _deployment(state, path, _load(path))

@@ -11,7 +11,7 @@ from bittrue._numerics.formats import Format, QParams
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.plan import Mode, Plan, State
 from bittrue._plan.recipe import Activations
-from bittrue._plan.target import Target
+from bittrue._plan.target import FullIntegerTarget
 from bittrue._support.errors import InputError
 
 NORMALIZATIONS = frozenset({"LayerNormalization", "InstanceNormalization"})
@@ -21,7 +21,7 @@ _REDUCTIONS = "AveragePool GlobalAveragePool MaxPool GlobalMaxPool ReduceMean Re
 _MOVES = "Concat Split Slice Gather Pad Transpose Expand Tile Identity Resize DepthToSpace SpaceToDepth"
 
 
-class _Htp(Target):
+class _Htp(FullIntegerTarget):
     def activation_format(self, settings: Activations, node: str) -> Format:
         form = super().activation_format(settings, node)
         if form.bits not in (8, 16):

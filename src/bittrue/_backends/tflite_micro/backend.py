@@ -1,16 +1,16 @@
 """Load and time a file on TFLite Micro. Where that is not installed, the executor has the same bits and stands in."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Runnable
-from bittrue._backends.device_common.backend import ProgramBackend
+from bittrue._backends.device_common.backend import DeviceBackend
 from bittrue._backends.device_common.runner import Device
+from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._backends.litert.backend import BACKEND as LITERT
 from bittrue._backends.litert.interpreter import open_source, open_user_tflite
 from bittrue._backends.litert.target import TfliteTarget
@@ -24,17 +24,16 @@ from bittrue._device.program.program import Program
 from bittrue._execution.session import FunctionRunner, RuntimeRefusalError
 from bittrue._graph.core.access import attribute, name_of
 from bittrue._graph.core.traits import Kind, is_op, kind_of
-from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.device.integer_only import edge_nodes
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Mode, Placement, Plan, State
-from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import listing
 from bittrue._tflite.extras import RUNTIME_METADATA
+from bittrue._writers.tflite.flatbuffer import TfliteDialect
 
-_MARK = "bittrue:tflite-micro"
+_MARK = b"bittrue:tflite-micro"
 # Float kernels that it has for up to four axes. On others it may abort the process, so they are not tried.
 _FLOAT_KERNELS = """
     ABS ADD AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION CONV_2D COS DEPTHWISE_CONV_2D DIV ELU EXP FULLY_CONNECTED
@@ -45,53 +44,31 @@ _FLOAT_KERNELS = """
 _MAX_INPUTS = 10  # of its CONCATENATION
 
 
-class _MicroDevice(Device):
-    in_float: Callable[[], Device | None]  # the same graph, for timing
-
-
 class _MicroTarget(TfliteTarget):
     def is_byte_only(self, node: ir.Node) -> bool:
         blends = is_op(node, "Resize") and attribute(node, "mode") == "linear"
         return super().is_byte_only(node) or blends or is_table(node)
 
 
-class TfliteMicro(ProgramBackend):
-    target = _MicroTarget(
-        "tflite-micro",
-        "TFLite Micro, or C with the same bits: int8, or int16 activations with int8 weights",
-        (".tflite", ".c", ".cc"),
-    )
-    arithmetic = Tflite()
-
-    def prepare(
-        self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
-    ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
-        prepared, quantizers = super().prepare(model, shapes, recipe)
-        prepared.metadata_props[RUNTIME_METADATA] = _MARK
-        return prepared, quantizers
+class TfliteMicro(DeviceRuntime):
+    tflite_dialect = TfliteDialect(metadata={RUNTIME_METADATA: _MARK})
 
     def tflite(self, program: Program, state: State) -> bytes:
         return super().tflite(in_vendor_forms(program), state)
 
-    def device(self, program: Program, state: State) -> Device:
-        if not has_micro() or (interpreter := self._interpreter(program, state)) is None:
-            return super().device(program, state)
-        device = _MicroDevice(program, interpreter)
-        device.in_float = partial(self._in_float, state)
-        return device
+    def load(self, program: Program, state: State) -> Device:
+        return self._load(program, state) or super().load(program, state)
 
-    def deploy(self, device: Device) -> Deployment:
+    def deploy(self, program: Program, state: State) -> Deployment:
         """Speed is measured only against the float model on the same runtime."""
-        if not isinstance(device, _MicroDevice):
-            return super().deploy(device)
-        deployed, baseline = (
-            Deployment(device, micro_name(), device.kernels(), None, verified_by="file"),
-            device.in_float(),
-        )
+        if (device := self._load(program, state)) is None:
+            return super().deploy(program, state)
+        deployed = Deployment(device, micro_name(), device.kernels(), None, verified_by="file")
+        baseline = self._load_in_float(state)
         return deployed if baseline is None else replace(deployed, timed=device.call, timed_float=baseline.call)
 
-    def file_warnings(self, program: Program, state: State) -> Iterator[str]:
-        yield from super().file_warnings(program, state)
+    def warnings(self, program: Program, state: State) -> Iterator[str]:
+        yield from super().warnings(program, state)
         if untried := sorted({op.label for op in program.ops if isinstance(op, Builtin) and not _has_kernel(op)}):
             yield (
                 f"TFLite Micro may have no kernel for {listing(untried)} as the file uses them, so it was not tried "
@@ -99,7 +76,7 @@ class TfliteMicro(ProgramBackend):
             )
 
     def claims(self, path: Path) -> bool:
-        return path.suffix.lower() == ".tflite" and has_micro() and _MARK.encode() in path.read_bytes()
+        return has_micro() and _MARK in path.read_bytes()
 
     def open_file(self, path: Path) -> Runnable:
         """LiteRT checks the file and describes its inputs."""
@@ -116,10 +93,10 @@ class TfliteMicro(ProgramBackend):
 
         return Deployment(FunctionRunner(run), micro_name(), planned, None, verified_by="file")
 
-    def _interpreter(self, program: Program, state: State) -> MicroInterpreter | None:
-        """None if the program has float operators that TFLite Micro cannot run."""
+    def _load(self, program: Program, state: State) -> Device | None:
+        """None if TFLite Micro is not installed, or cannot run the program's float operators."""
         floats = [op for op in program.ops if isinstance(op, Builtin)]
-        if not all(map(_has_kernel, floats)):
+        if not has_micro() or not all(map(_has_kernel, floats)):
             return None
         interpreter = MicroInterpreter(self.tflite(program, state), *program.port_names)
         if floats:
@@ -127,18 +104,17 @@ class TfliteMicro(ProgramBackend):
                 interpreter.run({port.name: np.zeros(port.tensor.shape, port.tensor.dtype) for port in program.inputs})
             except RuntimeRefusalError:
                 return None
-        return interpreter
+        return Device(program, interpreter)
 
-    def _in_float(self, state: State) -> Device | None:
-        """Recurrent layers have another form in float, so their times would not compare."""
+    def _load_in_float(self, state: State) -> Device | None:
+        """The same graph in float, for timing. Recurrent layers have another form there, and would not compare."""
         edges = edge_nodes(state.model.graph)
         nodes = [node for node in state.model.graph if node not in edges]
         is_recurrent = any(kind_of(node) is Kind.RECURRENT for node in nodes)
         if is_recurrent or DeviceOptions.of(state.model).types or float_refusals(state.model, nodes):
             return None
         floats = State(state.model, Plan(dict.fromkeys(map(name_of, nodes), Placement(Mode.FLOAT))))
-        interpreter = self._interpreter(program := self.program(floats), floats)
-        return None if interpreter is None else Device(program, interpreter)
+        return self._load(self.program(floats), floats)
 
 
 def _has_kernel(op: Builtin) -> bool:
@@ -146,4 +122,9 @@ def _has_kernel(op: Builtin) -> bool:
     return op.label in _FLOAT_KERNELS and not op.is_hybrid and rank <= 4 and len(op.inputs) <= _MAX_INPUTS
 
 
-BACKEND = TfliteMicro()
+_TARGET = _MicroTarget(
+    "tflite-micro",
+    "TFLite Micro, or C with the same bits: int8, or int16 activations with int8 weights",
+    (".tflite", ".c", ".cc"),
+)
+BACKEND = DeviceBackend(TfliteMicro(_TARGET, Tflite()))

@@ -114,15 +114,16 @@ def float_front_end(model: ir.Model, quantizers: Collection[str]) -> list[ir.Nod
     return front
 
 
-def port_types(model: ir.Model, wanted: DeviceSettings, *, for_apps: bool) -> dict[str, str]:
-    """`for_apps` keeps the types of the user's TFLite file where an app relies on them.
+def port_types(model: ir.Model, wanted: DeviceSettings, *, keep_own: bool) -> dict[str, str]:
+    """The type of each input and output that has a prescribed one.
 
-    MediaPipe Tasks takes only uint8 and float32, and its metadata describes the ones that the file had.
+    `keep_own` keeps the types of the user's TFLite file where an app relies on them: MediaPipe Tasks takes only uint8
+    and float32, and its metadata describes the types that the file had.
     """
     extras, hidden, types = Extras.from_properties(model.metadata_props), variable_names(model), {}
     for ports, stated in ((model.graph.inputs, wanted.input_type), (model.graph.outputs, wanted.output_type)):
         for port in (port for port in ports if port.name not in hidden):
-            own = extras.types.get(name_of(port)) if for_apps else None
+            own = extras.types.get(name_of(port)) if keep_own else None
             kept = own in ("uint8", "float32") and MEDIAPIPE_METADATA in extras.metadata
             if chosen := stated or (own if kept or port.dtype == ir.DataType.UINT8 else None):
                 types[name_of(port)] = chosen

@@ -1,6 +1,7 @@
 """Write an integer program as TFLite operators that compute the same bits."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,34 +14,38 @@ from bittrue._tflite.extras import Extras
 from bittrue._tflite.objects import with_shared_constants
 from bittrue._writers.tflite.clamps import write_clamped
 from bittrue._writers.tflite.dynamic_sizes import open_sizes
-from bittrue._writers.tflite.flatbuffer import FlatModel
+from bittrue._writers.tflite.flatbuffer import FlatModel, TfliteDialect
 from bittrue._writers.tflite.ops import WRITERS
 from bittrue._writers.tflite.signatures import add_signatures, joined_signatures, signature_part, with_metadata
 from bittrue._writers.tflite.writer import Writer
 
+_MICRO = TfliteDialect()
 
-def tflite_bytes(program: Program, model: ir.Model, twin: Program | None = None) -> bytes:
+
+def tflite_bytes(
+    program: Program, model: ir.Model, dialect: TfliteDialect = _MICRO, twin: Program | None = None
+) -> bytes:
     """`model` supplies the signatures and the metadata. `twin` is the program at other sizes."""
     options, extras = DeviceOptions.of(model), Extras.from_properties(model.metadata_props)
 
     def written(part: Callable[[Program], Program]) -> Any:
-        flat = flat_model(part(program), options)
+        flat = flat_model(part(program), options, dialect)
         if twin is not None:
-            open_sizes(flat, flat_model(part(twin), options))
+            open_sizes(flat, flat_model(part(twin), options, dialect))
         return with_shared_constants(flat)
 
-    if options.for_apps and extras.subgraphs:
+    if dialect.signature_subgraphs and extras.subgraphs:
         parts = {key: written(partial(signature_part, *ports[1:])) for key, ports in extras.subgraphs.items()}
         flat = joined_signatures(parts, extras)
     else:
         flat = written(lambda whole: whole)
         add_signatures(flat, extras)
     flat.description = model.doc_string or "Quantized by Bittrue"
-    return with_metadata(flat, extras)
+    return with_metadata(flat, replace(extras, metadata={**extras.metadata, **dialect.metadata}))
 
 
-def flat_model(program: Program, options: DeviceOptions) -> Any:
-    flat = FlatModel(options)
+def flat_model(program: Program, options: DeviceOptions, dialect: TfliteDialect) -> Any:
+    flat = FlatModel(options, dialect)
     for op in program.ops:
         entry = WRITERS[type(op)]
         if isinstance(op, Computation):

@@ -1,7 +1,8 @@
 """Assemble a TFLite file from tensors and operators."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,20 @@ _USUAL_VERSIONS = (2, 3)  # of most operators, the first versions that take int8
 _PACKED_VERSIONS = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}  # the first that take INT4
 
 
+@dataclass(frozen=True)
+class TfliteDialect:
+    """What the runtime that loads the file supports. The defaults are those of TFLite Micro."""
+
+    signature_subgraphs: bool = False  # a subgraph for each signature; else one graph computes them all
+    flexible_int4_dense: bool = False  # FULLY_CONNECTED takes packed weights with several scales, or a float input
+    metadata: Mapping[str, bytes] = field(default_factory=dict)  # entries to add to the file's
+
+
 class FlatModel:
-    def __init__(self, options: DeviceOptions) -> None:
+    def __init__(self, options: DeviceOptions, dialect: TfliteDialect) -> None:
         self.schema = tflite_schema()
         self.model = empty_model()
-        self._graph, self._options = self.model.subgraphs[0], options
+        self._graph, self._options, self._dialect = self.model.subgraphs[0], options, dialect
         self._indices: dict[Tensor, int] = {}
         self._narrow: dict[int, Array] = {}  # the codes of constants that fit 4 bits
         self._handles: dict[tuple[int, Tensor], int] = {}
@@ -45,9 +55,9 @@ class FlatModel:
         if kind not in _PACKED_VERSIONS or inputs[1] not in self._narrow:
             return False
         codes, (source, weights) = self._narrow[inputs[1]], (tensors[index] for index in inputs[:2])
-        if kind != "FULLY_CONNECTED" or self._options.for_apps:
+        if kind != "FULLY_CONNECTED" or self._dialect.flexible_int4_dense:
             has_kernel = source.type == types.INT8 or (kind == "FULLY_CONNECTED" and source.type == types.FLOAT32)
-        else:  # TFLite Micro's has one scale
+        else:
             has_kernel = source.type == types.INT8 and len(weights.quantization.scale) == 1
         if not has_kernel:
             return False
