@@ -61,7 +61,7 @@ def test_every_operator_matches_the_runtime_on_the_official_cases():
 
 def test_gradients_of_a_quantizer_by_hand():
     x, scale = torch.tensor([-9.0, 0.3, 1.4, 9.0], requires_grad=True), torch.tensor(0.5, requires_grad=True)
-    result = fake_quantize(x, scale, torch.tensor(0.0), Format(4))
+    result = fake_quantize(x, scale, 0, Format(4))
     result.sum().backward()
     assert result.tolist() == [-4, 0.5, 1.5, 3.5]
     assert x.grad.tolist() == [0, 1, 1, 0]

@@ -15,7 +15,7 @@ from torch.nn import functional
 import bittrue
 from bittrue import InputError
 from bittrue.torch import Prepared, convert, prepare_qat
-from bittrue.torch._oscillation import OscillationFreezer
+from bittrue.torch._quantizers.oscillation import OscillationFreezer
 
 FOUR_BITS = {"weights": "int4", "activations": "int4"}
 SAME_DB = 35  # at 4 bits, where the float model is some 17 dB away, and a single flipped code shows

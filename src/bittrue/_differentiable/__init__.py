@@ -1,1 +1,1 @@
-"""The graph run in PyTorch, for gradients. Import it only once PyTorch is known to be there."""
+"""The graph in PyTorch, for gradients. Import it only after checking that PyTorch is installed."""

@@ -1,6 +1,7 @@
-"""A block of the quantized graph, with its rounding, steps and biases as parameters."""
+"""A block of the quantized graph as a PyTorch module, with trainable rounding, scales and biases (AdaRound)."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -28,7 +29,7 @@ _START_BLEND = 0.6
 
 
 class SoftLayer(nn.Module):
-    """Each weight lies between its present integer and the neighbour on the float value's side."""
+    """A layer with soft rounding: each weight lies between its integer and the neighbour on the float value's side."""
 
     lower: Tensor
     unpruned: Tensor  # a weight of zero stays zero
@@ -68,7 +69,7 @@ class SoftLayer(nn.Module):
 
     @torch.no_grad()
     def decide(self) -> None:
-        """Round for good, so that scales and biases can settle on the final integers."""
+        """Fix the rounding, so that scales and biases can adapt to the final integers."""
         if self.logits.requires_grad:
             self.logits.copy_(torch.where(self.logits >= 0, _DECIDED_LOGIT, -_DECIDED_LOGIT)).requires_grad_(False)
 
@@ -90,7 +91,7 @@ class SoftLayer(nn.Module):
 
 
 class SoftStep(nn.Module):
-    """An activation's quantizer. Its zero point stays."""
+    """An activation's quantizer, with a learned scale and a fixed zero point."""
 
     def __init__(self, spec: Spec, *, learns: bool) -> None:
         super().__init__()
@@ -98,19 +99,15 @@ class SoftStep(nn.Module):
         self.stretch = nn.Parameter(torch.zeros(()), requires_grad=learns and not spec.format.power_of_two)
 
     def forward(self, x: Tensor) -> Tensor:
-        zero_point = torch.tensor(float(self._qparams.zero_point), device=x.device)
-        return fake_quantize(x, float(self._qparams.scale) * self.stretch.exp(), zero_point, self._qparams.format)
+        qparams = self._qparams
+        return fake_quantize(x, float(qparams.scale) * self.stretch.exp(), int(qparams.zero_point), qparams.format)
 
     def hardened(self) -> QParams:
-        return QParams(
-            self._qparams.format,
-            np.asarray(self._qparams.scale * np.exp(self.stretch.item()), np.float32),
-            self._qparams.zero_point,
-        )
+        return replace(self._qparams, scale=np.asarray(self._qparams.scale * np.exp(self.stretch.item()), np.float32))
 
 
 class SoftBlock(nn.Module):
-    """It takes many samples at once, stacked on a new first axis, whatever the graph makes of its own batch."""
+    """Runs many samples at once. They are stacked on a new first axis, whatever the graph's own batch axis is."""
 
     def __init__(self, block: Block, layers: Sequence[Layer], plan: Plan, drop: float, device: torch.device) -> None:
         super().__init__()
@@ -148,7 +145,7 @@ class SoftBlock(nn.Module):
         self._parts = nn.ModuleList([*self.layers, *self.steps.values()]).to(device)
 
     def forward(self, quantized: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From the block's inputs in the quantized and in the float graph."""
+        """The block's outputs, given its inputs in the quantized graph and in the float graph."""
         stacked = {
             name: self._dropped(array, exact[name]) if self.steps and array.is_floating_point() else array
             for name, array in quantized.items()
@@ -179,7 +176,7 @@ class SoftBlock(nn.Module):
         return {name_of(value): stacked[name_of(value)] for value in self._block.outputs if value.name in stacked}
 
     def _dropped(self, quantized: Tensor, exact: Tensor) -> Tensor:
-        """Leaving some values unquantized keeps the weights from fitting one pattern of noise (Wei et al. 2022)."""
+        """QDrop (Wei et al. 2022): leave some values unquantized, so that weights do not fit one pattern of noise."""
         if not self._drop:
             return quantized
         return torch.where(

@@ -1,4 +1,4 @@
-"""Operators on the spatial axes of images."""
+"""Convolution, pooling, resizing and padding, with ONNX's semantics."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ _SAMPLINGS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
 def covers(op_type: str, attributes: Mapping[str, Any]) -> bool:
+    """Whether the functions here implement these attributes."""
     if op_type == "Resize":
         plain = not attributes.get("antialias") and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
         sampling = attributes.get("coordinate_transformation_mode", "half_pixel")
@@ -23,6 +24,7 @@ def covers(op_type: str, attributes: Mapping[str, Any]) -> bool:
 
 
 def _sides(x: Tensor, kernel: Sequence[int], attributes: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """The padding before and after each spatial axis."""
     rank, mode = len(kernel), attributes.get("auto_pad", "NOTSET")
     pads = attributes.get("pads") or [0] * 2 * rank
     if not mode.startswith("SAME"):
@@ -71,7 +73,7 @@ def transposed_convolution(
 
 
 def _overhang(x: Tensor, sides: Sequence[tuple[int, int]], attributes: Mapping[str, Any]) -> list[tuple[int, int]]:
-    """What `ceil_mode` adds. The last window must still start before the padding at the end."""
+    """The extra padding for `ceil_mode`. The last window must still start before the padding at the end."""
     extra = []
     for (size, stride, reach), (before, after) in zip(
         _axes(x, attributes["kernel_shape"], attributes), sides, strict=True

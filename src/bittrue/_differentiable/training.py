@@ -25,7 +25,7 @@ _FIRST_SHARPNESS, _LAST_SHARPNESS = 20, 2  # the penalty's exponent, which is Ad
 
 @dataclass(frozen=True)
 class Examples:
-    """Arrays by tensor, one for each sample."""
+    """A block's inputs in the quantized and the float graph, and its float outputs. Each has an array per sample."""
 
     quantized: Mapping[str, Spool]
     exact: Mapping[str, Spool]
@@ -43,7 +43,7 @@ def find_device(name: str) -> torch.device:
 
 
 def train(block: SoftBlock, examples: Examples, steps: int, batch: int, seconds: float, seed: int) -> Iterator[None]:
-    """Yields after each step. With too little time for all, the schedule is followed by the clock."""
+    """Yields after each step. If `seconds` is too short for all steps, the schedule follows the clock instead."""
     groups = [
         ([layer.logits for layer in block.layers], _ROUNDING_RATE),
         ([part.stretch for part in (*block.layers, *block.steps.values())], _SCALE_RATE),
@@ -87,7 +87,7 @@ def train(block: SoftBlock, examples: Examples, steps: int, batch: int, seconds:
 
 
 def _batches(examples: Examples, size: int, seed: int) -> Iterator[list[int]]:
-    """Each has samples of one shape."""
+    """Endless random batches of rows, each with samples of one shape."""
     by_shape, rng = defaultdict(list), np.random.default_rng(seed)
     for row in examples.rows:
         by_shape[tuple(spool.shape(row) for spool in (*examples.quantized.values(), *examples.wanted.values()))].append(

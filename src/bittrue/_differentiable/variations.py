@@ -1,4 +1,4 @@
-"""More pictures from few. The float graph gives the target for any input, so a variation needs no label."""
+"""Data augmentation for block reconstruction. It needs no labels, since the float graph gives the targets."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ _SMALLEST_CROP = 0.5  # of each side; the four-bit benchmark is measured with th
 
 
 def vary_pictures(spool: Spool, rows: Sequence[int], count: int, seed: int) -> Iterator[Array]:
-    """Enlarged and mirrored crops of the given rows. There are none unless all are colour pictures."""
+    """Random resized crops and flips of the given rows. It yields nothing unless all are colour images."""
     axes = {_colour_axis(spool.shape(row)) for row in rows}
     if len(axes) != 1 or (axis := axes.pop()) is None or spool[rows[0]].dtype != np.float32:
         return
@@ -30,7 +30,7 @@ def vary_pictures(spool: Spool, rows: Sequence[int], count: int, seed: int) -> I
 
 
 def _colour_axis(shape: tuple[int, ...]) -> int | None:
-    """One channel could be a spectrogram, which has no mirror image."""
+    """None unless there are three channels. One channel could be a spectrogram, which must not be flipped."""
     if len(shape) == 4 and 3 in (shape[1], shape[3]) and sorted(shape[1:])[1] >= _SHORTEST_SIDE:
         return 1 if shape[1] == 3 else 3
     return None

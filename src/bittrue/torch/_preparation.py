@@ -1,4 +1,4 @@
-"""Plan a module for a target, and make it trainable under that plan."""
+"""`prepare_qat`: calibrate a module for a target, and insert fake quantizers."""
 
 import math
 from collections.abc import Sequence
@@ -21,15 +21,15 @@ from bittrue._readers.source import SourceModel
 from bittrue._steps.registry import EFFORTS
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError, suggest
-from bittrue.torch._assembly import assemble
-from bittrue.torch._calibrated import Rescaling, without_zeros
-from bittrue.torch._distillation import Distillation
-from bittrue.torch._hooks import HookFactory
-from bittrue.torch._origin import FloatSource, Style, hollowed
+from bittrue.torch._assembly.assemble import assemble
+from bittrue.torch._assembly.registry import CONTAINER
 from bittrue.torch._prepared import Prepared, copy_of, route
-from bittrue.torch._quantizers import RangeType, Tracking
-from bittrue.torch._registry import HOLDER
-from bittrue.torch._simulation import Simulation
+from bittrue.torch._quantizers.hooks import HookFactory
+from bittrue.torch._quantizers.quantizer import RangeEstimator, RangeType
+from bittrue.torch._simulation.distillation import Distillation
+from bittrue.torch._simulation.float_source import FloatSource, QuantizerSettings, graph_without_parameters
+from bittrue.torch._simulation.rescaling import Rescaling, without_zeros
+from bittrue.torch._simulation.simulation import Simulation
 from bittrue.torch._tracing import trace_module
 
 _LAYER_TYPES = {"Conv": ("Conv",), "ConvTranspose": ("ConvTranspose",), "Linear": ("Gemm", "MatMul")}
@@ -92,15 +92,19 @@ def prepare_qat(
     origin = FloatSource(
         source.name,
         source.size,
-        *hollowed(source, module),
+        *graph_without_parameters(source, module),
         trace,
         {one.name: feeds[one.name].astype(one.dtype) for one in model_inputs(source.model)},
         target,
-        _completed(stated, weight_range, operators, source).to_dict(),
-        Style(
-            Tracking(weight_range or "channel_wise_abs_max", window, moving_rate), weight_preprocess, weight_quantizer
+        _recipe_for_training(stated, weight_range, operators, source).to_dict(),
+        QuantizerSettings(
+            RangeEstimator(weight_range or "channel_wise_abs_max", window, moving_rate),
+            weight_preprocess,
+            weight_quantizer,
         ),
-        Style(Tracking(activation_range, window, moving_rate), activation_preprocess, activation_quantizer),
+        QuantizerSettings(
+            RangeEstimator(activation_range, window, moving_rate), activation_preprocess, activation_quantizer
+        ),
         freeze_oscillations,
     )
     start, context = origin.start(source)
@@ -117,7 +121,7 @@ def prepare_qat(
 
 
 def _inputs_of(module: nn.Module, example: Any) -> Tensors:
-    """A batch for training may hold labels, which the exported model does not take."""
+    """The example's arguments by name, without labels, which the exported model does not take."""
     required, optional = parameter_names(module)
     feeds = example_feeds(example, required, optional)
     inputs = {name: array for name, array in feeds.items() if name in required or name not in LABEL_KEYS}
@@ -129,8 +133,8 @@ def _check_module(module: nn.Module, effort: str, distill: float) -> None:
         raise InputError(f"Expected a PyTorch module, but got {type(module).__name__}. For a file, use quantize.")
     if any(isinstance(part, Prepared) for part in module.modules()):
         raise InputError("The module is already prepared. Give the float module.")
-    if hasattr(module, HOLDER):
-        raise InputError(f"The prepared module needs the attribute {HOLDER!r}, which yours has. Rename that.")
+    if hasattr(module, CONTAINER):
+        raise InputError(f"The prepared module needs the attribute {CONTAINER!r}, which yours has. Rename that.")
     if device_of(module).type == "meta":
         raise InputError("A module on the meta device has no values to calibrate. Prepare it first, then move it.")
     if effort not in EFFORTS:
@@ -149,9 +153,10 @@ def _check_ranges(weight_range: str | None, activation_range: str, window: int, 
         raise InputError("The window must be at least 1, and the moving rate from 0 up to just under 1.")
 
 
-def _completed(
+def _recipe_for_training(
     recipe: Recipe, weight_range: str | None, operators: Sequence[str] | None, source: SourceModel
 ) -> Recipe:
+    """Add what the options ask for, and rule out what cannot be simulated: blocks, per-row ranges, embeddings."""
     tables = recipe.to_dict()
     if weight_range not in (None, "lsq"):
         granularity = "channel" if weight_range == "channel_wise_abs_max" else "tensor"

@@ -1,4 +1,4 @@
-"""The user's own module, under simulated quantization."""
+"""The class that `prepare_qat` mixes into a copy of the user's module."""
 
 import copy
 import functools
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from bittrue._readers.pytorch.module import call_arguments, device_of, evaluating
 from bittrue._support.errors import InputError
-from bittrue.torch._checkpoints import adapt, extra_entries
-from bittrue.torch._distillation import Distillation
-from bittrue.torch._quantizers import Quantizer
-from bittrue.torch._registry import HOLDER
-from bittrue.torch._scopes import Router, ScopedForward, is_recomputing, run_module
-from bittrue.torch._simulation import Simulation
-from bittrue.torch._weights import Norm
+from bittrue.torch._assembly.registry import CONTAINER
+from bittrue.torch._calls.scopes import CallRouter, ScopedForward, is_recomputing, run_module
+from bittrue.torch._checkpoints.state_dict import extra_entries, prepare_loading
+from bittrue.torch._quantizers.quantizer import Quantizer
+from bittrue.torch._quantizers.weights import Norm
+from bittrue.torch._simulation.distillation import Distillation
+from bittrue.torch._simulation.simulation import Simulation
 
 
 class Prepared(nn.Module):
@@ -27,7 +27,7 @@ class Prepared(nn.Module):
 
     __module__ = "bittrue.torch"
 
-    _router: Router
+    _router: CallRouter
     _distillation: Distillation | None = None
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
@@ -37,7 +37,7 @@ class Prepared(nn.Module):
         return outputs
 
     def distillation_loss(self) -> Tensor:
-        """How far the outputs of the latest training call were from the float module's, times `distill`."""
+        """The distance of the latest training call's outputs from the float module's, times `distill`."""
         if self._distillation is None or self._distillation.loss is None:
             raise InputError(
                 "There is no distillation loss. Prepare with distill=1, and call the module in training mode."
@@ -45,7 +45,7 @@ class Prepared(nn.Module):
         return self._distillation.loss
 
     def freeze_batch_norm(self, frozen: bool = True) -> None:
-        """Train on with the running statistics, as they will be exported."""
+        """Make batch norms use their running statistics in training too, as the exported file will."""
         self._simulation.freeze_norms(frozen)
 
     def freeze_ranges(self, frozen: bool = True) -> None:
@@ -55,7 +55,7 @@ class Prepared(nn.Module):
 
     @torch.no_grad()
     def estimate_batch_norm(self, batches: Iterable[Any]) -> None:
-        """Measure the statistics of batch norms again, now that the integers have stopped moving.
+        """Re-estimate the running statistics of batch norms. Call it after the last training step.
 
         Each batch is a tensor, a dict of arguments, or a tuple that starts with the inputs. Batch norms that are in
         eval mode and have not been trained stay as they are.
@@ -82,10 +82,11 @@ class Prepared(nn.Module):
                     norm.momentum = momentum
 
     def hook_parameters(self) -> list[nn.Parameter]:
+        """The parameters of the hooks."""
         return [parameter for hook in self._hooks() for parameter in hook.parameters()]
 
     def model_parameters(self) -> list[nn.Parameter]:
-        """All others, with the learned steps."""
+        """All parameters but those of the hooks, including the learned steps."""
         hooked = set(self.hook_parameters())
         return [parameter for parameter in self.parameters() if parameter not in hooked]
 
@@ -124,16 +125,16 @@ class Prepared(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         if isinstance(self._router, Simulation):
-            adapt(self, self._router, state_dict, prefix)
+            prepare_loading(self, self._router, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[1],), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _uninitialized, (type(self).__bases__[1],), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @functools.cache
 def _prepared_class(own: type[nn.Module]) -> type[Prepared]:
-    """With the name and the signature of the user's class, which training frameworks read."""
+    """A subclass of both. It keeps the name and `forward` signature of the user's, which training frameworks read."""
 
     @functools.wraps(own.forward)
     def forward(self: Prepared, *arguments: Any, **keywords: Any) -> Any:
@@ -146,16 +147,16 @@ def _prepared_class(own: type[nn.Module]) -> type[Prepared]:
 
 
 def _item_of_sequence(module: nn.Module, index: Any) -> Any:
-    """As if it had no quantizers among its children."""
-    return nn.Sequential(OrderedDict(item for item in module._modules.items() if item[0] != HOLDER))[index]  # type: ignore[misc]
+    """Index an `nn.Sequential` as if the quantizers were not among its children."""
+    return nn.Sequential(OrderedDict(item for item in module._modules.items() if item[0] != CONTAINER))[index]  # type: ignore[misc]
 
 
-def _blank(own: Any) -> Prepared:
+def _uninitialized(own: Any) -> Prepared:
     return object.__new__(_prepared_class(own))
 
 
-def route(module: nn.Module, router: Router) -> Prepared:
-    """Changes the module, so that the router hears of every call within it."""
+def route(module: nn.Module, router: CallRouter) -> Prepared:
+    """Change the module in place, so that every call within it goes through the router."""
     for path, part in module.named_modules():
         if path:
             vars(part)["forward"] = ScopedForward(part, path, router)
@@ -165,6 +166,6 @@ def route(module: nn.Module, router: Router) -> Prepared:
 
 
 def copy_of(module: nn.Module) -> nn.Module:
-    """Pruning and weight normalization leave computed tensors on a module, which `deepcopy` alone refuses."""
+    """A deep copy. Pruning and weight normalization leave non-leaf tensors, which plain `deepcopy` refuses."""
     tensors = [one for part in module.modules() for one in vars(part).values() if isinstance(one, Tensor)]
     return copy.deepcopy(module, {id(one): one.detach().clone() for one in tensors if not one.is_leaf})

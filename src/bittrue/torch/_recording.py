@@ -1,4 +1,4 @@
-"""Keep the outputs of a module's layers, call by call."""
+"""Record the outputs of a module's layers with forward hooks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from bittrue._support.errors import InputError, suggest
-from bittrue.torch._quantizers import Quantizer
-from bittrue.torch._registry import Holder
+from bittrue.torch._assembly.registry import QuantizerContainer
+from bittrue.torch._quantizers.quantizer import Quantizer
 
 
 class Recording(Mapping[str, list[Any]]):
@@ -79,7 +79,12 @@ def record(
     """
     if min(max_calls or 0, max_bytes or 0) < 0:
         raise InputError("A limit cannot be negative. Give None for no limit.")
-    added = {inner for part in module.modules() if isinstance(part, Quantizer | Holder) for inner in part.modules()}
+    added = {
+        inner
+        for part in module.modules()
+        if isinstance(part, Quantizer | QuantizerContainer)
+        for inner in part.modules()
+    }
     known = {name: part for name, part in module.named_modules() if part not in added}
     leaves = {name: part for name, part in known.items() if added.issuperset(part.children())}
     chosen = {} if layers is not None else leaves

@@ -10,9 +10,9 @@ from bittrue._graph.core.access import name_of
 from bittrue._readers.pytorch.module import call_arguments, read_module
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
+from bittrue.torch._calls.scopes import CallRouter, Function, Key, Scope
+from bittrue.torch._calls.trace import Trace, TracedCall, tensors_in
 from bittrue.torch._prepared import copy_of, route
-from bittrue.torch._scopes import Function, Key, Router, Scope
-from bittrue.torch._trace import Call, Trace, tensors_in
 
 _ANNOTATION = "bittrue_call"
 
@@ -32,14 +32,14 @@ def trace_module(module: nn.Module, feeds: Tensors) -> tuple[SourceModel, Trace]
     return source, Trace(tracer.calls, tracer.scopes)
 
 
-class _Tracer(Router):
-    """It keeps the module's last run, which is the exporter's."""
+class _Tracer(CallRouter):
+    """Numbers the calls, and annotates the nodes that they make. Only the last run is kept: the exporter's."""
 
     def __init__(self, inputs: list[str]) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[TracedCall] = []
         self._inputs, self._depth = inputs, 0
-        self._makers: dict[int, tuple[Tensor, int | str]] = {}  # holding a tensor keeps its id from being reused
+        self._producers: dict[int, tuple[Tensor, int | str]] = {}  # holding a tensor keeps its id from being reused
 
     def scope_of(self, module: nn.Module, path: str, parent: Scope | None, key: Key | None) -> Scope:
         scope = Scope(path)
@@ -57,7 +57,7 @@ class _Tracer(Router):
         if self._depth == 0:
             positional, _ = call_arguments(module, dict(zip(self._inputs, self._inputs, strict=True)))  # type: ignore[arg-type]
             named = dict(zip(positional, arguments, strict=False)) | keywords
-            self._makers = {id(tensor): (tensor, name) for name, tensor in named.items()}
+            self._producers = {id(tensor): (tensor, name) for name, tensor in named.items()}
         self._depth += 1
         try:
             return forward(*arguments, **keywords)
@@ -66,15 +66,15 @@ class _Tracer(Router):
 
     def call(self, scope: Scope, key: Key, function: Function, arguments: Sequence[Any], keywords: Any) -> Any:
         number = len(self.calls)
-        sources = [self._makers.get(id(tensor), (None, None))[1] for tensor in tensors_in((arguments, keywords))]
+        sources = [self._producers.get(id(tensor), (None, None))[1] for tensor in tensors_in((arguments, keywords))]
         if all(source is None for source in sources):
             return function(*arguments, **keywords)
-        self.calls.append(call := Call(key[0], scope.path, sources, gives_one_tensor=False))
+        self.calls.append(call := TracedCall(key[0], scope.path, sources, gives_one_tensor=False))
         with traceback.preserve_node_meta(), traceback.annotate({_ANNOTATION: number}):
             result = function(*arguments, **keywords)
         call.gives_one_tensor = isinstance(result, Tensor)
         if results := tensors_in(result):
             scope.calls[key] = number
             scope.functions.add(key[0])
-            self._makers.update({id(tensor): (tensor, number) for tensor in results})
+            self._producers.update({id(tensor): (tensor, number) for tensor in results})
         return result

@@ -1,4 +1,4 @@
-"""What calibration did to a graph, in a form that applies again when the weights have been trained.
+"""What calibration did to a graph, in a form that can be applied again to trained weights.
 
 Steps only rescale constants and add nodes. So their work is a graph whose constants are ratios, and no step needs
 to be known here.
@@ -29,13 +29,13 @@ _SAME = 1e-5  # a ratio this close to one is one
 
 @dataclass(frozen=True)
 class Rescaling:
-    """It is all in `stored`, which goes into a checkpoint: a run of arrays in NumPy's format, with no pickles."""
+    """`stored` goes into checkpoints. It is a sequence of arrays in NumPy's format, without pickles."""
 
     stored: bytes
 
     @classmethod
     def between(cls, start: ir.Model, state: State) -> Self:
-        model, arrays, scaled = state.model.clone(), dict[str, Array](), []
+        model, arrays = state.model.clone(), dict[str, Array]()
         before = {name: constant(value) for name, value in start.graph.initializers.items()}
         layers = {name_of(layer.weight): layer for layer in all_layers(model)}
         ratios = {}
@@ -56,9 +56,8 @@ class Rescaling:
                 ratios[name] = (new / np.where(old == 0, 1, old)).astype(new.dtype)
         for name, ratio in ratios.items():
             set_constant(model.graph.initializers[name], ratio)
-            scaled.append(name)
         fallbacks = {name: astuple(fallback) for name, fallback in state.plan.fallbacks.items()}
-        about = {"version": _VERSION, "scaled": scaled, "fallbacks": fallbacks, "vectors": list(arrays)}
+        about = {"version": _VERSION, "scaled": list(ratios), "fallbacks": fallbacks, "vectors": list(arrays)}
         parts = [json.dumps(about).encode(), ir.serde.serialize_model(model).SerializeToString()]
         buffer = io.BytesIO()
         for array in (*(np.frombuffer(part, np.uint8) for part in parts), *arrays.values()):
@@ -66,7 +65,7 @@ class Rescaling:
         return cls(buffer.getvalue())
 
     def applied_to(self, start: ir.Model) -> State:
-        """With the fallbacks as its plan."""
+        """Rescale the constants of `start`, which may have been trained since. The plan has only the fallbacks."""
         about, graph, vectors = self._parts()
         model = ir.serde.deserialize_model(onnx.load_from_string(graph))
         for name in about["scaled"]:
@@ -85,7 +84,7 @@ class Rescaling:
         return State(model, Plan(fallbacks={name: Fallback(*fields) for name, fields in about["fallbacks"].items()}))
 
     def factors(self) -> dict[str, tuple[Array, Array]]:
-        """Of the output and the input channels of each weight that was rescaled."""
+        """The factors of the output channels and of the input channels, by the name of each rescaled weight."""
         vectors = self._parts()[2]
         names = [key.removeprefix("outputs ") for key in vectors if key.startswith("outputs ")]
         return {name: (vectors[f"outputs {name}"], vectors[f"inputs {name}"]) for name in names}
@@ -102,7 +101,7 @@ class Rescaling:
 
 
 def without_zeros(model: ir.Model, parameters: Collection[str]) -> ir.Model:
-    """A bias of zero would not show by what factor a step has multiplied it, and may be trained to another value."""
+    """Replace zeros in biases and other trained vectors by a tiny value, so that a step's factor can be read off."""
     model = model.clone()
     weights = {value for node in model.graph for value in weight_values(node)}
     trained = [value for name, value in model.graph.initializers.items() if name in parameters and value not in weights]
@@ -113,13 +112,14 @@ def without_zeros(model: ir.Model, parameters: Collection[str]) -> ir.Model:
 
 
 def output_ratios(layer: Layer, weights: Array, base: Array) -> Array:
-    """For each output channel, the factor that best takes `base` to `weights`."""
+    """For each output channel, the least-squares factor from `base` to `weights`."""
     ours, theirs = (layer.to_matrix(array).astype(np.float64) for array in (weights, base))
     ratios = _quotient((ours * theirs).sum(axis=2), (theirs * theirs).sum(axis=2)).ravel()
     return np.where(np.abs(ratios - 1) < _SAME, 1, ratios).astype(np.float32)
 
 
 def _channel_factors(layer: Layer, old: Array, old_bias: Array | None) -> tuple[Array, Array]:
+    """Fit output and input factors by alternating least squares. A bias gives the output factors directly."""
     new, base = (layer.by_channel(array).astype(np.float64) for array in (layer.weights, old))
     products, squares = (new * base).sum(axis=2), (base * base).sum(axis=2)  # [group, output, input]
     bias = constant(layer.bias)

@@ -14,11 +14,11 @@ from bittrue._support.arrays import Array, Tensors
 
 _BATCHES = 2  # a channel that is silent on these takes the factor of the tensor before it
 _RESIDUAL = 1e-4  # of the energy; more, and two tensors are not multiples of each other
-_SAME = 1e-4
+_SAME = 1e-4  # factors this close count as equal
 
 
 class ChannelFactors:
-    """The module's tensors are those of `start`."""
+    """Compares the tensors of `start`, which are the module's own, with those of the calibrated graph."""
 
     def __init__(self, start: ir.Model, calibrated: ir.Model, samples: Samples) -> None:
         feeds = [batch.feeds for batch in islice(samples.batches(), _BATCHES)]
@@ -30,7 +30,7 @@ class ChannelFactors:
         return self._new[name][0].shape if name in self._new else None
 
     def between(self, name: str, original: str) -> Array | None:
-        """What takes `original` to the calibrated graph's `name`, ready to broadcast; None if no factors do.
+        """The factors from `original` to the calibrated graph's `name`, shaped to broadcast. None if there are none.
 
         Its shape does not depend on the samples, so that it is the same in all processes that train one model.
         """
@@ -65,7 +65,7 @@ class ChannelFactors:
         return None
 
     def _inherited(self, original: str, channels: int) -> Array:
-        """Through a concatenation and a flattening too."""
+        """The factors of the producer's inputs, for channels that are all zero. They pass Concat and Flatten too."""
         producer = self._values[original].producer()
         sources = [name_of(value) for value in producer.inputs if value and value.name in self._old] if producer else []
         parts = [found[1] for source in sources if (found := self._measured(source, source)) is not None]

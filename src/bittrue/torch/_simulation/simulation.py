@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from bittrue._readers.pytorch.module import as_tensors, call_arguments, evaluating
 from bittrue._support.arrays import Tensors
-from bittrue.torch._calibrated import Rescaling
-from bittrue.torch._operations import LayerCore, Operation
-from bittrue.torch._origin import FloatSource
-from bittrue.torch._quantizers import Quantizer
-from bittrue.torch._scopes import Function, Key, Router, Scope
-from bittrue.torch._trace import tensors_in
-from bittrue.torch._weights import Norm, WeightQuantizer
+from bittrue.torch._calls.scopes import CallRouter, Function, Key, Scope
+from bittrue.torch._calls.trace import tensors_in
+from bittrue.torch._quantizers.quantizer import Quantizer
+from bittrue.torch._quantizers.weights import Norm, WeightQuantizer
+from bittrue.torch._simulation.float_source import FloatSource
+from bittrue.torch._simulation.operations import LayerCall, QuantizedCall
+from bittrue.torch._simulation.rescaling import Rescaling
 
 
-class Simulation(Router):
-    """Keys are names in the calibrated graph."""
+class Simulation(CallRouter):
+    """Routes each traced call to its `QuantizedCall`. The dicts' keys are names in the calibrated graph."""
 
     def __init__(self, origin: FloatSource, rescaling: Rescaling) -> None:
         super().__init__()
@@ -29,11 +29,11 @@ class Simulation(Router):
 
     def reset(self, rescaling: Rescaling) -> None:
         self.rescaling = rescaling
-        self.operations: dict[int, Operation] = {}  # by the number of the call
-        self.layers: dict[str, tuple[int, LayerCore]] = {}  # by node, with the number of its call
+        self.operations: dict[int, QuantizedCall] = {}  # by the number of the call
+        self.layers: dict[str, tuple[int, LayerCall]] = {}  # by node, with the number of its call
         self.weights: dict[str, WeightQuantizer] = {}
         self.activations: dict[str, Quantizer] = {}  # by the tensor that each is applied to
-        self.readings: dict[tuple[str, str], Quantizer] = {}  # by tensor and the node that alone reads it so
+        self.per_reader: dict[tuple[str, str], Quantizer] = {}  # by tensor and reading node
         self.paths: dict[str, Quantizer] = {}  # all of them, by their names in the module
 
     def freeze_norms(self, frozen: bool) -> None:
@@ -55,7 +55,7 @@ class Simulation(Router):
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        """Meanwhile, quantizers keep their inputs' extremes, and those of weights what they would export."""
+        """Within the block, quantizers keep their inputs' extremes, and weight quantizers what they would export."""
         for quantizer in self.paths.values():
             quantizer.seen = []
         try:
@@ -69,7 +69,7 @@ class Simulation(Router):
 
 @torch.no_grad()
 def evaluate(module: nn.Module, feeds: Tensors) -> list[Tensor]:
-    """The tensors that it returns in eval mode. Hooks on the module itself count, as they do in the export."""
+    """The module's outputs in eval mode. Forward hooks on the module itself run, as they do in the export."""
     arguments, keywords = call_arguments(module, as_tensors(module, feeds))
     with evaluating(module):
         return tensors_in(module(*arguments, **keywords))

@@ -1,4 +1,4 @@
-"""Which calls a module makes, and what each became in the graph."""
+"""The calls that a module makes, and the nodes of the graph that each became."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree
 
-from bittrue.torch._scopes import Scope
+from bittrue.torch._calls.scopes import Scope
 
 _COPIES = ("clone", "contiguous", "detach", "float", "to", "type_as")
 
 
 @dataclass
-class Call:
+class TracedCall:
     """One call of a PyTorch function."""
 
     function: str
@@ -25,14 +25,14 @@ class Call:
     result: str | None = None  # its name in the graph
 
     @property
-    def passes_on(self) -> bool:
+    def is_identity(self) -> bool:
         """Whether its result, in eval mode, is its first argument."""
         return "dropout" in self.function or self.function in _COPIES
 
 
 @dataclass(frozen=True)
 class Trace:
-    calls: list[Call]
+    calls: list[TracedCall]
     scopes: dict[str, list[Scope]]
 
 

@@ -1,4 +1,4 @@
-"""Let the float module teach the quantized one."""
+"""Knowledge distillation, with the float module as the teacher."""
 
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from bittrue._differentiable.fake import widened
 from bittrue._support.errors import InputError
-from bittrue.torch._fake import widened
 
 
 @dataclass
 class Distillation:
-    """The loss is the noise-signal ratio of the outputs, which suits any task and needs no temperature."""
+    """The loss is the outputs' noise-to-signal ratio, which suits any task and needs no temperature."""
 
     teacher: nn.Module
     weight: float
@@ -27,7 +27,7 @@ class Distillation:
         return vars(self) | {"loss": None}  # a tensor within a graph cannot be copied
 
     def compare(self, outputs: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        """A model that computes its own loss, as Hugging Face's do, gets this one added."""
+        """Compute `loss` against the teacher. It is added to a loss that the model returns, as Hugging Face's do."""
         with torch.no_grad():
             wanted = _by_path(self.teacher(*arguments, **keywords))
         found = _by_path(outputs)

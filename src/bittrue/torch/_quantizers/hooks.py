@@ -1,4 +1,4 @@
-"""Hooks are modules of the user's own, around or in place of a quantizer."""
+"""Hooks: the user's own modules that run before a quantizer or replace it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a module was prepared from, as plain data that can be copied and saved with it."""
+"""What a module was prepared from: its exported graph, its example and the options."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -21,27 +21,27 @@ from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
-from bittrue.torch._hooks import HookFactory
-from bittrue.torch._quantizers import Tracking
-from bittrue.torch._trace import Trace
+from bittrue.torch._calls.trace import Trace
+from bittrue.torch._quantizers.hooks import HookFactory
+from bittrue.torch._quantizers.quantizer import RangeEstimator
 
 
 @dataclass(frozen=True)
-class Style:
-    """How one kind of tensor is quantized."""
+class QuantizerSettings:
+    """The estimator and the hooks, for weights or for activations."""
 
-    tracking: Tracking
+    estimator: RangeEstimator
     preprocess: HookFactory | None = None
     replacement: HookFactory | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The hooks are saved with their quantizers. What made them may be a lambda, which cannot be."""
-        return Style, (self.tracking,)
+        """Drop the hook factories, which may be lambdas. The hooks that they made are pickled with their quantizers."""
+        return QuantizerSettings, (self.estimator,)
 
 
 @dataclass(frozen=True)
 class FloatSource:
-    """Copies of the module share it."""
+    """Plain data that can be pickled with the module. Deep copies of the module share it."""
 
     title: str
     size: int
@@ -51,8 +51,8 @@ class FloatSource:
     example: Tensors
     target: str
     recipe: dict[str, Any]
-    weights: Style
-    activations: Style
+    weights: QuantizerSettings
+    activations: QuantizerSettings
     freezes_oscillations: bool
 
     def __deepcopy__(self, _: object) -> Self:
@@ -83,8 +83,8 @@ def tensors_by_name(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def hollowed(source: SourceModel, module: nn.Module) -> tuple[bytes, dict[str, np.dtype[Any]]]:
-    """The graph without the module's tensors, and their types."""
+def graph_without_parameters(source: SourceModel, module: nn.Module) -> tuple[bytes, dict[str, np.dtype[Any]]]:
+    """The serialized graph with the module's tensors emptied, and the types of those tensors."""
     model, own, types = source.model.clone(), tensors_by_name(module), {}
     for name, value in model.graph.initializers.items():
         if name in own and value.dtype is not None:

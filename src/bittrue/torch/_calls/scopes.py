@@ -1,4 +1,4 @@
-"""Know which call of the user's own `forward` is running, so that quantizers can go around it.
+"""Identify each call that the user's `forward` makes, so that quantizers can be applied around it.
 
 A call is known by the module calls that lead to it, its function, its line, and how often that line has called it.
 So a branch that only training takes does not shift the calls after it.
@@ -24,9 +24,10 @@ Function = Callable[..., Any]
 Line = tuple[str, int] | None  # a function, and a line counted from its start; None within PyTorch's own modules
 Key = tuple[str, Line, int]
 
-_LIBRARY_FOLDERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+# Of PyTorch and of `bittrue.torch`. Any other frame on the stack is the user's code.
+_LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 _HOLDS_LAYERS = ("multi_head_attention_forward",)  # functions whose inner calls count as the module's own
-_SUCCESSOR = "_bittrue_quantized"
+_REDIRECTION = "_bittrue_quantized"
 
 
 @dataclass(eq=False)
@@ -39,14 +40,14 @@ class Scope:
     functions: set[str] = field(default_factory=set)
 
 
-class Router:
-    """Decides what happens at each call. This one changes nothing."""
+class CallRouter:
+    """Receives every module call and function call. This base class just runs them."""
 
     def __init__(self) -> None:
         self.scopes: dict[str, list[Scope]] = {}  # by the module's path
 
     def scope_of(self, module: nn.Module, path: str, parent: Scope | None, key: Key | None) -> Scope:
-        """Checkpointing, or a method other than `forward`, may call a module from where tracing did not."""
+        """The traced scope for a module call. Checkpointing or another method may call it from an untraced place."""
         if parent is not None and key in parent.children:
             return parent.children[key]
         traced = self.scopes.get(path, [])
@@ -68,7 +69,7 @@ class Router:
 
 @dataclass
 class _Frame:
-    router: Router
+    router: CallRouter
     scope: Scope
     counts: Counter[tuple[str, Line]] = field(default_factory=Counter)
     line: Line = None  # of calls that no line of the user's makes
@@ -80,20 +81,20 @@ class _Frame:
         return name, line, self.counts[name, line]
 
 
-class _Running(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
 
 
-_running = _Running()
+_running = _ThreadState()
 
 
-class _Mode(TorchFunctionMode):
+class _Interceptor(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         frame, name, keywords = _running.frames[-1], getattr(function, "__name__", ""), keywords or {}
         if name == "__get__":
             return function(*arguments, **keywords)
-        arguments = tuple(map(current, arguments))
+        arguments = tuple(map(latest_version, arguments))
         if name in _HOLDS_LAYERS:
             with self:
                 return redispatch_function(function, types, arguments, keywords)  # type: ignore[no-untyped-call]
@@ -102,32 +103,37 @@ class _Mode(TorchFunctionMode):
         return frame.router.call(frame.scope, frame.next_key(name), function, arguments, keywords)
 
 
-def supersede(changed: Tensor, quantized: Tensor) -> None:
-    """After `x.relu_()`, later calls that name `x` must get the quantized tensor. Autograd forbids overwriting it."""
-    setattr(changed, _SUCCESSOR, quantized)
+def redirect_to(changed: Tensor, quantized: Tensor) -> None:
+    """After an in-place call such as `x.relu_()`, give later calls the quantized tensor in place of `x`.
+
+    Autograd forbids overwriting `x` itself.
+    """
+    setattr(changed, _REDIRECTION, quantized)
 
 
-def current(value: Any) -> Any:
-    if type(value) in (list, tuple) and any(hasattr(item, _SUCCESSOR) for item in value):
-        return type(value)(map(current, value))
-    while isinstance(value, Tensor) and hasattr(value, _SUCCESSOR):
-        value = getattr(value, _SUCCESSOR)
+def latest_version(value: Any) -> Any:
+    """The value, with each tensor replaced by the one that it was redirected to."""
+    if type(value) in (list, tuple) and any(hasattr(item, _REDIRECTION) for item in value):
+        return type(value)(map(latest_version, value))
+    while isinstance(value, Tensor) and hasattr(value, _REDIRECTION):
+        value = getattr(value, _REDIRECTION)
     return value
 
 
 def run_module(
-    router: Router, module: nn.Module, path: str, forward: Function, arguments: Sequence[Any], keywords: Any
+    router: CallRouter, module: nn.Module, path: str, forward: Function, arguments: Sequence[Any], keywords: Any
 ) -> Any:
+    """Run a module's `forward` in its scope, with function calls intercepted."""
     caller = _running.frames[-1] if _running.frames and _running.frames[-1].router is router else None
     parent, key = (None, None) if caller is None else (caller.scope, caller.next_key(path))
     scope = router.scope_of(module, path, parent, key)
-    return current(_within(_Frame(router, scope), router.run, module, forward, arguments, keywords))
+    return latest_version(_within(_Frame(router, scope), router.run, module, forward, arguments, keywords))
 
 
 class ScopedForward:
-    """Stands in for the `forward` of a module within a prepared one. Unlike a closure, it can be copied and saved."""
+    """Replaces the `forward` of each submodule of a prepared module. Unlike a closure, it can be pickled."""
 
-    def __init__(self, module: nn.Module, path: str, router: Router) -> None:
+    def __init__(self, module: nn.Module, path: str, router: CallRouter) -> None:
         self.module, self.path, self.router, self.replaced = module, path, router, vars(module).get("forward")
 
     @property
@@ -139,12 +145,12 @@ class ScopedForward:
 
 
 def is_recomputing() -> bool:
-    """Whether gradient checkpointing is repeating a call, which must then leave all state alone."""
+    """Whether gradient checkpointing is repeating a call, which then must not update any state."""
     return torch._C._current_graph_task_id() != -1
 
 
 def _within(frame: _Frame, function: Function, *arguments: Any) -> Any:
-    with nullcontext() if _running.frames else _Mode():
+    with nullcontext() if _running.frames else _Interceptor():
         _running.frames.append(frame)
         try:
             return function(*arguments)
@@ -153,6 +159,7 @@ def _within(frame: _Frame, function: Function, *arguments: Any) -> Any:
 
 
 def _calling_line() -> Line:
+    """The line of the user's code that makes this call, or None if one of PyTorch's own modules makes it."""
     frame: Any = sys._getframe(2)
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         if frame.f_code is _within.__code__:
@@ -162,7 +169,7 @@ def _calling_line() -> Line:
 
 
 def _resume_in_recomputation(frame: _Frame, line: Line) -> None:
-    """A checkpointed function runs again in the backward pass, outside of its module. Let it go on from here."""
+    """Make gradient checkpointing restore this frame when it reruns a function outside of its module."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     if hooks is None or not inspect.isfunction(pack := hooks[0]) or hasattr(pack, "resumes"):
         return

@@ -1,4 +1,4 @@
-"""From a trained module to a result with real integers."""
+"""Convert a trained module to a `Result` with real integers."""
 
 import threading
 import time
@@ -33,13 +33,13 @@ from bittrue._reports.outcome import Outcome
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
-from bittrue.torch._calibrated import output_ratios
-from bittrue.torch._layer_assembly import on_host
+from bittrue.torch._assembly.layers import on_host
+from bittrue.torch._conversion.hook_probing import activation_qparams_of, clip_of, weight_qparams_of
 from bittrue.torch._prepared import Prepared
-from bittrue.torch._probing import activation_qparams_of, clip_of, weight_qparams_of
-from bittrue.torch._quantizers import Quantizer
-from bittrue.torch._simulation import Simulation, evaluate
-from bittrue.torch._weights import WeightQuantizer
+from bittrue.torch._quantizers.quantizer import Quantizer
+from bittrue.torch._quantizers.weights import WeightQuantizer
+from bittrue.torch._simulation.rescaling import output_ratios
+from bittrue.torch._simulation.simulation import Simulation, evaluate
 
 
 def convert(
@@ -50,7 +50,7 @@ def convert(
     collate: Callable[[Any], Any] | None = None,
     progress: bool = False,
 ) -> Result:
-    """Give the trained integers and scales as a result, and verify its file on the real runtime.
+    """Return the trained integers and scales as a `Result`, whose file is verified on the real runtime.
 
     The summary compares the file with the prepared module in eval mode, on `eval` or else on the example.
     The module is not changed, so training can go on.
@@ -78,7 +78,7 @@ def convert(
 
 
 def _find_prepared(module: object) -> Prepared:
-    """Also within a wrapper, such as DistributedDataParallel, AveragedModel or a LightningModule."""
+    """The prepared module, also inside a wrapper such as DistributedDataParallel or a LightningModule."""
     found = [part for part in module.modules() if isinstance(part, Prepared)] if isinstance(module, nn.Module) else []
     if len(found) != 1:
         raise InputError(
@@ -89,6 +89,8 @@ def _find_prepared(module: object) -> Prepared:
 
 
 class _ModuleRunner:
+    """Runs the prepared module as the reference for verification."""
+
     def __init__(self, prepared: Prepared, outputs: list[str]) -> None:
         self._prepared, self._outputs, self._lock = prepared, outputs, threading.Lock()
 
@@ -100,7 +102,7 @@ class _ModuleRunner:
 
 
 def _trained_state(simulation: Simulation, trained: State, context: Context) -> State:
-    """Whatever no quantizer has simulated is calibrated on the example."""
+    """Plan the graph with the trained scales and integers. Tensors without a quantizer are calibrated here."""
     model, fallbacks = trained.model, trained.plan.fallbacks
     layers = {name_of(layer.weight): layer for layer in all_layers(model)}
     gains = {
@@ -111,7 +113,7 @@ def _trained_state(simulation: Simulation, trained: State, context: Context) -> 
     state = calibrate(State(model, Plan(fallbacks=fallbacks)), context)
     plan = state.plan
     by_owner = {plan.owner(name): qparams for name, qparams in learned.items() if name in plan.specs}
-    readings = {key: quantizer.qparams() for key, quantizer in simulation.readings.items()}
+    per_reader = {key: quantizer.qparams() for key, quantizer in simulation.per_reader.items()}
 
     def trained_spec(spec: Spec, qparams: QParams | None) -> Spec:
         return (
@@ -121,7 +123,7 @@ def _trained_state(simulation: Simulation, trained: State, context: Context) -> 
         )
 
     specs = {name: trained_spec(spec, by_owner.get(plan.owner(name))) for name, spec in plan.specs.items()}
-    overrides = {key: trained_spec(spec, readings.get(key)) for key, spec in plan.overrides.items()}
+    overrides = {key: trained_spec(spec, per_reader.get(key)) for key, spec in plan.overrides.items()}
     state = fit_weights(replace(state, plan=replace(plan, specs=specs, overrides=overrides)), context)
     plan, layers = state.plan, {name_of(layer.weight): layer for layer in all_layers(model)}
     for name, quantizer in simulation.weights.items():
@@ -137,7 +139,10 @@ def _trained_state(simulation: Simulation, trained: State, context: Context) -> 
 
 
 def _set_weights(value: ir.Value, layer: Layer | None, quantizer: WeightQuantizer) -> Array:
-    """Gives what each output channel has gained from trained factors that are folded in, but are no batch norm."""
+    """Write the trained weights and bias to the graph.
+
+    Returns each output channel's gain from trained factors that are folded into the layer, other than a batch norm.
+    """
     assert quantizer.exported is not None
     unquantized, weights, shift = (None if one is None else on_host(one).numpy() for one in quantizer.exported)
     assert unquantized is not None
@@ -170,9 +175,9 @@ def _integers(quantizer: WeightQuantizer, layer: Layer, gains: Array) -> tuple[Q
 
 
 def _activation_qparams(simulation: Simulation, model: ir.Model) -> dict[str, QParams]:
-    """By tensor. A hook's clip that the quantizer's range does not imply joins the graph."""
+    """The trained parameters by tensor. Where a hook clips inside the range, a Clip is added to the graph."""
     editor, values = Editor(model), values_by_name(model)
-    for quantizer in simulation.readings.values():
+    for quantizer in simulation.per_reader.values():
         if quantizer.has_hooks:
             hook = type(quantizer.preprocess or quantizer.replacement).__name__
             raise InputError(

@@ -1,4 +1,4 @@
-"""Fake quantizers, with the ways in which they follow a tensor's range."""
+"""The fake quantizer and its range estimators (observers)."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from bittrue._differentiable.fake import spread, straight_through
+from bittrue._differentiable.fake import fake_quantize, spread, straight_through, widened
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, QParams
-from bittrue.torch._fake import fake_quantize, widened
-from bittrue.torch._hooks import Site
-from bittrue.torch._scopes import is_recomputing
+from bittrue.torch._calls.scopes import is_recomputing
+from bittrue.torch._quantizers.hooks import Site
 
 RangeType = Literal["abs_max", "channel_wise_abs_max", "range_abs_max", "moving_average_abs_max", "lsq"]
 # A scale that is a power of two starts with a range in the middle of those that give it.
@@ -22,15 +21,15 @@ _MID_OCTAVE = 0.75
 _FIRST_STEPS, _INTERVAL = 8, 4
 
 
-class Tracking(NamedTuple):
+class RangeEstimator(NamedTuple):
     kind: RangeType
     window: int
     rate: float
 
 
 @dataclass(frozen=True)
-class _Grid:
-    """What follows from `ends`, at one of its versions."""
+class _CachedScale:
+    """The scale and zero point for one version of the tensor `ends`."""
 
     ends: Tensor
     version: int
@@ -41,8 +40,8 @@ class _Grid:
         return type(None), ()  # a copy of `ends` counts its versions anew
 
 
-class Stateful(nn.Module):
-    """Its `SAVED` attributes are Python numbers, which a step reads without waiting for the device."""
+class ModuleWithScalars(nn.Module):
+    """Saves its `SAVED` attributes in the `state_dict`. As Python numbers, they are read without a device sync."""
 
     SAVED: ClassVar[tuple[str, ...]] = ()
 
@@ -57,11 +56,11 @@ class Stateful(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class Quantizer(Stateful):
-    """Both ends of the range are followed, so that an asymmetric format loses no bit after a ReLU.
+class Quantizer(ModuleWithScalars):
+    """Fake-quantizes a tensor, and tracks both ends of its range.
 
-    `ends` is [2, scale]: how far the range reaches below zero and above it. `share` is the part of the example's
-    extremes that calibration kept. An observer keeps the same part, or its first steps would undo the clipping.
+    `ends` is [2, scale]: how far the range reaches below zero and above it. `share` is the ratio of the calibrated
+    range to the example's extremes. Observers apply the same ratio, or their first steps would undo the clipping.
     """
 
     SAVED = ("calls", "frozen")
@@ -74,29 +73,29 @@ class Quantizer(Stateful):
         self,
         site: Site,
         start: QParams,
-        tracking: Tracking,
+        estimator: RangeEstimator,
         preprocess: nn.Module | None = None,
         replacement: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.site, self.format, self.tracking = site, start.format, tracking
+        self.site, self.format, self.estimator = site, start.format, estimator
         self.preprocess, self.replacement = preprocess, replacement
         low, high = start.bounds()
         ends = np.stack([-low, high]) * (_MID_OCTAVE if self.format.power_of_two else 1)
         self.register_buffer("ends", torch.tensor(ends, dtype=torch.float32))
         self.register_buffer("share", torch.ones_like(self.ends))
         self.register_buffer(
-            "history", torch.zeros(tracking.window * (tracking.kind == "range_abs_max"), *self.ends.shape)
+            "history", torch.zeros(estimator.window * (estimator.kind == "range_abs_max"), *self.ends.shape)
         )
         self.calls, self.frozen = 0, False
-        self.dictated = False  # by the target's kernel
+        self.is_fixed = False  # whether the target's kernel prescribes the range
         # As a logarithm, a step stays positive, and one learning rate suits steps of any size.
         self.stretch = (
-            nn.Parameter(torch.zeros_like(self.ends[0])) if tracking.kind == "lsq" and replacement is None else None
+            nn.Parameter(torch.zeros_like(self.ends[0])) if estimator.kind == "lsq" and replacement is None else None
         )
         self.scale: Tensor | None = None  # of the latest call
         self.zero_point: Tensor | int = 0  # likewise
-        self._grid: _Grid | None = None
+        self._cached: _CachedScale | None = None
         self.seen: list[Tensor] | None = None  # while it is a list, each call adds its extremes
 
     @property
@@ -105,7 +104,7 @@ class Quantizer(Stateful):
 
     @property
     def stores_range(self) -> bool:
-        return self.tracking.kind in ("range_abs_max", "moving_average_abs_max")
+        return self.estimator.kind in ("range_abs_max", "moving_average_abs_max")
 
     def forward(self, x: Tensor, factors: Tensor | None = None, least_scale: Tensor | None = None) -> Tensor:
         """`factors` are those by which equalization has multiplied the channels of `x` in the exported graph."""
@@ -114,7 +113,7 @@ class Quantizer(Stateful):
         x = x if self.preprocess is None else self.preprocess(x)
         if self.replacement is not None:
             return self.replacement(x)  # type: ignore[no-any-return]
-        scale, zero_point = self._grid_for(self._follow(x, factors))
+        scale, zero_point = self._scale_and_zero_point(self._range_for(x, factors))
         scale = self._adjusted(scale, x.numel(), least_scale)
         vars(self).update(scale=scale.detach(), zero_point=zero_point)  # a module's own assignment is slow
         if self.format.axis is not None:
@@ -123,12 +122,13 @@ class Quantizer(Stateful):
         return fake_quantize(x, scale if factors is None else scale / factors, zero_point, self.format)
 
     def qparams(self) -> QParams:
-        """That of the latest call."""
+        """The quantization parameters of the latest call."""
         assert self.scale is not None
         scale, zero_point = self.scale.float().cpu().numpy(), torch.as_tensor(self.zero_point).cpu().numpy()
         return QParams(self.format, scale, np.full(scale.shape, zero_point, self.format.dtype))
 
-    def keep_share_of(self, seen: Tensor, most: float) -> None:
+    def set_clipping_ratio(self, seen: Tensor, most: float) -> None:
+        """Set `share` from the extremes `seen`. A ratio above `most` is ignored."""
         ends = widened(self.ends)
         share = self._scale_for(ends) / self._scale_for(seen) if self.format.symmetric else ends / seen
         self.share.copy_(torch.where((share > 0) & (share <= most), share, 1))
@@ -143,12 +143,12 @@ class Quantizer(Stateful):
             low, high = (low * factors.flatten()).min(), (high * factors.flatten()).max()
         return torch.stack([-low, high]).clamp(min=0)
 
-    def _follow(self, x: Tensor, factors: Tensor | None) -> Tensor:
-        """The ends for this call."""
+    def _range_for(self, x: Tensor, factors: Tensor | None) -> Tensor:
+        """The `ends` for this call. In training, the estimator is updated first."""
         if self.seen is not None and x.numel():
             self.seen.append(self.extremes(x, factors))
-        kind, calls = self.tracking.kind, self.calls
-        if kind == "lsq" or self.dictated or not x.numel():
+        kind, calls = self.estimator.kind, self.calls
+        if kind == "lsq" or self.is_fixed or not x.numel():
             return self.ends
         if not self.stores_range and not (self.training and self.MOVES_SLOWLY):
             return self.extremes(x, factors) * self.share
@@ -165,28 +165,29 @@ class Quantizer(Stateful):
             distributed.all_reduce(seen, distributed.ReduceOp.MAX)
         # A step that overflows in half precision is skipped, and must not spoil the range.
         seen = torch.where(seen < math.inf, seen.to(self.ends.dtype), self.ends)
-        if self.tracking.kind == "range_abs_max":
+        if self.estimator.kind == "range_abs_max":
             self.history[calls % len(self.history)] = seen
             self.ends.copy_(self.history.amax(0))
         elif self.stores_range:  # the example counts as the first batch, and the weights of all add up to one
-            rate = self.tracking.rate
+            rate = self.estimator.rate
             self.ends.lerp_(seen, (1 - rate**steps) / (1 - rate ** (calls + 2)))
         else:
             self.ends.copy_(seen)
 
-    def _grid_for(self, ends: Tensor) -> tuple[Tensor, Tensor | int]:
-        form, grid = self.format, self._grid
-        if grid is not None and grid.ends is ends and grid.version == ends._version:
-            return grid.scale, grid.zero_point
+    def _scale_and_zero_point(self, ends: Tensor) -> tuple[Tensor, Tensor | int]:
+        form, cached = self.format, self._cached
+        if cached is not None and cached.ends is ends and cached.version == ends._version:
+            return cached.scale, cached.zero_point
         scale = self._scale_for(widened(ends))
         zero_point: Tensor | int = form.middle if form.symmetric else form.lowest + (ends[0] / scale).round()
         if isinstance(zero_point, Tensor) and not zero_point.ndim:  # limits that are numbers spare two passes
             zero_point = 0 if zero_point.is_meta else int(zero_point.nan_to_num())
         if ends is self.ends and torch.is_grad_enabled():
-            vars(self)["_grid"] = _Grid(ends, ends._version, scale, zero_point)
+            vars(self)["_grid"] = _CachedScale(ends, ends._version, scale, zero_point)
         return scale, zero_point
 
     def _adjusted(self, scale: Tensor, size: int, least_scale: Tensor | None) -> Tensor:
+        """The scale after its learned factor, its lower bound, and rounding up to a power of two."""
         if (stretch := self.stretch) is not None:
             # LSQ's own damping, so that plain SGD moves a step no faster than the weights. A frozen step keeps a
             # gradient of zero, since DistributedDataParallel waits for one.

@@ -1,4 +1,4 @@
-"""Find out what a hook does, by running it, so that the exported file can do the same."""
+"""Run a hook on a ramp of values to infer its clipping limits and its scale, so that it can be exported."""
 
 from dataclasses import replace
 
@@ -11,13 +11,13 @@ from bittrue._numerics.formats import EMPTY_RANGE_SCALE, Format, QParams
 from bittrue._numerics.pairs import worst_pair
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
-from bittrue.torch._quantizers import Quantizer
+from bittrue.torch._quantizers.quantizer import Quantizer
 
 _PROBES = 1 << 18  # points of the ramp that a hook is run on
 _REACH = 8  # times the range on the example
 _TOLERANCE = 2e-3  # of a step
 _FLOAT_NOISE = 1e-6  # of the ramp's end: some ten roundings in float32
-_MOST_STRAY = 0.005  # values so close to a tie that they may round either way
+_MOST_MISMATCHES = 0.005  # values so close to a tie that they may round either way
 
 
 def _refusal(hook: nn.Module, quantizer: Quantizer, why: str) -> InputError:
@@ -37,7 +37,7 @@ def _response(hook: nn.Module, quantizer: Quantizer) -> tuple[Array, Array]:
 
 
 def clip_of(quantizer: Quantizer) -> tuple[float, float]:
-    """The limits of an activation's preprocessing."""
+    """The limits to which an activation's preprocessing hook clips. Any other kind of hook is refused."""
     if quantizer.preprocess is None:
         return -np.inf, np.inf
     ramp, found = _response(quantizer.preprocess, quantizer)
@@ -64,7 +64,7 @@ def activation_qparams_of(quantizer: Quantizer) -> tuple[QParams, float, float]:
         qparams = QParams(form, np.asarray(scale, np.float32), np.asarray(zero_point, form.dtype))
         if (
             np.mean(np.abs(qparams.dequantize(qparams.quantize(ramp.clip(low, high))) - found) > _TOLERANCE * scale)
-            < _MOST_STRAY
+            < _MOST_MISMATCHES
         ):
             return qparams, low, high
     raise _refusal(
@@ -75,7 +75,7 @@ def activation_qparams_of(quantizer: Quantizer) -> tuple[QParams, float, float]:
 
 
 def weight_qparams_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QParams:
-    """The quantization parameters that hold a hook's weights exactly."""
+    """Quantization parameters that represent a hook's weights exactly."""
     assert quantizer.replacement is not None
     form = quantizer.format
     peaks = form.reduce(np.maximum, np.abs(weights))
@@ -92,11 +92,11 @@ def weight_qparams_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QPa
             quantizer.replacement, quantizer, f"its weights must be integer multiples of a scale, within {form.name}"
         )
     qparams = QParams(form, scale, np.zeros(scale.shape, form.dtype))
-    return unsigned_if_saturating(qparams, layer, weights)
+    return _unsigned_if_saturating(qparams, layer, weights)
 
 
-def unsigned_if_saturating(qparams: QParams, layer: Layer, weights: Array) -> QParams:
-    """Trained integers must not change. The same values, shifted, get a kernel that needs no pair bound."""
+def _unsigned_if_saturating(qparams: QParams, layer: Layer, weights: Array) -> QParams:
+    """Switch to uint8 if pairs of weights would saturate the int8 kernel, since trained values must not change."""
     form: Format = qparams.format
     if (
         form.pair_limit is None

@@ -1,4 +1,4 @@
-"""Quantize a layer's weights as they will be exported, while the module keeps them as the user wrote them."""
+"""Fake-quantize a layer's weights as they will be exported, without changing the module's parameters."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,12 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bittrue._differentiable.fake import spread
+from bittrue._differentiable.fake import spread, widened
 from bittrue._fitting.weights import ACCUMULATOR_LIMIT
-from bittrue.torch._fake import widened
-from bittrue.torch._oscillation import OscillationFreezer
-from bittrue.torch._quantizers import Quantizer
-from bittrue.torch._scopes import is_recomputing
+from bittrue.torch._calls.scopes import is_recomputing
+from bittrue.torch._quantizers.oscillation import OscillationFreezer
+from bittrue.torch._quantizers.quantizer import Quantizer
 
 Norm = nn.modules.batchnorm._BatchNorm
 # How far from its calibrated integer a weight may start, in steps. On the edge, the first update would undo
@@ -23,8 +22,8 @@ _SMALLEST_GAIN = 1e-12
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Of a layer's weights in the graph."""
+class WeightLayout:
+    """Where the output channels lie in a layer's weights."""
 
     axis: int  # of the output channels
     groups: int = 1  # of a transposed convolution, whose groups lie along the first axis
@@ -36,8 +35,8 @@ class Layout:
         return rows.reshape(*rows.shape, *[1] * (weights.ndim - 2))
 
 
-class Exported(NamedTuple):
-    """What the graph gets from one call."""
+class ExportedWeights(NamedTuple):
+    """A layer's tensors as the graph gets them."""
 
     float_weights: Tensor
     weights: Tensor
@@ -61,9 +60,10 @@ class WeightQuantizer(Quantizer):
     bias_offset: Tensor  # from bias correction
     freezer: OscillationFreezer | None
 
-    def arrange(self, layout: Layout, weights: Tensor, output_factors: Tensor, input_factors: Tensor) -> None:
+    def arrange(self, layout: WeightLayout, weights: Tensor, output_factors: Tensor, input_factors: Tensor) -> None:
+        """Register the buffers that depend on the layer's shape."""
         self.layout, self.rounds_bias, self.has_bias = layout, False, False
-        self.exported: Exported | None = None
+        self.exported: ExportedWeights | None = None
         self.register_buffer("output_factors", output_factors)
         self.register_buffer("input_factors", input_factors)
         self.register_buffer("first_gains", torch.ones_like(output_factors))
@@ -75,20 +75,21 @@ class WeightQuantizer(Quantizer):
 
     @torch.no_grad()
     def start_at(self, weights: Tensor, calibrated: Tensor) -> None:
-        """Make the module's `weights` give the `calibrated` ones."""
+        """Set the offsets and the range so that the module's `weights` quantize to the `calibrated` ones."""
         if self.has_hooks:
             return
         factors, scale = self.factors(weights, self.first_gains), self._scale_for(self.ends)
         scaled, reach = weights * factors, _STARTING_DISTANCE * spread(scale, self.format, weights.ndim)
         start = torch.clamp(scaled, calibrated - reach, calibrated + reach)
         self.offset.copy_((start - scaled) / factors)
-        self.keep_share_of(seen := self.extremes(start), _WIDEST_SHARE)
-        if not self.dictated:
+        self.set_clipping_ratio(seen := self.extremes(start), _WIDEST_SHARE)
+        if not self.is_fixed:
             self.ends.copy_(torch.where(scale > _WIDEST_SHARE * self._scale_for(seen), seen, self.ends))
         if (paired := self._paired_scale(start)) is not None:
             self.pair_share.copy_((scale / paired).clamp(max=1))
 
     def factors(self, weights: Tensor, gains: Tensor | None) -> Tensor:
+        """What the module's weights are multiplied by to give the graph's."""
         outputs = widened(self.output_factors)
         return self.layout.along_outputs(outputs if gains is None else outputs * gains, weights) * self.input_factors
 
@@ -129,13 +130,14 @@ class WeightQuantizer(Quantizer):
             shift = self.bias_offset + ((graph_bias / step).round() * step - graph_bias)
         if self.seen is not None:
             factors = self.factors(weights, gains)
-            self.exported = Exported(weights * factors, quantized * factors, shift)
+            self.exported = ExportedWeights(weights * factors, quantized * factors, shift)
         if shift is not None:
             shift = shift / (self.output_factors if norm is None else self.output_factors * gains_of(norm))
         return quantized, None if shift is None else shift.to(weights.dtype)
 
     @torch.no_grad()
     def graph_bias(self, bias: Tensor | None, norm: Norm | None) -> Tensor:
+        """The float bias in the graph, with the batch norm, equalization and bias correction applied."""
         folded = torch.zeros_like(self.bias_rest) if bias is None else widened(bias)
         if norm is not None and norm.running_mean is not None:
             folded = gains_of(norm) * (folded - norm.running_mean) + (0 if norm.bias is None else norm.bias)
@@ -144,7 +146,7 @@ class WeightQuantizer(Quantizer):
     def _least_scale(
         self, weights: Tensor, bias: Tensor | None, input_scale: Tensor | None, growth: Tensor | None
     ) -> Tensor | None:
-        """What the target asks: no pair may saturate, even if both round up, and the bias must fit."""
+        """The smallest scale at which no pair of weights saturates and the bias fits the accumulator."""
         least = None if (paired := self._paired_scale(weights)) is None else paired * self.pair_share
         if bias is None or input_scale is None:
             return least
@@ -166,6 +168,7 @@ class WeightQuantizer(Quantizer):
 
 
 def gains_of(norm: Norm) -> Tensor:
+    """The factor by which a batch norm multiplies each channel in eval mode. It is never zero."""
     assert norm.running_var is not None
     gains = torch.rsqrt(widened(norm.running_var) + norm.eps) * (1 if norm.weight is None else norm.weight.detach())
     return torch.where(gains == 0, _SMALLEST_GAIN, gains)

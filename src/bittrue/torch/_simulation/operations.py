@@ -1,4 +1,4 @@
-"""What takes the place of one call of a PyTorch function: that function, with quantizers around it."""
+"""What runs in place of one call of a PyTorch function: that function, with quantizers around it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from bittrue._differentiable.ops import call
-from bittrue.torch._quantizers import Quantizer
-from bittrue.torch._scopes import Function, supersede
-from bittrue.torch._trace import tensors_in
-from bittrue.torch._weights import Norm, WeightQuantizer
+from bittrue.torch._calls.scopes import Function, redirect_to
+from bittrue.torch._calls.trace import tensors_in
+from bittrue.torch._quantizers.quantizer import Quantizer
+from bittrue.torch._quantizers.weights import Norm, WeightQuantizer
 
 
-class Signature(NamedTuple):
-    """Of a function that is a layer: the places of its arguments, and the axis of a matrix's output channels."""
+class LayerSignature(NamedTuple):
+    """The positions of a layer function's arguments, and the axis of a matrix's output channels."""
 
     input: int = 0
     weight: int = 1
@@ -25,17 +25,17 @@ class Signature(NamedTuple):
 
 
 LAYER_FUNCTIONS = {
-    **{f"conv{kind}{rank}d": Signature() for kind in ("", "_transpose") for rank in (1, 2, 3)},
-    "linear": Signature(matrix_axis=0),
-    "addmm": Signature(1, 2, 0, matrix_axis=1),
-    **dict.fromkeys(("matmul", "__matmul__", "mm"), Signature(bias=None, matrix_axis=1)),
+    **{f"conv{kind}{rank}d": LayerSignature() for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    "linear": LayerSignature(matrix_axis=0),
+    "addmm": LayerSignature(1, 2, 0, matrix_axis=1),
+    **dict.fromkeys(("matmul", "__matmul__", "mm"), LayerSignature(bias=None, matrix_axis=1)),
 }
 # For each of ONNX's gates, its place among PyTorch's.
 GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
 
 
-class Held(NamedTuple):
-    """A buffer, named through its module so that it follows that to other devices."""
+class BufferRef(NamedTuple):
+    """A buffer that is looked up in its module on each use, so that it follows the module to other devices."""
 
     module: nn.Module
     name: str
@@ -45,28 +45,32 @@ class Held(NamedTuple):
         return self.module._buffers[self.name]  # type: ignore[return-value]
 
 
-class Tap(NamedTuple):
-    """A quantizer at one place. The module's tensor is the graph's, divided by the factors."""
+class AppliedQuantizer(NamedTuple):
+    """A quantizer at one place. The graph's tensor is the module's times `factors`."""
 
     quantizer: Quantizer
-    factors: Held | None
+    factors: BufferRef | None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.quantizer.forward(x, self.factors and self.factors.tensor)
 
 
-class OperationCall:
-    """The call itself."""
+class PlainCall:
+    """Calls the function unchanged. Subclasses quantize its parameters, or replace it."""
 
     def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         return function(*arguments, **keywords)
 
 
 @dataclass
-class Operation:
-    inputs: list[tuple[int, Tap]] = field(default_factory=list)  # by place among the tensors of the arguments
-    core: OperationCall = field(default_factory=OperationCall)
-    results: list[Tap] = field(default_factory=list)
+class QuantizedCall:
+    """Quantizes the inputs, runs `core`, and quantizes the result."""
+
+    inputs: list[tuple[int, AppliedQuantizer]] = field(
+        default_factory=list
+    )  # by place among the tensors of the arguments
+    core: PlainCall = field(default_factory=PlainCall)
+    results: list[AppliedQuantizer] = field(default_factory=list)
 
     def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         first = arguments[0] if arguments else None
@@ -75,21 +79,21 @@ class Operation:
         elif self.inputs:
             leaves, structure = _pytree.tree_flatten((arguments, keywords))
             places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-            for index, tap in self.inputs:
-                leaves[places[index]] = tap(leaves[places[index]])
+            for index, quantizer in self.inputs:
+                leaves[places[index]] = quantizer(leaves[places[index]])
             arguments, keywords = _pytree.tree_unflatten(leaves, structure)
         result = self.core(function, arguments, keywords)
         name = function.__name__
         in_place = keywords.get("inplace") or name.startswith("__i") or (name.endswith("_") and name[-2] != "_")
-        for tap in self.results:
-            result = tap(result)
+        for quantizer in self.results:
+            result = quantizer(result)
         if in_place and isinstance(first, Tensor) and result is not first:
-            supersede(first, result)
+            redirect_to(first, result)
         return result
 
 
 @dataclass
-class Watcher(OperationCall):
+class ArgumentRecorder(PlainCall):
     """Keeps the arguments of the latest call."""
 
     arguments: Sequence[Any] = ()
@@ -100,7 +104,7 @@ class Watcher(OperationCall):
         return function(*arguments, **keywords)
 
 
-def layer_parameters(signature: Signature, arguments: Sequence[Any], keywords: Any) -> tuple[Any, Tensor | None]:
+def layer_parameters(signature: LayerSignature, arguments: Sequence[Any], keywords: Any) -> tuple[Any, Tensor | None]:
     def given(place: int | None, name: str) -> Any:
         return arguments[place] if place is not None and place < len(arguments) else keywords.get(name)
 
@@ -108,8 +112,10 @@ def layer_parameters(signature: Signature, arguments: Sequence[Any], keywords: A
 
 
 @dataclass
-class LayerCore(OperationCall):
-    signature: Signature
+class LayerCall(PlainCall):
+    """A convolution or a linear layer, with quantized weights and bias."""
+
+    signature: LayerSignature
     transposed: bool  # whether the graph has the matrix the other way round
     quantizer: WeightQuantizer
     norm: Norm | None  # that is folded into it
@@ -141,18 +147,20 @@ class LayerCore(OperationCall):
 
 
 def recurrent_parameters(arguments: Sequence[Any]) -> int:
-    """The place of their list, which comes later if the sequences are packed."""
+    """The position of the list of parameters, which is one later for packed sequences."""
     return 2 if isinstance(arguments[3], bool) else 3
 
 
 def stacked_gates(matrices: Sequence[Tensor], order: Sequence[int]) -> Tensor:
-    """One matrix for each direction, as the graph has them."""
+    """Stack the matrices of the directions, with their gates in the given order."""
     gates = torch.stack(list(matrices)).chunk(len(order), 1)
     return torch.cat([gates[at] for at in order], 1)
 
 
 @dataclass
-class RecurrentCore(OperationCall):
+class RecurrentCall(PlainCall):
+    """An LSTM, a GRU or an RNN, with quantized weights."""
+
     order: tuple[int, ...]
     weights: list[tuple[list[int], WeightQuantizer]] = field(default_factory=list)  # with each direction's place
 
@@ -167,7 +175,7 @@ class RecurrentCore(OperationCall):
         return function(*arguments[:at], parameters, *arguments[at + 1 :], **keywords)
 
 
-class Instruction(NamedTuple):
+class ActivationOp(NamedTuple):
     op_type: str  # empty for a clamp, whose limits are its other inputs
     attributes: dict[str, Any]
     inputs: list[str]
@@ -176,22 +184,22 @@ class Instruction(NamedTuple):
 
 
 @dataclass
-class ActivationCore(OperationCall):
+class DecomposedActivation(PlainCall):
     """An activation function that the target computes in several steps, with integers between them, such as SiLU."""
 
     source: str
     place: int  # of that among the tensors of the arguments
-    factors: tuple[Held | None, Held | None]  # of its input and its result
-    constants: dict[str, Held]
-    instructions: list[Instruction]
+    factors: tuple[BufferRef | None, BufferRef | None]  # of its input and its result
+    constants: dict[str, BufferRef]
+    ops: list[ActivationOp]
 
     def __call__(self, function: Function, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         x = tensors_in((arguments, keywords))[self.place]
         values = {name: held.tensor for name, held in self.constants.items()}
         values[self.source] = x if self.factors[0] is None else x * self.factors[0].tensor
-        for op_type, attributes, inputs, output, quantizer in self.instructions:
+        for op_type, attributes, inputs, output, quantizer in self.ops:
             operands = [values[name] for name in inputs]
             result = call(op_type, operands, attributes)[0] if op_type else torch.clamp(*operands)
             values[output] = result if quantizer is None else quantizer(result)
-        result = values[self.instructions[-1].output]
+        result = values[self.ops[-1].output]
         return (result if self.factors[1] is None else result / self.factors[1].tensor).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Intercept the calls of PyTorch functions inside a module's `forward`."""

@@ -1,0 +1,1 @@
+"""Save and load a prepared module's `state_dict`."""

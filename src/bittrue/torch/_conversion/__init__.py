@@ -1,0 +1,1 @@
+"""Convert a trained module to a quantized graph."""

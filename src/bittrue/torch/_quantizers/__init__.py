@@ -1,0 +1,1 @@
+"""Fake quantizers for activations and weights, with their range estimators and hooks."""

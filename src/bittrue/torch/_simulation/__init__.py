@@ -1,0 +1,1 @@
+"""What a prepared module holds, and what runs in place of its calls."""
