@@ -7,7 +7,7 @@ from random_operations import operations, program_around, trying_feeds
 
 import bittrue
 from bittrue._backends.device_common.compiled.emulator import emulate, missing_tools
-from bittrue._writers.c import layer_tables
+from bittrue._writers.c.fast_paths import layer_tables
 from bittrue._writers.c.files import write_c
 
 needs_emulator = pytest.mark.skipif(bool(missing_tools()), reason="there is no Arm compiler or no QEMU")

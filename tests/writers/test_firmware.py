@@ -13,7 +13,7 @@ from bittrue._device.program.arithmetic import Tflite
 from bittrue._device.program.executor import execute
 from bittrue._device.program.operation import Requantize
 from bittrue._numerics.rounding import Rounding
-from bittrue._writers.c.affine import find_affine_form, real_factor
+from bittrue._writers.c.fast_paths.affine import find_affine_form, real_factor
 from bittrue._writers.c.files import footprint, write_c
 from bittrue._writers.c.steps import write_steps
 

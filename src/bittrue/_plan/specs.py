@@ -17,7 +17,7 @@ from bittrue._graph.patterns.layers import as_layer, vocabularies, weight_inputs
 from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.ranges import RangeMethod
-from bittrue._plan.device.integer_only import place_all, widened
+from bittrue._plan.device.full_integer import place_all, widened
 from bittrue._plan.device.tied_weights import tied_weights
 from bittrue._plan.device.wide_values import is_wide
 from bittrue._plan.placement import place_nodes, preset_qparams, written_values

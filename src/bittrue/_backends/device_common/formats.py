@@ -17,7 +17,7 @@ from bittrue._backends.tflite_micro.arena_size import arena_size
 from bittrue._backends.weight_share import tflite_weight_share
 from bittrue._data.samples.samples import Samples
 from bittrue._device.ops import LOWERINGS
-from bittrue._device.prepare.ports_and_fallback import check_micro_kernels
+from bittrue._device.prepare.unsupported import check_micro_kernels
 from bittrue._device.program.executor import execute
 from bittrue._device.program.operation import Reshape, Transpose
 from bittrue._device.program.program import Program
@@ -27,11 +27,11 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import DeviceSettings
 from bittrue._support.errors import InputError
 from bittrue._support.extras import has_module, tflite_schema
-from bittrue._writers.c.banner import is_generated
-from bittrue._writers.c.class_names import class_names
 from bittrue._writers.c.files import Footprint, c_side_files, check_c_name, footprint, write_c
 from bittrue._writers.c.ops import KERNELS
-from bittrue._writers.c.self_test import synthetic_inputs
+from bittrue._writers.c.output.banner import is_generated
+from bittrue._writers.c.output.class_names import class_names
+from bittrue._writers.c.output.self_test import synthetic_inputs
 from bittrue._writers.tflite.firmware import write_firmware
 from bittrue._writers.tflite.ops import WRITERS
 

@@ -11,21 +11,19 @@ from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._device.float_ops import FLOAT_OPS
 from bittrue._device.prepare.definitions import expand_definitions
 from bittrue._device.prepare.form import to_device_form
-from bittrue._device.prepare.other_sizes import probe_sizes
-from bittrue._device.prepare.ports_and_fallback import (
+from bittrue._device.prepare.io_types import (
     anchor_integer_ports,
     byte_quantizer,
     copy_constant_outputs,
-    float_front_end,
-    leave_in_float,
     port_types,
     raw_bytes,
-    refusal,
 )
+from bittrue._device.prepare.other_sizes import probe_sizes
+from bittrue._device.prepare.unsupported import float_front_end, leave_in_float, refusal
 from bittrue._device.program.support import PROGRAM_OPS, check_ports
 from bittrue._graph.core.access import name_of, values_by_name
 from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifiers
-from bittrue._plan.device.integer_only import behind_cast
+from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.specs import held_qparams
@@ -85,9 +83,8 @@ class PreparationPolicy:
             packs_weights=self.packs_weights or device.max_flash is not None,
             other_sizes=other_sizes,
             class_names=list(device.class_names),
+            accelerator=device.accelerator,
         ).attach(prepared)
-        if device.accelerator is not None:
-            prepared.metadata_props["bittrue.accelerator"] = device.accelerator
         for rewrite in self.rewrites:
             rewrite(prepared, quantizers)
         return prepared, quantizers

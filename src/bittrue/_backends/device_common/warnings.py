@@ -6,7 +6,7 @@ from bittrue._backends.device_common.builtin_layers import builtin_layers
 from bittrue._device.float_ops.branches import all_ops
 from bittrue._device.float_ops.builder import Builtin
 from bittrue._device.prepare.control_flow import fixed_switches
-from bittrue._device.prepare.ports_and_fallback import cut_flags
+from bittrue._device.prepare.unsupported import cut_flags
 from bittrue._device.program.program import Program
 from bittrue._device.program.unquantized import Dequantize, Quantize
 from bittrue._graph.core.access import constant, name_of

@@ -17,12 +17,15 @@ from bittrue._device.program.program import Program
 from bittrue._graph.core.access import is_static, static_shape
 from bittrue._graph.core.editing import retype
 from bittrue._graph.core.traits import is_op
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import DeviceSettings
 from bittrue._support.errors import InputError, listing
 from bittrue._support.extras import tflite_schema
+from bittrue._writers.tflite import tflite_bytes
+from bittrue._writers.tflite.flatbuffer import TfliteDialect
 
-_ACCELERATOR = "bittrue.accelerator"  # in the model's metadata, and so in run files too
+_ACCELERATOR_ENTRY = "bittrue.accelerator"  # in the written file's metadata
 _LONGEST_POOL_SIDE = 256
 
 
@@ -30,13 +33,18 @@ class EthosU(DeviceRuntime):
     def require(self) -> None:
         tflite_schema()
 
+    def tflite(self, program: Program, state: State) -> bytes:
+        accelerator = DeviceOptions.of(state.model).accelerator
+        metadata = {_ACCELERATOR_ENTRY: accelerator.encode()} if accelerator else {}
+        return tflite_bytes(program, state.model, TfliteDialect(metadata=metadata))
+
 
 class VelaFile(TfliteFile):
     """For a named accelerator, Vela's compiled file goes beside the .tflite file, under the name that Vela gives."""
 
     def write(self, state: State, path: Path) -> None:
         super().write(state, path)
-        if (accelerator := state.model.metadata_props.get(_ACCELERATOR)) is not None:
+        if (accelerator := DeviceOptions.of(state.model).accelerator) is not None:
             vela.check_accelerator(accelerator)
             compiled, _ = vela.compile_for(accelerator, path.read_bytes())
             _compiled_file(path).write_bytes(compiled)
@@ -59,7 +67,7 @@ class VelaFile(TfliteFile):
         if not vela.is_installed():
             remedy = "In Bittrue's folder, run: pip install '.[ethos-u]'"
             return Portability(warnings=(f"Vela is not installed, so the file was not checked for the NPU. {remedy}",))
-        accelerator = state.model.metadata_props.get(_ACCELERATOR, vela.DEFAULT_ACCELERATOR)
+        accelerator = DeviceOptions.of(state.model).accelerator or vela.DEFAULT_ACCELERATOR
         try:
             _, npu = vela.compile_for(accelerator, content)
         except InputError as error:

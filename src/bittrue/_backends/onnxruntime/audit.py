@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._backends.deployment import Kernels
-from bittrue._backends.onnxruntime.elementwise import is_channel_factor
+from bittrue._backends.onnxruntime.lowering.elementwise import is_channel_factor
 from bittrue._graph.core import serial
 from bittrue._graph.core.access import all_nodes, attribute
 from bittrue._graph.core.traits import Kind, kind_of

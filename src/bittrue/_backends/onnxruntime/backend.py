@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from bittrue._backends.deployment import Deployment, Kernels, Portability, Runnable
 from bittrue._backends.onnx_common.backend import OnnxBackend, as_runnable, open_unfused
-from bittrue._backends.onnxruntime.attention import fuse_attention
 from bittrue._backends.onnxruntime.audit import audit
-from bittrue._backends.onnxruntime.depthwise import pad_depthwise_channels
-from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
-from bittrue._backends.onnxruntime.float_kernels import with_whole_operators
-from bittrue._backends.onnxruntime.gate_form import with_plain_gates
-from bittrue._backends.onnxruntime.products import fuse_static_biases
+from bittrue._backends.onnxruntime.lowering.dialect import OnnxRuntimeLowering
+from bittrue._backends.onnxruntime.lowering.products import fuse_static_biases
 from bittrue._backends.onnxruntime.releases import oldest_release
+from bittrue._backends.onnxruntime.rewrites.attention import fuse_attention
+from bittrue._backends.onnxruntime.rewrites.depthwise import pad_depthwise_channels
+from bittrue._backends.onnxruntime.rewrites.float_kernels import with_whole_operators
+from bittrue._backends.onnxruntime.rewrites.gate_form import with_plain_gates
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Session, runtime_name

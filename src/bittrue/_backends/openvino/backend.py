@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bittrue._backends.deployment import Deployment
 from bittrue._backends.onnx_common.backend import OnnxBackend, open_unfused
-from bittrue._backends.onnxruntime.dialect import OnnxRuntimeLowering
+from bittrue._backends.onnxruntime.lowering.dialect import OnnxRuntimeLowering
 from bittrue._backends.openvino.runtime import OpenVinoModel, openvino, openvino_name
 from bittrue._backends.openvino.target import TARGET
 from bittrue._execution.session import Runner

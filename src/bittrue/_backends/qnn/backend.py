@@ -11,14 +11,17 @@ from bittrue._backends.deployment import Artifact, Deployment, Kernels, Npu, Por
 from bittrue._backends.onnx_common.backend import OnnxBackend
 from bittrue._backends.qnn import simulator
 from bittrue._backends.qnn.dialect import QnnLowering
-from bittrue._backends.qnn.preparation import FIXED_SHAPES, prepare_for_htp
+from bittrue._backends.qnn.preparation import prepare_for_htp
 from bittrue._backends.qnn.target import TARGET
 from bittrue._execution.session import RuntimeRefusalError, Session, runtime_name
+from bittrue._graph.core.access import static_shape
 from bittrue._graph.core.traits import copies_values
 from bittrue._graph.patterns.layers import all_layers
 from bittrue._graph.patterns.quantizers import PresetQuantizer
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Mode, State
 from bittrue._plan.recipe import Recipe
+from bittrue._support.arrays import shape_text
 from bittrue._support.errors import listing
 
 _ESTIMATED = "Its accuracy was estimated on ONNX Runtime's float kernels."
@@ -70,7 +73,9 @@ def _deployment(state: State, path: Path, loaded: simulator.HtpSession | str) ->
 
 def _portability(state: State, loaded: simulator.HtpSession | str) -> Portability:
     warnings = []
-    if fixed := state.model.metadata_props.get(FIXED_SHAPES):
+    if names := DeviceOptions.of(state.model).fixed_inputs:
+        inputs = (value for value in state.model.graph.inputs if value.name in names)
+        fixed = " and ".join(f"{value.name!r} is now {shape_text(static_shape(value))}" for value in inputs)
         warnings.append(f"The HTP needs fixed shapes, so {fixed}. Quantize once for each shape that you need.")
     if isinstance(loaded, str):
         return Portability(warnings=(*warnings, loaded))

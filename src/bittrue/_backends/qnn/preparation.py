@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from bittrue._backends.qnn.target import NORMALIZATIONS, TARGET
 from bittrue._device.prepare.form import to_device_form
-from bittrue._device.prepare.ports_and_fallback import refusal
+from bittrue._device.prepare.unsupported import refusal
 from bittrue._graph.core.access import attribute, constant, input_at, is_static, name_of, static_shape, values_by_name
 from bittrue._graph.core.editing import Editor
 from bittrue._graph.core.shapes import infer_shapes
@@ -16,12 +16,10 @@ from bittrue._graph.patterns.clamps import clamp_limits
 from bittrue._graph.patterns.layers import as_layer, is_embedding, weight_values
 from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifiers
 from bittrue._graph.patterns.windows import window_of
-from bittrue._plan.device.integer_only import edge_nodes
+from bittrue._plan.device.full_integer import edge_nodes
 from bittrue._plan.device.options import DeviceOptions, keep_float
 from bittrue._plan.recipe import Recipe
-from bittrue._support.arrays import shape_text
 
-FIXED_SHAPES = "bittrue.fixed_shapes"  # in the model's metadata: the inputs that were dynamic, as a phrase
 _NATIVE = {*NORMALIZATIONS, "HardSigmoid", "Neg", "Gather", "LogSoftmax", "Softplus", "LSTM", "GRU", "RNN"}
 _HIGHEST_RANK = 5
 
@@ -49,13 +47,9 @@ def prepare_for_htp(
             keep_float(node, f"no integer kernel for {faults[node]}")
         elif not _computes_floats(node):
             keep_float(node, "")
-    DeviceOptions(float_fallback=True).attach(model)
-    fixed = [
-        f"{name_of(new)!r} is now {shape_text(static_shape(new))}"
-        for old, new in zip(canonical.graph.inputs, model.graph.inputs, strict=True)
-        if not is_static(old)
-    ]
-    model.metadata_props.update({FIXED_SHAPES: " and ".join(fixed)} if fixed else {})
+    inputs = zip(canonical.graph.inputs, model.graph.inputs, strict=True)
+    fixed = [name_of(new) for old, new in inputs if not is_static(old)]
+    DeviceOptions(float_fallback=True, fixed_inputs=fixed).attach(model)
     return model, quantizers
 
 

@@ -24,7 +24,7 @@ from bittrue._device.program.program import Program
 from bittrue._execution.session import FunctionRunner, RuntimeRefusalError
 from bittrue._graph.core.access import attribute, name_of
 from bittrue._graph.core.traits import Kind, is_op, kind_of
-from bittrue._plan.device.integer_only import edge_nodes
+from bittrue._plan.device.full_integer import edge_nodes
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Mode, Placement, Plan, State
 from bittrue._readers.source import SourceModel

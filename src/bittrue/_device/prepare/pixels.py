@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._data.samples.samples import Samples
+from bittrue._device.prepare.io_types import byte_quantizer
 from bittrue._device.prepare.pixel_inputs import take_pixels
-from bittrue._device.prepare.ports_and_fallback import byte_quantizer
 from bittrue._graph.patterns.quantizers import PresetQuantizer
-from bittrue._plan.device.integer_only import behind_cast
+from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.recipe import Recipe
 

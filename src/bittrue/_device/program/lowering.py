@@ -16,7 +16,7 @@ from bittrue._device.program.tidying import tidy
 from bittrue._device.program.variables import with_variables
 from bittrue._graph.core.access import constant, is_static, name_of, rank_of
 from bittrue._graph.core.variables import variable_state_map
-from bittrue._plan.device.integer_only import behind_cast
+from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.plan import Mode, State
 
 

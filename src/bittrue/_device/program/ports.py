@@ -14,7 +14,7 @@ from bittrue._graph.core.access import constant, name_of, sole_reader, static_sh
 from bittrue._graph.core.traits import Trait, has
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.rounding import Rounding
-from bittrue._plan.device.integer_only import behind_cast
+from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.device.options import DeviceOptions, is_edge
 from bittrue._plan.plan import Mode, State
 from bittrue._support.arrays import Array

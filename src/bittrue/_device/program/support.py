@@ -12,7 +12,7 @@ from bittrue._device.program.arithmetic import Arithmetic, Tflite
 from bittrue._graph.core.access import constant, is_static, static_shape
 from bittrue._graph.core.editing import op_types
 from bittrue._graph.core.traits import Kind, data_inputs, kind_of
-from bittrue._plan.device.integer_only import behind_cast, edge_nodes
+from bittrue._plan.device.full_integer import behind_cast, edge_nodes
 from bittrue._plan.target import Target
 from bittrue._support import limits
 from bittrue._support.errors import InputError

@@ -26,10 +26,10 @@ class DeviceOptions:
     types: dict[str, str] = field(default_factory=dict)  # of the inputs and outputs for which one is prescribed
     pixels: dict[str, tuple[float, int]] = field(default_factory=dict)  # scale and zero point of raw uint8 inputs
     packs_weights: bool = False  # whether a TFLite file stores 4-bit weights two to a byte
-    for_apps: bool = False  # for LiteRT itself, which has a subgraph for each signature, and more kernels
     other_sizes: list[OtherSizes] = field(default_factory=list)  # to try in this order
     class_names: list[str] = field(default_factory=list)  # for the header of the C
-    file_format: str | None = None  # "c", "tflite" or "cc", if the run was told which it writes
+    accelerator: str | None = None  # the NPU that the file is compiled for
+    fixed_inputs: list[str] = field(default_factory=list)  # whose dynamic shapes were fixed, for a warning
 
     @staticmethod
     def of(model: ir.Model) -> "DeviceOptions":

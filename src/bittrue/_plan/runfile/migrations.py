@@ -82,4 +82,15 @@ def annotations_from_metadata(model: ir.Model) -> dict[str, Any]:
         for key in [key for key in item.metadata_props if key in _ANNOTATIONS]:
             annotation, parse = _ANNOTATIONS[key]
             found.setdefault(group, {}).setdefault(name, {})[annotation] = parse(item.metadata_props.pop(key))
+    if (device := found.get("model", {}).get("", {}).get("device")) is not None:
+        _upgrade_device_options(device, model)
     return found
+
+
+def _upgrade_device_options(device: dict[str, Any], model: ir.Model) -> None:
+    """The target now implies `for_apps`, and the recipe has `file_format`. Two other options had keys of their own."""
+    device.pop("for_apps", None)
+    device.pop("file_format", None)
+    device["accelerator"] = model.metadata_props.pop("bittrue.accelerator", None)
+    phrase = model.metadata_props.pop("bittrue.fixed_shapes", "")
+    device["fixed_inputs"] = [value.name for value in model.graph.inputs if f"{value.name!r} is now" in phrase]

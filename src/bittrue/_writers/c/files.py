@@ -8,11 +8,11 @@ from pathlib import Path
 from bittrue._device.program.program import Program
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
-from bittrue._writers.c.banner import write_generated
-from bittrue._writers.c.header import header
-from bittrue._writers.c.interface import Interface
-from bittrue._writers.c.self_test import self_test
-from bittrue._writers.c.source import source
+from bittrue._writers.c.output.banner import write_generated
+from bittrue._writers.c.output.header import header
+from bittrue._writers.c.output.interface import Interface
+from bittrue._writers.c.output.self_test import self_test
+from bittrue._writers.c.output.source import source
 from bittrue._writers.c.steps import write_steps
 
 

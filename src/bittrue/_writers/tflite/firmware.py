@@ -10,7 +10,7 @@ from bittrue._support.arrays import shape_text
 from bittrue._support.errors import InputError, listing
 from bittrue._tflite.micro_operators import RESOLVER_METHODS
 from bittrue._tflite.objects import code_kind, unpack
-from bittrue._writers.c.banner import write_generated
+from bittrue._writers.c.output.banner import write_generated
 from bittrue._writers.c.syntax import comment
 
 _BYTES_PER_LINE = 24

@@ -2,10 +2,10 @@
 
 from bittrue._device.ops.elementwise import Add, Minimum, Mul, Rectify
 from bittrue._device.program.operation import Op, Requantize
-from bittrue._writers.c.affine import AffineForm, find_affine_form, real_factor
+from bittrue._writers.c.fast_paths.affine import AffineForm, find_affine_form, real_factor
+from bittrue._writers.c.fast_paths.vectors import scaled_vector, with_vectors
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import loop, structure
-from bittrue._writers.c.vectors import scaled_vector, with_vectors
 
 
 def _affine(kernel: Kernel, form: AffineForm) -> str:

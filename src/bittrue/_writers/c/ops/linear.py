@@ -4,8 +4,8 @@ import math
 
 from bittrue._device.ops.linear import LinearOp
 from bittrue._device.program.operation import Op
+from bittrue._writers.c.fast_paths.layer_kernels import call_layer_kernel
 from bittrue._writers.c.kernel import Kernel, KernelWriter
-from bittrue._writers.c.layer_kernels import call_layer_kernel
 from bittrue._writers.c.syntax import loop, plus, type_name
 
 # Their sums stay in registers, and each input value is loaded once for all. Tried on ResNet-8 and DS-CNN on a

@@ -7,8 +7,8 @@ import numpy as np
 
 from bittrue._device.ops.pooling import Mean, Pool
 from bittrue._device.program.operation import Op, Tensor
+from bittrue._writers.c.fast_paths.overlap import lead_of
 from bittrue._writers.c.kernel import Kernel, KernelWriter
-from bittrue._writers.c.overlap import lead_of
 from bittrue._writers.c.syntax import Loops, index, literal, loop, plus, strides_of, type_name
 
 _SUMS_AT_ONCE = 8  # as in bt_window_sums

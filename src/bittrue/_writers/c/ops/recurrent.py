@@ -10,8 +10,8 @@ from bittrue._device.program.fixed_point_functions import wide_sigmoid_table
 from bittrue._device.program.operation import Op, Tensor
 from bittrue._graph.patterns.windows import Window
 from bittrue._numerics.fixed_point import Scaling
+from bittrue._writers.c.fast_paths.layer_kernels import call_dense_sums
 from bittrue._writers.c.kernel import Kernel, KernelWriter
-from bittrue._writers.c.layer_kernels import call_dense_sums
 from bittrue._writers.c.syntax import loop, plus
 
 _GATES = ("admit", "keep", "candidate", "emit")

@@ -6,7 +6,7 @@ from bittrue._device.program.arena import ALIGNMENT, Arena
 from bittrue._device.program.program import Port
 from bittrue._device.program.unquantized import is_quantized
 from bittrue._support.arrays import shape_text
-from bittrue._writers.c.interface import Interface
+from bittrue._writers.c.output.interface import Interface
 from bittrue._writers.c.syntax import comment, indented, literal, rounds_up, string, type_name
 
 _SCRATCH_ARENA = (

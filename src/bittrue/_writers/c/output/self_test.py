@@ -9,7 +9,7 @@ from bittrue._device.program.operation import Tensor
 from bittrue._device.program.program import Program
 from bittrue._device.program.unquantized import is_quantized
 from bittrue._support.arrays import Array, Tensors
-from bittrue._writers.c.interface import Interface
+from bittrue._writers.c.output.interface import Interface
 from bittrue._writers.c.syntax import array_definition, indented, loop, type_name
 
 _AMPLITUDES = (1 / 2, 1 / 8, 1 / 64)  # of the range. Noise over all of it saturates the layers of many models

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._backends.onnxruntime.elementwise import use_faster_kernel
-from bittrue._backends.onnxruntime.fences import fence_off_clamp, fence_off_input, fenced_off_indices
-from bittrue._backends.onnxruntime.lookups import look_up_in_head, tied_heads
-from bittrue._backends.onnxruntime.prequantized import unsign_saturating_weights
-from bittrue._backends.onnxruntime.products import block_product, dynamic_product, packed_blocks
+from bittrue._backends.onnxruntime.lowering.elementwise import use_faster_kernel
+from bittrue._backends.onnxruntime.lowering.fences import fence_off_clamp, fence_off_input, fenced_off_indices
+from bittrue._backends.onnxruntime.lowering.lookups import look_up_in_head, tied_heads
+from bittrue._backends.onnxruntime.lowering.prequantized import unsign_saturating_weights
+from bittrue._backends.onnxruntime.lowering.products import block_product, dynamic_product, packed_blocks
 from bittrue._graph.core.access import name_of, sole_reader
 from bittrue._graph.core.traits import Kind, data_inputs, is_op, kind_of
 from bittrue._graph.patterns.layers import as_layer, weight_values

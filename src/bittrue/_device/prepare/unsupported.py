@@ -1,23 +1,16 @@
-"""What is settled before a device's plan is made: which operators stay float, and the types at the edges."""
+"""Handle operators without an integer kernel: leave them in float, or refuse them and name the cut to make."""
 
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from bittrue._device.float_ops import float_refusals, micro_refusals
-from bittrue._graph.core.access import all_nodes, constant, is_static, name_of, reads
+from bittrue._graph.core.access import all_nodes, is_static, name_of, reads
 from bittrue._graph.core.cuts import cut_advice
-from bittrue._graph.core.editing import Editor, become
-from bittrue._graph.core.variables import variable_names
-from bittrue._graph.patterns.quantizers import PresetQuantizer
-from bittrue._plan.device.integer_only import behind_cast
-from bittrue._plan.device.options import float_reason, keep_float, keep_integer
-from bittrue._plan.recipe import DeviceSettings
+from bittrue._plan.device.options import float_reason, keep_float
 from bittrue._support.errors import InputError, listing
-from bittrue._tflite.extras import MEDIAPIPE_METADATA, Extras
 from bittrue._tflite.passthrough import is_passthrough
 
 
@@ -46,24 +39,6 @@ def refusal(
 def cut_flags(starts: Collection[str], stops: Collection[str]) -> str:
     sides = {"--start-at": starts, "--stop-at": stops}
     return " ".join(f"{flag} {shlex.quote(name)}" for flag, names in sides.items() for name in names)
-
-
-def copy_constant_outputs(model: ir.Model) -> None:
-    """On a device an operator must write each output, even one that holds a detector's anchors."""
-    editor = Editor(model)
-    for at, value in enumerate(model.graph.outputs):
-        if (array := constant(value)) is not None:
-            stored = editor.constant(f"{value.name}_stored", array)
-            value.replace_all_uses_with(stored, replace_graph_outputs=True)
-            del model.graph.initializers[name_of(value)]
-            model.graph.append(copy := editor.node("Identity", [stored], f"{value.name}_copy"))
-            (result,) = copy.outputs
-            result.name, result.type, result.shape = value.name, stored.type, stored.shape
-            model.graph.outputs[at] = result
-        elif (cast := value.producer()) is not None:
-            source = behind_cast(value)
-            if source.producer() is None and source.dtype == value.dtype:
-                become(cast, "Identity", source)
 
 
 def leave_in_float(
@@ -112,38 +87,3 @@ def float_front_end(model: ir.Model, quantizers: Collection[str]) -> list[ir.Nod
         else:
             front.append(node)
     return front
-
-
-def port_types(model: ir.Model, wanted: DeviceSettings, *, keep_own: bool) -> dict[str, str]:
-    """The type of each input and output that has a prescribed one.
-
-    `keep_own` keeps the types of the user's TFLite file where an app relies on them: MediaPipe Tasks takes only uint8
-    and float32, and its metadata describes the types that the file had.
-    """
-    extras, hidden, types = Extras.from_properties(model.metadata_props), variable_names(model), {}
-    for ports, stated in ((model.graph.inputs, wanted.input_type), (model.graph.outputs, wanted.output_type)):
-        for port in (port for port in ports if port.name not in hidden):
-            own = extras.types.get(name_of(port)) if keep_own else None
-            kept = own in ("uint8", "float32") and MEDIAPIPE_METADATA in extras.metadata
-            if chosen := stated or (own if kept or port.dtype == ir.DataType.UINT8 else None):
-                types[name_of(port)] = chosen
-    return types
-
-
-def raw_bytes(model: ir.Model, types: Mapping[str, str]) -> list[ir.Value]:
-    """The inputs that are uint8 in the model and on the device, where a code is then its own value."""
-    inputs = [port for port in model.graph.inputs if port.dtype == ir.DataType.UINT8 and behind_cast(port) is not port]
-    return [port for port in inputs if types.get(name_of(port)) == "uint8"]
-
-
-def byte_quantizer(scale: float = 1, zero_point: int = 0) -> PresetQuantizer:
-    return PresetQuantizer(np.asarray(scale, np.float32), np.asarray(zero_point, np.uint8), None)
-
-
-def anchor_integer_ports(model: ir.Model, wanted: DeviceSettings) -> None:
-    """An integer type needs a calibrated range, even where the operator beside it stays float."""
-    editor, hidden = Editor(model), variable_names(model)
-    for ports, stated in ((model.graph.inputs, wanted.input_type), (model.graph.outputs, wanted.output_type)):
-        for port in list(ports) if stated not in (None, "float32") else ():
-            if port.name not in hidden and (inner := behind_cast(port)).dtype == ir.DataType.FLOAT:
-                keep_integer(editor.append_to(inner, "Identity"))

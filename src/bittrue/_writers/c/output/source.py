@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 from bittrue._device.program.arena import Arena
 from bittrue._device.program.operation import Tensor
 from bittrue._support.arrays import Array
-from bittrue._writers.c.interface import Interface
 from bittrue._writers.c.library import helpers, kernel_files
+from bittrue._writers.c.output.interface import Interface
 from bittrue._writers.c.steps import KernelCall
 from bittrue._writers.c.syntax import array_definition, comment, indented, loop, string, type_name
 

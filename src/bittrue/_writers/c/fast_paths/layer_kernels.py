@@ -7,10 +7,10 @@ import numpy as np
 
 from bittrue._device.ops.linear import LinearOp
 from bittrue._graph.patterns.windows import Window
-from bittrue._writers.c import layer_tables
+from bittrue._writers.c.fast_paths import layer_tables
+from bittrue._writers.c.fast_paths.layer_tables import Requantization
+from bittrue._writers.c.fast_paths.overlap import lead_of
 from bittrue._writers.c.kernel import Kernel
-from bittrue._writers.c.layer_tables import Requantization
-from bittrue._writers.c.overlap import lead_of
 from bittrue._writers.c.syntax import loop, round_up, structure
 
 _PIXELS = 4  # of a convolution's panel

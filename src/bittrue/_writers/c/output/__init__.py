@@ -1,0 +1,1 @@
+"""The text of the three generated files: source, header and self-test."""
