@@ -18,7 +18,6 @@ from support import build, exported, integer_share, normal, outputs, small_cnn, 
 import bittrue
 from bittrue import InputError
 from bittrue._backends.registry import find_backend
-from bittrue._tuning.history import read_history
 from bittrue._tuning.metrics import TuningMetric
 from bittrue._writers.onnx.probe import probe
 
@@ -116,10 +115,8 @@ def test_after_a_kill_no_trial_is_repeated(strategy, tmp_path):
     assert exported(resumed) == exported(whole)
 
 
-def test_histories_of_every_version_open_and_a_damaged_one_is_refused(tmp_path):
-    history = read_history(Path(__file__).parents[1] / "samples/history-v1.json")
-    assert (len(history.trials), history.spaces["raising"].upgrades[13].layers) == (2, ["layer13"])
-    (tmp_path / "history.json").write_text(json.dumps({"version": 1, "trials": 3}))
+def test_a_damaged_history_is_refused(tmp_path):
+    (tmp_path / "history.json").write_text(json.dumps({"format": "bittrue-tuning", "version": 1, "trials": 3}))
     with pytest.raises(InputError, match="is damaged"):
         tune(workdir=tmp_path)
 

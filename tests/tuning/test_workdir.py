@@ -1,6 +1,7 @@
 """The workdir of `tune`: other people's files, a second search, and scores that no longer hold."""
 
 import functools
+import hashlib
 import json
 import shutil
 import subprocess
@@ -15,14 +16,14 @@ from support import build, exported, normal, outputs, weights
 
 import bittrue
 from bittrue import InputError
-from bittrue._tuning.workdir import locked
+from bittrue._tuning.history.workdir import locked
 
 TEXT = "(float[N,8] x) => (float[N,4] y) { h = MatMul(x, a)\n r = Relu(h)\n y = MatMul(r, b) }"
 MODEL, DATA, FRESH = build(TEXT, a=weights(8, 16), b=weights(16, 4)), normal(24, 8), normal(16, 8, seed=1)
 (WANTED,) = outputs(MODEL, FRESH)
 HOLDER = """
 import sys, pathlib
-from bittrue._tuning.workdir import locked
+from bittrue._tuning.history.workdir import locked
 with locked(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()
@@ -36,6 +37,13 @@ def tune(workdir, model=MODEL, data=DATA, evaluation=FRESH, **options):
 
 def restarted(result):
     return any("began afresh" in warning for warning in result.summary.warnings)
+
+
+def version_1_digest(samples):
+    text = (
+        "(Preprocessing(size=None, crop=None, channels=None, divisor=None, offset=None, mean=None, std=None), {}, None)"
+    )
+    return hashlib.sha256(text.encode() + samples.tobytes()).hexdigest()
 
 
 def test_files_that_the_search_did_not_write_stay_as_they_are(tmp_path):
@@ -65,12 +73,16 @@ def test_another_search_s_weights_are_never_the_result(listed, tmp_path):
     if not listed:
         history = json.loads((tmp_path / "own/history.json").read_text())
         del history["files"], history["settings"]["cut"], history["settings"]["labels"]
+        history["settings"] |= {"data": version_1_digest(DATA), "eval data": version_1_digest(FRESH)}
+        history["version"] = 1
         (tmp_path / "own/history.json").write_text(json.dumps(history))
-    assert exported(tune(tmp_path / "own")) == exported(own)
+    again = tune(tmp_path / "own")
+    assert exported(again) == exported(own)
+    assert not any("data changed" in warning for warning in again.summary.warnings)
 
 
 def test_a_workdir_has_one_search_at_a_time_until_that_is_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr("bittrue._tuning.workdir._LOCK_SECONDS", 0.1)
+    monkeypatch.setattr("bittrue._tuning.history.workdir._LOCK_SECONDS", 0.1)
     with subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path], stdin=-1, stdout=-1) as holder:
         holder.stdout.readline()
         with pytest.raises(InputError, match="Another search"):

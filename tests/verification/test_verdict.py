@@ -15,7 +15,7 @@ from task_cases import OBJECTS, PLACED_HEADS, batch_of, tasks_of, tiny_detector
 import bittrue
 from bittrue import InputError
 from bittrue._backends.tflite_micro.interpreter import has_micro
-from bittrue._reports.pictures import worst_pictures
+from bittrue._reports.page.pictures import worst_pictures
 from bittrue._verification.judging import Run
 
 DATA, UNSEEN = normal(40, 8), normal(60, 8, seed=1)

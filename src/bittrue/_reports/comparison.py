@@ -7,9 +7,10 @@ from typing import Any
 from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
 from bittrue._reports import figures, warnings
-from bittrue._reports.page import Page
+from bittrue._reports.page.render import Page
 from bittrue._reports.report import Report
-from bittrue._reports.summary import OutputQuality, Size, Summary, verified_text
+from bittrue._reports.summary import OutputQuality, Size, Summary
+from bittrue._reports.summary_text import verified_text
 from bittrue._reports.tables import ReportColumn, ReportTable
 from bittrue._reports.verdict import Verdict, decisive_finding, verdict_of, works_in_float
 from bittrue._support.errors import counted, listing

@@ -27,7 +27,7 @@ def output_qualities(verification: Verification | None) -> dict[str, OutputQuali
         )
     for scorer in judgement.scorers:
         labelled = judgement.labelled
-        score = labelled.score() if labelled is not None and labelled.task is scorer.task else None
+        score = labelled.score() if labelled is not None and judgement.labelled_task is scorer.task else None
         metric = scorer.metric() if scorer.task.is_decoded else None
         for name in scorer.task.outputs:
             qualities[name] = replace(qualities[name], task=scorer.task.name, metric=metric, score=score)

@@ -52,3 +52,8 @@ def options_text(options: Mapping[str, Any]) -> str:
         )
 
     return " ".join(f"--{key.replace('_', '-')} {shown(key, value)}" for key, value in options.items())
+
+
+def stage_label(name: str) -> str:
+    """A stage as it is printed. JSON and recipes have its key."""
+    return "mixed precision" if name == "care" else name

@@ -5,15 +5,19 @@ from dataclasses import dataclass, replace
 
 from bittrue._fitting.remedies import Remedy
 from bittrue._support.errors import counted
-from bittrue._tasks.regression import Regression
-from bittrue._verification.labelled import AccuracyScorer
 from bittrue._verification.scoring import metric_text
-from bittrue._verification.verdict import Finding, Grade, worst
+from bittrue._verification.verdict import Cause, Finding, Grade, worst
 from bittrue._verification.verification import Verification
 
 _SMALL_CHANNELS_DB = 6.0
 _GOOD_LOSS, _BROKEN_LOSS = 0.01, 0.1  # of the labelled accuracy
-_PROVEN_ACCURACY = 0.8  # a float model that reaches this gets the samples that it needs
+_ADVICE = {
+    Cause.LOUD_AND_QUIET: (
+        "the ranges do not serve both the loud samples and the others, so allow int16 or float for activations, inputs "
+        "and outputs, or remove the loud samples if they are faults"
+    ),
+    Cause.LOUDER_THAN_CALIBRATION: "they are louder than any sample of --data, so add some like them there",
+}
 _NO_OUTPUTS = Finding("unknown", "the model has no output that can be compared. Give tune your own metric")
 
 
@@ -32,7 +36,7 @@ def decisive_finding(
         return Finding("unknown", "no samples were run. Give some with --eval", None, True)
     found = worst([*verification.judgement.findings(), *_other_findings(verification), *further] or [_NO_OUTPUTS])
     if calibration_alike:
-        seen = f", and {found.text.partition(' (good')[0]}" if found.grade in ("degraded", "broken") else ""
+        seen = f", and {found.text.removesuffix(found.threshold)}" if found.grade in ("degraded", "broken") else ""
         cause = f"all calibration samples are alike, so the ranges mean nothing{seen}"
         return Finding("unknown", f"{cause}. Give typical inputs with --data")
     return found
@@ -42,23 +46,18 @@ def _other_findings(verification: Verification) -> Iterator[Finding]:
     judgement, comparison = verification.judgement, verification.comparison
     assert judgement is not None
     assert comparison is not None
-    for task in (scorer.task for scorer in judgement.scorers if isinstance(scorer.task, Regression)):
+    for task in (scorer.task for scorer in judgement.scorers if scorer.task.checks_weak_channels):
         if (weak := comparison.weak_energy[task.outputs[0]].sqnr_db) < _SMALL_CHANNELS_DB:
             text = f"the small channels of output {task.outputs[0]!r} have only {weak:.1f} dB"
             yield Finding("broken", f"{text}, and need an output of their own")
-    if isinstance(labelled := judgement.labelled, AccuracyScorer) and (score := labelled.score()):
-        loss = 1 - score.quantized_value / (score.float_value or 1)
-        # McNemar's test: more answers are lost than chance explains.
-        if loss > _GOOD_LOSS and labelled.lost - labelled.gained > 2 * (labelled.lost + labelled.gained) ** 0.5:
-            text = f"accuracy falls from {score.float_value:.1%} to {score.quantized_value:.1%}"
-            yield Finding("broken" if loss > _BROKEN_LOSS else "degraded", text, labelled.task)
+    if judgement.labelled and (loss := judgement.labelled.significant_loss()) and loss.share > _GOOD_LOSS:
+        yield Finding("broken" if loss.share > _BROKEN_LOSS else "degraded", loss.text, judgement.labelled_task)
 
 
 def works_in_float(verification: Verification | None) -> bool:
     """Whether labels prove that the preprocessing is right."""
     labelled = verification.judgement.labelled if verification and verification.judgement else None
-    score = labelled.score() if isinstance(labelled, AccuracyScorer) else None
-    return score is not None and score.float_value >= _PROVEN_ACCURACY
+    return labelled is not None and labelled.confirms_preprocessing()
 
 
 def verdict_of(finding: Finding, remedies: Sequence[Remedy] | None, odd_samples: str | None) -> Verdict:
@@ -71,11 +70,13 @@ def verdict_of(finding: Finding, remedies: Sequence[Remedy] | None, odd_samples:
             return Verdict("unknown", odd_samples)
         return Verdict(finding.grade, f"{_sentence(finding.text)} {odd_samples}")
     if finding.grade in ("degraded", "broken"):
-        finding = replace(finding, text=f"{finding.text}; {finding.advice or _advice(finding, remedies)}")
+        finding = replace(finding, text=f"{finding.text}; {_advice(finding, remedies)}")
     return Verdict(finding.grade, _sentence(finding.text))
 
 
 def _advice(finding: Finding, remedies: Sequence[Remedy] | None) -> str:
+    if finding.advice is not None:
+        return _ADVICE[finding.advice]
     if remedies is None:
         return "try more precision for the most sensitive layers, which are listed first"
     if not remedies or finding.task is None:

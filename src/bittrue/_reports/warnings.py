@@ -1,6 +1,5 @@
 """Plain warnings about a result, each with what to do about it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -14,16 +13,10 @@ from bittrue._plan.plan import Mode, Role, State
 from bittrue._reports.summary import SampleCounts, Size, Speed
 from bittrue._reports.verdict import Verdict
 from bittrue._support.errors import counted, listing
-from bittrue._tasks.classification import Classification
-from bittrue._tasks.evidence import sums_to_one
-from bittrue._tasks.maps import softmax
 from bittrue._verification.judging import Judgement
-from bittrue._verification.labelled import AccuracyScorer
 from bittrue._verification.verdict import Finding
 from bittrue._verification.verification import Verification
 
-# ImageNet models give their best class over a half on the right pictures.
-_UNSURE, _FEWEST_CLASSES_TO_DOUBT = 0.15, 50
 # Rounding differs between kernels, and deep networks amplify that; saturation costs far more.
 _KERNEL_LOSS_DB = 3.0
 _CLOSE_ENOUGH_DB = 50.0
@@ -139,27 +132,8 @@ def float_model_warnings(judgement: Judgement) -> Iterator[str]:
             "The labels were not used, since they fit no output that could be decoded. "
             "Check --task. Boxes also need a model that applies its own anchors."
         )
+    outputs = [run.wanted for run in judgement.first]
     for task in (scorer.task for scorer in judgement.scorers):
-        if not isinstance(task, Classification) or task.form != "scores":
-            continue
-        classes = first.wanted[task.outputs[0]].size // max(len(task.decode(first.wanted, first.batch)), 1)
-        if isinstance(labelled, AccuracyScorer) and labelled.task is task and (score := labelled.score()):
-            chance = 1 / classes
-            spread = math.sqrt(chance * (1 - chance) / labelled.sums[0, 1])
-            if score.float_value <= min(chance + max(2 * spread, 0.05), (1 + 2 * chance) / 3):
-                yield (
-                    f"The float model scores {score.float_value:.1%}, which is near chance. "
-                    "Check the labels, their order (--classes) and the preprocessing."
-                )
-        elif classes >= _FEWEST_CLASSES_TO_DOUBT and (sureness := _sureness(task, judgement, classes)) < _UNSURE:
-            yield (
-                f"The float model is unsure of every sample: its best class typically gets {sureness:.1%}. "
-                "Check the preprocessing, such as --divisor, --mean and --std."
-            )
-
-
-def _sureness(task: Classification, judgement: Judgement, classes: int) -> float:
-    arrays = [run.wanted[task.outputs[0]] for run in judgement.first]
-    rows = np.concatenate([array.reshape(-1, classes) for array in arrays if array.size % classes == 0])
-    with np.errstate(all="ignore"):
-        return float(np.median((rows if sums_to_one(rows) else softmax(rows)).max(axis=1)))
+        own_labelled = labelled if judgement.labelled_task is task else None
+        if warning := task.float_model_warning(first.batch, outputs, own_labelled):
+            yield warning

@@ -6,12 +6,14 @@ from functools import cache
 from typing import Self
 
 import numpy as np
+from PIL import Image as Pillow
 
 from bittrue._data.samples.samples import Batch
 from bittrue._graph.core.access import all_nodes
 from bittrue._graph.core.traits import Trait, has
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, is_named
+from bittrue._tasks.common.drawing import SIDE, Panel
+from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.task import Task, decibels
 
 _SHORTEST, _SURELY_LONG = 64, 4096  # samples of a waveform
@@ -19,11 +21,14 @@ _WINDOW, _BANDS = 512, 64
 _NYQUIST_HZ = 8000  # a model does not say its rate, which would only move the bands a little
 _FEWEST_BINS = 65
 _LOUDEST = 1.5
+_SPECTRUM_DB = 60  # the dynamic range of a drawn spectrogram
+_SPECTRUM_COLOURS = np.array([(0, 0, 4), (81, 18, 124), (183, 55, 121), (252, 137, 97), (252, 253, 191)])
 
 
 @dataclass(frozen=True)
 class Audio(Task[Array]):
     name, metric, good, broken, shapes_may_differ = "audio", "mel_snr_db", 20.0, 8.0, True
+    legend = f"Mel spectrograms, over {_SPECTRUM_DB} dB."
 
     axis: int  # of time in a waveform, or of frequency in spectra
     are_spectra: bool
@@ -65,6 +70,12 @@ class Audio(Task[Array]):
 
     def blind_spot(self, sums: Array) -> str | None:
         return None if sums[0] else "the float model gives only silence. Check the preprocessing, and the samples"
+
+    def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:
+        levels = (1 + 20 * np.log10(own[0].T[::-1] / (wanted.max() or 1) + 1e-9) / _SPECTRUM_DB).clip(0, 1)
+        stops = np.linspace(0, 1, len(_SPECTRUM_COLOURS))
+        pixels = np.dstack([np.interp(levels, stops, channel) for channel in _SPECTRUM_COLOURS.T])
+        return Panel(Pillow.fromarray(pixels.astype(np.uint8)).resize((SIDE, SIDE // 2), Pillow.Resampling.BILINEAR))
 
 
 def _is_waveform(evidence: Evidence, name: str, axis: int) -> bool:

@@ -1,28 +1,40 @@
 """Class scores, one sigmoid, several labels, class numbers or names: how often both models decide alike."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+import onnx_ir as ir
 
+from bittrue._data.labels.annotations import TextLabel
 from bittrue._data.labels.classes import UNLABELLED
 from bittrue._data.samples.samples import Batch
 from bittrue._graph.core.traits import Kind, kind_of, traits_of
-from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, is_named
+from bittrue._support.arrays import Array, Tensors
+from bittrue._tasks.common.drawing import Panel, symbols_panel
+from bittrue._tasks.common.evidence import Evidence, is_named, sums_to_one
+from bittrue._tasks.common.label_scorer import LabelledLoss, LabelScorer, SummedScorer
+from bittrue._tasks.common.maps import softmax
+from bittrue._tasks.common.top1 import squeezed, top_classes
+from bittrue._tasks.regression import Regression
 from bittrue._tasks.task import Task
 
 _NAMES = "logit|score|prob|class|label"
 # The columns of a regression have their own units. Those of the benchmark's classifiers vary within 6 times.
 _UNLIKE_SPREAD = 20
 _FEWEST_ROWS_FOR_SPREAD = 8
+# ImageNet models give their best class over a half on the right pictures.
+_UNSURE, _FEWEST_CLASSES_TO_DOUBT = 0.15, 50
+_PROVEN_ACCURACY = 0.8  # a float model does not reach this on wrongly preprocessed samples
 
 
 @dataclass(frozen=True)
 class Classification(Task[Array]):
     name, metric, good, broken, counts_hits = "classification", "agreement", 0.95, 0.80, True
+    legend = "Samples on which the two models choose different classes."
 
     form: Literal["scores", "threshold", "classes", "ranking"]
     threshold: float = 0.0
@@ -52,7 +64,7 @@ class Classification(Task[Array]):
 
     @classmethod
     def _of_one_output(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
-        array = _squeezed(evidence.first(name))
+        array = squeezed(evidence.first(name))
         has_columns = evidence.has_labels and array.ndim == 2 and array.shape[1] > 1  # scores can happen to be whole
         if not evidence.is_float(name) or (evidence.is_whole(name) and not has_columns):
             return cls((name,), "classes") if forced or array.ndim <= 2 else None
@@ -79,17 +91,25 @@ class Classification(Task[Array]):
         could_be = not rebuilds_input and (array.ndim == 2 or evidence.reads_tokens) and evidence.last_layer(name)
         return cls((name,), "scores") if could_be and _compete(evidence, name) else None
 
+    @classmethod
+    def matches_config(cls, config: Mapping[str, Any]) -> bool:
+        architecture = str(config.get("architectures"))
+        classifies = "ForSequenceClassification" in architecture or "ForImageClassification" in architecture
+        is_single_label = config.get("problem_type") in (None, "single_label_classification")
+        return classifies and is_single_label and len(config.get("id2label") or ()) != 1
+
     def decode(self, outputs: Mapping[str, Array], batch: Batch) -> Array:
         """[decision, label]: one column of classes, or one of yes and no for each label."""
-        array = _squeezed(batch.unpadded(outputs[self.outputs[0]]))
+        array = squeezed(batch.unpadded(outputs[self.outputs[0]]))
         if self.form == "ranking":
             return array[:, :1]
         if self.form == "classes":
             return (array[batch.mask] if batch.mask is not None and array.shape == batch.mask.shape else array).reshape(
                 -1, 1
             )
-        rows = array.reshape(-1, array.shape[-1] if array.ndim > 1 or self.form == "scores" else 1)
-        return np.asarray(rows > self.threshold if self.form == "threshold" else rows.argmax(axis=1)[:, None])
+        if self.form == "scores":
+            return top_classes(array)[:, None]
+        return np.asarray(array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1) > self.threshold)
 
     def tally(self, wanted: Array, actual: Array) -> Array:
         """Of several labels, only those count that either model sets, or the many absent ones would always agree."""
@@ -98,7 +118,7 @@ class Classification(Task[Array]):
         return np.array([attempts - np.sum(wanted != actual), attempts, uncommon], np.float64)
 
     @property
-    def shows_errors_blindly(self) -> bool:
+    def bad_score_is_conclusive(self) -> bool:
         return True
 
     def blind_spot(self, sums: Array) -> str | None:
@@ -106,10 +126,99 @@ class Classification(Task[Array]):
             return None
         return "the float model gives every sample the same class. Check the preprocessing, and give samples of several"
 
+    def scale_checks(self, outputs: Tensors) -> list[Task[Any]]:
+        """Plain numbers can be mistaken for class scores, whose largest stays the largest while all of them shrink."""
+        names = [name for name in self.outputs if outputs[name].dtype.kind == "f"]
+        return [Regression((name,), np.zeros(()), has_offset=False) for name in names]
 
-def _squeezed(array: Array) -> Array:
-    """Without the trailing axes that a convolution leaves on its scores."""
-    return array.reshape(array.shape[:2]) if array.ndim > 2 and np.prod(array.shape[2:]) == 1 else array
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+        assert batch.labels is not None
+        is_class = isinstance(batch.labels[0], TextLabel) or not batch.labels.dtype.hasobject
+        return AccuracyScorer(self) if is_class and self._equals_labels(batch, outputs).size else None
+
+    @property
+    def class_form(self) -> Literal["scores", "decisions"]:
+        return "scores" if self.form == "scores" else "decisions"
+
+    def correct(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
+        assert batch.labels is not None
+        right = self._equals_labels(batch, outputs)
+        return right[batch.labels != UNLABELLED] if right.size and batch.labels.ndim == 1 else right
+
+    def _equals_labels(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
+        """Empty if the labels do not fit the decisions."""
+        assert batch.labels is not None
+        decided, labels = self.decode(outputs, batch), batch.labels.reshape(len(batch.labels), -1)
+        if labels.dtype.hasobject:
+            labels = np.array([[label.text] for label in labels[:, 0]])
+        if labels.shape[1] == 1 < decided.shape[1]:  # a sigmoid for each class, of which one is right
+            decided = replace(self, form="scores").decode(outputs, batch)
+        if decided.shape != labels.shape or (decided.dtype.kind == "U") != (labels.dtype.kind == "U"):
+            return np.zeros(0, bool)
+        return np.asarray(decided == labels)
+
+    def float_model_warning(self, batch: Batch, outputs: Sequence[Tensors], labelled: LabelScorer | None) -> str | None:
+        if self.form != "scores":
+            return None
+        arrays = [found[self.outputs[0]] for found in outputs]
+        classes = arrays[0].size // max(len(self.decode(outputs[0], batch)), 1)
+        if isinstance(labelled, AccuracyScorer) and (score := labelled.score()):
+            chance = 1 / classes
+            standard_error = math.sqrt(chance * (1 - chance) / labelled.sums[0, 1])
+            if score.float_value <= min(chance + max(2 * standard_error, 0.05), (1 + 2 * chance) / 3):
+                return (
+                    f"The float model scores {score.float_value:.1%}, which is near chance. "
+                    "Check the labels, their order (--classes) and the preprocessing."
+                )
+        elif classes >= _FEWEST_CLASSES_TO_DOUBT and (confidence := _median_confidence(arrays, classes)) < _UNSURE:
+            return (
+                f"The float model is unsure of every sample: its best class typically gets {confidence:.1%}. "
+                "Check the preprocessing, such as --divisor, --mean and --std."
+            )
+        return None
+
+    @classmethod
+    def has_meaningful_sqnr(cls, *, holds_class_scores: bool) -> bool:
+        return holds_class_scores  # class numbers are no quantities
+
+    def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:
+        return symbols_panel(batch, np.flatnonzero(own[0]) if own.dtype == bool and len(own[0]) > 1 else own[0])
+
+
+@dataclass
+class AccuracyScorer(SummedScorer):
+    """Top-1 accuracy. For multi-label outputs, it is the share of all answers that are right."""
+
+    name = "accuracy"
+    task: Classification
+    gained: int = 0  # answers that only the quantized model gets right
+    lost: int = 0  # answers that only the float model gets right
+
+    def add(self, batch: Batch, wanted: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
+        super().add(batch, wanted, actual)
+        before, after = self.task.correct(batch, wanted), self.task.correct(batch, actual)
+        self.gained += int(np.sum(after & ~before))
+        self.lost += int(np.sum(before & ~after))
+
+    def tally(self, batch: Batch, outputs: Mapping[str, Array]) -> Sequence[float]:
+        right = self.task.correct(batch, outputs)
+        return right.sum(), right.size
+
+    def significant_loss(self) -> LabelledLoss | None:
+        """By McNemar's test, at two standard deviations."""
+        if (score := self.score()) is None or self.lost - self.gained <= 2 * (self.lost + self.gained) ** 0.5:
+            return None
+        text = f"accuracy falls from {score.float_value:.1%} to {score.quantized_value:.1%}"
+        return LabelledLoss(1 - score.quantized_value / (score.float_value or 1), text)
+
+    def confirms_preprocessing(self) -> bool:
+        return (score := self.score()) is not None and score.float_value >= _PROVEN_ACCURACY
+
+
+def _median_confidence(arrays: Sequence[Array], classes: int) -> float:
+    rows = np.concatenate([array.reshape(-1, classes) for array in arrays if array.size % classes == 0])
+    with np.errstate(all="ignore"):
+        return float(np.median((rows if sums_to_one(rows) else softmax(rows)).max(axis=1)))
 
 
 def _key(decision: Array) -> bytes:
@@ -118,7 +227,7 @@ def _key(decision: Array) -> bytes:
 
 def _compete(evidence: Evidence, name: str) -> bool:
     """Whether bare numbers behave as logits do: the columns are alike in scale, and the best one changes."""
-    arrays = [_squeezed(array) for array in evidence.arrays(name)]
+    arrays = [squeezed(array) for array in evidence.arrays(name)]
     if len({array.shape[-1] for array in arrays}) > 1:
         return False
     rows = np.concatenate([array.reshape(-1, array.shape[-1]) for array in arrays])

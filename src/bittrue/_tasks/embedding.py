@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, is_named
+from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.task import Task, ratio
 
 _NAMES = "emb|feat|pool|hidden|descriptor|vector"
@@ -60,13 +60,13 @@ class Embedding(Task[Array]):
     def value(self, sums: Array) -> Array:
         return np.asarray(np.minimum(super().value(sums), 1))
 
-    def note(self, wanted: Array, actual: Array) -> Array | None:
+    def batch_record(self, wanted: Array, actual: Array) -> Array | None:
         return np.stack([wanted.mean(axis=0), actual.mean(axis=0)]) if len(wanted) else None
 
-    def beside(self, sums: Array, notes: Sequence[Array]) -> dict[str, float]:
-        if len(notes) < _FEWEST_FOR_NEIGHBOURS:
+    def extra_metrics(self, sums: Array, records: Sequence[Array]) -> dict[str, float]:
+        if len(records) < _FEWEST_FOR_NEIGHBOURS:
             return {}
-        vectors = np.stack(notes, axis=1)
+        vectors = np.stack(records, axis=1)
         vectors = ratio(vectors, np.linalg.norm(vectors, axis=2, keepdims=True))
-        nearest = (vectors @ vectors.transpose(0, 2, 1) - 3 * np.eye(len(notes))).argmax(axis=2)
+        nearest = (vectors @ vectors.transpose(0, 2, 1) - 3 * np.eye(len(records))).argmax(axis=2)
         return {"same_neighbour": float(np.mean(nearest[0] == nearest[1]))}

@@ -8,8 +8,9 @@ import numpy as np
 
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, is_named
-from bittrue._tasks.maps import MapLayout, map_layout
+from bittrue._tasks.common.drawing import Panel, to_picture
+from bittrue._tasks.common.evidence import Evidence, is_named
+from bittrue._tasks.common.maps import MapLayout, map_layout
 from bittrue._tasks.task import Task, decibels
 
 _NOMINAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
@@ -21,6 +22,7 @@ _SMALLEST_SIDE = 16  # of a picture that is generated from something else
 @dataclass(frozen=True)
 class Image(Task[Array]):
     name, metric, good, broken = "image", "psnr_db", 35.0, 25.0
+    legend = "The two models' outputs."
     is_noise_ratio = True
 
     layout: MapLayout
@@ -60,6 +62,9 @@ class Image(Task[Array]):
 
     def value(self, sums: Array) -> Array:
         return decibels(sums[..., 0], sums[..., 1])
+
+    def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:
+        return Panel(to_picture(own[0]))
 
 
 def resembles_input(evidence: Evidence, name: str, layout: MapLayout) -> bool:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+from PIL import ImageDraw
 
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, in_unit_range, is_named
-from bittrue._tasks.maps import MapLayout, map_layout
+from bittrue._tasks.common.drawing import MATCHED, SIDE, UNMATCHED, Panel, canvas
+from bittrue._tasks.common.evidence import Evidence, frame_of, in_unit_range, is_named
+from bittrue._tasks.common.maps import MapLayout, map_layout
 from bittrue._tasks.task import Task
 
 _NAMES = "keypoint|key_point|kpt|kps|landmark|lmk|joint|heat|simcc"
@@ -30,6 +32,8 @@ class Points(NamedTuple):
 @dataclass(frozen=True)
 class Keypoints(Task[Points]):
     name, metric, good, broken, counts_hits = "keypoints", "pck", 0.95, 0.80, True
+    legend = "Red points lie too far from the float model's."
+    shares_summary_row = True
 
     heat_maps: MapLayout | None = None
     columns: int = 0  # of each point, if coordinates are given
@@ -89,6 +93,19 @@ class Keypoints(Task[Points]):
             if sums[1]
             else "the float model finds no keypoints. Check the preprocessing, and what the samples show"
         )
+
+    def draw(self, batch: Batch, own: Points, other: Points, wanted: Points) -> Panel:
+        picture, frame = canvas(batch), frame_of(batch.feeds)
+        in_pixels = (frame.width, frame.height) if frame else (wanted.positions.max(),) * 2
+        extent = own.extent or (in_pixels if wanted.positions.max() > 2 else (1, 1))
+        pen = ImageDraw.Draw(picture)
+        for (x, y), is_near in zip(
+            (own.positions[0] / extent * picture.size).clip(0, SIDE)[wanted.visible[0]],
+            self.near(wanted, own)[0][wanted.visible[0]],
+            strict=True,
+        ):
+            pen.ellipse((x - 3, y - 3, x + 3, y + 3), MATCHED if is_near else UNMATCHED, (0, 0, 0))
+        return Panel(picture)
 
 
 def _other_axis(evidence: Evidence, name: str, *, is_told: bool) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 from bittrue._data.samples.samples import Batch
 from bittrue._graph.patterns.watched_tensors import cache_outputs
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, is_named
+from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.task import Task
 
 _FEWEST_WORDS = 16
@@ -67,7 +67,7 @@ class Language(Task[Predictions]):
         known = np.flatnonzero(wanted.following >= 0)
         return np.array([divergence, len(lost), lost[known, wanted.following[known]].sum(), len(known)])
 
-    def beside(self, sums: Array, notes: Sequence[Array]) -> dict[str, float]:
+    def extra_metrics(self, sums: Array, records: Sequence[Array]) -> dict[str, float]:
         return {"perplexity_ratio": float(np.exp(sums[2] / sums[3]))} if sums[3] else {}
 
     def thinned(self) -> Self:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from importlib import import_module
+from inspect import getmembers, isclass
 from typing import Any
 
 import numpy as np
@@ -13,33 +15,21 @@ from bittrue._graph.core.access import name_of
 from bittrue._graph.patterns.watched_tensors import cache_outputs
 from bittrue._support.arrays import Array, Tensors, shape_text
 from bittrue._support.errors import InputError, suggest
-from bittrue._tasks.audio import Audio
-from bittrue._tasks.classification import Classification
-from bittrue._tasks.detection import Detection
-from bittrue._tasks.embedding import Embedding
-from bittrue._tasks.evidence import Evidence
-from bittrue._tasks.image import Image
-from bittrue._tasks.keypoints import Keypoints
-from bittrue._tasks.language import Language
-from bittrue._tasks.regression import Regression
-from bittrue._tasks.segmentation import Segmentation
+from bittrue._tasks import TASK_NAMES
+from bittrue._tasks.common.evidence import Evidence
 from bittrue._tasks.task import Task
-from bittrue._tasks.transcription import Transcription
 
-# The first that recognises an output gets it, so those with the clearest signs come first.
-_KINDS: tuple[type[Task[Any]], ...] = (
-    Language,
-    Detection,
-    Keypoints,
-    Segmentation,
-    Image,
-    Transcription,
-    Audio,
-    Embedding,
-    Classification,
-    Regression,
-)
-TASKS = {kind.name: kind for kind in _KINDS}
+
+def _task_class(name: str) -> type[Task[Any]]:
+    module = import_module(f"bittrue._tasks.{name}")
+    module = import_module(f"{module.__name__}.task") if hasattr(module, "__path__") else module
+    return next(
+        one for _, one in getmembers(module, isclass) if issubclass(one, Task) and vars(one).get("name") == name
+    )
+
+
+TASKS = {name: _task_class(name) for name in TASK_NAMES}
+_FALLBACK = TASKS[TASK_NAMES[-1]]
 TaskOption = str | Sequence[str] | Mapping[str, str] | None
 
 _EVERY_OUTPUT = ""
@@ -60,6 +50,11 @@ def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
                 f"--task names {output!r}, which is no output of the model. {suggest(str(output), outputs)}"
             )
     return dict(option)
+
+
+def task_of_config(config: Mapping[str, Any]) -> str | None:
+    """The task of a Hugging Face model's output `logits`, if its config.json implies one."""
+    return next((name for name, kind in TASKS.items() if kind.matches_config(config)), None)
 
 
 def task_outputs(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
@@ -108,11 +103,11 @@ def recognise(
         if (kind := TASKS.get(chosen.get(_EVERY_OUTPUT, ""))) is not None and (open_names := evidence.names):
             # Outputs that have this task by their own looks spare the others from being forced into it.
             for forced in (False, True):
-                for name in open_names if evidence.names == open_names or kind is Regression else ():
+                for name in open_names if evidence.names == open_names or kind is _FALLBACK else ():
                     offer(kind, name, forced=forced)
             if evidence.names == open_names:
                 raise _misfit(open_names[0], kind.name, evidence)
-        for kind in _KINDS if usable else (Regression,):
+        for kind in TASKS.values() if usable else (_FALLBACK,):
             for name in names:
                 offer(kind, name, forced=False)
     return sorted(tasks, key=lambda task: min(map(names.index, task.outputs)))

@@ -9,7 +9,7 @@ import numpy as np
 from bittrue._data.samples.samples import Batch
 from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence
+from bittrue._tasks.common.evidence import Evidence
 from bittrue._tasks.task import Task, decibels, ratio
 
 # The first samples give the offset nearly. What it lacks is a small term, which this many values estimate.
@@ -19,7 +19,7 @@ _TRACKED_VALUES = 64
 @dataclass(frozen=True)
 class Regression(Task[Array]):
     name, metric, good, broken = "regression", "snr_db", 20.0, 6.0
-    is_noise_ratio = True
+    is_noise_ratio = checks_weak_channels = True
 
     offset: Array = field(compare=False)  # of each value; one number if the output's shape varies
     has_offset: bool  # whether that holds more energy than the variation
@@ -58,8 +58,12 @@ class Regression(Task[Array]):
     def energy(self, tally: Array) -> Energy:
         return Energy(float(tally[1]), float(tally[0]))
 
-    def usual_signal(self, sums: Array, batches: int) -> float:
+    def mean_signal(self, sums: Array, batches: int) -> float:
         return max(float(_variation(sums)), 0.0) / batches
+
+    @property
+    def is_plain_sqnr(self) -> bool:
+        return not self.has_offset
 
 
 def _variation(sums: Array) -> Array:

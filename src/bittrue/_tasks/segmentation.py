@@ -1,17 +1,23 @@
 """Masks, as class scores for each pixel, one probability, or class numbers: the mean intersection over union."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import onnx_ir as ir
+from PIL import Image as Pillow
 
+from bittrue._data.labels.annotations import MaskLabel
 from bittrue._data.samples.samples import Batch
 from bittrue._graph.core.traits import traits_of
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, is_named
+from bittrue._support.errors import InputError
+from bittrue._tasks.common.drawing import Panel, canvas
+from bittrue._tasks.common.evidence import Evidence, frame_of, is_named
+from bittrue._tasks.common.label_scorer import LabelScorer, SummedScorer
+from bittrue._tasks.common.maps import MapLayout, map_layout
 from bittrue._tasks.image import resembles_input
-from bittrue._tasks.maps import MapLayout, map_layout
 from bittrue._tasks.task import Task, ratio
 
 _NAMES = "mask|seg|logit|matte|alpha"
@@ -20,11 +26,14 @@ _SMALLEST_SIDE, _MOST_CLASSES = 8, 256
 _MOST_LEVELS_OF_A_MASK = 64  # more whole numbers than this in one sample are the shades of a picture
 # A class with under this share of the foreground is a few stray pixels, whose IoU would be all or nothing.
 _STRAY_SHARE = 0.005
+_UNLABELLED_PIXEL = 255  # as in Pascal VOC and Cityscapes
+_MASK_COLOURS = np.array([(230, 60, 60), (50, 130, 255), (60, 200, 90), (255, 190, 30), (190, 80, 230), (30, 210, 210)])
 
 
 @dataclass(frozen=True)
 class Segmentation(Task[Array]):
     name, metric, good, broken = "segmentation", "miou", 0.95, 0.80
+    legend = "Each class has a colour, except the largest."
 
     layout: MapLayout
     classes: int
@@ -68,6 +77,54 @@ class Segmentation(Task[Array]):
         if np.count_nonzero(np.split(sums, 3)[1]) > 1:
             return None
         return "the float model's masks are empty. Check the preprocessing, and give samples that show its classes"
+
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+        assert batch.labels is not None
+        label = batch.labels[0]
+        return MeanIou(self) if isinstance(label, MaskLabel) or np.squeeze(label).ndim == 2 else None
+
+    def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:
+        """The class that covers most of the float model's mask stays clear."""
+        picture, slices = canvas(batch), own[0].reshape(-1, *own.shape[-2:])
+        mask = slices[len(slices) // 2]  # of a volume
+        colours = np.dstack(
+            [_MASK_COLOURS[mask % len(_MASK_COLOURS)], 150 * (mask != np.bincount(wanted[0].ravel()).argmax())]
+        )
+        overlay = Pillow.fromarray(colours.astype(np.uint8)).resize(picture.size, Pillow.Resampling.NEAREST)
+        picture.paste(overlay, mask=overlay)
+        return Panel(picture)
+
+
+@dataclass
+class MeanIou(SummedScorer):
+    name = "miou"
+    task: Segmentation
+
+    def tally(self, batch: Batch, outputs: Mapping[str, Array]) -> Sequence[float]:
+        assert batch.labels is not None
+        sums = np.zeros(3 * self.task.classes)
+        for label, mask in zip(batch.labels, self.task.decode(outputs, batch), strict=False):
+            frame = frame_of(batch.feeds)
+            area = (frame.height, frame.width) if frame else mask.shape
+            truth = label.read(*area) if isinstance(label, MaskLabel) else label.squeeze().astype(np.int64)
+            rows, columns = (
+                (np.arange(size) * 2 + 1) * other // (2 * size)
+                for size, other in zip(truth.shape, mask.shape, strict=True)
+            )
+            # With two classes, a mask of black and white is meant as it looks.
+            truth = np.minimum(truth, 1) if self.task.classes == 2 and not np.any(truth == 1) else truth
+            known = (truth >= 0) & (truth != _UNLABELLED_PIXEL)
+            if np.any(truth[known] >= self.task.classes):
+                raise InputError(
+                    f"The mask of {batch.name} has class {truth[known].max()}, but the model has {self.task.classes} "
+                    "classes. Give masks whose pixels are class numbers."
+                )
+            sums += self.task.tally(truth[known], mask[rows][:, columns][known])
+        return list(sums)
+
+    def value(self, sums: Array) -> float:
+        both, truth, found = np.split(sums, 3)
+        return float(ratio(ratio(both, truth + found - both).sum(), np.asarray(np.count_nonzero(truth + found))))
 
 
 def _volume_layout(evidence: Evidence, name: str) -> MapLayout | None:

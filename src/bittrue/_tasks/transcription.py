@@ -1,14 +1,19 @@
 """Text from pictures or speech, by CTC: the character error rate of the greedy decoding."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import onnx_ir as ir
 
+from bittrue._data.labels.annotations import TextLabel
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence, is_named
+from bittrue._support.errors import InputError
+from bittrue._tasks.common.drawing import Panel, symbols_panel
+from bittrue._tasks.common.evidence import Evidence, is_named
+from bittrue._tasks.common.label_scorer import LabelScorer, SummedScorer
 from bittrue._tasks.task import Task
 
 _FEWEST_FRAMES, _FEWEST_SYMBOLS = 8, 8
@@ -18,6 +23,7 @@ _BLANK_SHARE = 0.2  # of the frames. PP-OCR's recognizer has about half.
 @dataclass(frozen=True)
 class Transcription(Task[list[Array]]):
     name, metric, good, broken, counts_hits = "transcription", "cer", 0.02, 0.15, True
+    legend = "The numbers of the symbols that each model reads."
 
     blank: int
     time_first: bool  # as PyTorch's CTC loss has it
@@ -44,6 +50,10 @@ class Transcription(Task[list[Array]]):
                 return None
         return cls((name,), blank, time_first, has_scores)
 
+    @classmethod
+    def matches_config(cls, config: Mapping[str, Any]) -> bool:
+        return "ForCTC" in str(config.get("architectures"))
+
     def decode(self, outputs: Mapping[str, Array], batch: Batch) -> list[Array]:
         """The symbols of each sample."""
         array = outputs[self.outputs[0]]
@@ -56,6 +66,44 @@ class Transcription(Task[list[Array]]):
 
     def blind_spot(self, sums: Array) -> str | None:
         return None if sums[1] else "the float model reads no text. Check the preprocessing, and what the samples hold"
+
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+        assert batch.labels is not None
+        if not isinstance(label := batch.labels[0], TextLabel):
+            return None
+        alphabet = label.alphabet or model.metadata_props.get("character", "").removesuffix("\n").split("\n")
+        return CharacterErrors(self, alphabet, outputs[self.outputs[0]].shape[-1])
+
+    def draw(self, batch: Batch, own: list[Array], other: list[Array], wanted: list[Array]) -> Panel:
+        return symbols_panel(batch, own[0])
+
+
+class CharacterErrors(SummedScorer):
+    name = "cer"
+
+    def __init__(self, task: Transcription, alphabet: Sequence[str], symbols: int) -> None:
+        """The alphabet may leave out the blank, and as PaddleOCR's does, a space at its end."""
+        self.task = task
+        self._alphabet = [*alphabet, " "] if len(alphabet) == symbols - 2 else list(alphabet)
+        if len(self._alphabet) == symbols - 1 or not task.has_scores:
+            self._alphabet.insert(task.blank, "")
+        if task.has_scores and len(self._alphabet) != symbols:
+            raise InputError(
+                f"The labels are texts, and the model has {symbols} symbols, of which {len(alphabet)} are named. "
+                "Give its alphabet with --classes, one symbol on each line."
+            )
+
+    def tally(self, batch: Batch, outputs: Mapping[str, Array]) -> Sequence[float]:
+        assert batch.labels is not None
+        texts = [
+            "".join(self._alphabet[at] for at in line if at < len(self._alphabet))
+            for line in self.task.decode(outputs, batch)
+        ]
+        pairs = [
+            [np.array([*map(ord, text)]) for text in (label.text, found)]
+            for label, found in zip(batch.labels, texts, strict=False)
+        ]
+        return sum(edit_distance(*pair) for pair in pairs), sum(len(truth) for truth, _ in pairs)
 
 
 def edit_distance(first: Array, second: Array) -> int:

@@ -1,9 +1,11 @@
 """What the search must reach."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+from bittrue._reports.summary import Trial
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.sizes import parse_bytes
 
@@ -48,3 +50,18 @@ class Goal:
         if good_drop is not None:
             return self.drop if self.is_stated else good_drop
         return self.drop * (abs(baseline) if self.relative else 1)
+
+    def judged(self, trial: Trial, allowed_drop: float | None) -> Trial:
+        """The trial, with `meets_goal` set."""
+        accurate = allowed_drop is None or trial.drop <= allowed_drop
+        return replace(trial, meets_goal=accurate and trial.bytes <= (self.max_bytes or math.inf))
+
+    def rank(self, trial: Trial, allowed_drop: float | None) -> tuple[float, ...]:
+        """A sort key for judged trials: the cheapest that meets the goal first, and else the nearest."""
+        if not trial.meets_goal or allowed_drop is None:
+            excess = max(trial.bytes - (self.max_bytes or math.inf), 0)
+            return not trial.meets_goal, excess, trial.drop, -(trial.sqnr_db or 0)
+        # A simulated device has no measured latency, so the number of changes stands in.
+        changes = len(trial.recipe.get("rule", ())) + ("steps" in trial.recipe)
+        cost = trial.bytes if self.objective == "size" else trial.latency_ms or changes
+        return 0, cost, trial.drop, -(trial.sqnr_db or 0)

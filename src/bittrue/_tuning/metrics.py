@@ -15,17 +15,15 @@ from bittrue._execution.outputs import collect_outputs, comparable
 from bittrue._execution.running import run_batch
 from bittrue._execution.session import Runner
 from bittrue._execution.streams import Stream
-from bittrue._numerics.metrics import Energy, top_classes
+from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.process.progress import Progress
-from bittrue._tasks.classification import Classification
+from bittrue._tasks.common.top1 import top1_agreement
 from bittrue._tasks.registry import TASKS, task_outputs
-from bittrue._tasks.regression import Regression
 from bittrue._tasks.task import Task
-from bittrue._tuning.identity import code_digest
+from bittrue._tuning.code_digest import code_digest
 from bittrue._verification.judging import Run, TaskHints, first_runs, spread, tasks_of
-from bittrue._verification.labelled import AccuracyScorer
 from bittrue._verification.scoring import Scorer, score_batch
 from bittrue._verification.verdict import outputs_text
 
@@ -66,8 +64,8 @@ class TuningMetric:
         first = first_runs(runs)
         tasks = tasks_of(hints, first, samples)
         if self.name.startswith("top") or self.name == "agreement":
-            classifier = next((task for task in tasks if isinstance(task, Classification)), None)
-            is_plain = classifier is None or classifier.form == "scores" or self.name not in ("top1", "agreement")
+            classifier = next((task for task in tasks if task.class_form), None)
+            is_plain = classifier is None or classifier.class_form == "scores" or self.name not in ("top1", "agreement")
             return self if is_plain or classifier is None else replace(self, tasks=(classifier,))
         tasks = [task for task in tasks if self.name in (_OWN, task.metric)]
         if not tasks:
@@ -80,10 +78,14 @@ class TuningMetric:
                 "choose --metric sqnr, or give your own metric."
             )
         # Without an offset, a regression's metric is the SQNR, whose trials a later goal in decibels can reuse.
-        is_sqnr = has_goal and all(isinstance(task, Regression) and not task.has_offset for task in tasks)
+        is_sqnr = has_goal and all(task.is_plain_sqnr for task in tasks)
         if self.name == _OWN and (is_sqnr or all(_is_blind(task, first) for task in tasks)):
             return replace(self, name="sqnr")
         return replace(self, name=tasks[0].metric, higher_is_better=tasks[0].sign > 0, tasks=tuple(tasks))
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
 
     @property
     def good_drop(self) -> float | None:
@@ -121,8 +123,7 @@ class TuningMetric:
     def _task_scores(self, results: Iterator[tuple[Batch, Tensors, Tensors]]) -> Array:
         """Of several tasks, the one that is furthest from good counts, on the scale of the first."""
         if self.name == "top1":
-            accuracy = AccuracyScorer(self.tasks[0])
-            right = np.concatenate([accuracy.right(batch, actual).ravel() for batch, _, actual in results])
+            right = np.concatenate([self.tasks[0].correct(batch, actual).ravel() for batch, _, actual in results])
             if not right.size:
                 raise InputError("The labels do not fit the model's classes. Check them, or choose --metric task.")
             return right.astype(float)
@@ -140,16 +141,14 @@ class TuningMetric:
 
     def _hits(self, batch: Batch, wanted: Tensors, actual: Tensors) -> Array:
         for name, scores in actual.items():
-            expected, chosen = top_classes(wanted[name]), top_classes(scores)
-            if expected is None or chosen is None or len(expected) != len(chosen):
+            if (agreeing := top1_agreement(wanted[name], scores)) is None:
                 continue
             if self.name == "agreement":
-                agreeing = expected == chosen
                 return np.asarray(
                     agreeing.reshape(len(batch.rows) if len(agreeing) % len(batch.rows) == 0 else 1, -1).mean(axis=1)
                 )
-            if batch.labels is not None and len(chosen) == len(batch.labels):
-                best = np.argsort(-scores.reshape(len(chosen), -1), axis=1, kind="stable")[:, : int(self.name[3:])]
+            if batch.labels is not None and len(agreeing) == len(batch.labels):
+                best = np.argsort(-scores.reshape(len(agreeing), -1), axis=1, kind="stable")[:, : int(self.name[3:])]
                 return np.asarray((best == batch.labels[:, None]).any(axis=1)[batch.labels != UNLABELLED], float)
         raise InputError(
             f"The metric {self.name} needs an output of class scores, and the model has none. Choose sqnr."

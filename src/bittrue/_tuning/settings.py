@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from bittrue._graph.core.serial import skeleton
 from bittrue._pipeline.run import Job
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
-from bittrue._support.arrays import Array
 from bittrue._tuning.metrics import TuningMetric
 
 
@@ -27,7 +27,7 @@ def search_settings(job: Job, metric: TuningMetric) -> dict[str, str]:
         "cut": hashlib.sha256(repr(ends).encode()).hexdigest(),
         "data": samples_digest(job.data),
         "eval data": samples_digest(job.evaluation),
-        "labels": _labels_digest(job.evaluation),
+        "labels": _digest(None if part is None else part.labels for part in (job.data, job.evaluation)),
         "metric": metric.identity,
         "recipe": _recipe_text(job.recipe),
         "target": job.backend.target.name,
@@ -60,39 +60,34 @@ def _model_digest(source: SourceModel) -> str:
 
 
 def samples_digest(samples: Samples | None) -> str:
+    """Hash the values and how they are fed to the model, but not the labels."""
     if samples is None:
         return ""
-    labels: Any = samples.labels
-    digest = hashlib.sha256(
-        repr((samples.preprocessing, dict(samples.state_map), None if labels is None else labels.tolist())).encode()
-    )
-    if (fill := samples.preprocessing.letterbox) is not None:
-        digest.update(repr((fill, samples.preprocessing.letterbox_align)).encode())
-    for row in samples.rows:
-        for column in samples.columns.values():
-            digest.update(_content(np.asarray(column.read(row))))
-    return digest.hexdigest()
+    # These two act before a sample is read, so they show in its values.
+    options = {
+        key: one for key, one in samples.preprocessing.to_dict().items() if key not in ("sample_rate", "preprocess")
+    }
+    values = (np.asarray(column.read(row)) for row in samples.rows for column in samples.columns.values())
+    return _digest(chain([options, dict(samples.state_map)], values))
 
 
-def _labels_digest(samples: Samples | None) -> str:
-    """Their repr cuts long arrays short, and has only the path of a mask."""
+def _digest(values: Iterable[Any]) -> str:
     digest = hashlib.sha256()
-    for part in _parts(None if samples is None else samples.labels):
-        digest.update(part)
+    for value in values:
+        for part in _bytes_of(value):
+            digest.update(part)
     return digest.hexdigest()
 
 
-def _parts(label: Any) -> Iterator[bytes]:
-    if isinstance(label, Path):
-        yield label.read_bytes()
-    elif isinstance(label, np.ndarray) and label.dtype.hasobject:
-        yield from (part for item in label.flat for part in _parts(item))
-    elif dataclasses.is_dataclass(label):
-        yield from (part for field in dataclasses.fields(label) for part in _parts(getattr(label, field.name)))
-    elif not callable(label):  # a preprocessing function shows in the samples
-        yield label.tobytes() if isinstance(label, np.ndarray) else repr(label).encode()
-
-
-def _content(array: Array) -> bytes:
-    """The bytes of an array of strings are addresses."""
-    return repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+def _bytes_of(value: Any) -> Iterator[bytes]:
+    """The whole content of a value, which a repr would cut short. A path stands for its file."""
+    if isinstance(value, Path):
+        yield value.read_bytes()
+    elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+        yield from (part for item in value.flat for part in _bytes_of(item))
+    elif isinstance(value, np.ndarray | bytes):
+        yield value if isinstance(value, bytes) else value.tobytes()
+    elif dataclasses.is_dataclass(value):
+        yield from (part for field in dataclasses.fields(value) for part in _bytes_of(getattr(value, field.name)))
+    elif not callable(value):  # a preprocessing function shows in the samples
+        yield json.dumps(value, sort_keys=True, default=str).encode()

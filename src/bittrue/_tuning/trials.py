@@ -1,7 +1,9 @@
 """Build one trial's model from the start's graph and statistics, here or on a worker."""
 
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +15,44 @@ from bittrue._fitting.context import Context
 from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._guard.noise import Stage
 from bittrue._pipeline.efforts import run_effort
+from bittrue._pipeline.run import Job
 from bittrue._plan.plan import Plan, State
 from bittrue._plan.recipe import read_recipe
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._plan.specs import PlanConstraints
+from bittrue._reports.outcome import Outcome
 from bittrue._steps.registry import STEPS
 from bittrue._support.arrays import Array
 from bittrue._support.process.progress import Progress
+from bittrue._support.process.workers import remote_map
+from bittrue._tuning.history.schema import QUANTIZED
+from bittrue._tuning.history.workdir import Workdir
 from bittrue._tuning.metrics import TuningMetric
 from bittrue._tuning.space import extended
+from bittrue._tuning.start import mixed_precision
 
 # These changed the graph or the samples for the start, which all trials share.
 _DONE = {"steps": {step.name: False for step in STEPS if step.once_per_search}}
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltTrial:
     state: State
     stages: list[Stage]
     scores: Array | None = None  # where a worker has taken them
 
 
-def build(start: State, splits: Splits, context: Context, effort: str, tables: dict[str, Any]) -> Built:
+def _build(start: State, splits: Splits, context: Context, effort: str, tables: dict[str, Any]) -> BuiltTrial:
     constraints = replace(context.constraints, recipe=extended(extended(context.recipe, tables), _DONE))
     bare = replace(start, plan=Plan(fallbacks=start.plan.fallbacks))
     state, _, stages = run_effort(
         bare, splits, replace(context, constraints=constraints, progress=Progress()), effort, ()
     )
-    return Built(state, stages)
+    return BuiltTrial(state, stages)
 
 
 @dataclass(frozen=True)
-class Order:
+class _TrialRequest:
     """All that a worker needs. With a built-in metric it scores the model too."""
 
     start: bytes
@@ -61,34 +69,81 @@ class Order:
     tasks: dict[str, str]
 
 
-def fill(order: Order) -> tuple[bytes, list[Stage], Array | None]:
-    start, calibration, scores = unpacked(order.start), order.calibration.unpack(), None
+def _build_on_worker(request: _TrialRequest) -> tuple[bytes, list[Stage], Array | None]:
+    start, calibration, scores = _unpacked(request.start), request.calibration.unpack(), None
     constraints = PlanConstraints(
-        read_recipe(order.recipe), find_backend(order.target).target, order.quantizers, calibration.state_map
+        read_recipe(request.recipe), find_backend(request.target).target, request.quantizers, calibration.state_map
     )
-    splits = Splits(calibration, calibration, False, guard=order.guard.unpack())
-    built = build(
+    splits = Splits(calibration, calibration, False, guard=request.guard.unpack())
+    built = _build(
         start,
         splits,
-        Context(constraints, calibration, Progress(), order.seed, tasks=order.tasks),
-        order.effort,
-        order.tables,
+        Context(constraints, calibration, Progress(), request.seed, tasks=request.tasks),
+        request.effort,
+        request.tables,
     )
-    if order.metric is not None and order.evaluation is not None:
-        with find_backend(order.target).build(built.state) as written:
-            scores = order.metric.scores(
-                written.deploy().runner, open_user_model(start.model, "the model"), order.evaluation.unpack()
+    if request.metric is not None and request.evaluation is not None:
+        with find_backend(request.target).build(built.state) as written:
+            scores = request.metric.scores(
+                written.deploy().runner, open_user_model(start.model, "the model"), request.evaluation.unpack()
             )
-    return packed(built.state), built.stages, scores
+    return _packed(built.state), built.stages, scores
 
 
-def packed(state: State) -> bytes:
+def _packed(state: State) -> bytes:
     with tempfile.TemporaryDirectory(prefix="bittrue-") as folder:
         write_run(path := Path(folder, "state.bittrue"), state, {})
         return path.read_bytes()
 
 
-def unpacked(content: bytes) -> State:
+def _unpacked(content: bytes) -> State:
     with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as folder:
         (path := Path(folder, "state.bittrue")).write_bytes(content)
         return read_run(path)[0]
+
+
+@dataclass
+class TrialBuilder:
+    """Builds trials in this process, or on the job's executor if it has one."""
+
+    job: Job
+    start: Outcome
+    splits: Splits
+    context: Context
+    metric: TuningMetric
+    workdir: Workdir
+
+    def build(self, recipes: Sequence[dict[str, Any]]) -> Iterator[BuiltTrial]:
+        job, start, known = self.job, self.start.state, self.workdir.history.start
+        assert known is not None
+        if recipes == [mixed_precision(enabled=True)] and (quantized := self.workdir.load(QUANTIZED)) is not None:
+            yield BuiltTrial(quantized, known.fallback_stages or [])
+        elif recipes == [{}]:
+            yield BuiltTrial(start, [])
+        elif job.executor is None:
+            yield from (_build(start, self.splits, self.context, job.effort, tables) for tables in recipes)
+        else:
+            requests = (replace(self._request, tables=tables) for tables in recipes)
+            for state, stages, scores in remote_map(job.executor, _build_on_worker, requests):
+                yield BuiltTrial(_unpacked(state), stages, scores)
+
+    @cached_property
+    def _request(self) -> _TrialRequest:
+        job, splits, metric = self.job, self.splits, self.metric
+        assert splits.calibration is not None
+        samples = PackedSamples.of(splits.calibration), PackedSamples.of(splits.guard or splits.calibration)
+        evaluation = PackedSamples.of(splits.verification) if metric.function is None else None
+        quantizers = dict(self.start.constraints.quantizers)
+        return _TrialRequest(
+            _packed(self.start.state),
+            *samples,
+            evaluation,
+            metric if evaluation else None,
+            job.recipe.to_dict(),
+            job.backend.target.name,
+            quantizers,
+            job.effort,
+            job.seed,
+            {},
+            dict(job.tasks),
+        )

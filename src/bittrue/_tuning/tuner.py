@@ -2,42 +2,38 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bittrue._data.samples.packing import PackedSamples
 from bittrue._data.samples.splits import Splits
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import Runner
 from bittrue._execution.timing import median_seconds
 from bittrue._fitting.context import Context
-from bittrue._graph.core.access import name_of
-from bittrue._numerics.metrics import Energy
 from bittrue._pipeline.result import Result
-from bittrue._pipeline.run import Job, conclude, run_steps, split_job, starting_point
-from bittrue._plan.plan import Mode, State
+from bittrue._pipeline.run import Job, split_job
+from bittrue._plan.plan import State
 from bittrue._reports.board import Board
-from bittrue._reports.outcome import Outcome
-from bittrue._reports.summary import Trial, Tuning
-from bittrue._steps.mixed_precision import STEP as _FALLBACK
+from bittrue._reports.summary import Trial, Tuning, score_in_decibels
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 from bittrue._support.process.deadline import OutOfTimeError, check_time, until
-from bittrue._support.process.workers import remote_map
 from bittrue._tuning.goal import Goal
-from bittrue._tuning.history import TIME_BUDGET, Start
+from bittrue._tuning.history.migration import ResumingSearch
+from bittrue._tuning.history.schema import trial_role
+from bittrue._tuning.history.workdir import Workdir, locked
 from bittrue._tuning.metrics import TuningMetric
+from bittrue._tuning.result import changed_layers, search_result
 from bittrue._tuning.settings import search_settings
 from bittrue._tuning.space import Space, extended, measure_space
+from bittrue._tuning.start import fresh_start, mixed_precision, stored_start
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
-from bittrue._tuning.trials import Built, Order, build, fill, packed, unpacked
-from bittrue._tuning.workdir import QUANTIZED, START, Workdir, locked
+from bittrue._tuning.trials import BuiltTrial, TrialBuilder
 from bittrue._verification.judging import TaskHints
 
 _TIMING_SECONDS = 0.4
@@ -71,7 +67,7 @@ class _StaleHistoryError(Exception):
 class Tuner:
     def __init__(self, job: Job, options: SearchOptions) -> None:
         # Which layers to raise is for the metric to say.
-        recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, _fallback(False))
+        recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, mixed_precision(enabled=False))
         self._given, self._job, self._calls = job, replace(job, recipe=recipe), 0
         self._deadline = None if options.time_budget is None else job.started + options.time_budget
         self._reference = job.backend.open_reference(job.source) or open_user_model(
@@ -91,9 +87,16 @@ class Tuner:
         self._options = options
 
     def run(self) -> Result:
-        options = self._options
+        job, options = self._job, self._options
+
+        def verification_rows() -> Sequence[int]:
+            splits = split_job(job, lambda: self._reference)
+            return splits.verification.rows if splits else ()
+
         with locked(options.folder):
-            self._workdir = Workdir(options.folder, search_settings(self._job, options.metric), options.time_budget)
+            settings = search_settings(job, options.metric)
+            search = ResumingSearch(options.folder, settings, job.data, job.evaluation, verification_rows)
+            self._workdir = Workdir(search, options.time_budget)
             try:
                 return self._attempt()
             except _StaleHistoryError as changed:
@@ -107,7 +110,7 @@ class Tuner:
             self._confirmed(self._best())
         # What `quantize` gives is the first trial, so no search ends with less.
         started = time.perf_counter()
-        self._trials([{} if self._history.start.fallback_stages is None else _fallback(True)])
+        self._trials([{} if self._history.start.fallback_stages is None else mixed_precision(enabled=True)])
         # The chosen model is still to be verified, which takes about as long as scoring two.
         deadline = self._deadline and self._deadline - _TRIALS_TO_CONCLUDE * (time.perf_counter() - started)
         with suppress(OutOfTimeError, _BudgetSpentError), until(deadline):
@@ -119,14 +122,16 @@ class Tuner:
         job, options = self._job, self._options
         self._history = self._workdir.history
         self._unconfirmed = {trial.number for trial in self._history.trials}
-        vars(self).pop("_order", None)
-        self._outcome = replace(self._start(), tasks=job.tasks)
+        start = stored_start(job, self._workdir, self._reference)
+        start = start or fresh_start(self._given, job, self._workdir, options.time_budget)
+        self._outcome = replace(start, tasks=job.tasks)
         assert self._outcome.splits is not None
         self._splits: Splits = self._outcome.splits
         self._samples = self._splits.verification
         self._context = Context(
             self._outcome.constraints, self._splits.calibration, job.progress, job.seed, thorough=True, tasks=job.tasks
         )
+        self._builder = TrialBuilder(job, self._outcome, self._splits, self._context, options.metric, self._workdir)
         self._baseline = self._float_scores()
         self._allowed = options.goal.allowed_drop(float(self._baseline.mean()), options.metric.good_drop)
 
@@ -134,7 +139,7 @@ class Tuner:
         goal, (first,) = self._options.goal, self._trials([{}])
         sized = goal.objective == "size" or (goal.max_bytes or math.inf) < first.bytes
         # Every change makes the model slower, so a first trial that meets the goal is the fastest.
-        if (sized and not self._job.backend.target.integer_only) or not self._judged(first).meets_goal:
+        if (sized and not self._job.backend.target.integer_only) or not goal.judged(first, self._allowed).meets_goal:
             space = self._space(may_lower=sized)
 
             def run(candidates: Sequence[Candidate]) -> list[Trial]:
@@ -142,35 +147,6 @@ class Tuner:
 
             search = Search(space, goal, self._allowed, first, run, self._options.width, self._job.seed)
             STRATEGIES[self._options.strategy](search)
-
-    def _start(self) -> Outcome:
-        job, known = self._job, self._history.start
-        state = self._workdir.load(START)
-        if known is None or state is None or (known.fallback_stages is not None and not self._workdir.has(QUANTIZED)):
-            return self._fresh_start()
-        splits = split_job(job, lambda: self._reference)
-        assert splits is not None
-        assert job.data is not None
-        constraints = starting_point(job.source, job.recipe, job.backend, splits.calibration)[1]
-        splits = known.restore(splits)
-        self._history.start = Start.of(splits, job.data, known.stages, known.fallback_stages)
-        return Outcome(job.source, constraints, job.effort, splits, state, known.stages, {})
-
-    def _fresh_start(self) -> Outcome:
-        job, given = self._job, self._given
-        outcome, fallback_stages = run_steps(replace(given, deadline=self._deadline))[0], None
-        if any(stage.out_of_time for stage in outcome.stages):
-            self._history.settings[TIME_BUDGET] = str(self._options.time_budget)
-        if given.recipe != job.recipe and any(one.kept and one.name == _FALLBACK.name for one in outcome.stages):
-            self._workdir.store(QUANTIZED, outcome.state)
-            # If time ends first, that result is the start, and the only trial.
-            with suppress(OutOfTimeError), until(self._deadline):
-                outcome, fallback_stages = run_steps(job)[0], outcome.stages
-        assert outcome.splits is not None
-        assert job.data is not None
-        self._history.start = Start.of(outcome.splits, job.data, outcome.stages, fallback_stages)
-        self._workdir.store(START, outcome.state)
-        return replace(outcome, constraints=replace(outcome.constraints, recipe=job.recipe))
 
     def _float_scores(self) -> Array:
         metric, known = self._options.metric, self._history.baseline
@@ -197,8 +173,8 @@ class Tuner:
         No digest can cover all that a user's metric depends on, such as its closure or the files that it reads. So it
         is called again, here and for the float model.
         """
-        metric, state = self._options.metric, self._workdir.load(_role(trial))
-        state = state or next(self._build([trial.recipe])).state
+        metric, state = self._options.metric, self._workdir.load(trial_role(trial.number))
+        state = state or next(self._builder.build([trial.recipe])).state
         if trial.number in self._unconfirmed:
             with self._job.backend.build(state) as written:
                 runner = written.deploy().runner
@@ -234,7 +210,7 @@ class Tuner:
             fresh = fresh[: self._options.max_trials - len(self._history.trials)]
             title = f"Trial {len(self._history.trials) + 1}"
             for built, tables in zip(
-                self._job.progress.track(self._build(fresh), title, len(fresh)), fresh, strict=True
+                self._job.progress.track(self._builder.build(fresh), title, len(fresh)), fresh, strict=True
             ):
                 self._record(tables, built)
         found = [trial for trial in map(known, recipes) if trial is not None]
@@ -242,43 +218,7 @@ class Tuner:
             raise _BudgetSpentError
         return found
 
-    def _build(self, recipes: Sequence[dict[str, Any]]) -> Iterator[Built]:
-        job, start = self._job, self._outcome
-        assert self._history.start is not None
-        if recipes == [_fallback(True)] and (quantized := self._workdir.load(QUANTIZED)) is not None:
-            yield Built(quantized, self._history.start.fallback_stages or [])
-        elif recipes == [{}]:
-            yield Built(start.state, [])
-        elif job.executor is None:
-            yield from (build(start.state, self._splits, self._context, job.effort, tables) for tables in recipes)
-        else:
-            for state, stages, scores in remote_map(
-                job.executor, fill, (replace(self._order, tables=tables) for tables in recipes)
-            ):
-                yield Built(unpacked(state), stages, scores)
-
-    @cached_property
-    def _order(self) -> Order:
-        job, splits, metric = self._job, self._splits, self._options.metric
-        assert splits.calibration is not None
-        samples = PackedSamples.of(splits.calibration), PackedSamples.of(splits.guard or splits.calibration)
-        evaluation = PackedSamples.of(self._samples) if metric.function is None else None
-        quantizers = dict(self._outcome.constraints.quantizers)
-        return Order(
-            packed(self._outcome.state),
-            *samples,
-            evaluation,
-            metric if evaluation else None,
-            job.recipe.to_dict(),
-            job.backend.target.name,
-            quantizers,
-            job.effort,
-            job.seed,
-            {},
-            dict(job.tasks),
-        )
-
-    def _record(self, tables: dict[str, Any], built: Built) -> None:
+    def _record(self, tables: dict[str, Any], built: BuiltTrial) -> None:
         """Latency is always taken here, so that trials compare."""
         metric, history, feeds = self._options.metric, self._history, next(self._samples.batches()).feeds
         self._calls += 1
@@ -290,7 +230,7 @@ class Tuner:
             sqnr = self._sqnr(deployed.runner)
             seconds = median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)[0] if deployed.timed else None
         score, interval = self._score_and_interval(scores)
-        drop = (1 if metric.higher_is_better else -1) * (float(self._baseline.mean()) - score) + 0.0
+        drop = metric.sign * (float(self._baseline.mean()) - score) + 0.0
         trial = Trial(
             len(history.trials) + 1,
             tables,
@@ -307,107 +247,52 @@ class Tuner:
             self._workdir.save()
         else:
             if tables:
-                self._workdir.store(_role(trial), built.state)
-            self._workdir.remove_trials(but=_role(trial))
+                self._workdir.store(trial_role(trial.number), built.state)
+            self._workdir.remove_trials(but=trial_role(trial.number))
         if self._options.board is not None:
             self._options.board.add_run(trial.number, score, built.state, self._samples, self._job.backend)
 
     def _score_and_interval(self, scores: Array) -> tuple[float, float | None]:
-        worst = (-1 if self._options.metric.higher_is_better else 1) * float(np.finfo(np.float32).max)
+        worst = -self._options.metric.sign * float(np.finfo(np.float32).max)
         score = float(np.nan_to_num(scores.mean(), nan=worst))
         if not (scores.size == self._baseline.size > 1 and np.isfinite(scores).all()):
             return score, None
         return score, float(_NORMAL_95 * np.std(scores - self._baseline, ddof=1) / math.sqrt(scores.size))
 
     def _sqnr(self, model: Runner) -> float:
-        scores = TuningMetric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES))
-        return Energy(1, max(1 - float(scores), 0)).sqnr_db
+        return score_in_decibels(
+            float(TuningMetric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES)))
+        )
 
-    def _judged(self, trial: Trial) -> Trial:
-        accurate = self._allowed is None or trial.drop <= self._allowed
-        return replace(trial, meets_goal=accurate and trial.bytes <= (self._options.goal.max_bytes or math.inf))
+    def _judged(self) -> list[Trial]:
+        return [self._options.goal.judged(trial, self._allowed) for trial in self._history.trials]
 
     def _best(self) -> Trial:
-        goal = self._options.goal
-
-        def rank(trial: Trial) -> tuple[float, ...]:
-            if not trial.meets_goal or self._allowed is None:
-                excess = max(trial.bytes - (goal.max_bytes or math.inf), 0)
-                return not trial.meets_goal, excess, trial.drop, -(trial.sqnr_db or 0)
-            # A simulated device has no latency, but it grows with the number of changes.
-            changes = len(trial.recipe.get("rule", ())) + ("steps" in trial.recipe)
-            cost = trial.bytes if goal.objective == "size" else trial.latency_ms or changes
-            return 0, cost, trial.drop, -(trial.sqnr_db or 0)
-
-        return min(map(self._judged, self._history.trials), key=rank)
+        return min(self._judged(), key=lambda trial: self._options.goal.rank(trial, self._allowed))
 
     def _result(self, best: Trial, state: State) -> Result:
-        job, options, start = self._job, self._options, self._outcome
-        constraints = replace(start.constraints, recipe=extended(job.recipe, best.recipe))
-        later = self._history.stages[best.number]
-        stages = [stage for stage in start.stages if stage.name not in {one.name for one in later}] + later
-        outcome = replace(start, constraints=constraints, state=state, stages=stages)
-        summary = conclude(outcome, self._reference, job.progress, job.started, advise=False)
-        baseline = float(self._baseline.mean())
-        target = (
-            None if self._allowed is None else baseline - self._allowed * (1 if options.metric.higher_is_better else -1)
-        )
-        trials = list(map(self._judged, self._history.trials))
+        options, metric, baseline = self._options, self._options.metric, float(self._baseline.mean())
         tuning = Tuning(
-            options.metric.name,
+            metric.name,
             options.goal.objective,
             options.strategy,
             baseline,
-            target,
+            None if self._allowed is None else baseline - metric.sign * self._allowed,
             options.goal.max_bytes,
             best.meets_goal,
             best.number,
             self._calls,
-            *_changed_layers(start.state, state),
-            trials,
+            *changed_layers(self._outcome.state, state),
+            self._judged(),
         )
-        overrun = _OVERRUN.format(summary.seconds) if summary.seconds > (options.time_budget or math.inf) else None
-        warnings = [
-            *filter(None, (self._workdir.notice, None if best.meets_goal else _MISSED, overrun)),
-            *summary.warnings,
-        ]
-        samples = replace(summary.samples, held_out=summary.samples.held_out and options.metric.function is not None)
-        return Result(
-            state,
-            constraints.recipe,
-            replace(summary, tuning=tuning, warnings=warnings, samples=samples),
-            job.source.files,
+        chosen = BuiltTrial(state, self._history.stages[best.number])
+        return search_result(
+            self._job,
+            self._outcome,
+            chosen,
+            tuning,
+            self._reference,
+            notice=self._workdir.notice,
+            time_budget=options.time_budget,
+            held_out=metric.function is not None,
         )
-
-
-_MISSED = "No trial met the goal, so this is the nearest one. Allow more trials or time, or a larger drop or size."
-_OVERRUN = "The run took {:.1f} s, over its time budget, since calibration and verification always finish."
-
-
-def _role(trial: Trial) -> str:
-    return f"trial-{trial.number}"
-
-
-def _fallback(enabled: bool) -> dict[str, Any]:
-    return {"steps": {_FALLBACK.name: enabled}}
-
-
-def _changed_layers(before: State, after: State) -> tuple[list[str], list[str]]:
-    """The raised and the lowered."""
-
-    def widths(state: State) -> dict[str, tuple[float, float]]:
-        plan = state.plan
-        return {
-            layer.name: (
-                plan.specs[name_of(layer.weight)].format.bits,
-                plan.reading(name_of(layer.input), layer.name).format.bits
-                if plan.mode(layer.name) is Mode.INTEGER
-                else math.inf,
-            )
-            for layer in state.quantized_layers()
-        }
-
-    old, new = widths(before), widths(after)
-    return [name for name in new if new[name] > old.get(name, new[name])], [
-        name for name in new if new[name] < old.get(name, new[name])
-    ]

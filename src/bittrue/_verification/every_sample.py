@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-import numpy as np
-
 from bittrue._data.samples.samples import Batch, Samples
 from bittrue._data.samples.splits import Splits
 from bittrue._execution.running import run_batch
@@ -13,20 +11,14 @@ from bittrue._execution.session import Runner
 from bittrue._execution.streams import Stream
 from bittrue._support.errors import counted, listing
 from bittrue._support.process.progress import Progress
-from bittrue._tasks.classification import Classification
 from bittrue._tasks.registry import task_outputs
-from bittrue._tasks.regression import Regression
 from bittrue._verification.judging import Judgement
 from bittrue._verification.scoring import Scored, Scorer, metric_text, score_batch
-from bittrue._verification.verdict import Finding, findings_of, grade_of, outputs_text, ruin_findings
+from bittrue._verification.verdict import Cause, Finding, findings_of, grade_of, outputs_text, ruin_findings
 
 _Score = Callable[[Samples, Sequence[Scorer]], Sequence[Scorer]]
 
-_CALIBRATE_ON_THEM = "they are louder than any sample of --data, so add some like them there"
-SERVE_BOTH = (
-    "the ranges do not serve both the loud samples and the others, so allow int16 or float for activations, inputs "
-    "and outputs, or remove the loud samples if they are faults"
-)
+SERVE_BOTH = Cause.LOUD_AND_QUIET
 
 
 def overlooked_findings(
@@ -57,20 +49,21 @@ def _findings(judgement: Judgement, splits: Splits, score: _Score) -> Iterator[F
         usual = score(ordinary, [Scorer(one.task, frames=ordinary.is_stream) for one in usual])
         yield from _ordinary_findings(usual, ordinary)
     own = splits.loud_verified if splits.has_own_evaluation else None
-    for loud, advice in ((splits.loud, SERVE_BOTH), (own, SERVE_BOTH if splits.loud else _CALIBRATE_ON_THEM)):
+    own_cause = Cause.LOUD_AND_QUIET if splits.loud else Cause.LOUDER_THAN_CALIBRATION
+    for loud, cause in ((splits.loud, Cause.LOUD_AND_QUIET), (own, own_cause)):
         if loud:
-            yield from (replace(one, advice=advice) for one in _loud_findings(judgement, usual, loud, score))
+            yield from (replace(one, advice=cause) for one in _loud_findings(judgement, usual, loud, score))
     if splits.calibration is None or not splits.held_out or verification.is_stream:
         return
     rows = dict.fromkeys([*splits.calibration.rows, *(splits.guard.rows if splits.guard else ())])
     fitted = splits.calibration.select(list(rows)).without(splits.loud.rows if splits.loud else ())
     # Other metrics count each sample alike, so the held-out ones speak for all, unless ranges are stretched.
-    usual = [one for one in usual if one.usual_signal or splits.loud]
+    usual = [one for one in usual if one.mean_signal or splits.loud]
     scorers = score(fitted, [Scorer(one.task) for one in usual])
     if splits.loud:
         yield from _ordinary_findings(scorers, fitted)
     for scorer, other in zip(scorers, usual, strict=True):
-        yield from ruin_findings(scorer, max(other.usual_signal, scorer.usual_signal))
+        yield from ruin_findings(scorer, max(other.mean_signal, scorer.mean_signal))
 
 
 def _ordinary_findings(scorers: Sequence[Scorer], samples: Samples) -> Iterator[Finding]:
@@ -79,18 +72,12 @@ def _ordinary_findings(scorers: Sequence[Scorer], samples: Samples) -> Iterator[
 
 def _loud_findings(judgement: Judgement, usual: Sequence[Scorer], loud: Samples, score: _Score) -> Iterator[Finding]:
     """Never `broken` by a metric: that is for the ordinary samples to say."""
-    # Bare numbers pass for class scores, and their largest can stay the largest while all of them shrink.
-    sizes = [
-        Scorer(Regression((name,), np.zeros(()), has_offset=False))
-        for one in usual
-        for name in one.task.outputs
-        if isinstance(one.task, Classification) and judgement.first[0].wanted[name].dtype.kind == "f"
-    ]
+    sizes = [Scorer(task) for one in usual for task in one.task.scale_checks(judgement.first[0].wanted)]
     scorers = [Scorer(one.task, bar_db=one.task.good) for one in usual]
     score(loud, [*scorers, *sizes])
     for scorer, other in zip_longest(scorers + sizes, usual):
         task = scorer.task
-        yield from ruin_findings(scorer, other.usual_signal if other else 0.0, "loud sample")
+        yield from ruin_findings(scorer, other.mean_signal if other else 0.0, "loud sample")
         if scorer.batches and task.energy(scorer.sums) is None:
             value = float(task.value(scorer.sums))
             is_seen = scorer.sums[1] > 0 if task.counts_hits else task.blind_spot(scorer.sums) is None

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from bittrue._data.samples.samples import Batch, Samples
 from bittrue._support.arrays import Tensors
+from bittrue._tasks.common.label_scorer import LabelScorer
 from bittrue._tasks.registry import MOST_EVIDENCE, enough_evidence, recognise
 from bittrue._tasks.task import Task
-from bittrue._verification.labelled import LabelScorer, label_scorer
 from bittrue._verification.scoring import Scorer, readable, score_batch
 from bittrue._verification.verdict import Finding, findings_of
 
@@ -65,7 +65,7 @@ class Judgement:
         self._count, tasks = len(samples), tasks_of(hints, self.first, samples)
         self.preprocessing = samples.preprocessing
         self.scorers = [Scorer(task, frames=samples.is_stream) for task in tasks]
-        self.labelled: LabelScorer | None = label_scorer(tasks, hints.model, self.first[0].batch, self.first[0].wanted)
+        self.labelled_task, self.labelled = _label_scorer(tasks, hints.model, self.first[0])
         self.worst: list[tuple[Task[Any], list[tuple[float, Run]]]] = [(task, []) for task in tasks if keep_worst]
         for run in chain(self.first, runs):
             self._add(run)
@@ -80,10 +80,18 @@ class Judgement:
             if scored.tally is None:
                 continue
             shapes = {name: run.wanted[name].shape for name in task.outputs}
-            if self.labelled is not None and self.labelled.task is task:
+            if self.labelled is not None and self.labelled_task is task:
                 self.labelled.add(run.batch, run.wanted, readable(task, shapes, run.actual)[0])
             if self.worst:
                 usable = run._replace(actual=readable(task, shapes, run.actual)[0])
                 kept = self.worst[at][1]
-                more = [*kept, (task.sample_harm(scored.tally), usable)]
+                more = [*kept, (task.batch_error(scored.tally), usable)]
                 kept[:] = sorted(more, key=lambda item: -item[0])[:WORST_PICTURES]
+
+
+def _label_scorer(tasks: Sequence[Task[Any]], model: ir.Model, run: Run) -> tuple[Task[Any] | None, LabelScorer | None]:
+    """The first task that the labels fit, and its scorer."""
+    for task in tasks if run.batch.labels is not None else ():
+        if (scorer := task.label_scorer(model, run.batch, run.wanted)) is not None:
+            return task, scorer
+    return None, None

@@ -14,7 +14,7 @@ from bittrue._graph.core.traits import Kind, kind_of
 from bittrue._graph.patterns.layers import as_layer
 from bittrue._graph.patterns.watched_tensors import before_softmax
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import frame_of
+from bittrue._tasks.common.evidence import frame_of
 
 _SAMPLES = 6
 _PIXEL_PEAK, _NORMALIZED_PEAK = 32, 4  # raw pixels exceed the first, and normalized ones stay under the second

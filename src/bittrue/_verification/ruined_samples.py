@@ -26,7 +26,7 @@ class SampleErrors:
         if len(self._kept) > 2 * _MOST_KEPT:
             self._kept = sorted(self._kept, key=lambda one: -one.energy.noise)[:_MOST_KEPT]
 
-    def under_bar(self, usual_signal: float) -> list[SampleError]:
+    def under_bar(self, mean_signal: float) -> list[SampleError]:
         """Worst first. A sample with less signal than usual is measured against the usual, so silence is no ruin."""
-        found = (SampleError(name, Energy(max(one.signal, usual_signal), one.noise)) for name, one in self._kept)
+        found = (SampleError(name, Energy(max(one.signal, mean_signal), one.noise)) for name, one in self._kept)
         return sorted((one for one in found if one.energy.sqnr_db < self._bar_db), key=lambda one: one.energy.sqnr_db)

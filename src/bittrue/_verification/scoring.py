@@ -16,7 +16,7 @@ from bittrue._verification.ruined_samples import SampleErrors
 CONFIDENCE = 0.975  # at each end of a 95% interval
 _DRAWS = 1000
 _MOST_BLOCKS = 512  # beyond these, neighbouring batches are added up, so that memory does not grow
-_MOST_NOTES = 512
+_MOST_RECORDS = 512
 FRAMES_PER_BLOCK = 8  # neighbouring frames of a stream are alike, and are resampled together
 
 
@@ -47,7 +47,7 @@ class Scored:
     tally: Array | None
     fingerprint: int  # of the float outputs
     fault: str | None = None  # what is wrong with the other model's outputs, whatever the metric says
-    note: Array | None = None
+    record: Array | None = None
     is_exact: bool = False
 
 
@@ -62,7 +62,9 @@ def score_batch(task: Task[Any], batch: Batch, wanted: Mapping[str, Array], actu
     with np.errstate(all="ignore"):
         pair = task.decode(wanted, batch), task.decode(usable, batch)
         is_exact = all(np.array_equal(wanted[name], usable[name]) for name in task.outputs)
-        return Scored(np.nan_to_num(task.tally(*pair), posinf=1e200), fingerprint, fault, task.note(*pair), is_exact)
+        return Scored(
+            np.nan_to_num(task.tally(*pair), posinf=1e200), fingerprint, fault, task.batch_record(*pair), is_exact
+        )
 
 
 def readable(
@@ -92,7 +94,7 @@ class Scorer:
         self._fingerprints: set[int] = set()
         self._blocks: list[Array] = []
         self._block_size = FRAMES_PER_BLOCK if frames else 1
-        self._notes: list[Array] = []
+        self._records: list[Array] = []
 
     def add(self, sample: str, scored: Scored) -> None:
         if scored.tally is None:
@@ -111,16 +113,16 @@ class Scorer:
             self._fingerprints.add(scored.fingerprint)
         if scored.fault is not None:
             self.faults.setdefault(scored.fault, sample)
-        if scored.note is not None and len(self._notes) < _MOST_NOTES:
-            self._notes.append(scored.note)
+        if scored.record is not None and len(self._records) < _MOST_RECORDS:
+            self._records.append(scored.record)
 
     @property
     def sums(self) -> Array:
         return np.asarray(np.sum(self._blocks, axis=0))
 
     @property
-    def usual_signal(self) -> float:
-        return self.task.usual_signal(self.sums, self.batches) if self.batches else 0.0
+    def mean_signal(self) -> float:
+        return self.task.mean_signal(self.sums, self.batches) if self.batches else 0.0
 
     @property
     def is_constant(self) -> bool:
@@ -134,7 +136,7 @@ class Scorer:
         value = float(task.value(sums))
         low, high = np.quantile(resampled(task, np.array(self._blocks)), [1 - CONFIDENCE, CONFIDENCE])
         return Metric(
-            task.metric, value, min(float(low), value), max(float(high), value), task.beside(sums, self._notes)
+            task.metric, value, min(float(low), value), max(float(high), value), task.extra_metrics(sums, self._records)
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Literal
 
 from bittrue._support.errors import counted, listing
@@ -15,13 +16,21 @@ FEWEST_SAMPLES = 4  # under which an interval over samples means nothing
 _MORE_SAMPLES = "Give more with --eval"
 
 
+class Cause(Enum):
+    """A known cause of a bad grade. The report turns it into advice."""
+
+    LOUD_AND_QUIET = auto()  # one set of ranges cannot serve both kinds of sample
+    LOUDER_THAN_CALIBRATION = auto()
+
+
 @dataclass(frozen=True)
 class Finding:
     grade: Grade
     text: str  # without a full stop; for `unknown`, it ends with what to try
     task: Task[Any] | None = None
     needs_samples: bool = False
-    advice: str | None = None  # where the cause is known
+    advice: Cause | None = None
+    threshold: str = ""  # the end of `text`, if that says where `good` starts
 
 
 def worst(findings: Iterable[Finding]) -> Finding:
@@ -44,14 +53,14 @@ def findings_of(scorers: Sequence[Scorer], samples: int) -> list[Finding]:
     telling = [one for one in scorers if not (one.batches and one.is_constant and one.is_exact)]
     findings = [_finding(scorer, scorer.metric(), samples) for scorer in telling or scorers]
     judged = [one for one in telling if one.batches >= FEWEST_SAMPLES and not one.is_constant]
-    return [*findings, *(finding for one in judged for finding in ruin_findings(one, one.usual_signal))]
+    return [*findings, *(finding for one in judged for finding in ruin_findings(one, one.mean_signal))]
 
 
-def ruin_findings(scorer: Scorer, usual_signal: float, noun: str = "sample") -> Iterator[Finding]:
+def ruin_findings(scorer: Scorer, mean_signal: float, noun: str = "sample") -> Iterator[Finding]:
     """What is wrong with single samples, whatever the metric over all of them says."""
     task, where = scorer.task, outputs_text(scorer.task)
     yield from _faults(scorer)
-    if ruined := scorer.single.under_bar(usual_signal):
+    if ruined := scorer.single.under_bar(mean_signal):
         which = f"{counted(len(ruined), noun)} ({listing([one.sample for one in ruined])})"
         least = metric_text(task.metric, ruined[0].energy.sqnr_db)
         yield Finding("degraded", f"on {which}, the {task.metric} of {where} falls to {least}")
@@ -88,7 +97,7 @@ def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
     )
     blind_spot = task.blind_spot(scorer.sums)
     # Blind samples can hide an error, but one that shows even on them is real.
-    is_surely_bad = "good" not in ends and scorer.batches > 1 and (blind_spot is None or task.shows_errors_blindly)
+    is_surely_bad = "good" not in ends and scorer.batches > 1 and (blind_spot is None or task.bad_score_is_conclusive)
     if not is_surely_bad:
         if scorer.not_finite is not None:
             return not_finite
@@ -97,5 +106,5 @@ def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
         if samples < FEWEST_SAMPLES or ends == {"good", "broken"}:
             cause = f"{figure}, but {counted(samples, 'sample')} {'is' if samples == 1 else 'are'} too few to tell"
             return unknown(f"{cause}. {_MORE_SAMPLES}", needs_samples=True)
-    bound = f"{'at least' if task.sign > 0 else 'at most'} {task.good:g}"
-    return Finding(grade, f"{figure} (good: {bound})", task)
+    threshold = f" (good: {'at least' if task.sign > 0 else 'at most'} {task.good:g})"
+    return Finding(grade, figure + threshold, task, threshold=threshold)

@@ -16,9 +16,10 @@ from bittrue._execution.streams import Stream
 from bittrue._execution.timing import median_seconds
 from bittrue._graph.patterns.watched_tensors import smooth_outputs
 from bittrue._numerics.channel_groups import spread_mask, weak_channels
-from bittrue._numerics.metrics import Energy, top_classes
+from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.process.progress import Progress
+from bittrue._tasks.common.top1 import top1_agreement
 from bittrue._tasks.registry import task_outputs
 from bittrue._verification.decoding_speed import PhaseSpeed, time_phases
 from bittrue._verification.judging import Judgement, Run, TaskHints, spread
@@ -52,12 +53,9 @@ class Comparison:
             if self.masks.get(name) is not None and wanted.shape == actual[name].shape:
                 weak = spread_mask(self.masks[name], wanted)
                 self.weak_energy[name] += Energy.between(wanted[weak], actual[name][weak])
-            expected = top_classes(wanted) if wanted.shape == actual[name].shape else None
-            chosen = top_classes(actual[name])
-            if expected is None or chosen is None:
-                continue
-            self.decisions[name] += len(expected)
-            self.agreements[name] += int(np.sum(expected == chosen))
+            if (agreeing := top1_agreement(wanted, actual[name])) is not None:
+                self.decisions[name] += len(agreeing)
+                self.agreements[name] += int(agreeing.sum())
 
 
 @dataclass(frozen=True)

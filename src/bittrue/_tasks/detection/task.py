@@ -5,26 +5,33 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import onnx_ir as ir
+from PIL import ImageDraw
 
+from bittrue._data.labels.annotations import BoxLabels
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
-from bittrue._tasks.box_lists import find_box_list
-from bittrue._tasks.boxes import Boxes, iou, match
-from bittrue._tasks.evidence import Evidence, frame_of, is_named
-from bittrue._tasks.heads import DetectionHead
-from bittrue._tasks.raw_heads import find_raw_head, resembles_raw_head
+from bittrue._tasks.common.drawing import MATCHED, MOST_SHOWN, SIDE, UNMATCHED, Panel, canvas
+from bittrue._tasks.common.evidence import Evidence, frame_of, is_named
+from bittrue._tasks.common.label_scorer import LabelScorer
+from bittrue._tasks.detection.box_lists import find_box_list
+from bittrue._tasks.detection.boxes import MATCH_IOU, Boxes, iou, match
+from bittrue._tasks.detection.heads import DetectionHead
+from bittrue._tasks.detection.mean_average_precision import MeanAveragePrecision
+from bittrue._tasks.detection.raw_heads import find_raw_head, resembles_raw_head
 from bittrue._tasks.task import Task
 
 _NAMES = "box|bbox|dets|detect|anchor|yolo"
-_SAME_IOU = 0.5
 _SURELY_PIXELS = 40  # the numbers of a raw head are in cells, and stay under this
 _EXTRAS_TOLERANCE = 0.25  # a box's keypoints or mask may differ by this share of their own spread, which is 12 dB
+_FONT_SIZE = 15
 
 
 @dataclass(frozen=True)
 class Detection(Task[list[Boxes]]):
     name, metric, good, broken = "detection", "box_f1", 0.90, 0.60
-    counts_hits, shapes_may_differ = True, True
+    legend = "Each box has its class and score. Green boxes are in both models, and red ones in only one."
+    counts_hits = shapes_may_differ = shares_summary_row = True
 
     head: DetectionHead | None  # None if the outputs look like a detector's, but cannot be decoded
 
@@ -67,6 +74,37 @@ class Detection(Task[list[Boxes]]):
             None if sums[2] else "the float model detects nothing. Check the preprocessing, and what the samples show"
         )
 
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+        assert batch.labels is not None
+        fits = self.head is not None and self.head.is_placed and isinstance(batch.labels[0], BoxLabels)
+        return MeanAveragePrecision(self.decode) if fits else None
+
+    @classmethod
+    def has_meaningful_sqnr(cls, *, holds_class_scores: bool) -> bool:
+        return False  # boxes change places
+
+    @property
+    def is_drawable(self) -> bool:
+        return self.head is not None and self.head.is_placed
+
+    def draw(self, batch: Batch, own: list[Boxes], other: list[Boxes], wanted: list[Boxes]) -> Panel:
+        picture, boxes, frame = canvas(batch), own[0], frame_of(batch.feeds)
+        reach = max(float(one[0].corners.max(initial=1)) for one in (own, other))
+        # Boxes far beyond the input are in the pixels of another picture.
+        side = max(frame.width, frame.height) if frame and reach < 2 * max(frame.width, frame.height) else reach
+        pen, shared = ImageDraw.Draw(picture), matched(boxes, other[0])
+        for at in sorted(range(min(len(boxes), MOST_SHOWN)), key=lambda at: not shared[at]):
+            corners = (
+                np.sort((boxes.corners[at] * SIDE / side).clip(0, SIDE - 1).reshape(2, 2), axis=0).ravel().tolist()
+            )
+            colour = MATCHED if shared[at] else UNMATCHED
+            pen.rectangle(corners, outline=colour, width=2)
+            label = f"{boxes.classes[at]}: {boxes.scores[at]:.2f}"
+            left, top, right, bottom = pen.textbbox((corners[0] + 3, corners[1]), label, font_size=_FONT_SIZE)
+            pen.rectangle((left - 3, top - 3, right + 2, bottom + 2), colour)
+            pen.text((corners[0] + 3, corners[1]), label, (0, 0, 0), font_size=_FONT_SIZE)
+        return Panel(picture)
+
 
 def _find_head(evidence: Evidence, name: str, *, forced: bool) -> DetectionHead | None:
     listed = find_box_list(evidence, name)
@@ -79,7 +117,7 @@ def matched(ours: Boxes, theirs: Boxes) -> Array:
     """Whether each of our boxes has one of theirs to itself."""
     if not len(ours) or not len(theirs):
         return np.zeros(len(ours), bool)
-    taken = match(iou(ours.corners, theirs.corners) * (ours.classes[:, None] == theirs.classes), _SAME_IOU)
+    taken = match(iou(ours.corners, theirs.corners) * (ours.classes[:, None] == theirs.classes), MATCH_IOU)
     if ours.extras.shape[1] < 2:
         return np.asarray(taken >= 0)
     errors = np.sqrt(np.square(ours.extras - theirs.extras[taken]).mean(axis=1))

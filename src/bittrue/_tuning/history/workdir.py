@@ -1,21 +1,30 @@
 """The folder of a search: held by one run at a time, in which only files that the history lists are touched."""
 
-import hashlib
 import itertools
+import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
 from bittrue._plan.plan import State
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._support.errors import InputError, listing, one_line
 from bittrue._support.files.output import replacing, uninterrupted
-from bittrue._tuning.history import TIME_BUDGET, History, StoredFile, read_history
-
-START, QUANTIZED = "start", "quantized"
+from bittrue._tuning.history.migration import ResumingSearch, upgraded
+from bittrue._tuning.history.schema import (
+    FORMAT,
+    QUANTIZED,
+    START,
+    TIME_BUDGET,
+    VERSION,
+    History,
+    StoredFile,
+    file_digest,
+)
 
 _HISTORY = "history.json"
 _LOCK = ".history.json.lock"
@@ -25,26 +34,18 @@ _LOCK_SECONDS = 2  # for a run that was just killed to let go
 class Workdir:
     """A stored state has a role, such as "start" or "trial-3", which names its file unless that name is taken."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, str], time_budget: float | None) -> None:
-        self._folder, self._settings = folder, settings
+    def __init__(self, search: ResumingSearch, time_budget: float | None) -> None:
+        self._folder, self._settings = folder, settings = search.folder, search.settings
         self.history = History(dict(settings))
         self.notice: str | None = None
         if not os.path.lexists(folder / _HISTORY):
             return
-        self.history = history = read_history(folder / _HISTORY)
-        if history.files is None:
-            self._adopt_unlisted_files()
+        self.history = history = read_history(folder / _HISTORY, search)
         wanted = {**settings, **({TIME_BUDGET: str(time_budget)} if TIME_BUDGET in history.settings else {})}
         if changed := [key for key in wanted | history.settings if history.settings.get(key) != wanted.get(key)]:
             self.begin_afresh(changed)
 
-    @property
-    def _files(self) -> dict[str, StoredFile]:
-        self.history.files = self.history.files or {}
-        return self.history.files
-
     def save(self) -> None:
-        self.history.files = self._files
         with replacing(self._folder / _HISTORY) as draft:
             draft.write_bytes(self.history.to_json())
 
@@ -53,7 +54,7 @@ class Workdir:
         path = self._own_file(role) or self._free_path(role)
         write_run(path, state, {})
         with uninterrupted():  # a file that the history does not list would stay for ever
-            self._files[role] = StoredFile(path.name, _digest(path))
+            self.history.files[role] = StoredFile(path.name, file_digest(path))
             self.save()
 
     def load(self, role: str) -> State | None:
@@ -64,10 +65,10 @@ class Workdir:
         return self._own_file(role) is not None
 
     def remove_trials(self, *, but: str) -> None:
-        for role in self._files.keys() - {START, QUANTIZED, but}:
+        for role in self.history.files.keys() - {START, QUANTIZED, but}:
             if path := self._own_file(role):
                 path.unlink()
-            del self._files[role]
+            del self.history.files[role]
         self.save()
 
     def begin_afresh(self, changed: Sequence[str]) -> None:
@@ -75,7 +76,7 @@ class Workdir:
         aside = next(
             path for number in itertools.count(1) if not os.path.lexists(path := self._folder / f"earlier-{number}")
         )
-        files = [*filter(None, map(self._own_file, self._files)), self._folder / _HISTORY]
+        files = [*filter(None, map(self._own_file, self.history.files)), self._folder / _HISTORY]
         with uninterrupted():
             aside.mkdir()
             for file in files:
@@ -88,23 +89,32 @@ class Workdir:
 
     def _own_file(self, role: str) -> Path | None:
         """Only if it still has the bytes that this search wrote."""
-        if (stored := self._files.get(role)) is None:
+        if (stored := self.history.files.get(role)) is None:
             return None
         path = self._folder / Path(stored.name).name
-        return path if path.is_file() and _digest(path) == stored.sha256 else None
+        return path if path.is_file() and file_digest(path) == stored.sha256 else None
 
     def _free_path(self, stem: str) -> Path:
         names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
         return next(path for name in names if not os.path.lexists(path := self._folder / f"{name}.bittrue"))
 
-    def _adopt_unlisted_files(self) -> None:
-        """Earlier releases listed no files, and kept fewer settings. A run file that a user saved has a summary."""
-        history = self.history
-        history.settings = {key: self._settings[key] for key in ("labels", "cut")} | history.settings
-        for role in (START, QUANTIZED, *(f"trial-{trial.number}" for trial in history.trials)):
-            with suppress(InputError):
-                if "summary" not in read_run(path := self._folder / f"{role}.bittrue")[1]:
-                    self._files[role] = StoredFile(path.name, _digest(path))
+
+def read_history(path: Path, search: ResumingSearch) -> History:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != FORMAT:
+            raise ValueError("it has another format")
+        if content["version"] > VERSION:
+            raise InputError(
+                f"{path} has format version {content['version']}, which is newer than this release. Upgrade Bittrue."
+            )
+        return TypeAdapter(History).validate_python(upgraded(content, search))
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is no tuning history, or is damaged ({one_line(error, 200)}). Move it, or give another --workdir."
+        ) from error
 
 
 @contextmanager
@@ -121,8 +131,3 @@ def locked(folder: Path) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"Cannot work in {folder}: {one_line(error)}. Give another --workdir.") from error
         yield
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bittrue._support.arrays import Array
-from bittrue._tasks.evidence import Evidence
+from bittrue._tasks.common.evidence import Evidence
 
 
 @dataclass(frozen=True)

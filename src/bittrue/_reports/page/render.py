@@ -6,11 +6,11 @@ from importlib import resources
 
 from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
-from bittrue._reports.charts import Axis, Histograms
-from bittrue._reports.pictures import worst_pictures
+from bittrue._reports.page.charts import Axis, Histograms
+from bittrue._reports.page.pictures import worst_pictures
 from bittrue._reports.summary import Accuracy, OutputQuality, Size, Speed, Summary
 from bittrue._reports.tables import ReportTable
-from bittrue._reports.text import bytes_text, printable, ratio_text
+from bittrue._reports.text import bytes_text, printable, ratio_text, stage_label
 from bittrue._reports.verdict import Verdict
 from bittrue._verification.judging import Judgement
 from bittrue._verification.scoring import metric_text
@@ -41,7 +41,7 @@ class Page:
         environment = jinja2.Environment(
             autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
         )
-        environment.filters["plain"] = printable
+        environment.filters.update(plain=printable, stage_label=stage_label)
         points = [
             (
                 error.pair.layer.name,

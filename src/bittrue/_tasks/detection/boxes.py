@@ -7,6 +7,7 @@ import numpy as np
 
 from bittrue._support.arrays import Array
 
+MATCH_IOU = 0.5  # from which two boxes show the same object, as in Pascal VOC
 _SUPPRESSION_IOU = 0.45  # as YOLO's demos have it
 _MOST_CANDIDATES, _MOST_BOXES = 1000, 300
 

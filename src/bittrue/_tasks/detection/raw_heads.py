@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bittrue._support.arrays import Array
-from bittrue._tasks.boxes import Boxes, corners_of
-from bittrue._tasks.evidence import Evidence, Frame, in_unit_range, sums_to_one
-from bittrue._tasks.heads import DetectionHead, Scores, apart, bounded_exp
-from bittrue._tasks.maps import MapLayout, map_layout, sigmoid, softmax
+from bittrue._tasks.common.evidence import Evidence, Frame, in_unit_range, sums_to_one
+from bittrue._tasks.common.maps import MapLayout, map_layout, sigmoid, softmax
+from bittrue._tasks.detection.boxes import Boxes, corners_of
+from bittrue._tasks.detection.heads import DetectionHead, Scores, apart, bounded_exp
 
 # YOLOX; distances to the four sides, as in FCOS; those as distributions, as in YOLOv8; YOLOv3 to v7; FastestDet.
 Coding = Literal["exponent", "distances", "bins", "anchors", "fractions"]

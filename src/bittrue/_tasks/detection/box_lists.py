@@ -9,10 +9,10 @@ import numpy as np
 from bittrue._graph.core.access import all_nodes
 from bittrue._graph.core.traits import Kind, kind_of
 from bittrue._support.arrays import Array
-from bittrue._tasks.boxes import Boxes, corners_of
-from bittrue._tasks.evidence import Evidence, Frame, in_unit_range, is_named
-from bittrue._tasks.heads import USUAL_THRESHOLD, DetectionHead, Scores, apart, bounded_exp
-from bittrue._tasks.maps import map_layout
+from bittrue._tasks.common.evidence import Evidence, Frame, in_unit_range, is_named
+from bittrue._tasks.common.maps import map_layout
+from bittrue._tasks.detection.boxes import Boxes, corners_of
+from bittrue._tasks.detection.heads import USUAL_THRESHOLD, DetectionHead, Scores, apart, bounded_exp
 
 Coding = Literal["corners", "centres", "offsets", "pixel offsets"]
 

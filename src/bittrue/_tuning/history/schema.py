@@ -1,6 +1,6 @@
-"""What a search has done so far, kept in a folder after each trial. See docs/reference/stored-formats.md."""
+"""The contents of history.json, in the current version."""
 
-import json
+import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -11,28 +11,28 @@ from bittrue._data.samples.samples import Samples
 from bittrue._data.samples.splits import Splits
 from bittrue._guard.noise import Stage
 from bittrue._reports.summary import Trial
-from bittrue._support.errors import InputError, one_line
 from bittrue._tuning.space import Space
 
-_FORMAT = "bittrue-tuning"
-_VERSION = 1
+FORMAT = "bittrue-tuning"
+VERSION = 2
+START, QUANTIZED = "start", "quantized"  # roles of stored states, besides those of `trial_role`
 TIME_BUDGET = "time budget"  # a setting only if it cut the first trial short, on which all others build
 
 
 @dataclass
 class Start:
-    """Of the run that all trials build on, whose state is in start.bittrue."""
+    """The sample rows and the stages of the first run, on which all trials build. Its state is in start.bittrue."""
 
     calibration: list[int]
     guard: list[int]
     guard_held_out: bool
     left_out: dict[str, str]  # the reason, by a sample's row in --data. Its name may be a path
     stages: list[Stage]
-    # Those of `quantize` itself, if its float fallback changed the model. That state is in quantized.bittrue.
-    fallback_stages: list[Stage] | None = None
-    verification: list[int] | None = None  # all of them, if None
-    loud: list[int] = field(default_factory=list)
-    loud_verified: list[int] = field(default_factory=list)
+    # The stages of `quantize` itself, if mixed precision changed the model. That state is in quantized.bittrue.
+    fallback_stages: list[Stage] | None
+    verification: list[int]
+    loud: list[int]
+    loud_verified: list[int]
 
     @classmethod
     def of(cls, splits: Splits, data: Samples, stages: list[Stage], fallback_stages: list[Stage] | None) -> Self:
@@ -51,14 +51,14 @@ class Start:
         )
 
     def restore(self, fresh: Splits) -> Splits:
-        """The splits as that run left them. Earlier releases kept `left_out` by name."""
+        """Apply the stored rows to freshly made splits."""
         data, verification = fresh.calibration, fresh.verification
         assert data is not None
-        left_out = {data.name(int(key)) if key.isdecimal() else key: why for key, why in self.left_out.items()}
+        left_out = {data.name(int(row)): reason for row, reason in self.left_out.items()}
         return replace(
             fresh,
             calibration=data.select(self.calibration),
-            verification=verification.select(self.verification or verification.rows),
+            verification=verification.select(self.verification),
             guard=data.select(self.guard) or None,
             guard_held_out=self.guard_held_out,
             left_out=fresh.left_out | left_out,
@@ -76,32 +76,23 @@ class StoredFile:
 @dataclass
 class History:
     settings: dict[str, str]
-    format: str = _FORMAT
-    version: int = _VERSION
+    format: str = FORMAT
+    version: int = VERSION
     baseline: list[float] | None = None  # the float model's scores
     start: Start | None = None
     spaces: dict[str, Space] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
     stages: dict[int, list[Stage]] = field(default_factory=dict)  # by trial
-    files: dict[str, StoredFile] | None = None  # by role; None if an earlier release wrote the history
+    files: dict[str, StoredFile] = field(default_factory=dict)  # by role
 
     def to_json(self) -> bytes:
         return TypeAdapter(History).dump_json(self)
 
 
-def read_history(path: Path) -> History:
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format"] != _FORMAT:
-            raise ValueError("it has another format")
-        if content["version"] > _VERSION:
-            raise InputError(
-                f"{path} has format version {content['version']}, which is newer than this release. Upgrade Bittrue."
-            )
-        return TypeAdapter(History).validate_python(content)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(
-            f"{path} is no tuning history, or is damaged ({one_line(error, 200)}). Move it, or give another --workdir."
-        ) from error
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def trial_role(number: int) -> str:
+    return f"trial-{number}"

@@ -8,9 +8,9 @@ from typing import Literal, Self
 import numpy as np
 
 from bittrue._support.arrays import Array
-from bittrue._tasks.boxes import Boxes
-from bittrue._tasks.evidence import Frame, in_unit_range, sums_to_one
-from bittrue._tasks.maps import sigmoid, softmax
+from bittrue._tasks.common.evidence import Frame, in_unit_range, sums_to_one
+from bittrue._tasks.common.maps import sigmoid, softmax
+from bittrue._tasks.detection.boxes import Boxes
 
 USUAL_THRESHOLD = 0.25  # the score from which YOLO's tools show a box
 

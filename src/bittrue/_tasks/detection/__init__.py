@@ -1,0 +1,1 @@
+"""Object detection: recognise a detector's head, decode its boxes and score them."""
