@@ -5,7 +5,6 @@ import sys
 from dataclasses import dataclass
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["BITTRUE_CC"] = ""  # hundreds of tests would compile their model for nothing
 
 import numpy as np
 import onnx
@@ -14,23 +13,11 @@ from hypothesis import settings
 from support import small_cnn
 from tensorrt_rules import broken_rules
 
-import bittrue
 from bittrue._backends.tensorrt.backend import BACKEND as TENSORRT
 from bittrue._cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """`make test-lowest` has an ONNX Runtime that is too old for some formats, which Bittrue then refuses."""
-    try:
-        return (yield)
-    except bittrue.InputError as error:
-        if str(error).startswith("This format needs ONNX Runtime"):
-            pytest.skip(str(error))
-        raise
 
 
 @dataclass
@@ -75,6 +62,12 @@ def tensorrt_files_keep_its_rules(monkeypatch):
 def interruptible():
     """A suite that is started in the background inherits an ignored Ctrl-C, and would pass that on."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def builds_own_c(monkeypatch):
+    """For a test that compiles and checks the exported C itself, so that the run need not compile it as well."""
+    monkeypatch.setenv("BITTRUE_CC", "")
 
 
 @pytest.fixture

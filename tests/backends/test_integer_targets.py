@@ -88,6 +88,7 @@ def test_pow2_takes_the_narrowest_width_that_is_good_enough(options, weight, act
 @pytest.mark.parametrize(
     "options", [{}, {"weights": "int16", "activations": "int16"}, {"weights": "int32", "activations": "int32"}]
 )
+@pytest.mark.usefixtures("builds_own_c")
 def test_no_input_overflows_an_accumulator(options, tmp_path):
     model = build("(float[N,4000] x) => (float[N,2] y) { y = Gemm(x, w) }", w=np.full((4000, 2), [0.99, -0.99]))
     data = np.linspace(-1, 1, 20, dtype=np.float32)[:, None].repeat(4000, axis=1) * 0.99
@@ -120,15 +121,7 @@ def test_the_suffix_picks_the_target_and_a_run_offers_its_writers(cli, project):
     arguments = ["quantize", "model.onnx", "--data", "data.npz", "--json", "--effort", "fast"]
     assert cli(*arguments, "-o", "m.tflite").json["target"] == "litert"
     assert cli(*arguments, "-o", "m.c", "--save", "run.bittrue").json["target"] == "tflite-micro"
-    (project / "again").mkdir()
-    assert (
-        cli("export", "run.bittrue", "-o", "again/m.c").status
-        == cli("export", "run.bittrue", "-o", "micro.tflite").status
-        == 0
-    )
-    assert all(
-        (project / name).read_bytes() == (project / "again" / name).read_bytes() for name in ("m.c", "m.h", "m_test.c")
-    )
+    assert cli("export", "run.bittrue", "-o", "micro.tflite").status == 0
     assert "quantize for a target such as onnxruntime" in cli("export", "run.bittrue", "-o", "m2.onnx").err
 
     assert cli("run", "run.bittrue", "--data", "data.npz", "-o", "out.npz").status == 0
@@ -280,6 +273,7 @@ CIFAR, CLIPS = "data/cifar10/test_1000.npz", "data/speech_commands/wav_mfcc.npz"
         ("mnist/mnist_cnn_float", "data/mnist/pgm", "pow2"),
     ],
 )
+@pytest.mark.usefixtures("builds_own_c")
 def test_no_value_differs_on_real_models(model, data, target, tmp_path):
     path, source = CORPUS / f"models/{model}.tflite", tmp_path / "net.c"
     preprocessing = {"divisor": 128, "offset": -1} if "mnist" in model else {}

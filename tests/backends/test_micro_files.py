@@ -37,7 +37,7 @@ def operators(content):
 
 
 def for_micro(model, data, folder, **options):
-    result = bittrue.quantize(model, data, target="tflite-micro", effort="fast", **options)
+    result = bittrue.quantize(model, data, target="tflite-micro", budget_for="tflite", effort="fast", **options)
     result.export(folder / "model.tflite")
     return result, (folder / "model.tflite").read_bytes()
 

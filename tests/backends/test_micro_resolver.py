@@ -14,7 +14,7 @@ from bittrue._backends.tflite_micro.cmsis_buffers import cmsis_bytes
 from bittrue._tflite.micro_operators import RESOLVER_METHODS
 from bittrue._tflite.objects import unpack
 
-MICRO = {"target": "tflite-micro", "effort": "fast"}
+MICRO = {"target": "tflite-micro", "budget_for": "tflite", "effort": "fast"}
 FLOAT = {"target": "tflite-micro", "integer_only": False, "weights": "float", "activations": "float"}
 
 

@@ -1,39 +1,11 @@
 """The target openvino, and what it shares with tensorrt."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
+from onnx_runtimes import on_openvino
 from support import build, exported, normal, outputs, small_cnn, sqnr, worst_sqnr
 
 import bittrue
-
-RUN = """
-import sys; sys.modules["openvino_telemetry"] = None
-import numpy as np, openvino
-model = openvino.Core().compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-np.save(sys.argv[2], np.concatenate([model(sample[None]).to_tuple() for sample in np.load(sys.argv[2])], axis=1))
-"""
-
-
-def on_openvino(result, data, folder, **environment):
-    result.export(folder / "model.onnx")
-    np.save(folder / "data.npy", data)
-    command = [sys.executable, "-c", RUN, folder / "model.onnx", folder / "data.npy"]
-    subprocess.run(command, check=True, env=os.environ | environment)
-    return np.load(folder / "data.npy")
-
-
-def test_openvino_is_verified_on_openvino(tmp_path):
-    data = normal(20, 3, 8, 8, seed=1)
-    result = bittrue.quantize(small_cnn(), normal(100, 3, 8, 8), eval=data, target="openvino")
-    measured = sqnr(outputs(small_cnn(), data)[0], on_openvino(result, data, tmp_path)[0])
-    assert result.summary.outputs["y"].sqnr_db == pytest.approx(measured, abs=0.01)
-    assert measured > 30
-    assert result.summary.runtime.startswith("OpenVINO")
-    assert result.summary.kernels.integer_layers == result.summary.kernels.layers == 3
 
 
 def opposed_pairs(rng, *shape):
@@ -60,7 +32,8 @@ def test_openvino_does_not_saturate_without_vnni(tmp_path, rng):
     data = np.float32(rng.random((20, 16, 8, 8)) > 0.2)
     result = bittrue.quantize(model, data, target="openvino", effort="fast")
     assert result.summary.kernels.integer_layers >= 7
-    found = on_openvino(result, data, tmp_path, ONEDNN_MAX_CPU_ISA="AVX2")
+    result.export(tmp_path / "model.onnx")
+    found = on_openvino(tmp_path / "model.onnx", data, ONEDNN_MAX_CPU_ISA="AVX2")
     ratios = list(map(sqnr, outputs(exported(result), data, optimize=False), found))
     assert min(ratios) > 50, str(np.round(ratios))
 

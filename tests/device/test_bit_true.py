@@ -19,20 +19,20 @@ SCHEMES = {
 LEAST_DB = {"micro": 22, "micro16": 35, "sq8": 20, "pow2": 14, "pow2-16": 45, "pow2-32": 45}
 
 
-def quantize(name, scheme, seed=0):
+def quantize(name, scheme, seed=0, **options):
     if scheme == "micro16" and name.startswith(("prelu", "bilinear")):
         pytest.skip("refused, as test_targets checks")
     rng = np.random.default_rng([seed, *name.encode()])
     data = normal(48, 4, 7, 6, seed=seed) * rng.uniform(0.8, 3) + rng.uniform(-0.5, 0.5)
     data = data.astype(np.float32)
-    return bittrue.quantize(model_of(BODIES[name]), data, effort="fast", **SCHEMES[scheme]), data, rng
+    return bittrue.quantize(model_of(BODIES[name]), data, effort="fast", **SCHEMES[scheme], **options), data, rng
 
 
 @pytest.mark.parametrize("scheme", ["micro", "micro16"])
 @pytest.mark.parametrize("name", BODIES)
 def test_the_executor_equals_tflite_micro(name, scheme, tmp_path):
     for seed in range(3):
-        result, _, rng = quantize(name, scheme, seed)
+        result, _, rng = quantize(name, scheme, seed, budget_for="tflite")
         result.export(tmp_path / "model.tflite")
         content, codes = (
             (tmp_path / "model.tflite").read_bytes(),
@@ -47,6 +47,7 @@ def test_the_executor_equals_tflite_micro(name, scheme, tmp_path):
 @needs_compiler
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.usefixtures("builds_own_c")
 def test_the_c_equals_the_executor_and_both_follow_float(name, scheme, tmp_path):
     result, data, rng = quantize(name, scheme)
     program = program_of(result)

@@ -68,7 +68,7 @@ BODIES = {
 }
 MICRO, MICRO16, LITERT = (
     {"target": "tflite-micro"},
-    {"target": "tflite-micro", "activations": "int16"},
+    {"target": "tflite-micro", "activations": "int16", "budget_for": "tflite"},
     {"target": "litert"},
 )
 
@@ -96,6 +96,7 @@ def written(result, path):
 
 @needs_compiler
 @pytest.mark.parametrize("name", BODIES | BYTE_ONLY)
+@pytest.mark.usefixtures("builds_own_c")
 def test_the_three_forms_agree_and_follow_float(name, tmp_path):
     result, decibels, codes = quantize(name, **MICRO)
     ours = executed(program_of(result), codes)
@@ -123,6 +124,7 @@ def test_litert_follows_float_and_keeps_nothing_between_calls(name, tmp_path):
 
 @needs_compiler
 @pytest.mark.parametrize("name", ["attention", "layer norm", "lstm"])
+@pytest.mark.usefixtures("builds_own_c")
 def test_q_formats_have_them_too(name, tmp_path):
     result, decibels, codes = quantize(name, target="pow2", weights="int16", activations="int16")
     result.export(tmp_path / "model.c")

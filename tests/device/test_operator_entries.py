@@ -45,7 +45,8 @@ def add_entries(monkeypatch, lowerings, writers, kernels):
     backend = BACKENDS["tflite-micro"]
     target = copy.copy(backend.target)  # its operators were listed on import
     vars(target)["integer_ops"] = lowered_operators(target.suffixes)
-    monkeypatch.setattr(type(backend), "target", target)
+    for part in (backend, backend.runtime):
+        monkeypatch.setattr(part, "target", target)
 
 
 def guide_entries():

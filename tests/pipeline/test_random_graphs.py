@@ -94,6 +94,7 @@ def test_onnx(seed):
 
 @needs_compiler
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.usefixtures("builds_own_c")
 def test_tflite_and_c(seed, tmp_path):
     model, data = random_graph(seed)
     for target in ("tflite-micro", ("sq8", "pow2")[seed % 2]):
