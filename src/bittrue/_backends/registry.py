@@ -33,5 +33,5 @@ def backend_of_file(path: Path) -> Backend:
 
 
 def native_backend(source: SourceModel) -> Backend:
-    """The one on whose runtime the user's file runs as it is."""
+    """The back end whose runtime runs the user's file unchanged."""
     return backend_of_file(source.tflite) if source.tflite else backend_for(".onnx")

@@ -1,7 +1,7 @@
 """The share of a written model's weights that are integers, whatever operator reads them.
 
 Weights are the constants with several axes longer than one, and the narrower matrices that a layer or a lookup reads.
-That includes an embedding table's column of scales. Biases, gains and the scales of layers are none.
+That includes an embedding table's column of scales. Biases, gains and the scales of layers are not weights.
 """
 
 import math
@@ -25,17 +25,17 @@ _TFLITE_WEIGHT_READERS = ("CONV", "FULLY_CONNECTED", "MATMUL", "GATHER", "EMBEDD
 class _Constant(NamedTuple):
     values: int
     is_integer: bool
-    is_weight: bool  # or else it counts only in a model without any
+    is_weight: bool  # other constants count only in a model without weights
 
 
 def integer_weight_share(model: ir.Model) -> float:
-    """By their number."""
+    """The share of an ONNX model's weights that are integers, by count."""
     carried = [unpack(passthrough_model(node)) for node in all_nodes(model.graph) if is_passthrough(node)]
     return _share([*_constants(model), *(one for flat in carried for one in _tflite_constants(flat))])
 
 
 def tflite_weight_share(content: bytes) -> float:
-    """The same of a TFLite file."""
+    """The share of a TFLite file's weights that are integers, by count."""
     return _share(list(_tflite_constants(unpack(content))))
 
 
@@ -69,7 +69,7 @@ def _constants(model: ir.Model) -> Iterator[_Constant]:
 
 
 def _feeds_a_layer(value: ir.Value) -> bool:
-    """Or a lookup, as its weights: directly, or once it is dequantized."""
+    """Whether it is the weights of a layer or a lookup, directly or after dequantization."""
     for node, index in value.uses():
         if (kind_of(node) is Kind.LINEAR and index < 2) or (has(node, Trait.LOOKS_UP) and index == 0):
             return True
@@ -81,7 +81,7 @@ def _feeds_a_layer(value: ir.Value) -> bool:
 
 
 def _unpacks_bytes(node: ir.Node) -> bool:
-    """Whether it looks up the values that the bytes of a packed table stand for."""
+    """Whether it is the lookup that decodes the bytes of a packed table."""
     cast = node.inputs[1].producer() if has(node, Trait.LOOKS_UP) and node.inputs[1] else None
     rows = cast.inputs[0].producer() if cast and has(cast, Trait.CASTS) and cast.inputs[0] else None
     table = rows.inputs[0] if rows and has(rows, Trait.LOOKS_UP) else None
@@ -89,7 +89,7 @@ def _unpacks_bytes(node: ir.Node) -> bool:
 
 
 def _tflite_constants(flat: Any) -> Iterable[_Constant]:
-    """Of all subgraphs. A buffer that several tensors share counts once."""
+    """The constants of all subgraphs. A buffer that several tensors share counts once."""
     types, found = tflite_schema().TensorType, dict[int, _Constant]()
     for graph in flat.subgraphs:
         for index, readers in _tflite_readers(flat, graph).items():
@@ -116,7 +116,7 @@ def _tflite_readers(flat: Any, graph: Any) -> dict[int, set[str]]:
 
 
 def _is_parameter(node: ir.Node, index: int) -> bool:
-    """A scale or a zero point."""
+    """Whether this input is a scale or a zero point."""
     if has(node, Trait.MULTIPLIES):  # weights that are cast and then scaled
         makers = [value.producer() for value in node.inputs if value is not None]
         return any(maker and has(maker, Trait.CASTS) and constant(maker.inputs[0]) is not None for maker in makers)

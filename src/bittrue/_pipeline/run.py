@@ -153,7 +153,9 @@ def conclude(
         verification = replace(verification, runtime=runtime, verified_by=compiled.verified_by)
     calibration = outcome.splits.calibration if outcome.splits else None
     is_calibrated = calibration is not None and bool(outcome.constraints.recipe.widest_activations)
-    finding = decisive_finding(verification, overlooked, calibration_alike=is_calibrated and _are_alike(calibration))
+    finding = decisive_finding(
+        verification, overlooked, calibration_alike=is_calibrated and _are_identical(calibration)
+    )
     remedies = _remedies(outcome, verification, finding, progress) if advise else []
     if outcome.splits and outcome.splits.loud and not finding.advice and not any(one.helps for one in remedies):
         finding = replace(finding, advice=SERVE_BOTH)
@@ -171,7 +173,7 @@ def conclude(
     return replace(summary, formats_run=formats_run) if len(backend.formats) > 1 else summary
 
 
-def _are_alike(samples: Samples | None) -> bool:
+def _are_identical(samples: Samples | None) -> bool:
     if samples is None or len(samples) < 2:
         return False
     batches = samples.batches()

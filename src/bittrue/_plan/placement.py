@@ -158,7 +158,7 @@ class _Placer:
         return placement
 
     def _settle(self, node: ir.Node) -> None:
-        """With all readers decided: drop followers that lead nowhere, and see who wants integer outputs."""
+        """Once all readers are placed: return dead-end integer operators to float, and decide on integer outputs."""
         placement = self._placed[node]
         if placement.float_output:
             integer = self._integer(node)

@@ -1,4 +1,4 @@
-"""The plan says how each tensor is quantized. With its graph it makes the state, which steps pass on."""
+"""The plan, which says how each tensor is quantized, and the state: a graph with its plan, which steps pass on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -120,5 +120,5 @@ class State:
     statistics: Statistics = field(default_factory=Statistics)
 
     def quantized_layers(self) -> list[Layer]:
-        """Those whose integers are ours to choose."""
+        """The layers whose integer weights Bittrue chooses."""
         return [layer for layer in all_layers(self.model) if self.plan.chooses_weights(layer)]

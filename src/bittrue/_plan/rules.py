@@ -43,7 +43,7 @@ def named_nodes(model: ir.Model, patterns: str | Sequence[str]) -> list[ir.Node]
 
 
 def chosen_tensors(model: ir.Model, patterns: str | Sequence[str]) -> list[str]:
-    """Inputs and further outputs by their own names too."""
+    """Like `named_tensors`, but patterns also match inputs and secondary outputs by their own names."""
     others = [*model.graph.inputs, *(value for node in all_nodes(model.graph) for value in node.outputs[1:])]
     found: list[str] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:

@@ -18,10 +18,10 @@ def sharing_groups(
     *,
     strict: bool,
 ) -> list[tuple[list[ir.Value], list[ir.Value]]]:
-    """Each group comes with its sinks: the members that something computes with.
+    """Group the tensors that share parameters. Each group comes with its sinks: members that are computed with.
 
-    Only those set the range, so values that a MaxPool or a Slice drops do not widen it. No group has two members
-    whose parameters are `settled`. With `strict`, averaging kernels keep their input's parameters too.
+    Only sinks set the range, so values that a MaxPool or a Slice drops do not widen it. No group has two members whose
+    parameters are `settled`. With `strict`, averaging kernels keep their input's parameters too.
     """
     groups = {value: [value] for value in values}
     passed_on: set[ir.Value] = set()
@@ -41,7 +41,7 @@ def sharing_groups(
             continue
         for source in data_inputs(node):
             only_copied = set(source.consumers()) == {node} and not source.is_graph_output() and not blends
-            # Sharing with the input would bend its other readers to this node's range, or that to a fixed one.
+            # Sharing would force this node's range on the input's other readers, or a fixed range on this node.
             alters_range = kind_of(node) is Kind.JOIN or bool(placement.fused) or fills_beyond_zero(node)
             is_bound = strict and any(value in settled for value in groups[source])
             if constant(source) is not None or (alters_range and (is_bound or not only_copied)):

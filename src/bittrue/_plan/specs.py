@@ -17,7 +17,7 @@ from bittrue._graph.patterns.layers import as_layer, vocabularies, weight_inputs
 from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.ranges import RangeMethod
-from bittrue._plan.device.full_integer import place_all, widened
+from bittrue._plan.device.full_integer import place_full_integer, widened
 from bittrue._plan.device.tied_weights import tied_weights
 from bittrue._plan.device.wide_values import is_wide
 from bittrue._plan.placement import place_nodes, preset_qparams, written_values
@@ -29,7 +29,7 @@ from bittrue._plan.target import Target
 from bittrue._plan.weight_formats import ModelFacts, weight_format
 from bittrue._support.errors import InputError
 
-# Wider weights take their extremes as their range. Tried on ResNet-8 and MobileNetV1-0.25 at the effort fast: the
+# Wider weights use min-max ranges. Tried on ResNet-8 and MobileNetV1-0.25 at the effort fast: the
 # search changes nothing at 7 and 8 bits, and the SQNR by -0.6 to +0.9 dB at 5 and 6.
 _SEARCHED_WEIGHT_BITS = 6
 
@@ -50,11 +50,11 @@ class PlanConstraints:
 
 
 def make_plan(model: ir.Model, constraints: PlanConstraints, fallbacks: Mapping[str, Fallback]) -> Plan:
-    """A plan with formats, but only with the quantization parameters that are given."""
+    """Place the nodes and choose all formats. Only preset and fixed quantization parameters are filled in."""
     by_node, target = resolve_rules(model, constraints.recipe), constraints.target
     by_node, wide_joins = widened(model, by_node, fallbacks)
     if target.quantizes_every_tensor:
-        placements = place_all(model, by_node, target, fallbacks, constraints.quantizers)
+        placements = place_full_integer(model, by_node, target, fallbacks, constraints.quantizers)
     else:
         placements = place_nodes(model, by_node, target, fallbacks)
     placed = [(node, placements[name_of(node)]) for node in all_nodes(model.graph) if node.name in placements]
@@ -86,7 +86,7 @@ def _parameter_specs(
         searched = {"auto": coarse, "mse": True}.get(settings.weights.range)
         method = RangeMethod("mse" if searched else "minmax", min_qsnr=settings.weights.wanted_qsnr)
         specs[name] = Spec(Role.WEIGHT, form, Origin.OBSERVED, (name,), method)
-        if (qparams := held_qparams(constraints.quantizers.get(name), form)) is not None:
+        if (qparams := preset_in_format(constraints.quantizers.get(name), form)) is not None:
             specs[name] = Spec(Role.WEIGHT, qparams.format, Origin.GIVEN, qparams=qparams)
         elif name in tied and method.min_qsnr is None and (array := constant(weight)) is not None:
             # No step may fit it to one of its uses.
@@ -100,7 +100,7 @@ def _parameter_specs(
     return specs
 
 
-def held_qparams(quantizer: PresetQuantizer | None, form: Format) -> QParams | None:
+def preset_in_format(quantizer: PresetQuantizer | None, form: Format) -> QParams | None:
     """A quantizer that the model came with, as parameters of this format, if the format can hold it."""
     if quantizer is None or 8 * quantizer.zero_point.itemsize != form.bits or quantizer.axis not in (None, form.axis):
         return None
@@ -136,7 +136,7 @@ class _ActivationPlanner:
                 self._writers[value] = node
 
     def plan(self, graph: ir.Graph, wide_joins: set[ir.Node]) -> tuple[dict[str, Spec], dict[tuple[str, str], Spec]]:
-        """The inputs of `wide_joins` keep their own formats and scales."""
+        """Return the specs and the per-reader overrides. Inputs of `wide_joins` keep their own formats and scales."""
         sharing = {node: placement for node, placement in self._integer.items() if node not in wide_joins}
         specs: dict[str, Spec] = {}
         overrides: dict[tuple[str, str], Spec] = {}
@@ -184,7 +184,7 @@ class _ActivationPlanner:
                     overrides[name_of(value), name_of(node)] = spec
 
     def _widened(self, spec: Spec, group: list[ir.Value]) -> Spec:
-        """Inputs and outputs keep the width that was asked for, unless they only carry state."""
+        """Widen a group marked as wide to 16 bits. Inputs and outputs keep their width, unless they carry state."""
         if spec.format.bits >= 16 or self._target.widest_bits < 16 or not any(map(is_wide, group)):
             return spec
         ports = {name_of(value) for value in group if value.is_graph_input() or value.is_graph_output()}
@@ -215,7 +215,7 @@ class _ActivationPlanner:
             self._writers.get(value),
         )
         dictated = writer and self._target.output_qparams(writer, form)
-        qparams = dictated or held_qparams(self._constraints.quantizers.get(name_of(value)), form)
+        qparams = dictated or preset_in_format(self._constraints.quantizers.get(name_of(value)), form)
         # The samples need not hold every token, so a lookup's range is that of its whole table.
         table = constant(writer.inputs[0]) if writer is not None and has(writer, Trait.LOOKS_UP) else None
         if qparams is None and table is not None:

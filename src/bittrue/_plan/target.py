@@ -1,4 +1,4 @@
-"""What planning needs to know of a runtime. Each backend fills this in, and overrides the rules in which it differs."""
+"""What planning needs to know of a runtime. Each back end fills in a `Target`, and overrides the rules that differ."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -69,7 +69,7 @@ class Target:
         bits = self._bits(settings, "weights", self.widest_weight_bits, node)
         # Asymmetric weights are unsigned, and the kernel for those does not saturate.
         bounded = multiplied_in_pairs and settings.symmetric and bits == self.kernel_bits
-        # Among a few codes, one more counts.
+        # Below 8 bits, the extra level of the full range matters.
         narrow = settings.narrow if "narrow" in settings.model_fields_set else bits >= 8
         return Format(
             bits,
@@ -88,19 +88,19 @@ class Target:
         return not node.domain and node.op_type in self.integer_ops
 
     def has_dynamic_kernel(self, layer: Layer) -> bool:
-        """Where the target has that mode at all."""
+        """Whether the layer can run with dynamic quantization. Asked only if the target has that mode."""
         return True
 
     def check_min_qsnr(self) -> None:
-        """The recipe asks for each tensor's width to be chosen by its error."""
+        """Raise `InputError` unless the target can choose each tensor's width by its error."""
         raise InputError(f"{self.name} cannot choose a width for each tensor. Drop min_qsnr, or use the target pow2.")
 
     def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
-        """The format as the layer's kernel takes it. `block` is the size of blocks, if it has any; 0 for none."""
+        """Adapt a weight format to the layer's kernel. `block` is the requested block size, or 0 for none."""
         return form
 
     def bias_format(self, *, per_channel: bool) -> Format | None:
-        """None leaves the bias in float."""
+        """The format of a layer's bias. None leaves it in float."""
         return Format(32, axis=0 if per_channel else None)
 
     def input_format(self, form: Format, reader: ir.Node) -> Format:
@@ -108,7 +108,7 @@ class Target:
         return form
 
     def output_qparams(self, node: ir.Node, form: Format) -> QParams | None:
-        """Where the node's kernel dictates them."""
+        """The output's quantization parameters, if the node's kernel dictates them."""
         return None
 
     def is_byte_only(self, node: ir.Node) -> bool:
@@ -120,19 +120,19 @@ class Target:
         return False
 
     def channel_padding(self, layer: Layer, weights: Weights, activations: Activations) -> int:
-        """How many input channels of zeros get the layer a faster kernel."""
+        """How many zero input channels to add, so that the layer gets a faster kernel."""
         return 0
 
     def quantizes_result(self, result: ir.Value, *, read_as_integer: bool) -> bool:
-        """Of a layer that could also give floats."""
+        """Whether to quantize the output of a layer whose kernel could also write floats."""
         return read_as_integer
 
     def place_leftover(self, node: ir.Node, in_integer: Collection[ir.Value]) -> Placement | None:
-        """For a node that would stay in float."""
+        """Override the placement of a node that would stay in float."""
         return None
 
     def legalize_scales(self, state: State) -> Plan:
-        """After calibration, and before weights are fitted."""
+        """Adjust scales to the kernels' limits. It runs after calibration, and before weights are fitted."""
         return state.plan
 
     def _conformed(self, settings: _Settings, table: str, node: str) -> _Settings:

@@ -11,7 +11,7 @@ from bittrue._plan.plan import Mode, Placement
 from bittrue._plan.recipe import Weights
 from bittrue._plan.target import Target
 
-_DEFAULT_BLOCK = 32  # weights to a scale; the benchmark compares all tools at this size on GPT-2
+_DEFAULT_BLOCK = 32  # weights per scale; the benchmark compares all tools at this size on GPT-2
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def weight_format(
 ) -> Format:
     layer, mode = as_layer(node), placement.mode
     is_matrix = layer is not None and not layer.is_convolution
-    # A lookup has no sum in which errors could cancel, and the layer that scores the same words no later one.
+    # Embeddings and the output head keep 8 bits: their errors do not average out in a later sum.
     scores_words = layer is not None and is_matrix and layer.output_channels in facts.vocabularies
     if (is_embedding(node) or scores_words) and settings == facts.usual and (settings.bits or 8) < 8:
         settings = settings.model_copy(update={"format": "int8"})

@@ -1,1 +1,1 @@
-"""States to model files."""
+"""Write a quantized state as ONNX, TFLite or C."""

@@ -88,7 +88,7 @@ class DeviceBackend(Backend):
         return None if is_slow else self.runtime.load(program, state)
 
     def open_reference(self, source: SourceModel) -> Runner | None:
-        """A float TFLite file runs on LiteRT, so that speeds compare, unless its variables must be seen."""
+        """Run a float TFLite file on LiteRT, so that speeds compare, unless its variables must be readable."""
         if source.tflite and not (source.rounds or variable_names(source.model) or unknown_nodes(source.model)):
             return FunctionRunner(open_source(source).run_in_sequence)
         return super().open_reference(source)

@@ -173,7 +173,7 @@ def lowered_operators(suffixes: Iterable[str]) -> frozenset[str]:
 
 
 def _compiles_to_c(program: Program) -> bool:
-    """Only conversions and rearrangements may touch floats."""
+    """Whether every operation has a C kernel. Only conversions, reshapes and transposes may touch floats."""
     on_floats = [op for op in program.ops if any(tensor.qparams is FLOAT for tensor in (*op.inputs, *op.outputs))]
     converts = all(isinstance(op, Quantize | Dequantize | Reshape | Transpose) for op in on_floats)
     return converts and all(type(op) in KERNELS for op in program.ops)

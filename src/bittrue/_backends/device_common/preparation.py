@@ -26,7 +26,7 @@ from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifie
 from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.recipe import Recipe
-from bittrue._plan.specs import held_qparams
+from bittrue._plan.specs import preset_in_format
 from bittrue._plan.target import Target
 from bittrue._tflite.extras import FILE_NAMES
 
@@ -93,4 +93,4 @@ class PreparationPolicy:
 def _is_reusable(target: Target, recipe: Recipe, quantizer: PresetQuantizer) -> bool:
     """Whether an activation keeps a quantizer that the model came with, whichever rule applies to it."""
     forms = (target.activation_format(one, "the model") for one in recipe.stated_activations if one.bits)
-    return all(held_qparams(quantizer, form) for form in forms)
+    return all(preset_in_format(quantizer, form) for form in forms)

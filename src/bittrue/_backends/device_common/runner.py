@@ -18,7 +18,7 @@ from bittrue._support.arrays import Array, Tensors, shape_text
 
 
 class Engine(Protocol):
-    """Takes and gives codes in the program's own layout. Each thread has variables of its own."""
+    """An executor or interpreter. It takes and returns integers in the program's layout, with state per thread."""
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors: ...
 
@@ -26,13 +26,13 @@ class Engine(Protocol):
 
 
 class Device:
-    def __init__(self, program: Program, engine: Engine | None = None, twin: Program | None = None) -> None:
-        """`twin` is the program at other sizes. An axis that differs there may have any length."""
+    def __init__(self, program: Program, engine: Engine | None = None, resized: Program | None = None) -> None:
+        """`resized` is the program at other input sizes. An axis that differs there is dynamic."""
         self.shapes = {
             port.name: tuple(
                 size if size == other else None for size, other in zip(port.shape, alike.shape, strict=True)
             )
-            for port, alike in zip(program.inputs, (twin or program).inputs, strict=True)
+            for port, alike in zip(program.inputs, (resized or program).inputs, strict=True)
         }
         self.program, self._engine = program, engine or Executor(program)
         self.run_integers = self._engine.run
@@ -49,7 +49,7 @@ class Device:
         return {port.name: port.to_device(codes[port.name]) for port in self.program.inputs}
 
     def run_codes(self, codes: Mapping[str, Array]) -> Tensors:
-        """Integers in and out, with the axes of the user's model."""
+        """Run on quantized inputs and return quantized outputs, both in the layout of the user's model."""
         if CONTINUES not in codes and self._has_variables:
             self._engine.reset()
         outputs = self.run_integers(self.arrange(codes))
@@ -60,7 +60,7 @@ class Device:
         return {port.name: port.tensor.qparams.dequantize(codes[port.name]) for port in self.program.outputs}
 
     def call(self, feeds: Tensors) -> Callable[[], object]:
-        """One run on inputs that are already converted, for timing."""
+        """A function that runs once on inputs that are already converted, for timing."""
         return partial(self.run_integers, self.arrange(self.quantize(feeds)))
 
     def kernels(self) -> Kernels:

@@ -1,4 +1,4 @@
-"""Run a file that keeps state to itself."""
+"""Run a stateful file, whose variables are not among its inputs and outputs."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from bittrue._graph.core.variables import variable_ports
 
 
 def as_stream(runnable: Runnable) -> Runnable:
-    """One variable, which holds nothing, stands for all of the file's. It makes the samples frames in time order."""
+    """Add a dummy state input and output, so that samples are treated as frames in time order."""
     name, output = variable_ports("state")
     inputs = [*runnable.inputs, ModelInput(name, np.dtype(np.float32), (1,))]
     return replace(runnable, inputs=inputs, outputs=[*runnable.outputs, output])

@@ -1,4 +1,4 @@
-"""What a user must know about a device's file that its figures do not show."""
+"""Warnings about a device's file: float operators, ignored inputs, and outputs that mix or widen their ranges."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""TFLite in the forms that are fastest on an Ethos-U, whose results are those of TFLite Micro's reference kernels."""
+"""TFLite files for Ethos-U NPUs, whose results equal those of TFLite Micro's reference kernels."""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -61,7 +61,7 @@ class VelaFile(TfliteFile):
             return False
 
     def footprint(self, program: Program) -> None:
-        """That of the C says nothing of an NPU."""
+        """None, since the footprint of the C says nothing about an NPU."""
 
     def portability(self, content: bytes, state: State) -> Portability:
         if not vela.is_installed():
@@ -84,7 +84,7 @@ def _compiled_file(path: Path) -> Path:
 
 
 def _global_pools_as_windows(model: ir.Model, preset: Collection[str]) -> None:
-    """Vela makes a MEAN a depthwise convolution and a product, which take twice the cycles of a pooling."""
+    """Replace global pooling by AveragePool, which takes half the cycles of what Vela makes of a MEAN."""
     for node in model.graph:
         if is_op(node, "GlobalAveragePool") and node.outputs[0].name not in preset:
             area = static_shape(source)[2:] if (source := node.inputs[0]) and is_static(source) else ()

@@ -33,7 +33,7 @@ def check_accelerator(name: str) -> None:
 
 
 def compile_for(accelerator: str, content: bytes) -> tuple[bytes, Npu]:
-    """The compiled file. Vela runs in a process of its own, since it prints and exits."""
+    """Return the compiled file and Vela's report. Vela runs in a subprocess, since it prints and exits."""
     with tempfile.TemporaryDirectory(prefix="bittrue-") as name:
         folder = Path(name)
         (source := folder / "model.tflite").write_bytes(content)

@@ -1,4 +1,4 @@
-"""Whether one file can serve inputs of other sizes than those that it was calibrated at."""
+"""Find out whether one file can take inputs of other sizes than those it was calibrated at."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,33 +11,36 @@ from bittrue._plan.device.options import DeviceOptions, OtherSizes, float_reason
 from bittrue._plan.plan import State
 from bittrue._support.arrays import shape_text
 from bittrue._writers.tflite import flat_model
-from bittrue._writers.tflite.dynamic_sizes import can_open_sizes
+from bittrue._writers.tflite.dynamic_sizes import can_make_dynamic
 
 
-class Twin(NamedTuple):
-    """The same program at other sizes."""
+class ResizedProgram(NamedTuple):
+    """The same program, lowered for other input sizes."""
 
     program: Program
     sizes: OtherSizes
 
 
-def find_twin(program: Program, state: State, runtime: DeviceRuntime) -> Twin | None:
+def find_resized(program: Program, state: State, runtime: DeviceRuntime) -> ResizedProgram | None:
     """The first of the probed sizes at which the file differs only in its shapes."""
     options = DeviceOptions.of(state.model)
     for sizes in options.other_sizes:
         model = at_sizes(state.model, sizes)
         if model is not None and all(map(float_reason, runtime.unsupported_nodes(model))):
-            twin = runtime.program(replace(state, model=model))
-            if can_open_sizes(*(flat_model(one, options, runtime.tflite_dialect) for one in (program, twin))):
-                return Twin(twin, sizes)
+            resized = runtime.program(replace(state, model=model))
+            if can_make_dynamic(*(flat_model(one, options, runtime.tflite_dialect) for one in (program, resized))):
+                return ResizedProgram(resized, sizes)
     return None
 
 
-def size_warnings(program: Program, state: State, twin: Twin | None) -> Iterator[str]:
-    """A batch that is fixed at one needs none."""
+def size_warnings(program: Program, state: State, resized: ResizedProgram | None) -> Iterator[str]:
+    """Warn of dynamic axes that were fixed or restricted. The batch axis needs no warning."""
     for wanted in DeviceOptions.of(state.model).other_sizes[:1]:
         for port in program.inputs:
-            own, reached = list(port.shape[1:]), twin.sizes.inputs[port.name][1:] if twin else list(port.shape[1:])
+            own, reached = (
+                list(port.shape[1:]),
+                resized.sizes.inputs[port.name][1:] if resized else list(port.shape[1:]),
+            )
             if reached == wanted.inputs[port.name][1:]:
                 continue
             if reached == own:

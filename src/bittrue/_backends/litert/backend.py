@@ -14,7 +14,7 @@ from bittrue._backends.device_common.preparation import PreparationPolicy
 from bittrue._backends.device_common.runner import Device
 from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._backends.device_common.streaming import as_stream
-from bittrue._backends.litert.any_size import Twin, find_twin, size_warnings
+from bittrue._backends.litert.any_size import ResizedProgram, find_resized, size_warnings
 from bittrue._backends.litert.dialect import LiteRtDialect
 from bittrue._backends.litert.interpreter import (
     Interpreter,
@@ -38,7 +38,7 @@ from bittrue._tflite.extras import Extras
 from bittrue._writers.tflite import tflite_bytes
 from bittrue._writers.tflite.flatbuffer import TfliteDialect
 
-_TWINS: WeakKeyDictionary[State, Twin | None] = WeakKeyDictionary()  # each costs a second lowering
+_RESIZED: WeakKeyDictionary[State, ResizedProgram | None] = WeakKeyDictionary()  # each costs a second lowering
 
 
 class LiteRt(DeviceRuntime):
@@ -48,22 +48,22 @@ class LiteRt(DeviceRuntime):
     def require(self) -> None:
         tflite_schema()
 
-    def _twin(self, program: Program, state: State) -> Twin | None:
-        if state not in _TWINS:
-            _TWINS[state] = find_twin(program, state, self)
-        return _TWINS[state]
+    def _resized(self, program: Program, state: State) -> ResizedProgram | None:
+        if state not in _RESIZED:
+            _RESIZED[state] = find_resized(program, state, self)
+        return _RESIZED[state]
 
     def tflite(self, program: Program, state: State) -> bytes:
-        twin = self._twin(program, state)
-        return tflite_bytes(program, state.model, self.tflite_dialect, twin.program if twin else None)
+        resized = self._resized(program, state)
+        return tflite_bytes(program, state.model, self.tflite_dialect, resized.program if resized else None)
 
     def load(self, program: Program, state: State) -> Device:
-        twin, extras = self._twin(program, state), Extras.from_properties(state.model.metadata_props)
+        resized, extras = self._resized(program, state), Extras.from_properties(state.model.metadata_props)
         content = self.tflite(program, state)
         engine = (
             Signatures(content, extras.signatures) if extras.subgraphs else Interpreter(content, *program.port_names)
         )
-        return Device(program, engine, twin.program if twin else None)
+        return Device(program, engine, resized.program if resized else None)
 
     def deploy(self, program: Program, state: State) -> Deployment:
         device = self.load(program, state)
@@ -71,7 +71,7 @@ class LiteRt(DeviceRuntime):
 
     def warnings(self, program: Program, state: State) -> Iterator[str]:
         yield from super().warnings(program, state)
-        yield from size_warnings(program, state, self._twin(program, state))
+        yield from size_warnings(program, state, self._resized(program, state))
 
     def open_file(self, path: Path) -> Runnable:
         require_file(path, "a model")

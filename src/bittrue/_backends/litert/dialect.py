@@ -1,4 +1,4 @@
-"""A plan for LiteRT as an ONNX graph, on which the steps measure it."""
+"""A LiteRT plan as a QDQ graph, on which the steps measure it."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from bittrue._writers.onnx.qdq import QdqLowering
 
 
 class LiteRtDialect(QdqLowering):
-    """A dynamic layer gets its integer weights. The rounding of its input is left out."""
+    """Simulates a dynamic layer with quantized weights only. The rounding of its input is ignored."""
 
     def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:
         super()._lower_inputs(node, placement)

@@ -27,7 +27,7 @@ def litert_name() -> str:
 
 
 class Interpreter:
-    """Inputs and outputs go by position, under the names given. Each thread gets an interpreter of its own."""
+    """Matches the given input and output names to the file's by position. Each thread gets its own interpreter."""
 
     def __init__(self, content: bytes, inputs: list[str] | None = None, outputs: list[str] | None = None) -> None:
         self.content, self._local = content, threading.local()
@@ -94,7 +94,7 @@ class Interpreter:
 
 
 class Signatures(Interpreter):
-    """Runs every signature of a file, whose ports go by their names in the graph that holds them all."""
+    """Runs every signature of a file. Inputs and outputs have their names in the merged graph."""
 
     def __init__(self, content: bytes, signatures: Mapping[str, list[dict[str, str]]]) -> None:
         super().__init__(content)
@@ -115,7 +115,7 @@ class Signatures(Interpreter):
 def open_user_tflite(
     path: Path, inputs: list[str] | None = None, outputs: list[str] | None = None, content: bytes | None = None
 ) -> Interpreter:
-    """`content` stands in for the file's own."""
+    """Load a file, after a trial that it does not crash LiteRT. `content` overrides the file's bytes."""
     try:
         if try_on_litert(content := content or path.read_bytes()).crashes:
             raise RuntimeRefusalError("it is damaged, and crashes the interpreter")
@@ -125,7 +125,7 @@ def open_user_tflite(
 
 
 def open_source(source: SourceModel) -> Interpreter:
-    """Under the names of the converted graph."""
+    """Load the user's TFLite file, with the input and output names of the converted graph."""
     assert source.tflite is not None
     graph = source.model.graph
     return open_user_tflite(

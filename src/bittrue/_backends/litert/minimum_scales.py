@@ -15,7 +15,7 @@ from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Mode, Origin, Plan, State
 
-# Of an output's scale to its input's. LiteRT's default kernels refuse 1 / 256 and less; this leaves a margin.
+# Output scale over input scale. LiteRT's default kernels refuse 1 / 256 and less; this leaves a margin.
 _MIN_SCALE_RATIO = 1 / 100
 _WITHOUT_MULTIPLIER = ("LSTM", "GRU", "RNN", "Gather", "Cast")  # from the input's scale to the output's
 

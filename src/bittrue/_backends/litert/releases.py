@@ -14,7 +14,7 @@ TABLE = Path(__file__).with_name("releases.json")
 
 
 def operator_names(content: bytes) -> list[str]:
-    """Of each operator in a file. A custom one has its own."""
+    """The name of each operator in a file, builtin or custom."""
     return [name for name, _ in _operators(content)]
 
 
@@ -48,7 +48,7 @@ def _operators(content: bytes) -> Iterator[tuple[str, str]]:
 
 
 def oldest_release(content: bytes, runtime: str) -> str | None:
-    """A form that was not surveyed counts as needing the newest release."""
+    """The oldest release that runs all of the file's operators. An unsurveyed form needs the newest."""
     by_release: dict[str, list[str]] = json.loads(TABLE.read_text(encoding="utf-8")).get(runtime, {})
     missing = operator_forms(content)
     for release, forms in by_release.items():

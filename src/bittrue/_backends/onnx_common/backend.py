@@ -57,7 +57,7 @@ class OnnxBackend(Backend):
     def open_artifact(self, state: State, path: Path, size: int) -> Artifact:
         return Artifact(
             size,
-            lambda: self.deploy(state, _comparable(state, path)),
+            lambda: self.deploy(state, _with_fixed_noise(state, path)),
             portability=lambda: self.portability(path),
             weight_share=lambda: integer_weight_share(read_onnx(path).model),
         )
@@ -67,8 +67,8 @@ class OnnxBackend(Backend):
             return as_runnable(state.model, self.deploy(state, path).runner)
 
 
-def _comparable(state: State, path: Path) -> Path:
-    """The file; or if it draws random numbers, a copy that draws the same ones as the float model."""
+def _with_fixed_noise(state: State, path: Path) -> Path:
+    """The file to verify. For a model with random operators, a copy with the same noise as the float model."""
     if not draws_noise(state.model):
         return path
     copy = path.with_name("fixed-noise.onnx")

@@ -1,4 +1,4 @@
-"""Which kernels really run. Q and DQ nodes in a file prove nothing; the runtime's optimized graph does."""
+"""Count the kernels that really run, from the runtime's optimized graph. QDQ nodes in a file do not prove fusion."""
 
 from collections import Counter
 from pathlib import Path

@@ -15,7 +15,7 @@ from bittrue._backends.onnxruntime.lowering.products import fuse_static_biases
 from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.rewrites.attention import fuse_attention
 from bittrue._backends.onnxruntime.rewrites.depthwise import pad_depthwise_channels
-from bittrue._backends.onnxruntime.rewrites.float_kernels import with_whole_operators
+from bittrue._backends.onnxruntime.rewrites.float_kernels import with_fused_float_ops
 from bittrue._backends.onnxruntime.rewrites.gate_form import with_plain_gates
 from bittrue._backends.onnxruntime.target import TARGET
 from bittrue._execution.running import open_user_model
@@ -39,7 +39,7 @@ class OnnxRuntime(OnnxBackend):
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
-        model = with_whole_operators(model)
+        model = with_fused_float_ops(model)
         return (with_plain_gates(model) if 0 < recipe.widest_activations <= TARGET.kernel_bits else model), {}
 
     def lower_for_file(self, state: State) -> ir.Model:

@@ -33,7 +33,7 @@ _BY_OPERATOR = {name: release for release, names in _NEW_KERNELS.items() for nam
 
 
 def oldest_release(model: ir.Model) -> str | None:
-    """None if the file is newer than the tables."""
+    """The oldest release that loads the model. None if its opset or IR version is newer than the tables."""
     formats = _BY_OPSET.get(max(model.opset_imports[""], 21)), _BY_IR_VERSION.get(max(model.ir_version, 10))
     if None in formats:
         return None
@@ -42,7 +42,7 @@ def oldest_release(model: ir.Model) -> str | None:
 
 
 def require_release(model: ir.Model) -> None:
-    """Formats that need a newer release than the oldest one that Bittrue works with."""
+    """Refuse a quantized format that the installed ONNX Runtime is too old for."""
     if runtime_release() >= ALL_FORMATS:
         return
     for node in all_nodes(model.graph):

@@ -32,7 +32,7 @@ class _OnnxRuntime(OnnxCpuTarget):
         return not layer.is_convolution or runtime_release() >= ALL_FORMATS
 
     def channel_padding(self, layer: Layer, weights: Weights, activations: Activations) -> int:
-        """The direct kernel takes inputs in fours and outputs in eights. The other copies every patch first."""
+        """The direct kernel needs multiples of 4 input and 8 output channels. The fallback, im2col, is slower."""
         shape, area = layer.weights.shape, (layer.input.shape or ())[2:]
         fused = max(weights.bits or 0, activations.bits or 0) <= self.kernel_bits and weights.symmetric
         small = all(isinstance(size, int) and size < _SMALLEST_PADDED_SIDE for size in area)
@@ -44,7 +44,7 @@ class _OnnxRuntime(OnnxCpuTarget):
 
 
 def _feeds_depthwise(layer: Layer) -> bool:
-    """Its outputs are then padded to the width of that kernel."""
+    """Whether a depthwise convolution follows, in which case the outputs are padded to its kernel's width."""
     return (reader := as_layer(sole_reader(past_clamps(layer.output)))) is not None and reader.is_depthwise
 
 

@@ -15,12 +15,12 @@ from bittrue._plan.plan import Mode, Placement
 
 class _OpenVino(OnnxCpuTarget):
     def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
-        """It pads channels by itself, except in groups: those of odd size become one product over all positions."""
+        """OpenVINO pads channels itself, except in groups: an odd-sized group is one product over all positions."""
         grouped = layer.groups > 1 and not layer.is_transposed
         return replace(form, pairs_by_position=not grouped and form.pair_limit is not None)
 
     def quantizes_result(self, result: ir.Value, *, read_as_integer: bool) -> bool:
-        """It moves scales past a pooling, even those of a matrix product, which differ within the window."""
+        """Also quantize before a pooling, past which OpenVINO would move a matrix product's per-column scales."""
         return read_as_integer or _reaches_window(result)
 
 

@@ -11,7 +11,7 @@ from bittrue._plan.plan import Mode
 
 class _Pow2Target(FixedPointTarget):
     def check_min_qsnr(self) -> None:
-        """Every operation takes any mix of widths."""
+        """Allowed here, since every operation takes any mix of widths."""
 
     def bias_format(self, *, per_channel: bool) -> Format:
         return Format(32, power_of_two=True)

@@ -47,7 +47,7 @@ class Qnn(OnnxBackend):
 
 
 def _load(path: Path) -> simulator.HtpSession | str:
-    """The file on the simulator, or why it is not there."""
+    """Load the file on the simulator, or return a warning that says why it cannot be."""
     if not simulator.is_installed():
         return f"This file was not run on the HTP. {_ESTIMATED} {_INSTALLING}"
     try:

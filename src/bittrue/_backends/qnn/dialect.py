@@ -48,7 +48,7 @@ class QnnLowering(QdqLowering):
     def _quantize(
         self, anchor: ir.Node, value: ir.Value, name: str, qparams: QParams, low: Array, high: Array
     ) -> ir.Value:
-        """The HTP has no operator on raw codes, so a clamp that the range does not imply is an operator like others."""
+        """The HTP cannot clip raw integers, so a clamp that the range does not imply gets its own QDQ pair."""
         editor, form = self._editor, qparams.format
 
         def encode(real: ir.Value) -> ir.Value:

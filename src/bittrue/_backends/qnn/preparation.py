@@ -32,7 +32,7 @@ def prepare_for_htp(
     editor = Editor(model)
     for node in list(model.graph):
         _avoid_wrong_kernels(editor, node)
-        _unmark_embedding(editor, node)
+        _add_axis_to_embedding(editor, node)
     infer_shapes(model)
     edges = edge_nodes(model.graph)
     nodes = [node for node in model.graph if node not in edges]
@@ -54,7 +54,7 @@ def prepare_for_htp(
 
 
 def _avoid_wrong_kernels(editor: Editor, node: ir.Node) -> None:
-    """The simulator of onnxruntime-qnn 2.7 gives garbage, and no error, for these two forms."""
+    """Rewrite two forms for which the simulator of onnxruntime-qnn 2.7 silently gives wrong results."""
     if is_op(node, "AveragePool") and attribute(node, "ceil_mode") and is_static(node.outputs[0]):
         window, rank = window_of(node), len(static_shape(node.inputs[0])) - 2
         for name in ("ceil_mode", "auto_pad", "count_include_pad"):
@@ -69,8 +69,8 @@ def _avoid_wrong_kernels(editor: Editor, node: ir.Node) -> None:
         editor.set_input(node, 1, pads * last, f"{node.name}_pads")
 
 
-def _unmark_embedding(editor: Editor, node: ir.Node) -> None:
-    """An embedding would get a scale for each row, which the HTP lacks. With a third axis it is a plain constant."""
+def _add_axis_to_embedding(editor: Editor, node: ir.Node) -> None:
+    """Give an embedding table a third axis, so that it gets one scale. The HTP has no scale per row."""
     if is_embedding(node) and (table := constant(node.inputs[0])) is not None:
         editor.set_input(node, 0, table[:, None], f"{node.name}_table")
         result = node.outputs[0]
@@ -79,7 +79,7 @@ def _unmark_embedding(editor: Editor, node: ir.Node) -> None:
 
 
 def _computes_floats(node: ir.Node) -> bool:
-    """Indices and masks need no quantizers."""
+    """Whether it reads and writes floats. Indices and masks need no quantizers."""
     makes_floats = any(value.dtype == ir.DataType.FLOAT for value in node.outputs)
     reads_floats = any(value.dtype == ir.DataType.FLOAT for value in data_inputs(node))
     return makes_floats and reads_floats

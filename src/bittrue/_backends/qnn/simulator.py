@@ -29,7 +29,7 @@ def simulator_name() -> str:
 
 
 class HtpSession:
-    """Loaded with CPU fallback off. If that fails it is loaded with it, and `cpu_operators` names the cause."""
+    """A session without CPU fallback. If that fails to load, fallback is allowed and `cpu_operators` says why."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -49,7 +49,7 @@ class HtpSession:
 
 @functools.cache
 def _thread() -> ThreadPoolExecutor:
-    """The simulator keeps the processor's state in thread-local storage."""
+    """The one thread for all calls, since the simulator keeps the processor's state in thread-local storage."""
     return ThreadPoolExecutor(1)
 
 
@@ -77,7 +77,7 @@ def _load(path: Path, *, cpu_fallback: bool) -> Any:
 
 @contextmanager
 def _without_output() -> Iterator[None]:
-    """The simulator prints notes to the process's standard output, where they would spoil --json."""
+    """Silence standard output, where the simulator's notes would corrupt --json."""
     saved = os.dup(1)
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)

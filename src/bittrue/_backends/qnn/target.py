@@ -34,7 +34,7 @@ class _Htp(FullIntegerTarget):
         return super().has_integer_kernel(node) and not is_cubic and not gives_indices
 
     def output_qparams(self, node: ir.Node, form: Format) -> QParams | None:
-        """These kernels write their own range, whatever the file says."""
+        """The fixed output range of kernels that ignore the one in the file."""
         if not is_op(node, "Softmax", "Sigmoid", "Tanh"):
             return None
         form, signed = replace(form, symmetric=False, power_of_two=False), is_op(node, "Tanh")

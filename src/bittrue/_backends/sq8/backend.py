@@ -1,4 +1,4 @@
-"""No zero points, and multipliers of one byte."""
+"""Symmetric int8 without zero points, rescaled by an 8-bit multiplier and a shift."""
 
 from bittrue._backends.device_common.backend import DeviceBackend
 from bittrue._backends.device_common.fixed_point import DEFAULTS, DEMANDS, FixedPointTarget

@@ -37,7 +37,7 @@ class TensorRt(OnnxBackend):
         return Portability(warnings=(f"By its documentation, TensorRT refuses {listing(faults)}. {remedy}",))
 
     def deploy(self, state: State, path: Path) -> Deployment:
-        """The kernels are those of the plan."""
+        """Run on ONNX Runtime's float kernels. The kernel counts come from the plan."""
         layers = all_layers(state.model)
         integer = Counter(layer.node.op_type for layer in layers if state.plan.mode(layer.name) is Mode.INTEGER)
         kernels = Kernels(len(layers), integer.total(), dict(integer), {}, 0)

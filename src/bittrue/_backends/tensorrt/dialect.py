@@ -29,7 +29,7 @@ class TensorRtLowering(QdqLowering):
 
 
 def without_forbidden_quantizers(canonical: ir.Model) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
-    """A model that came with unsigned or asymmetric quantizers is quantized afresh. Integer biases become floats."""
+    """Remove unsigned or asymmetric quantizers, so that the model is quantized afresh. Integer biases become floats."""
     model = canonical.clone()
     editor, restorers = Editor(model), [node for node in model.graph if is_op(node, "DequantizeLinear")]
     for node in restorers:

@@ -36,7 +36,7 @@ class _TensorRt(Target):
         return _is_projection_shortcut(result)
 
     def place_leftover(self, node: ir.Node, in_integer: Collection[ir.Value]) -> Placement | None:
-        """A sum is fused into the convolution before it only if its other operand is quantized."""
+        """Quantize a residual Add's other operand, without which TensorRT does not fuse it into the convolution."""
         if not is_op(node, "Add") or not any(map(_is_convolved, node.inputs)):
             return None
         quantized = (value in in_integer or _is_projection_shortcut(value) for value in node.inputs if value)
@@ -48,7 +48,7 @@ def _is_convolved(value: ir.Value | None) -> bool:
 
 
 def _is_projection_shortcut(value: ir.Value) -> bool:
-    """Of a sum of two convolutions, the one that reads the block's input, as others do; or else the second."""
+    """Of two summed convolutions, whether this is the shortcut: it reads the block's input, or else comes second."""
     adder = sole_reader(value)
     if adder is None or not is_op(adder, "Add") or not all(map(_is_convolved, adder.inputs)):
         return False

@@ -14,7 +14,7 @@ from bittrue._tflite.objects import indices, operator_kind, unpack
 from bittrue._writers.tflite.firmware import ArenaSize
 
 _ALIGNMENT = 16
-# The interpreter only prints what it allocated. Some kernels tell that they lack a type only when they run.
+# The interpreter only prints what it allocated. Some kernels report an unsupported type only when they run.
 _SCRIPT = """
 import sys
 from tflite_micro.python.tflite_micro import runtime
@@ -48,7 +48,7 @@ def arena_size(content: bytes) -> ArenaSize:
 
 
 def _needs_a_trial(model: Any) -> bool:
-    """Whether it computes values that are not quantized. A loop might never end on an input that is no sample."""
+    """Whether the model computes unquantized values, and has no loop that might never end on a dummy input."""
     graph = model.subgraphs[0]
     results = [graph.tensors[index] for operator in graph.operators for index in indices(operator.outputs)]
     has_loop = any(operator_kind(model, one) == "WHILE" for part in model.subgraphs for one in part.operators or ())
@@ -62,7 +62,7 @@ def _bytes(tensor: Any) -> int:
 
 
 def _peak(graph: Any) -> int:
-    """The most bytes of computed tensors that are needed at once."""
+    """The peak bytes of live computed tensors."""
     operators = graph.operators or ()
     first = {index: at for at, operator in enumerate(operators) for index in indices(operator.outputs)}
     first |= dict.fromkeys(indices(graph.inputs), 0)
@@ -76,7 +76,7 @@ def _peak(graph: Any) -> int:
 
 
 def _estimate(model: Any) -> int:
-    """A subgraph's tensors are needed while those of its caller are."""
+    """Estimate the arena without the interpreter. A subgraph's tensors are live together with its caller's."""
     return sum(_subgraph_estimate(model, graph) for graph in model.subgraphs)
 
 

@@ -15,7 +15,7 @@ from bittrue._backends.litert.backend import BACKEND as LITERT
 from bittrue._backends.litert.interpreter import open_source, open_user_tflite
 from bittrue._backends.litert.target import TfliteTarget
 from bittrue._backends.tflite_micro.interpreter import MicroInterpreter, has_micro, micro_name
-from bittrue._backends.tflite_micro.vendor_forms import in_vendor_forms
+from bittrue._backends.tflite_micro.vendor_forms import for_vendor_kernels
 from bittrue._device.float_ops import float_refusals
 from bittrue._device.float_ops.builder import Builtin
 from bittrue._device.ops.functions import is_table
@@ -54,7 +54,7 @@ class TfliteMicro(DeviceRuntime):
     tflite_dialect = TfliteDialect(metadata={RUNTIME_METADATA: _MARK})
 
     def tflite(self, program: Program, state: State) -> bytes:
-        return super().tflite(in_vendor_forms(program), state)
+        return super().tflite(for_vendor_kernels(program), state)
 
     def load(self, program: Program, state: State) -> Device:
         return self._load(program, state) or super().load(program, state)

@@ -17,7 +17,7 @@ _LSTM_PARAMETER_BYTES = 256  # cmsis_nn_lstm_params, rounded up
 
 
 def cmsis_bytes(model: Any) -> int:
-    """Operators take turns with their scratch buffers, and each keeps its persistent ones."""
+    """The largest scratch buffer, which operators share, plus all persistent buffers."""
     types, scratch, persistent = tflite_schema().TensorType, [0], 0
     for graph in model.subgraphs:
         for operator in graph.operators or ():

@@ -27,11 +27,11 @@ def micro_name() -> str:
 
 
 class MicroInterpreter:
-    """Inputs and outputs go by position, under the names given. Each thread gets an interpreter of its own."""
+    """Matches the given input and output names to the file's by position. Each thread gets its own interpreter."""
 
     def __init__(self, content: bytes, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._content, self._inputs, self._outputs, self._local = content, inputs, outputs, threading.local()
-        self._arena_bytes = _ample_arena(content)
+        self._arena_bytes = _generous_arena(content)
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         try:
@@ -44,7 +44,7 @@ class MicroInterpreter:
         return {name: np.array(interpreter.get_output(index)) for index, name in enumerate(self._outputs)}
 
     def reset(self) -> None:
-        """Only a new interpreter runs CALL_ONCE again."""
+        """Reset the variables by dropping the interpreter, since only a new one runs CALL_ONCE again."""
         vars(self._local).clear()
 
     def run_in_sequence(self, feeds: Mapping[str, Array]) -> Tensors:
@@ -59,7 +59,7 @@ class MicroInterpreter:
         return self._local.interpreter
 
 
-def _ample_arena(content: bytes) -> int:
+def _generous_arena(content: bytes) -> int:
     """Room for every tensor at once, and for a kernel's sums. Pages that are never touched cost nothing."""
     graph = tflite_schema().Model.GetRootAs(content).Subgraphs(0)
     sizes = [int(np.prod(graph.Tensors(index).ShapeAsNumpy())) for index in range(graph.TensorsLength())]

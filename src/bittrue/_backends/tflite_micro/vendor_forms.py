@@ -18,7 +18,7 @@ from bittrue._support.arrays import Array
 _MAX_TRANSPOSED_AXES = 4
 
 
-def in_vendor_forms(program: Program) -> Program:
+def for_vendor_kernels(program: Program) -> Program:
     memory = Memory([tensor.name for op in program.ops for tensor in (*op.inputs, *op.outputs)])
     for op in program.ops:
         if isinstance(op, Transpose) and len(op.order) > _MAX_TRANSPOSED_AXES:
@@ -33,7 +33,7 @@ def in_vendor_forms(program: Program) -> Program:
 
 
 def _transpose_in_steps(memory: Memory, op: Transpose) -> None:
-    """Each step brings one axis to its place, past those between, and takes four axes."""
+    """Split a transpose into ones of four axes, each of which moves one axis into place."""
     current, shape, axes = op.inputs[0], op.inputs[0].shape, sorted(op.order)
     for place, axis in enumerate(op.order):
         if (at := axes.index(axis)) > place:
@@ -71,7 +71,7 @@ def _rows(memory: Memory, tensor: Tensor, rows: slice) -> Tensor:
 
 
 def _dense_as_convolution(memory: Memory, op: LinearOp) -> None:
-    """Every release and every vendor has a 1x1 convolution with a scale for each channel."""
+    """Rewrite as a 1x1 convolution, which has per-channel scales in every release and vendor library."""
     (rows, width), channels = op.inputs[0].shape, op.output.shape[1]
     image = memory.shaped(op.inputs[0], (1, 1, rows, width))
     result = memory.tensor(op.output.name, (1, 1, rows, channels), op.output.qparams)

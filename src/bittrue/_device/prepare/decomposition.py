@@ -1,4 +1,4 @@
-"""What the rewrites of the device form insert their nodes with."""
+"""Insert the nodes into which an operator is decomposed."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from bittrue._support.arrays import Array
 
 
 class Inserter:
-    """A node is always rewritten into the last of its replacements, so that its name and output stay."""
+    """The original node always becomes the last of its replacements, so that its name and output stay."""
 
     def __init__(self, model: ir.Model) -> None:
         self.editor = Editor(model)

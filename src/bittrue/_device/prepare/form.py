@@ -1,4 +1,4 @@
-"""The form that integer-only targets start from: static shapes, and few kinds of operator."""
+"""Rewrite a graph into the device form: static shapes, and a small set of operators."""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -33,9 +33,9 @@ from bittrue._plan.device.wide_values import mark_wide
 def to_device_form(
     canonical: ir.Model, sample: Mapping[str, tuple[int, ...]], *, hard_swish: bool, native: Collection[str] = ()
 ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
-    """`hard_swish` says whether the target has that operator, and `native` which others need no spelling out.
+    """Return the rewritten graph, and the quantizers that the model came with.
 
-    Also gives the quantizers that the model came with.
+    `hard_swish` says whether the target has that operator. Operators in `native` are not decomposed.
     """
     model = canonical.clone()
     fix_shapes(model, sample)
@@ -62,7 +62,7 @@ def to_device_form(
 
 
 def _static_nodes(model: ir.Model) -> list[ir.Node]:
-    """The others are refused later, by name."""
+    """The nodes with static shapes. The others are refused later, by name."""
     return [
         node
         for node in model.graph
@@ -146,7 +146,7 @@ class _Rewriter(Inserter):
             mark_wide(value)
 
     def _normalize_by_layer(self, node: ir.Node) -> None:
-        """A depthwise layer keeps each channel's gain exactly, where a Mul would round it."""
+        """Rewrite as a depthwise convolution, which keeps each channel's gain exactly where a Mul would round it."""
         vectors = [vector for value in node.inputs[1:] if (vector := constant(value)) is not None]
         if len(vectors) != 4 or len(node.outputs) > 1:
             return
@@ -161,7 +161,7 @@ class _Rewriter(Inserter):
         node.attributes.add(ir.AttrInt64("group", len(factors)))
 
     def _ungroup(self, node: ir.Node) -> None:
-        """No kernel has groups here, so the weights between groups become zeros."""
+        """Expand groups into one dense weight with zeros between them, since no kernel for this layer has groups."""
         weights = constant(node.inputs[1])
         if weights is None or attribute(node, "group", 1) <= 1:
             return

@@ -16,7 +16,7 @@ from bittrue._tflite.extras import MEDIAPIPE_METADATA, Extras
 
 
 def copy_constant_outputs(model: ir.Model) -> None:
-    """On a device an operator must write each output, even one that holds a detector's anchors."""
+    """Add a copy for each constant output, such as a detector's anchors. An operator must write every output."""
     editor = Editor(model)
     for at, value in enumerate(model.graph.outputs):
         if (array := constant(value)) is not None:
@@ -50,7 +50,7 @@ def port_types(model: ir.Model, wanted: DeviceSettings, *, keep_own: bool) -> di
 
 
 def raw_bytes(model: ir.Model, types: Mapping[str, str]) -> list[ir.Value]:
-    """The inputs that are uint8 in the model and on the device, where a code is then its own value."""
+    """The inputs that are uint8 both in the model and on the device, and so are not rescaled."""
     inputs = [port for port in model.graph.inputs if port.dtype == ir.DataType.UINT8 and behind_cast(port) is not port]
     return [port for port in inputs if types.get(name_of(port)) == "uint8"]
 
@@ -60,7 +60,7 @@ def byte_quantizer(scale: float = 1, zero_point: int = 0) -> PresetQuantizer:
 
 
 def anchor_integer_ports(model: ir.Model, wanted: DeviceSettings) -> None:
-    """An integer type needs a calibrated range, even where the operator beside it stays float."""
+    """Add an integer Identity at each integer input and output, so that it is calibrated even beside float."""
     editor, hidden = Editor(model), variable_names(model)
     for ports, stated in ((model.graph.inputs, wanted.input_type), (model.graph.outputs, wanted.output_type)):
         for port in list(ports) if stated not in (None, "float32") else ():

@@ -14,9 +14,9 @@ from bittrue._support.arrays import Array
 
 
 def take_pixels(model: ir.Model, port: ir.Value, gain: Array, offset: Array) -> tuple[float, int, list[str]]:
-    """The graph still takes `gain * pixel + offset`, but its edge nodes turn that into what the device is given.
+    """Let the device take raw pixels. The graph still takes `gain * pixel + offset`, which its edge nodes undo.
 
-    Gives the scale and the zero point at which a pixel is its own code, and the tensors that must have them.
+    Returns the scale and zero point at which a pixel quantizes to itself, and the tensors that must have them.
     """
     editor, (layer, axis) = Editor(model), _first_layer(port)
     gray = -offset / gain  # the pixel that becomes zero, and so is what a convolution pads with
@@ -69,7 +69,7 @@ def _fold(editor: Editor, layer: Layer, gains: Array, offsets: Array) -> None:
 
 
 def _pad_with(editor: Editor, layer: Layer, colour: Array) -> list[ir.Value]:
-    """A kernel pads all channels with one code, so the border is joined on instead. Gives the new tensors."""
+    """Pad with a colour by concatenation, since kernels pad all channels with one value. Returns the new tensors."""
     window, image, added = window_of(layer.node), layer.input, []
     shape = list(static_shape(layer.input))
     for axis, sides in enumerate(zip(window.before, window.after, strict=True), start=2):

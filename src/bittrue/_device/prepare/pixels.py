@@ -17,7 +17,7 @@ _WHOLE_WITHIN = 0.01  # of a pixel, after normalizing in float32 and back
 
 
 def fold_normalization(model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, PresetQuantizer]:
-    """Changes a device's graph, and gives the quantizers that make pixels their own codes."""
+    """Fold image normalization into the graph in place. Returns the quantizers for the raw pixels."""
     options, quantizers = DeviceOptions.of(model), dict[str, PresetQuantizer]()
     ports, feeds = {port.name: port for port in model.graph.inputs}, next(samples.batches()).feeds
     for described in samples.inputs:

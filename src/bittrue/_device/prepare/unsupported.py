@@ -22,7 +22,7 @@ def refusal(
     other: str,
     front: Collection[ir.Node] = (),
 ) -> InputError:
-    """Names every operator at once, and the cut that leaves them out. `other` is another remedy.
+    """An error that names all unsupported operators, and the cut that removes them. `other` is another remedy.
 
     `names` gives the name in the user's file for each tensor that has one. The cut also leaves out `front`.
     """
@@ -50,7 +50,7 @@ def leave_in_float(
     *,
     fixed_shapes: bool,
 ) -> None:
-    """`fixed_shapes` is for a runtime that plans all memory ahead."""
+    """Mark the `faults` as float, or refuse them. `fixed_shapes` is for a runtime that plans all memory ahead."""
     varying = [node for node in faults if not all(is_static(value) for value in node.outputs if value.name)]
     if fixed_shapes and varying:
         unplanned = dict.fromkeys(varying, "operators whose shapes depend on the data")
@@ -70,14 +70,14 @@ def leave_in_float(
 
 
 def check_micro_kernels(model: ir.Model, names: Mapping[str, str]) -> None:
-    """For firmware, whose resolver must name every operator. It goes after `leave_in_float`."""
+    """Refuse float operators that TFLite Micro's resolver lacks. Call it after `leave_in_float`."""
     if missing := micro_refusals(model, [node for node in model.graph if float_reason(node)]):
         other = "write a .tflite file and register a kernel of your own"
         raise refusal(model, "TFLite Micro has no kernel for", missing, names, other)
 
 
 def float_front_end(model: ir.Model, quantizers: Collection[str]) -> list[ir.Node]:
-    """Of a model that came with integer weights, the nodes before its first quantizer."""
+    """The nodes before the first quantizer, in a model that came with integer weights."""
     if not any(name in quantizers for name in model.graph.initializers):
         return []
     quantized, front = set[ir.Value](), []

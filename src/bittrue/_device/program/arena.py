@@ -1,4 +1,4 @@
-"""Place the program's tensors in one block of memory, by when they are needed."""
+"""The memory planner: give each tensor an offset in one arena, by its lifetime."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +10,8 @@ ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
-class Needs:
-    """Of the code that runs an operation, in bytes."""
+class MemoryNeeds:
+    """The memory that an operation's code needs, in bytes."""
 
     scratch: int = 0
     lead: int | None = None  # the output may overlap the first input, if it starts at least this far before it
@@ -19,7 +19,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Arena:
-    """Inputs and outputs have a place too, though the caller may keep them elsewhere. Variables share with nothing."""
+    """Inputs and outputs have offsets too, though the caller may keep them elsewhere. Variables share no memory."""
 
     size: int
     offsets: dict[Tensor, int]
@@ -36,7 +36,7 @@ class _Buffer:
     leads: dict["_Buffer", int] = field(default_factory=dict)  # over the buffer that it may overlap
 
 
-def plan_arena(program: Program, needs: Mapping[Op, Needs]) -> Arena:
+def plan_arena(program: Program, needs: Mapping[Op, MemoryNeeds]) -> Arena:
     buffers, ports = _buffers(program, needs)
     scratch = {
         op: _Buffer(_aligned(needs[op].scratch), at, at) for at, op in enumerate(program.ops) if needs[op].scratch
@@ -59,7 +59,7 @@ def plan_arena(program: Program, needs: Mapping[Op, Needs]) -> Arena:
     )
 
 
-def _buffers(program: Program, needs: Mapping[Op, Needs]) -> tuple[dict[Tensor, _Buffer], dict[Tensor, Tensor]]:
+def _buffers(program: Program, needs: Mapping[Op, MemoryNeeds]) -> tuple[dict[Tensor, _Buffer], dict[Tensor, Tensor]]:
     end, outputs = len(program.ops), {port.tensor for port in program.outputs}
     last_read = dict.fromkeys(outputs, end)
     for at, op in reversed(list(enumerate(program.ops))):
@@ -95,7 +95,7 @@ def _aligned(size: int) -> int:
 
 
 def _place(buffers: Iterable[_Buffer], *, downwards: bool) -> dict[_Buffer, int]:
-    """Each goes to the lowest place that makes the block grow least. The block may also grow `downwards`."""
+    """Greedily give each buffer the lowest offset that grows the arena least. It may also grow `downwards`."""
     offsets: dict[_Buffer, int] = {}
     bottom = top = 0
     for buffer in buffers:

@@ -1,4 +1,4 @@
-"""What the lowering of an operator works with, and the entry that a family's file has for it."""
+"""The builder that operator lowerings emit into, and the entry that registers a lowering."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class ProgramBuilder:
         return self._plan.specs[name_of(value)].fitted
 
     def limits(self, node: ir.Node, qparams: QParams) -> tuple[Array, Array]:
-        """The bounds of the node's clamps, in codes. The upper one may differ by channel."""
+        """The bounds of the node's fused clamps, as integers. The upper one may differ by channel."""
         low, high = np.asarray(-np.inf), np.asarray(np.inf)
         for clamp in (node, *clamps_after(node.outputs[0])[: len(self._plan.nodes[name_of(node)].fused)]):
             if (limits := clamp_limits(clamp)) is not None:
@@ -89,7 +89,7 @@ class ProgramBuilder:
         return replace(view, tensor=self.memory.emit(op))
 
     def _convert(self, source: Tensor, qparams: QParams) -> Tensor:
-        """Between codes and floats, once for all readers."""
+        """Quantize or dequantize a tensor, once for all of its readers."""
         if (source, qparams) not in self._converted:
             result = self.memory.tensor(f"{source.name}_{qparams.format.name}", source.shape, qparams)
             ends, limits = (source.name, (source,), (result,)), (qparams.format.lowest, qparams.format.highest)
@@ -98,7 +98,7 @@ class ProgramBuilder:
         return self._converted[source, qparams]
 
     def aligned(self, operand: View, lead: View) -> Tensor:
-        """An operand with the rank and the order of another, for broadcasting."""
+        """An operand with the rank and memory order of `lead`, for broadcasting."""
         shape = (1,) * (len(lead.shape) - len(operand.shape)) + operand.shape
         return self.memory.arranged(self.memory.reshaped(operand, shape), lead.order)
 
@@ -120,13 +120,13 @@ class ProgramBuilder:
         return View(self.memory.emit(op), shape, channels_last(len(shape)))
 
     def in_bytes(self, qparams: QParams) -> QParams:
-        """The same range, for an operator that TFLite Micro has only for 8 bits."""
+        """The same range in 8 bits, for an operator that TFLite Micro has no 16-bit kernel for."""
         if isinstance(self.arithmetic, Tflite) and qparams.format.bits > 8:
             return fit_qparams(replace(qparams.format, bits=8), *qparams.bounds())
         return qparams
 
     def unquantized(self, value: ir.Value) -> QParams:
-        """For a value that has no scale. A microcontroller's indices have 32 bits."""
+        """The parameters of a value that has no scale. On a microcontroller, indices have 32 bits."""
         assert value.dtype is not None
         is_long = isinstance(self.arithmetic, Tflite) and self.arithmetic.long_indices
         return unquantized("int32" if value.dtype == ir.DataType.INT64 and not is_long else value.dtype.numpy().name)

@@ -11,7 +11,7 @@ from bittrue._support.arrays import Array, Tensors
 
 
 class Executor(threading.local):
-    """Holds the program's variables from one call to the next, for each thread by itself."""
+    """Keeps the program's variables between calls, separately for each thread."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -23,7 +23,7 @@ class Executor(threading.local):
         }
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
-        """From the codes of the inputs to those of the outputs, both in the program's own layout."""
+        """Map quantized inputs to quantized outputs, both in the program's layout."""
         program = self._program
         values = self._state | {port.tensor: feeds[port.name] for port in program.inputs}
         last_reader = {tensor: op for op in program.ops for tensor in op.inputs}
@@ -38,7 +38,7 @@ class Executor(threading.local):
 
 
 def execute(program: Program, feeds: Mapping[str, Array]) -> Tensors:
-    """One call, from the reset state."""
+    """Run once, from the reset state."""
     return Executor(program).run(feeds)
 
 

@@ -1,6 +1,6 @@
 """TFLite's fixed-point functions, bit for bit. "Qm" is a 32-bit number with m integer bits.
 
-The exponential and hard-swish only fill tables. The others have twins in the C helpers.
+The exponential and hard-swish only fill tables. The others are also implemented in the C helpers.
 """
 
 import math
@@ -89,7 +89,7 @@ def logarithm(values: Array) -> Array:
 
 
 def _byte_inputs(source: QParams) -> tuple[Array, Array]:
-    """Every code as Q4, and whether it lies too far out for that."""
+    """Every int8 value as Q4, and whether it is out of that format's range."""
     multiplier, exponent = split_factor(float(source.scale) * 2.0**27)
     steps = BYTE_CODES - int(source.zero_point)
     beyond = np.abs(steps) >= math.floor(15 * 2.0 ** (27 - int(exponent)))

@@ -1,4 +1,4 @@
-"""Keep track of how each tensor lies in memory, so that data is moved only where an operator needs another order."""
+"""Track each tensor's memory layout, so that a transpose is emitted only where an operator needs another order."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from bittrue._numerics.formats import QParams
 
 @dataclass(frozen=True)
 class View:
-    """A value of the graph. Its memory is `tensor`'s, and runs through the axes of `shape` in `order`."""
+    """A graph value of this `shape`, stored in `tensor` with its axes in `order`."""
 
     tensor: Tensor
     shape: Shape
@@ -41,12 +41,12 @@ def channels_last(rank: int) -> Shape:
 
 
 def as_image(shape: Shape) -> Shape:
-    """Batch, rows, columns and channels, from a shape with channels first."""
+    """The NHWC shape for a channels-first shape."""
     return (shape[0], *(1, *shape[2:])[-2:], shape[1])
 
 
 class Memory:
-    """Collects the program's operations, and adds those that rearrange."""
+    """Collects the program's operations, and inserts the reshapes and transposes between them."""
 
     def __init__(self, reserved: Sequence[str]) -> None:
         self.ops: list[Op] = []
@@ -79,7 +79,7 @@ class Memory:
         return self._arranged[view, order]
 
     def reshaped(self, view: View, shape: Shape) -> View:
-        """No data moves if the axes that are split or merged lie together in memory."""
+        """Reshape a view. No data moves if the axes that are split or merged are contiguous in memory."""
         if shape == view.shape:
             return view
         edges = sorted({1, *accumulate(view.shape, mul)} & {1, *accumulate(shape, mul)})
@@ -94,7 +94,7 @@ class Memory:
         return View(self._transposed(view, plain(len(view.shape))), shape, plain(len(shape)))
 
     def _transposed(self, view: View, order: Shape) -> Tensor:
-        """Neighbouring axes are merged, since TFLite's kernel takes at most five."""
+        """Transpose, with adjacent axes merged, since TFLite's kernel takes at most five."""
         stored, runs = view.long_axes(view.order), list[list[int]]()
         for axis in view.long_axes(order):
             if runs and stored.index(axis) == stored.index(runs[-1][-1]) + 1:

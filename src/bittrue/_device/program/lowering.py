@@ -1,4 +1,4 @@
-"""From a state to the integer program. `support.py` has refused whatever `ops/` cannot lower."""
+"""Lower a state to an integer program. `support.py` has already refused what `ops/` cannot lower."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ from bittrue._plan.plan import Mode, State
 def lower_program(
     state: State, arithmetic: Arithmetic, lower_float: Callable[[ProgramBuilder, ir.Node], None] | None = None
 ) -> Program:
-    """`lower_float` is for the nodes that do not compute in integer, where the target has such."""
+    """`lower_float` lowers the nodes that stay float, on targets with a float fallback."""
     graph, builder = state.model.graph, ProgramBuilder(state, arithmetic)
     images, ports = _images(graph), Ports(state, builder)
 

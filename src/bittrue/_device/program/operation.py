@@ -31,7 +31,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        """An unknown length counts as one."""
+        """The number of values. An unknown length counts as one."""
         return abs(math.prod(self.shape))
 
     @property
@@ -69,7 +69,7 @@ class Op(ABC):
 
     @property
     def output(self) -> Tensor:
-        """Of an operation that has exactly one."""
+        """The only output."""
         (only,) = self.outputs
         return only
 
@@ -122,7 +122,7 @@ class Requantize(Computation):
 
 @dataclass(frozen=True, eq=False)
 class Reshape(Op):
-    """The output shares the input's memory. It could not hold a variable's value past the next update."""
+    """The output aliases the input, so it would not keep a variable's value past the next update."""
 
     def __post_init__(self) -> None:
         assert not self.variables

@@ -25,7 +25,7 @@ _UINT8 = Format(8, signed=False, symmetric=False, rounding=Rounding.HALF_AWAY_FR
 
 @dataclass(frozen=True, eq=False)
 class _Pixels(QParams):
-    """Takes the float model's normalized input back to the pixels that the device takes."""
+    """Maps the float model's normalized input back to the raw pixels that the device takes."""
 
     gain: Array
     offset: Array
@@ -53,7 +53,7 @@ class Ports:
         return Port(name, tensor, order, _undoing_normalization(value, outside))
 
     def output(self, value: ir.Value, order: Shape, like: Port | None) -> Port:
-        """`like` is the input that this output feeds."""
+        """An output port. For a state output, `like` is the input that it feeds."""
         name, memory, view = name_of(value), self._builder.memory, self._builder.views[behind_cast(value)]
         if like is None or is_quantized(like.tensor) == is_quantized(view.tensor):
             view = self._converted(view, self._typed(name, view.tensor.qparams), value)
@@ -67,7 +67,7 @@ class Ports:
         return QParams(_UINT8, np.asarray(scale, np.float32), np.asarray(zero_point, np.uint8))
 
     def _typed(self, name: str, inside: QParams) -> QParams:
-        """Indices keep their type, whatever is stated."""
+        """The parameters of a port in its prescribed type. Indices always keep their own type."""
         stated, dtype = self._options.types.get(name), inside.format.dtype
         if stated in (None, dtype.name) or (inside is not FLOAT and inside is unquantized(dtype.name)):
             return inside
@@ -81,7 +81,7 @@ class Ports:
         return _in_type(inside, np.dtype(stated))
 
     def _converted(self, view: View, qparams: QParams, port: ir.Value) -> View:
-        """TFLite converts uint8 only to and from int8 and float."""
+        """Convert a port's type. TFLite converts uint8 only to and from int8 and float."""
         types = {view.tensor.dtype.name, qparams.format.dtype.name}
         if "uint8" in types and types & {"int16", "int32"}:
             unsigned = qparams if qparams.format.dtype == np.uint8 else view.tensor.qparams
@@ -90,7 +90,7 @@ class Ports:
 
 
 def _in_type(qparams: QParams, dtype: np.dtype[np.integer]) -> QParams:
-    """The same range, and between int8 and uint8 the same values."""
+    """The same range in another type. Between int8 and uint8, only the zero point shifts."""
     old, bits = qparams.format, 8 * dtype.itemsize
     form = replace(old, bits=bits, signed=dtype.kind == "i", narrow=False, symmetric=old.symmetric or bits > 8)
     if old.dtype.itemsize == dtype.itemsize:

@@ -30,7 +30,7 @@ class Port:
 
     @property
     def shape(self) -> Shape:
-        """In the user's model."""
+        """The shape in the user's model."""
         return tuple(self.tensor.shape[self.order.index(axis)] for axis in range(len(self.order)))
 
     def to_device(self, array: Array) -> Array:

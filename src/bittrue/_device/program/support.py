@@ -23,7 +23,7 @@ PROGRAM_OPS = SPELT_OUT_OPS.union(LOWERINGS)
 
 
 def unsupported_nodes(model: ir.Model, target: Target, arithmetic: Arithmetic) -> dict[ir.Node, str]:
-    """What is wrong with each, in words that follow "no integer kernel for"."""
+    """The nodes that cannot be lowered, each with a phrase that completes "no integer kernel for"."""
     edges = edge_nodes(model.graph)
     found = {node: _unsupported(node, target, arithmetic) for node in model.graph if node not in edges}
     return {node: fault for node, fault in found.items() if fault is not None}

@@ -1,4 +1,4 @@
-"""Remove what lowering leaves behind: unused operations, and reshapes that change nothing or follow another."""
+"""Clean up after lowering: remove dead operations, and no-op or consecutive reshapes."""
 
 from collections import Counter
 from dataclasses import replace
@@ -17,7 +17,7 @@ def tidy(program: Program) -> Program:
             if origin.shape == op.output.shape and op.output not in outputs:
                 renamed[op.output] = origin
 
-    # An output takes the place of the tensor that it only names, unless that is an input, a constant or named twice.
+    # An output replaces the tensor that it aliases, unless that is an input, a constant or aliased twice.
     namings = [(origins[tensor], tensor) for tensor in outputs if origins[tensor].shape == tensor.shape]
     claims = Counter([*(origin for origin, _ in namings), *(port.tensor for port in program.inputs)])
     promoted = {origin: tensor for origin, tensor in namings if claims[origin] == 1 and origin.codes is None}

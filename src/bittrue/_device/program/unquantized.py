@@ -1,4 +1,4 @@
-"""Tensors that hold their values as they are, such as floats and indices, and the conversions to and from codes."""
+"""Unquantized tensors, such as floats and indices, and the Quantize and Dequantize operations."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -35,7 +35,7 @@ class _Unquantized(QParams):
 
 @cache
 def unquantized(dtype: DTypeLike) -> QParams:
-    """Parameters under which a code is its own value, so that operations which only move codes move these too."""
+    """Identity quantization parameters, so that data movement operations work on unquantized tensors too."""
     return _Unquantized(_NativeFormat(32, native=np.dtype(dtype)), np.ones((), np.float32), np.zeros((), np.int32))
 
 

@@ -11,7 +11,7 @@ from bittrue._graph.core.variables import initial_value, variable_name, variable
 
 
 def with_variables(program: Program, graph: ir.Graph) -> Program:
-    """Each is read as late and assigned as early as possible, which keeps its copies short-lived."""
+    """Read each variable as late, and assign it as early, as possible, which keeps its copies short-lived."""
     ports = {port.name: port for port in (*program.inputs, *program.outputs)}
     state_map, ops = variable_state_map(port.name for port in program.outputs), list(program.ops)
     initial_values = {name_of(value): initial_value(value) for value in graph.inputs}

@@ -19,7 +19,7 @@ _BESIDE_FLOAT = "beside a float operator, outside the layers"
 def float_placements(
     nodes: list[ir.Node], by_node: Mapping[str, NodeSettings], fallbacks: Mapping[str, Fallback], given: Collection[str]
 ) -> dict[ir.Node, Placement]:
-    """`given` are the tensors that came quantized."""
+    """The placements of the nodes that do not compute in integer. `given` are the tensors that came quantized."""
     free = [node for node in nodes if not stays_integer(node)]
     reasons = {node: why for node in free if (why := _reason(node, by_node[name_of(node)], fallbacks)) is not None}
     if reasons:
@@ -40,7 +40,7 @@ def _reason(node: ir.Node, settings: NodeSettings, fallbacks: Mapping[str, Fallb
 
 
 def _spread(nodes: list[ir.Node], reasons: dict[ir.Node, str], given: Collection[str]) -> None:
-    """Between a float operator and an input, an output or another such operator, integers would only add noise."""
+    """Also keep in float what lies between a float operator and an input, an output or another float operator."""
 
     def producers(node: ir.Node) -> list[ir.Node | None]:
         return [value.producer() for value in node.inputs if value is not None]
@@ -65,7 +65,7 @@ def _spread(nodes: list[ir.Node], reasons: dict[ir.Node, str], given: Collection
 
 
 def _is_pointwise(node: ir.Node) -> bool:
-    """Such an operator can move behind the conversion to float that follows it, and then rounds nothing."""
+    """Whether it is elementwise, and so can run after the following dequantization, where it rounds nothing."""
     computed = [value for value in node.inputs if value is not None and not value.is_initializer()]
     keeps_shape = len(computed) == 1 and computed[0].shape == node.outputs[0].shape
     return keeps_shape and kind_of(node) in (Kind.ARITHMETIC, Kind.OTHER) and not has(node, Trait.POOLS)

@@ -1,4 +1,4 @@
-"""Placement for devices: every operator computes in integer, unless the device lets some stay float."""
+"""Placement for full-integer targets: every operator computes in integer, unless float fallback is on."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -18,9 +18,9 @@ from bittrue._support.errors import InputError
 
 
 def behind_cast(port: ir.Value) -> ir.Value:
-    """Integers take the place of an input's or output's own type, so a Cast at the edge is not needed.
+    """The float tensor behind an input's or output's Cast or edge nodes, or else the port itself.
 
-    Neither are the nodes that undo an input's normalization.
+    The quantized type replaces the port's own type, so the device computes neither the Cast nor those nodes.
     """
     if is_edge(cast := sole_reader(port)):
         while cast is not None and is_edge(cast):
@@ -36,14 +36,14 @@ def behind_cast(port: ir.Value) -> ir.Value:
     return inner if inner.dtype == ir.DataType.FLOAT else port
 
 
-def place_all(
+def place_full_integer(
     model: ir.Model,
     by_node: Mapping[str, NodeSettings],
     target: Target,
     fallbacks: Mapping[str, Fallback],
     given: Collection[str],
 ) -> dict[str, Placement]:
-    """A clamp does not fuse across a `given` quantizer."""
+    """Place every node. A clamp is not fused across a `given` quantizer."""
     absorbed = edge_nodes(model.graph)
     nodes, floats = [node for node in all_nodes(model.graph) if node not in absorbed], dict[ir.Node, Placement]()
     if DeviceOptions.of(model).float_fallback:
@@ -84,7 +84,7 @@ def _refuse_float(
 def widened(
     model: ir.Model, by_node: Mapping[str, NodeSettings], fallbacks: Mapping[str, Fallback]
 ) -> tuple[dict[str, NodeSettings], set[ir.Node]]:
-    """The settings with 16 bits for the writers of `wide` tensors, and the joins among those writers."""
+    """Give int16 activations to the producers of `wide` tensors. Returns the settings, and the joins among them."""
     wide = {name for name, fallback in fallbacks.items() if fallback.wide}
     writers, settings = [node for node in model.graph if wide.intersection(map(name_of, node.outputs))], dict(by_node)
     for name in map(name_of, writers):

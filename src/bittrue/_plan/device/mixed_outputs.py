@@ -29,7 +29,7 @@ def mixed_joins(state: State) -> list[ir.Node]:
 
 
 def mixed_output_fallbacks(state: State, target: Target) -> dict[str, Fallback]:
-    """From each such join on, tensors become float, or else 16 bits wide, as far as target and output types allow."""
+    """Make the tensors from each such join on float, or else int16, as far as target and output types allow."""
     options, found = DeviceOptions.of(state.model), dict[str, Fallback]()
     for join in mixed_joins(state):
         tail = _tail(join)
@@ -41,7 +41,7 @@ def mixed_output_fallbacks(state: State, target: Target) -> dict[str, Fallback]:
 
 
 def _last_joins(model: ir.Model, plan: Plan) -> list[ir.Node]:
-    """The 8-bit joins whose results are only moved from there on, and whose scale is ours to choose."""
+    """The 8-bit joins with a calibrated scale, whose results are only moved on their way to the outputs."""
 
     def is_narrow(name: str) -> bool:
         spec = plan.specs[plan.owner(name)] if name in plan.specs else None

@@ -13,7 +13,7 @@ _FEWEST_VALUES = 64  # smaller ones would save less than their layers lose
 
 
 def tied_weights(model: ir.Model) -> set[str]:
-    """The canonical form gave each use a copy, so they are known by their values."""
+    """Find them by their values, since the canonical form gave each use its own copy."""
     alike: dict[object, list[Layer]] = defaultdict(list)
     for layer in all_layers(model):
         if layer.weights.size >= _FEWEST_VALUES:

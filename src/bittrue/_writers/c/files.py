@@ -28,7 +28,7 @@ class LayerFootprint:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of the model as C. The fields from `cpu` on are measured on an emulated core, if one is asked for."""
+    """The model's cost as C. The fields from `cpu` on are measured on an emulated core, if one is asked for."""
 
     flash_bytes: int  # weights, biases and tables; the code comes on top
     arena_bytes: int

@@ -18,7 +18,7 @@ _CODES = np.arange(-128, 128, dtype=np.int8)
 
 
 def fused(program: Program) -> Program:
-    """Padding goes into the layer that reads it, and whatever is a function of one byte becomes one table."""
+    """Fold padding into the layer that reads it, and each chain of functions of one byte into a lookup table."""
     producers: dict[Tensor, Op] = {}
     for op in program.ops:
         merged = _with_padding(op, producers) or _as_table(op, producers) or op

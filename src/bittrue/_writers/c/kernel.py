@@ -1,4 +1,4 @@
-"""What the function that writes an operation's C works with. Sizes are literals, so that compilers can unroll.
+"""The context that an operation's C writer gets. Sizes are literals, so that compilers can unroll.
 
 A body reads `x` (or `x0`, `x1` and so on) and writes `y` (or `y0`, `y1` and so on). It may also write to the inputs
 that are variables. It may call the kernels in the C files of `kernels/`, which have paths for Cortex-M's extensions.
@@ -23,7 +23,7 @@ class Kernel:
         self.helium_constants: dict[str, Array] = {}
         self.includes: list[str] = []
         self.scratch_bytes = 0
-        self.lead: int | None = None  # as in `Needs`
+        self.lead: int | None = None  # as in `MemoryNeeds`
         self.inputs = [
             ("x" if len(op.inputs) == 1 else f"x{at}")
             if tensor.codes is None
@@ -34,7 +34,7 @@ class Kernel:
 
     @property
     def type(self) -> str:
-        """Of the only output."""
+        """The C type of the only output."""
         return type_name(self.op.output.dtype)
 
     def constant(self, what: str, array: Array, with_helium: Array | None = None) -> str:
@@ -46,11 +46,11 @@ class Kernel:
         return name
 
     def include(self, file: str) -> None:
-        """One of `kernels/`."""
+        """Include a file of `kernels/`."""
         self.includes.append(file)
 
     def scratch(self, size: int) -> str:
-        """The name of an aligned `int8_t *` to this many bytes, which last for the operation."""
+        """Reserve scratch memory for this operation, and return the name of an aligned `int8_t *` to it."""
         self.scratch_bytes = size
         return "scratch"
 
@@ -70,7 +70,7 @@ class Kernel:
         return f"scale_{'twice' if scaling.twice else 'once'}({value}, {numbers})"
 
     def clamped(self, value: str, *, centered: bool = True) -> str:
-        """`centered` values do not have the zero point yet."""
+        """An expression that clamps `value` to the output's limits. If it is `centered`, the zero point is added."""
         assert isinstance(self.op, Computation)
         zero_point = self.op.output.zero_point * centered
         low, high = (literal(end - zero_point) for end in self.op.limits)
@@ -81,7 +81,7 @@ class Kernel:
         return plus(f"{self.inputs[at]}[{place}]", -self.op.inputs[at].zero_point)
 
     def broadcast(self) -> Loops:
-        """Array 0 is the output, and the inputs follow."""
+        """Loops that broadcast the inputs over the output. Array 0 is the output, and the inputs follow."""
         return Loops(self.op.output.shape, *(strides_of(tensor.shape) for tensor in (self.op.output, *self.op.inputs)))
 
     def over_pixels(self, body: str) -> str:
@@ -89,7 +89,7 @@ class Kernel:
         return loop("n", batch, loop("oy", rows, loop("ox", columns, body)))
 
     def over_taps(self, window: Window, body: str, *, transposed: bool = False) -> str:
-        """`body` sees each `pixel` under the kernel that is not padding."""
+        """Loop over a window's taps. `body` runs for each `pixel` that is not padding."""
         source = self.op.inputs[0]
         _, rows, columns, channels = _as_image(source.shape)
         offset = f"((n * {rows} + iy) * {columns} + ix) * {channels}"
@@ -108,7 +108,7 @@ class Kernel:
         return body
 
 
-# Takes an operation of the class that it is filed under, and returns the body of its function.
+# Takes an operation of the class that it is registered for, and returns the body of its function.
 KernelWriter = Callable[[Kernel, Any], str]
 
 

@@ -1,4 +1,4 @@
-"""The C that is written by hand: the kernels of `kernels/`, and the small functions of `helpers.h`."""
+"""The C that is not generated: the kernels of `kernels/`, and the small functions of `helpers.h`."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ def read_c(*path: str) -> str:
 
 
 def kernel_files(names: Iterable[str]) -> list[str]:
-    """The text of each, once, after the files that it includes."""
+    """The text of each named file, once, after the files that it includes."""
     texts: dict[str, str] = {}
 
     def add(name: str) -> None:
@@ -28,7 +28,7 @@ def kernel_files(names: Iterable[str]) -> list[str]:
 
 
 def helpers(code: str) -> list[str]:
-    """Only those in use, since some compilers warn of the others."""
+    """The helper functions that `code` uses. Some compilers warn of unused ones."""
     used: list[str] = []
     for helper in reversed(read_c("helpers.h").strip().split("\n\n")):
         if re.findall(r"inline \w+ (\w+\()", helper)[0] in code:

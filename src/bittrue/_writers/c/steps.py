@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bittrue._device.program.arena import Arena, Needs, plan_arena
+from bittrue._device.program.arena import Arena, MemoryNeeds, plan_arena
 from bittrue._device.program.operation import Op, Reshape
 from bittrue._device.program.program import Program
 from bittrue._writers.c.fusion import fused
@@ -27,7 +27,7 @@ def write_steps(program: Program) -> tuple[list[KernelCall], Arena]:
     for number, op in enumerate(program.ops):
         kernel = Kernel(op, f"step{number}")
         steps.append(KernelCall(op, kernel, KERNELS[type(op)](kernel, op)))
-    arena = plan_arena(program, {step.op: Needs(step.kernel.scratch_bytes, step.kernel.lead) for step in steps})
+    arena = plan_arena(program, {step.op: MemoryNeeds(step.kernel.scratch_bytes, step.kernel.lead) for step in steps})
 
     def is_view(op: Op) -> bool:
         return isinstance(op, Reshape) and arena.ports.get(op.output) is arena.ports.get(op.inputs[0])

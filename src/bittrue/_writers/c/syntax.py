@@ -1,4 +1,4 @@
-"""Pieces of C text."""
+"""Build C text: literals, comments, loops and indentation."""
 
 import re
 import textwrap
@@ -26,18 +26,18 @@ def type_name(dtype: np.dtype[np.generic]) -> str:
 
 
 def comment(name: str) -> str:
-    """Names come from the model. Without `*`, `?` and backslashes, none can end the comment."""
+    """A C comment. Names come from the model, so `*`, `?` and backslashes, which could end it, are replaced."""
     return f"/* {re.sub(r'[^A-Za-z0-9_ ./:,()-]', '_', name)[:_MAX_COMMENT_LENGTH]} */"
 
 
 def string(text: str) -> str:
-    """In UTF-8, with octal escapes for all that could end it, start a comment or form a trigraph."""
+    """A UTF-8 string literal, with octal escapes for all that could end it, start a comment or form a trigraph."""
     escaped = re.sub(rb"[^A-Za-z0-9_ .:,()'+-]", lambda found: rb"\%03o" % found[0][0], text.encode(errors="replace"))
     return f'"{escaped.decode()}"'
 
 
 def structure(kind: str, name: str, fields: Mapping[str, int | str]) -> str:
-    """Texts are expressions, which need not be constant."""
+    """A struct definition. Fields given as text are expressions, which need not be constant."""
     texts = {
         field: value if isinstance(value, str) else literal(int(value)) for field, value in fields.items() if value
     }
@@ -51,7 +51,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def rounds_up(rounding: Rounding) -> str:
-    """Whether the float `steps` is rounded up from the whole number `below` it, given the `half` between the two."""
+    """A C condition for rounding the float `steps` up from its floor `below`, given their midpoint `half`."""
     return _ROUNDS_UP[rounding]
 
 
@@ -73,12 +73,12 @@ def index(counters: Sequence[str], strides: Sequence[int], start: int = 0) -> st
 
 
 def strides_of(shape: Sequence[int]) -> list[int]:
-    """Zero on axes of length one, so that they broadcast."""
+    """Row-major strides, with zero on axes of length one so that they broadcast."""
     return [int(np.prod(shape[axis + 1 :])) * (size > 1) for axis, size in enumerate(shape)]
 
 
 class Loops:
-    """Loops over a shape that walk several arrays at once. Axes that all of them walk in one run share a loop."""
+    """Nested loops that index several arrays at once. Axes that are contiguous in all of them share a loop."""
 
     def __init__(self, shape: Sequence[int], *strides: Sequence[int], counter: str = "i") -> None:
         self._axes: list[tuple[int, list[int]]] = []
@@ -99,7 +99,7 @@ class Loops:
         return self._axes[-1][1][array]
 
     def around(self, body: str, step: int = 1) -> str:
-        """`step` is that of the innermost loop."""
+        """Wrap `body` in the loops. `step` is the increment of the innermost one."""
         for name, (size, _) in zip(self._counters[::-1], self._axes[::-1], strict=True):
             body, step = loop(name, size, body, step), 1
         return body
@@ -111,7 +111,7 @@ def loop(counter: str, size: int | str, body: str, step: int = 1) -> str:
 
 
 def indented(code: str) -> str:
-    """By braces, so that templates need not care."""
+    """Indent code by its braces, so that templates need not."""
     lines, depth = [], 0
     for line in filter(None, map(str.strip, code.splitlines())):
         depth -= line.startswith("}")

@@ -1,4 +1,4 @@
-"""The float graph with only some tensors quantized, to measure what those alone cost."""
+"""The float graph with only some tensors quantized, to measure their sensitivity."""
 
 from collections.abc import Collection
 
@@ -32,7 +32,7 @@ def probe(state: State, tensors: Collection[str]) -> ir.Model:
 
 
 def add_quantizer(editor: Editor, value: ir.Value, qparams: QParams, gain: Array | None = None) -> None:
-    """The quantization parameters are for the value times `gain`."""
+    """Fake-quantize a value. The quantization parameters are for the value times `gain`."""
     name = name_of(value)
     parameters = [editor.constant(f"{name}_scale", qparams.scale), editor.constant(f"{name}_zero", qparams.zero_point)]
     restored = editor.append_to(value, "DequantizeLinear", *parameters)

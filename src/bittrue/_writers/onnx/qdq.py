@@ -22,7 +22,7 @@ WIDEST_QUANTIZER = 16
 
 
 def write_onnx(model: ir.Model, path: Path, *, side_file: bool) -> None:
-    """`model` is a lowered one, and is changed."""
+    """Save a lowered model, which is changed in place."""
     common.DeduplicateHashedInitializersPass()(model)  # tied weights, and the many equal zero points
     for node in all_nodes(model.graph):
         forget_history(node)
@@ -58,7 +58,7 @@ class QdqLowering:
         prune(self.model.graph, [values[name] for name in watched])
 
     def update(self, constants: Iterable[str], plan: Plan) -> None:
-        """Take these constants' integers and corrections from a later plan, and their scales too."""
+        """Refresh these constants' integers, scales and corrections from a later plan, without lowering again."""
         self._plan = plan
         for name in constants:
             if name in self._scales and (scale := constant(self._scales[name])) is not None:
@@ -74,7 +74,7 @@ class QdqLowering:
         return array + self._plan.corrections[name] if name in self._plan.corrections else array
 
     def _integers(self, name: str) -> Array:
-        """Packed where they fit four bits."""
+        """A constant's integers, in a 4-bit type where they fit."""
         spec = self._plan.specs[name]
         codes = spec.fitted.quantize(self._corrected(name)) if spec.codes is None else spec.codes
         codes = self._packers[name](codes) if name in self._packers else codes
@@ -130,14 +130,14 @@ class QdqLowering:
             if value is None or value.name not in self._plan.specs:
                 continue
             is_read = index in data or index in weight_inputs(node) or kind_of(node) is Kind.LINEAR
-            if not is_read or index in traits_of(node).state_inputs:  # whoever wrote the state has rounded it
+            if not is_read or index in traits_of(node).state_inputs:  # the state was rounded when it was written
                 continue
             spec = self._plan.reading(name_of(value), name_of(node))
             if not _has_no_quantizer(spec):
                 node.replace_input_with(index, self._view(node, value, spec))
 
     def _view(self, reader: ir.Node, value: ir.Value, spec: Spec) -> ir.Value:
-        """`value` as a DequantizeLinear gives it, in the reader's own scope."""
+        """The dequantized `value`, in the reader's own subgraph."""
         name, qparams = name_of(value), spec.fitted
         key = (name, qparams, reader.graph)
         if key not in self._views:
@@ -174,7 +174,7 @@ class QdqLowering:
         return codes
 
     def _store_weight(self, node: ir.Node, index: int) -> None:
-        """Cast and Mul, unlike DequantizeLinear, are folded at load time, so the layer keeps float's speed."""
+        """Dequantize with Cast and Mul. Unlike DequantizeLinear they fold at load time, so float speed is kept."""
         value = node.inputs[index]
         array = constant(value)
         assert value is not None
@@ -218,12 +218,12 @@ class QdqLowering:
 
 
 def _has_no_quantizer(spec: Spec) -> bool:
-    """It is in the graph already, or as fine as float."""
+    """Whether the quantizer is already in the graph, or is as fine as float and so left out."""
     return spec.origin is Origin.FIXED or (spec.role is Role.ACTIVATION and spec.format.bits > WIDEST_QUANTIZER)
 
 
 def _look_up(editor: Editor, node: ir.Node, codes: ir.Value, qparams: QParams) -> None:
-    """Only the rows that are asked for become floats, so the table stays small in memory too."""
+    """Gather integers and then dequantize, so that the table stays small in memory too."""
     name, indices = name_of(node), node.inputs[1]
 
     def rows(what: str, table: ir.Value) -> ir.Value:

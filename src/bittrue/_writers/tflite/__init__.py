@@ -13,7 +13,7 @@ from bittrue._plan.device.options import DeviceOptions
 from bittrue._tflite.extras import Extras
 from bittrue._tflite.objects import with_shared_constants
 from bittrue._writers.tflite.clamps import write_clamped
-from bittrue._writers.tflite.dynamic_sizes import open_sizes
+from bittrue._writers.tflite.dynamic_sizes import make_dynamic
 from bittrue._writers.tflite.flatbuffer import FlatModel, TfliteDialect
 from bittrue._writers.tflite.ops import WRITERS
 from bittrue._writers.tflite.signatures import add_signatures, joined_signatures, signature_part, with_metadata
@@ -23,15 +23,15 @@ _MICRO = TfliteDialect()
 
 
 def tflite_bytes(
-    program: Program, model: ir.Model, dialect: TfliteDialect = _MICRO, twin: Program | None = None
+    program: Program, model: ir.Model, dialect: TfliteDialect = _MICRO, resized: Program | None = None
 ) -> bytes:
-    """`model` supplies the signatures and the metadata. `twin` is the program at other sizes."""
+    """The file's content. `model` supplies signatures and metadata. `resized` shows which sizes are dynamic."""
     options, extras = DeviceOptions.of(model), Extras.from_properties(model.metadata_props)
 
     def written(part: Callable[[Program], Program]) -> Any:
         flat = flat_model(part(program), options, dialect)
-        if twin is not None:
-            open_sizes(flat, flat_model(part(twin), options, dialect))
+        if resized is not None:
+            make_dynamic(flat, flat_model(part(resized), options, dialect))
         return with_shared_constants(flat)
 
     if dialect.signature_subgraphs and extras.subgraphs:

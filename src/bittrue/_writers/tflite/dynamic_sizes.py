@@ -1,4 +1,4 @@
-"""Make a TFLite model take inputs of any size, by comparing it with its twin, which was written for other sizes."""
+"""Give a TFLite model dynamic shapes, by comparing it with a copy that was written for other input sizes."""
 
 from typing import Any
 
@@ -14,14 +14,17 @@ _SIZED |= {"RESIZE_BILINEAR": (1, 0), "RESIZE_NEAREST_NEIGHBOR": (1, 0)}
 
 
 class _FixedSizeError(Exception):
-    """The two models differ in a way that no one model can express."""
+    """The two models differ in more than their sizes."""
 
 
-def can_open_sizes(model: Any, twin: Any) -> bool:
-    """`model` is changed. Sizes that are computed at run time slow LiteRT down, so a batch alone is not worth them."""
+def can_make_dynamic(model: Any, resized: Any) -> bool:
+    """Whether that is possible and worth it; `model` is changed.
+
+    Sizes that are computed at run time slow LiteRT down, so they are not added for a dynamic batch alone.
+    """
     graph, count = model.subgraphs[0], len(model.subgraphs[0].operators)
     try:
-        open_sizes(model, twin)
+        make_dynamic(model, resized)
     except _FixedSizeError:
         return False
     return len(graph.operators) == count or any(
@@ -29,23 +32,23 @@ def can_open_sizes(model: Any, twin: Any) -> bool:
     )
 
 
-def open_sizes(model: Any, twin: Any) -> None:
-    _Opener(model, twin).open()
+def make_dynamic(model: Any, resized: Any) -> None:
+    _SizeRewriter(model, resized).rewrite()
 
 
-class _Opener:
-    def __init__(self, model: Any, twin: Any) -> None:
-        self._model, self._twin, self._schema = model, twin, tflite_schema()
-        self._graph, self._other = model.subgraphs[0], twin.subgraphs[0]
+class _SizeRewriter:
+    def __init__(self, model: Any, resized: Any) -> None:
+        self._model, self._resized, self._schema = model, resized, tflite_schema()
+        self._graph, self._other = model.subgraphs[0], resized.subgraphs[0]
         self._operators: list[Any] = []
 
-    def open(self) -> None:
+    def rewrite(self) -> None:
         graph, other = self._graph, self._other
-        if len(self._model.subgraphs) > 1 or _outline(self._model) != _outline(self._twin):
+        if len(self._model.subgraphs) > 1 or _outline(self._model) != _outline(self._resized):
             raise _FixedSizeError
         differing = set()
         for index, (ours, theirs) in enumerate(zip(graph.tensors, other.tensors, strict=True)):
-            if self._model.buffers[ours.buffer].data != self._twin.buffers[theirs.buffer].data:
+            if self._model.buffers[ours.buffer].data != self._resized.buffers[theirs.buffer].data:
                 differing.add(index)
             elif ours.shape != theirs.shape:
                 ours.shapeSignature = np.where(np.equal(ours.shape, theirs.shape), ours.shape, -1).tolist()
@@ -72,7 +75,9 @@ class _Opener:
         # Else each size must follow an axis: of the data, or else of another tensor that is there by now.
         earlier = [*self._graph.inputs, *(index for one in self._operators for index in one.outputs)]
         for source in (data, *(index for index in reversed(earlier) if index < len(self._other.tensors))):
-            found = _following(ours, theirs, *self._shapes(source), exact=source != data, open_one=kind == "RESHAPE")
+            found = _size_formulas(
+                ours, theirs, *self._shapes(source), exact=source != data, open_one=kind == "RESHAPE"
+            )
             if found is not None:
                 axes, factors, offsets = map(self._constant, found)
                 rank, int32 = len(self._shapes(source)[0]), self._schema.TensorType.INT32
@@ -84,7 +89,7 @@ class _Opener:
         raise _FixedSizeError
 
     def _numbers(self, index: int) -> list[Array]:
-        pairs = ((self._model, self._graph), (self._twin, self._other))
+        pairs = ((self._model, self._graph), (self._resized, self._other))
         return [np.frombuffer(model.buffers[graph.tensors[index].buffer].data, np.int32) for model, graph in pairs]
 
     def _shapes(self, index: int) -> list[Array]:
@@ -108,7 +113,7 @@ class _Opener:
         return result
 
 
-def _following(ours: Array, theirs: Array, old: Array, new: Array, *, exact: bool, open_one: bool) -> Array | None:
+def _size_formulas(ours: Array, theirs: Array, old: Array, new: Array, *, exact: bool, open_one: bool) -> Array | None:
     """[axis, factor, offset] for each size, such that it is `shape[axis] * factor + offset` in both models.
 
     With `exact` it must equal that axis. With `open_one`, one size may be left to the kernel, as -1.

@@ -15,7 +15,7 @@ from bittrue._support.arrays import Array
 from bittrue._support.extras import tflite_schema
 from bittrue._tflite.objects import Copier, builtin_code, code_index, empty_model, indices, unpack
 
-_USUAL_VERSIONS = (2, 3)  # of most operators, the first versions that take int8 and int16
+_USUAL_VERSIONS = (2, 3)  # for most operators, the first versions that take int8 and int16
 _PACKED_VERSIONS = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}  # the first that take INT4
 
 
@@ -97,7 +97,7 @@ class FlatModel:
         return self._add(f"sizes_{len(self._graph.tensors)}", array.shape, array.dtype, array, None)
 
     def handle(self, variable: Tensor) -> int:
-        """Of a resource variable, in the subgraph that is being written."""
+        """The tensor index of a resource variable's handle, in the current subgraph."""
         if (key := (id(self._graph), variable)) not in self._handles:
             tensors = self._graph.tensors
             self.add("VAR_HANDLE", [], [], "VarHandle", (1, 1), container="", sharedName=variable.name)
@@ -107,7 +107,7 @@ class FlatModel:
 
     @contextmanager
     def initializing(self) -> Iterator[None]:
-        """What is added in this block runs once, at the start of the first call."""
+        """Operators added in this block go to the CALL_ONCE subgraph, which runs at the start of the first call."""
         main = self._graph
         if self._initializer is None:
             self._initializer = self.schema.SubGraphT([], [], [], [], "initialize")
@@ -120,7 +120,7 @@ class FlatModel:
 
     @contextmanager
     def subgraph(self, name: str) -> Iterator[int]:
-        """What is added in this block goes to a new subgraph, whose index it gives."""
+        """Operators added in this block go to a new subgraph, whose index is yielded."""
         outer, narrow = self._graph, self._narrow
         self._graph, self._narrow = self.schema.SubGraphT([], [], [], [], name), {}
         self.model.subgraphs.append(self._graph)
@@ -137,7 +137,7 @@ class FlatModel:
         intermediates: Sequence[Tensor] = (),
         **fields: Any,
     ) -> None:
-        """`versions` are those to write for int8 and for int16. `fields` fill the table that `options` names."""
+        """Add an operator. `versions` are for int8 and int16. `fields` fill the options table that `options` names."""
         schema, results = self.schema, [outputs] if isinstance(outputs, Tensor) else outputs
         version = versions[any(tensor.dtype.itemsize > 1 for tensor in results)]
         if not any(map(is_quantized, (*results, *(one for one in inputs if isinstance(one, Tensor))))):

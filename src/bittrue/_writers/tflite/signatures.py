@@ -1,4 +1,4 @@
-"""What a TFLite file has around its operators: signatures, metadata and packed files."""
+"""Add signatures, metadata and associated files to a TFLite model."""
 
 import io
 import zipfile
@@ -14,7 +14,7 @@ from bittrue._tflite.objects import copy_subgraph, empty_model, pack
 
 
 def signature_part(inputs: Ports, outputs: Ports, program: Program) -> Program:
-    """What one signature computes."""
+    """The part of the program that one signature computes."""
     ports = {port.name: port for port in (*program.inputs, *program.outputs)}
     given, wanted = (tuple(ports[name] for name, _ in side) for side in (inputs, outputs))
     needed, ops = {port.tensor for port in wanted}, list[Op]()
@@ -26,7 +26,7 @@ def signature_part(inputs: Ports, outputs: Ports, program: Program) -> Program:
 
 
 def joined_signatures(parts: Mapping[str, Any], extras: Extras) -> Any:
-    """One model, from a model for each signature."""
+    """Merge one model for each signature into a model with a subgraph for each."""
     whole = empty_model()
     whole.subgraphs, whole.signatureDefs = [], []
     for key, part in parts.items():

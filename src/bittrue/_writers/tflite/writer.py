@@ -1,4 +1,4 @@
-"""What the function that writes an operation works with, and its entry in a family's file."""
+"""The context that an operation's TFLite writer gets, and the entry that registers it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class Writer:
 
 @dataclass(frozen=True)
 class Entry:
-    write: Callable[[Writer, Any], None]  # takes an operation of the class that the entry is filed under
+    write: Callable[[Writer, Any], None]  # takes an operation of the class that the entry is registered for
     fuses_activation: bool = False
 
 

@@ -14,12 +14,12 @@ from bittrue._support.arrays import Tensors
 from bittrue._writers.c.files import footprint
 
 _MAX_HOST_FLASH = 16 << 20  # no microcontroller holds more, and compiling it would take minutes
-# For the samples that are compared, of which there is at least one.
+# Limits on the samples that are compared. At least one always is.
 _MAX_SAMPLES, _MAX_SAMPLE_BYTES, _MAX_MACS = 32, 1 << 20, 500_000_000
 
 
 def check_compiled(program: Program, samples: Samples | None, cpu: str | None) -> CompiledRun | None:
-    """On the emulated `cpu`, or else on the host. None if that has no compiler."""
+    """Run the self-test on the emulated `cpu`, or else on the host. None if the host has no compiler."""
     compiler, cost = host_compiler(), footprint(program)
     if cpu is None and (compiler is None or cost.flash_bytes > _MAX_HOST_FLASH):
         return None

@@ -1,4 +1,4 @@
-"""The cores that `cpu` may name, and the boards of QEMU that run their code."""
+"""The cores that `--cpu` accepts, and the QEMU boards that emulate them."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Core:
     flags: str  # for the compiler
     board: str
-    ram: int = 0x21000000  # where the board has 16 MB
+    ram: int = 0x21000000  # the address of the board's 16 MB
     boot: int = 0
 
 
@@ -19,6 +19,6 @@ CORES = {
     "cortex-m7": Core("-mcpu=cortex-m7 -mfloat-abi=hard -mfpu=fpv5-d16", "mps2-an500", 0x60000000),
     "cortex-m33": Core("-mcpu=cortex-m33 -mfloat-abi=hard -mfpu=fpv5-sp-d16", "mps2-an505", 0x80000000, 0x10000000),
     "cortex-m55": Core("-mcpu=cortex-m55 -mfloat-abi=hard", "mps3-an547", 0x60000000),
-    # By its architecture, since GCC knows the core only from 12.3 on.
+    # Named by its architecture, since GCC knows the core only from 12.3 on.
     "cortex-m85": Core("-march=armv8.1-m.main+mve.fp+fp.dp -mfloat-abi=hard", "mps3-an547", 0x60000000),
 }

@@ -18,7 +18,7 @@ _INSTALL = (
     "On Debian or Ubuntu: sudo apt install gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm. "
     "On macOS: brew install qemu && brew install --cask gcc-arm-embedded."
 )
-_BOARD_BYTES = 15 << 20  # of its 16 MB, the rest is for the code and the stack
+_BOARD_BYTES = 15 << 20  # the rest of its 16 MB is for the code and the stack
 _LOOP_INSTRUCTIONS = 2_000_000
 _HOOKS = """void before_layer(void), after_layer(int index);
 #define NET_BEFORE_LAYER(index, name) before_layer()
@@ -40,7 +40,7 @@ def check_core(cpu: str) -> None:
 def emulate(
     program: Program, examples: Sequence[Tensors], cpu: str, folder: Path, flags: Sequence[str] = ()
 ) -> tuple[int, Footprint]:
-    """The number of output values that differ from the executor's, and what the first example cost."""
+    """Return the number of output values that differ from the executor's, and the cost of the first example."""
     core, planned = CORES[cpu], footprint(program)
     vectors = (len(examples) + 2) * sum(port.tensor.nbytes for port in (*program.inputs, *program.outputs))
     if planned.flash_bytes + planned.arena_bytes + vectors > _BOARD_BYTES:

@@ -18,7 +18,7 @@ int main(void) { return printf("%ld values differ\\n", net_self_test()) < 0; }
 
 
 def host_compiler() -> str | None:
-    """BITTRUE_CC names another one, or if it is empty, none."""
+    """The path of the C compiler. BITTRUE_CC overrides it, and an empty BITTRUE_CC means none."""
     names = [os.environ["BITTRUE_CC"]] if "BITTRUE_CC" in os.environ else ["cc", "gcc", "clang"]
     return next((str(Path(path).absolute()) for name in names if name and (path := shutil.which(name))), None)
 

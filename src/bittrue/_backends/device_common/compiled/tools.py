@@ -12,7 +12,7 @@ class ToolError(RuntimeError):
 
 
 def call(folder: Path, *command: str) -> str:
-    """What it printed."""
+    """Run a command in `folder` and return its output. Raises `ToolError` if it fails."""
     done = subprocess.run(
         command,
         cwd=folder,

@@ -46,7 +46,7 @@ class OnnxRuntimeLowering(QdqLowering):
         elif placement.mode is Mode.PREQUANTIZED:
             unsign_saturating_weights(self._editor, node)
         elif kind_of(node) is Kind.LINEAR:
-            self._shield(node)
+            self._keep_layer_float(node)
         else:
             super()._lower_inputs(node, placement)
 
@@ -111,7 +111,7 @@ class OnnxRuntimeLowering(QdqLowering):
             dynamic=self._plan.mode(layer.name) is Mode.DYNAMIC,
         )
 
-    def _shield(self, layer: ir.Node) -> None:
+    def _keep_layer_float(self, layer: ir.Node) -> None:
         """Keep a float layer float.
 
         The runtime quantizes, per tensor and without the pair bound, any layer that reads a DequantizeLinear,
@@ -130,12 +130,12 @@ class OnnxRuntimeLowering(QdqLowering):
 
 
 def _has_dynamic_length(value: ir.Value) -> bool:
-    """With two unknown sizes the runtime leaves a MatMul alone, and fuses its bias with what follows."""
+    """Whether two sizes are unknown. The runtime then keeps a MatMul, and fuses its bias with what follows."""
     return value.shape is not None and sum(not isinstance(size, int) for size in value.shape) > 1
 
 
 def _keep_bias_apart(node: ir.Node) -> None:
-    """Where shapes are static, the runtime merges a MatMul and an Add into a Gemm that it runs in float."""
+    """Stop the runtime from merging a static MatMul and its Add into a Gemm, which it would run in float."""
     adder = sole_reader(node.outputs[0]) if is_op(node, "MatMul") else None
     if adder is not None and is_op(adder, "Add") and not _has_dynamic_length(adder.outputs[0]):
         adder.op_type = "Sum"

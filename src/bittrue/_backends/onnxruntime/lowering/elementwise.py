@@ -15,11 +15,11 @@ from bittrue._graph.core.traits import Trait, has, is_op
 from bittrue._support.arrays import Array
 
 _FACTORS = "_channel_factors"
-_TAP = 64  # the code of each weight, which sets how finely the bias is held
+_TAP = 64  # the integer value of each weight, which sets the precision of the bias
 
 
 class _Codes(NamedTuple):
-    """An operand of eight bits, as a DequantizeLinear gives it."""
+    """An 8-bit operand: the inputs of its DequantizeLinear."""
 
     codes: ir.Value
     scale: float
@@ -27,7 +27,7 @@ class _Codes(NamedTuple):
 
 
 def use_faster_kernel(editor: Editor, node: ir.Node, shape: ir.Shape | None) -> None:
-    """`node` is lowered already, and its function stays the same. `shape` is that of its variable input."""
+    """Replace a lowered node by an equivalent with a faster kernel. `shape` is that of its non-constant input."""
     if not is_op(node, "HardSigmoid", "Mul", "Add"):
         return
     quantizer, operands = sole_reader(node.outputs[0]), [_codes_of(value) for value in node.inputs]

@@ -1,4 +1,4 @@
-"""Operators that change nothing, placed where ONNX Runtime's optimizer would break a valid quantized graph."""
+"""Insert no-op operators where ONNX Runtime's optimizer would break a valid quantized graph."""
 
 import onnx_ir as ir
 
@@ -8,7 +8,7 @@ from bittrue._graph.core.traits import Kind, is_op, kind_of
 
 
 def fence_off_input(editor: Editor, node: ir.Node) -> None:
-    """Around integer convolutions it turns operators channels-last, and fuses poolings, without minding these forms."""
+    """Put a 1x1 pooling before a Resize, Pad or AveragePool that the NHWC rewrite or QDQ fusion gets wrong."""
     is_mishandled = (
         (is_op(node, "Resize") and (attribute(node, "mode") == "cubic" or "axes" in node.attributes))
         or (is_op(node, "Pad") and input_at(node, 3) is not None)
@@ -24,13 +24,13 @@ def fence_off_input(editor: Editor, node: ir.Node) -> None:
 
 
 def fence_off_clamp(editor: Editor, layer: ir.Node) -> None:
-    """It runs a layer in float if a clamp follows with no quantizer after it. A Sum of one input hides the clamp."""
+    """Hide a following clamp behind a one-input Sum. With no quantizer after it, the layer would run in float."""
     if is_op(sole_reader(layer.outputs[0]), "Relu", "Clip"):
         editor.append_to(layer.outputs[0], "Sum")
 
 
 def fenced_off_indices(editor: Editor, reader: ir.Node, value: ir.Value) -> ir.Value:
-    """For a quantizer to read. It would move that in front of a MaxPool, where ties then change the indices."""
+    """Stop the optimizer from moving a quantizer before a MaxPool with indices, which ties would then change."""
     node = value.producer()
     while node is not None and kind_of(node) is Kind.MOVE and node.inputs[0] is not None:
         if is_op(node, "MaxPool") and len(node.outputs) > 1:

@@ -1,4 +1,4 @@
-"""An embedding that reads its rows from the integers of the output head to which it is tied."""
+"""Tied embeddings: gather rows from the quantized weights of the output head, so that they are stored once."""
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from bittrue._support.arrays import Array
 
 
 def tied_heads(state: State) -> dict[str, tuple[Layer, Array]]:
-    """By lookup, the head and each column's factor. A table keeps its own integers where those are wider."""
+    """For each tied lookup, its head and each column's factor. A table with a wider format is not tied."""
     plan, found = state.plan, {}
     heads = [layer for layer in state.quantized_layers() if plan.mode(layer.name) is not Mode.INTEGER]
     for node, (head, factors) in tied_embeddings(state.model, heads).items():
@@ -27,7 +27,7 @@ def tied_heads(state: State) -> dict[str, tuple[Layer, Array]]:
 def look_up_in_head(
     editor: Editor, node: ir.Node, head: Layer, codes: ir.Value, qparams: QParams, factors: Array
 ) -> None:
-    """`codes` are as the head's kernel takes them."""
+    """Rewrite a Gather to read the head's weights. `codes` are in the layout of the head's kernel."""
     form, tokens, width = qparams.format, node.inputs[1], head.input_channels
 
     def add(op_type: str, what: str, *inputs: ir.Value | Array | list[int] | None, **attributes: object) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Layers that came quantized keep their values, but must not saturate on the fused kernel."""
+"""Keep layers that came quantized from saturating on the fused kernel, without changing their values."""
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +10,7 @@ from bittrue._numerics.pairs import PAIR_LIMIT, worst_pair
 
 
 def unsign_saturating_weights(editor: Editor, node: ir.Node) -> None:
-    """Trained weights cannot be pair-bounded. Shifted by 128 at load time, they get a kernel that needs no bound."""
+    """Shift int8 weights to uint8 at load time. That kernel does not saturate, so it needs no pair bound."""
     weight = input_at(node, 1)
     restore = weight.producer() if weight is not None else None
     if restore is None or not is_op(restore, "DequantizeLinear") or not is_op(node, "Conv", "Gemm", "MatMul"):

@@ -1,4 +1,4 @@
-"""Products that are not QDQ patterns. The node itself becomes the last step, and so keeps its result."""
+"""Matrix products outside QDQ: dynamic and blockwise ones. The node stays as the last operator, with its output."""
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +10,7 @@ from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import Format, QParams
 from bittrue._support.arrays import Array
 
-_LOWEST_RESULTS = {"Relu": 0.0, "Gelu": -0.17}  # the peak of their rows needs no pass for absolute values
+_LOWEST_RESULTS = {"Relu": 0.0, "Gelu": -0.17}  # so a row's peak is found without an Abs
 _SMALLEST_ROW_PEAK = 1e-20  # so that a row of zeros is not divided by zero
 _IN_INTEGER = 4  # the kernel then scales each block of its input to 8 bits, and is up to three times as fast
 
@@ -18,7 +18,7 @@ _IN_INTEGER = 4  # the kernel then scales each block of its input to 8 bits, and
 def dynamic_product(
     editor: Editor, layer: Layer, weights: ir.Value, qparams: QParams, *, by_row: bool
 ) -> tuple[ir.Node, ir.Value]:
-    """The pattern that the runtime fuses into one kernel. Gives its first node, and the weights' scales."""
+    """Write the dynamic quantization pattern that the runtime fuses. Returns its first node and the weight scales."""
     node, name, source, bias = layer.node, layer.name, layer.input, input_at(layer.node, 2)
     shape = [-1, *[1] * (-1 - layer.channel_axis)]
 
@@ -61,7 +61,7 @@ def dynamic_product(
 
 
 def packed_blocks(form: Format, codes: Array) -> Array:
-    """[output, block, byte], unsigned, with the earlier of two int4 weights in the lower half."""
+    """Pack weights for MatMulNBits: unsigned, as [output, block, byte], with the first int4 in the low nibble."""
     assert form.block is not None
     rows = codes if form.axis == 1 else codes.T
     unsigned = np.pad(rows, ((0, 0), (0, -rows.shape[1] % form.block))).view(np.uint8) + np.uint8(-form.lowest)
@@ -70,7 +70,7 @@ def packed_blocks(form: Format, codes: Array) -> Array:
 
 
 def block_product(editor: Editor, layer: Layer, weights: ir.Value, qparams: QParams, *, dynamic: bool) -> None:
-    """With 8 bits, the kernel is tens of times slower unless it is dynamic."""
+    """Rewrite a layer as MatMulNBits. With 8 bits, the kernel is tens of times slower unless it is dynamic."""
     node, form, bias = layer.node, qparams.format, input_at(layer.node, 2)
     scales = editor.constant(
         f"{layer.name}_scales", np.ascontiguousarray(qparams.scale if form.axis == 1 else qparams.scale.T)
@@ -84,7 +84,7 @@ def block_product(editor: Editor, layer: Layer, weights: ir.Value, qparams: QPar
 
 
 def fuse_static_biases(lowered: ir.Model) -> None:
-    """The runtime makes this kernel of a QDQ MatMul by itself, but leaves the bias to a pass of its own."""
+    """Fuse a QDQ MatMul with its bias. The runtime fuses the MatMul by itself, but adds the bias separately."""
     for node in lowered.graph:
         adder = sole_reader(node.outputs[0]) if is_op(node, "MatMul") else None
         makers = [

@@ -1,4 +1,4 @@
-"""Self-attention as the runtime's MultiHeadAttention, which it does not find by itself between quantized layers.
+"""Fuse self-attention into MultiHeadAttention, which ONNX Runtime does not do between quantized layers.
 
 The kernel splits and joins the heads without copies. Without a mask it works in tiles, and never holds all scores.
 """
@@ -27,7 +27,7 @@ class _Attention:
 
 
 def fuse_attention(state: State, lowered: ir.Model) -> bool:
-    """Says whether there was any."""
+    """Rewrite the lowered graph in place, and return whether anything was fused."""
     placed = [(layer, state.plan.nodes.get(layer.name)) for layer in all_layers(state.model)]
     layers = {layer.output: layer for layer, one in placed if one and (one.mode is Mode.DYNAMIC or one.float_output)}
     found = [one for node in state.model.graph if layers and (one := _match(node, layers))]
@@ -123,7 +123,7 @@ def _split(operand: ir.Value, layers: dict[ir.Value, Layer]) -> tuple[ir.Value, 
 
 
 def _stated_sizes(shape: ir.Value | None) -> list[int]:
-    """With 0 for one that is computed."""
+    """The constant sizes in a shape tensor, with 0 for each computed one."""
     if (sizes := constant(shape)) is not None:
         return list(map(int, sizes))
     node = _producer(shape)
@@ -132,7 +132,7 @@ def _stated_sizes(shape: ir.Value | None) -> list[int]:
 
 
 def _unscaled(value: ir.Value | None, head_size: int) -> tuple[ir.Value | None, float]:
-    """What was multiplied or divided by a number, and the factor."""
+    """Strip a multiplication or division by a scalar. Returns the operand and the factor."""
     node = _producer(value)
     if node is None or not is_op(node, "Mul", "Div") or not (number := _number(node.inputs[1], head_size)):
         return value, 1.0

@@ -1,4 +1,4 @@
-"""The fast depthwise kernel takes channels in sixteens, so other numbers are padded where that pays."""
+"""Pad depthwise convolutions to a multiple of 16 channels, which the fast kernel needs, where that saves time."""
 
 import onnx_ir as ir
 
@@ -6,7 +6,7 @@ from bittrue._backends.onnxruntime.channel_padding import channel_spans, pad_cha
 from bittrue._graph.core.editing import Editor
 
 _KERNEL_WIDTH = 16
-# A weight of the slow kernel wastes at least the time of this many weights of an ordinary convolution.
+# Each weight on the slow kernel costs at least as much extra time as this many weights of an ordinary convolution.
 # On x86 with VNNI, blocks of 8 to 232 channels gained 12% to 52%, and still did at twice this figure.
 _SLOW_KERNEL_COST = 8
 

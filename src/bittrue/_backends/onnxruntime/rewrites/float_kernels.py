@@ -1,4 +1,4 @@
-"""Spell GELU and Softmax as the single operators that they are, so that no step can break them apart."""
+"""Fuse decomposed GELU and Softmax into single operators, so that no step changes their parts."""
 
 import math
 
@@ -9,7 +9,7 @@ from bittrue._graph.core.editing import become, prune, remember
 from bittrue._graph.core.traits import is_op
 
 
-def with_whole_operators(canonical: ir.Model) -> ir.Model:
+def with_fused_float_ops(canonical: ir.Model) -> ir.Model:
     if not any(_gelu_chain(node) or _flattened_input(node) for node in all_nodes(canonical.graph)):
         return canonical
     model = canonical.clone()
@@ -44,7 +44,7 @@ def _applies(node: ir.Node, op_type: str, number: float) -> bool:
 
 
 def _flattened_input(softmax: ir.Node) -> ir.Value | None:
-    """The opset converter flattens the input of an old Softmax and restores its shape, even for the last axis."""
+    """The input of a Softmax that the opset converter needlessly wrapped in Flatten and Reshape."""
     flatten = softmax.inputs[0].producer() if is_op(softmax, "Softmax") and softmax.inputs[0] is not None else None
     if flatten is None or not is_op(flatten, "Flatten") or (source := flatten.inputs[0]) is None:
         return None

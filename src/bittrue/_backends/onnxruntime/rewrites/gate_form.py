@@ -1,4 +1,4 @@
-"""Spell each self-gated activation as one gate and one Mul, which integer kernels can run.
+"""Rewrite each self-gated activation (SiLU, hard-swish) as one gate and one Mul, which have integer kernels.
 
 Exporters write hard-swish as up to six operators, and a single float one among them costs two conversions.
 """
@@ -83,7 +83,7 @@ def _respell_hard_swish(editor: Editor, gated: SelfGate, slope: float, offset: f
 
 
 def _fold_offset(value: ir.Value) -> None:
-    """A number that is added next goes into the biases of its readers, unless one of them pads with zeros."""
+    """Fold a following scalar Add into the biases of its readers, unless one of them pads with zeros."""
     adder = sole_reader(value)
     affine = as_affine(adder)
     if adder is None or affine is None or affine.offset.size > 1 or not has(adder, Trait.ADDS):

@@ -1,4 +1,4 @@
-"""Find one multiplication for each operand and one shift that give exactly the codes of an operation on bytes.
+"""Replace a bytewise operation's rescaling by one multiply per operand and one shift, if the result is identical.
 
 TFLite's addition rounds five times, but has only 65,536 pairs of inputs, so a cheaper form can be checked on them all.
 """
@@ -34,7 +34,7 @@ def real_factor(scaling: Scaling) -> float:
 
 @lru_cache(maxsize=256)
 def find_affine_form(op: Computation, factors: tuple[float, ...]) -> AffineForm | None:
-    """`factors` are the real ones of its one or two inputs."""
+    """None if there is no exact one. `factors` are the real rescaling factors of the one or two inputs."""
     if any(tensor.dtype != np.int8 or tensor.shape != op.output.shape for tensor in (*op.inputs, op.output)):
         return None
     grids = [grid.ravel() for grid in np.meshgrid(*[_CODES] * len(factors))]

@@ -1,4 +1,4 @@
-"""Choose the kernel of `kernels/` for a layer, and write the call of it."""
+"""Choose a layer's optimized kernel from `kernels/`, and write the call to it."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ from bittrue._device.ops.linear import LinearOp
 from bittrue._graph.patterns.windows import Window
 from bittrue._writers.c.fast_paths import layer_tables
 from bittrue._writers.c.fast_paths.layer_tables import Requantization
-from bittrue._writers.c.fast_paths.overlap import lead_of
+from bittrue._writers.c.fast_paths.overlap import overlap_lead
 from bittrue._writers.c.kernel import Kernel
 from bittrue._writers.c.syntax import loop, round_up, structure
 
@@ -22,7 +22,7 @@ _DEPTHWISE_BLOCK_COST = 1.5  # of starting a block, in pixels; tried on DS-CNN o
 
 
 def call_layer_kernel(kernel: Kernel, op: LinearOp) -> str | None:
-    """None for what only the general loops can do."""
+    """The C that calls the kernel. None if only the general loops can compute the layer."""
     source, window, factors = op.inputs[0], _window(op), layer_tables.normalized_factors(op)
     size = source.dtype.itemsize
     has_zero_points = source.zero_point or op.output.zero_point
@@ -44,7 +44,7 @@ def call_layer_kernel(kernel: Kernel, op: LinearOp) -> str | None:
 
 
 def _window(op: LinearOp) -> Window:
-    """The rows of a fully connected layer, and the pixels of a pointwise convolution, are one row of pixels."""
+    """A fully connected layer or a pointwise convolution is treated as one row of pixels."""
     window = op.window
     if window.kernel == window.strides == (1, 1) and window.area == window.stops and not any(window.before):
         row = (1, op.output.size // op.output.shape[-1])
@@ -60,7 +60,7 @@ def _convolution(kernel: Kernel, op: LinearOp, window: Window, factors: Requanti
     helium = _PIXELS * padded * size + max(padded * size, sums + unpacked)
     scratch = kernel.scratch(max(helium, _PIXELS * 2 * round_up(depth, 4) + max(padded * size, unpacked)))
     starts = np.minimum(np.arange(0, pixels, _PIXELS), pixels - _PIXELS)
-    kernel.lead = lead_of(op, window, starts, _PIXELS, copies_input=True) if op.groups == 1 else None
+    kernel.lead = overlap_lead(op, window, starts, _PIXELS, copies_input=True) if op.groups == 1 else None
     return _over_groups(kernel, op, window, factors, "convolution", 2, scratch, added=128 * (size == 1))
 
 
@@ -77,7 +77,7 @@ def _dense(kernel: Kernel, op: LinearOp, window: Window, factors: Requantization
 
 
 def call_dense_sums(kernel: Kernel, op: LinearOp, what: str, block: int, vector: str, number: str) -> str:
-    """Statements that leave in `{what}_sums` the sums of the block of a dense layer's filters with that `number`."""
+    """Statements that accumulate block `number` of a dense layer's filters into `{what}_sums`."""
     depth, biases = (
         op.weights.shape[-1],
         kernel.constant(f"{what}_biases", layer_tables.folded_bias(op).astype(np.int32)),
@@ -130,7 +130,7 @@ def _depthwise(kernel: Kernel, op: LinearOp, window: Window, factors: Requantiza
     )
     unpacked = 2 * max(table.size for table in tables) * nibbles
     scratch = kernel.scratch(unpacked + window.kernel[0] * window.span[1] * pixel_bytes + 16)
-    kernel.lead = lead_of(op, window, np.arange(rows) * columns, columns, copies_input=True)
+    kernel.lead = overlap_lead(op, window, np.arange(rows) * columns, columns, copies_input=True)
     if not nibbles:
         return _call(kernel, op, window, factors, "depthwise", block, 1, f"{weights}, {channels}, {scratch}")
     call = _call(kernel, op, window, factors, "depthwise", block, 1, f"{scratch}, {channels}, {scratch} + {unpacked}")

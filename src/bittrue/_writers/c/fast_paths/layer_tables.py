@@ -1,4 +1,4 @@
-"""Lay a layer's weights, biases and multipliers out as `kernels/layer.h` and `kernels/products.h` describe."""
+"""Lay out a layer's weights, biases and multipliers as `kernels/layer.h` and `kernels/products.h` describe."""
 
 from dataclasses import dataclass
 
@@ -50,7 +50,7 @@ def can_pair(op: LinearOp) -> bool:
 
 
 def filter_weights(op: LinearOp, block: int, *, helium: bool) -> Array:
-    """In blocks of filters, group after group."""
+    """The weights in blocks of filters, group after group."""
     size, blocks = op.output.dtype.itemsize, []
     for group in op.weights.values.reshape(op.groups, len(op.bias.values) // op.groups, -1):
         matrix = _padded(_padded(group.astype(np.int8), 0, 2), 1, 16 if helium else 4)
@@ -73,20 +73,20 @@ def _as_steps(blocks: Array, size: int, *, helium: bool) -> Array:
 
 
 def depthwise_weights(op: LinearOp, *, helium: bool) -> Array:
-    """By channel and tap. With Helium, eight channels take turns."""
+    """The weights by channel and tap. With Helium, eight channels are interleaved."""
     matrix = op.weights.values.reshape(len(op.bias.values), -1).astype(np.int8)
     weights = (_padded(matrix, 0, 8).reshape(-1, 8, matrix.shape[1]).transpose(0, 2, 1) if helium else matrix).ravel()
     return _packed(_padded(weights, 0, 32), helium=helium) if has_nibbles(op) else weights
 
 
 def channel_entries(op: LinearOp, factors: Requantization, groups: int, added: int = 0) -> Array:
-    """For a kernel without Helium that takes the input's codes plus `added`."""
+    """The per-channel table for a kernel without Helium, which adds `added` to each input value."""
     columns = [folded_bias(op, added), *([2 * factors.multipliers, factors.shifts - 1] if factors.per_channel else [])]
     return _padded(np.stack(columns, 1).reshape(groups, -1, len(columns)), 1, 2).astype(np.int32).ravel()
 
 
 def helium_entries(op: LinearOp, factors: Requantization, groups: int, *, adds_pairs: bool = False) -> Array:
-    """The depthwise kernel for bytes `adds_pairs` of taps, with an offset, and two channels to a word."""
+    """The per-channel table for Helium. The int8 depthwise kernel `adds_pairs` of taps, two channels to a word."""
     columns = [folded_bias(op), *([factors.multipliers, -factors.shifts] if factors.per_channel else [])]
     eights = [_padded(column.reshape(groups, -1), 1, 8).reshape(-1, 8) for column in columns]
     even, odd = ([column[:, first::2] for column in eights] for first in (0, 1))

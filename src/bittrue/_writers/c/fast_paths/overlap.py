@@ -1,4 +1,4 @@
-"""How far ahead of its input a sliding window's output must start, so that it overwrites only what has been read."""
+"""In-place sliding windows: how far before its input the output must start, to overwrite only what has been read."""
 
 import math
 
@@ -9,7 +9,7 @@ from bittrue._graph.patterns.windows import Window
 from bittrue._support.arrays import Array
 
 
-def lead_of(op: Op, window: Window, starts: Array, pixels: int, *, copies_input: bool) -> int | None:
+def overlap_lead(op: Op, window: Window, starts: Array, pixels: int, *, copies_input: bool) -> int | None:
     """In bytes, for a kernel that writes `pixels` output pixels from each of `starts` in turn.
 
     If it `copies_input`, it has read all that those pixels need before it writes any of them.

@@ -15,7 +15,7 @@ def scaled_vector(scaling: Scaling, vector: str) -> str:
 
 
 def with_vectors(kernel: Kernel, scalings: Sequence[Scaling], result: str, plain: str) -> str:
-    """A body that has Helium compute `result` of the centred inputs `a` and `b` where it can, and else is `plain`."""
+    """A body that computes `result` from the centred inputs `a` and `b` with Helium, or else runs `plain`."""
     op = kernel.op
     assert isinstance(op, Computation)
     tensors = (op.output, *op.inputs)

@@ -29,7 +29,7 @@ def _slice(kernel: Kernel, op: Slice) -> str:
 
 
 def _pad_channels(kernel: Kernel, op: Pad) -> str:
-    """In one pass, so that the output can take the input's place."""
+    """Pad in one pass, so that the output can overwrite the input."""
     source, result, size = op.inputs[0], op.output, op.output.dtype.itemsize
     before, kept, width = op.before[-1] * size, source.shape[-1] * size, result.shape[-1] * size
     kernel.include("copy.h")

@@ -7,7 +7,7 @@ import numpy as np
 
 from bittrue._device.ops.pooling import Mean, Pool
 from bittrue._device.program.operation import Op, Tensor
-from bittrue._writers.c.fast_paths.overlap import lead_of
+from bittrue._writers.c.fast_paths.overlap import overlap_lead
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import Loops, index, literal, loop, plus, strides_of, type_name
 
@@ -19,7 +19,7 @@ def _has_kernel(source: Tensor, window_size: int) -> bool:
 
 
 def _over_channels(channels: int, block: int, body: Callable[[int], str]) -> str:
-    """`body` takes that many channels from `c` on."""
+    """Loop over the channels in blocks. `body` handles one block, which starts at channel `c`."""
     whole, rest = channels - channels % block, channels % block
     last = f"{{\nconst int32_t c = {whole};\n{body(rest)}\n}}" if rest else ""
     return f"{loop('c', whole, body(block), block) if whole else ''}\n{last}"
@@ -40,7 +40,7 @@ def _pool(kernel: Kernel, op: Pool) -> str:
     if not _has_kernel(source, math.prod(window.kernel)):
         return _general_pool(kernel, op)
     kernel.include("pooling.h")
-    kernel.lead = lead_of(op, window, np.arange(math.prod(window.stops)), 1, copies_input=False)
+    kernel.lead = overlap_lead(op, window, np.arange(math.prod(window.stops)), 1, copies_input=False)
     (_, rows, columns, channels), size, lines = source.shape, source.dtype.itemsize, []
     for axis, (counter, first, count) in enumerate((("oy", "top", "rows"), ("ox", "left", "columns"))):
         start, length = index([counter], [window.strides[axis]], -window.before[axis]), window.kernel[axis]

@@ -29,7 +29,7 @@ def _lstm(kernel: Kernel, op: Lstm) -> str:
 
 
 def _gates_as_layer(op: Lstm, at: int) -> LinearOp:
-    """The products with the input, or with the hidden state, where the four gates of a unit follow each other."""
+    """The input or recurrent products as one dense layer, in which a unit's four gates are adjacent."""
     source, first = op.inputs[at], op.gates[0]
     codes = np.stack([gate.weights[at].values for gate in op.gates], 1).reshape(-1, 1, 1, source.shape[-1])
     biases = np.stack([gate.bias.values * (at == 0) for gate in op.gates], 1).ravel()

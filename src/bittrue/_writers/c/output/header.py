@@ -1,4 +1,4 @@
-"""The header: sizes, quantization parameters, the entry points, and helpers for the values at the edges."""
+"""The header: sizes, quantization parameters, entry points, and helpers that convert inputs and outputs."""
 
 from collections.abc import Sequence
 

@@ -53,13 +53,13 @@ def source(interface: Interface, steps: Sequence[KernelCall], arena: Arena) -> l
         return f"({type_name(tensor.dtype)} *)(void *)(memory + {arena.offsets[tensor]})"
 
     functions: dict[Hashable, str] = {}
-    twins = Counter(_likeness(step, arena) for step in steps)
+    twins = Counter(_sharing_key(step, arena) for step in steps)
     for number, step in enumerate(steps):
         op, kernel, title = step.op, step.kernel, f"{step.op.label} {step.op.name}"[:_MAX_NAME_LENGTH]
         parameters, body = _parameters(step, arena), step.body
         pointers = [pointer(tensor) for tensor in (*op.inputs, *op.outputs) if tensor.codes is None]
         pointers += [f"(int8_t *)(memory + {arena.scratch[op]})"] if op in arena.scratch else []
-        if twins[likeness := _likeness(step, arena)] > 1:
+        if twins[likeness := _sharing_key(step, arena)] > 1:
             parameters, body = _with_constants_as_parameters(step, arena)
             pointers += kernel.constants
         parts += _constants(step)
@@ -99,14 +99,14 @@ def _parameters(step: KernelCall, arena: Arena) -> list[str]:
 
 
 def _with_constants_as_parameters(step: KernelCall, arena: Arena) -> tuple[list[str], str]:
-    """The parameters and the body."""
+    """The step's parameters and body, with its constants passed as arguments."""
     constants = [f"const {type_name(array.dtype)} *{name}" for name, array in step.kernel.constants.items()]
     *constants, body = (text.replace(f"{step.kernel.name}_", "own_") for text in (*constants, step.body))
     return [*(one.replace("restrict ", "") for one in _parameters(step, arena)), *constants], body
 
 
-def _likeness(step: KernelCall, arena: Arena) -> Hashable:
-    """Steps that differ only in their constants share a function, unless that takes the size of one."""
+def _sharing_key(step: KernelCall, arena: Arena) -> Hashable:
+    """A key that is equal for steps that can share a function: they differ only in their constants' values."""
     parameters, body = _with_constants_as_parameters(step, arena)
     return step.kernel.name if "sizeof" in body else (*parameters, body)
 
