@@ -30,7 +30,7 @@ def test_a_detectors_boxes_are_decoded(form):
 def test_a_lost_box_and_a_wrong_class_lower_the_f1_and_the_order_does_not(form):
     head = (PLACED_HEADS | ANCHORED_HEADS)[form]
     task, renamed = only_task([head(OBJECTS)], "detection"), OBJECTS.copy()
-    assert task.head.is_placed == (form in PLACED_HEADS)
+    assert task.head.is_in_pixels == (form in PLACED_HEADS)
     renamed[0, 0] = 1
     values = [value_of(task, [head(OBJECTS)], [head(other)]).value for other in (OBJECTS[::-1], OBJECTS[1:], renamed)]
     assert values == pytest.approx([1, 4 / 5, 2 / 3])

@@ -1,4 +1,4 @@
-"""Dynamic and block-quantized layers of any tool's file, as the float layers that they stand for."""
+"""Convert any tool's dynamic and block-quantized layers back to float layers, so that they can be paired."""
 
 import re
 
@@ -16,12 +16,12 @@ _INTEGER_KERNEL = 4  # the accuracy level at which MatMulNBits quantizes its inp
 
 
 def restore_float_layers(model: ir.Model) -> dict[str, str]:
-    """Each result keeps its name. Gives the formats, as `WEIGHTS x INPUT`, by the name of the new weights."""
+    """Rewrite in place, keeping output names. Returns `WEIGHTS x INPUT` formats by the new weights' names."""
     editor, formats = Editor(model), dict[str, str]()
     for node in all_nodes(model.graph):
         fused = node.op_type if node.domain == RUNTIME_DOMAIN else None
         if is_op(node, "MatMulInteger", "ConvInteger"):
-            formats |= _restore_spelt_out(editor, node)
+            formats |= _restore_unfused(editor, node)
         elif fused in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat"):
             formats |= _restore_fused(editor, node)
         elif fused == "MatMulNBits":
@@ -32,21 +32,21 @@ def restore_float_layers(model: ir.Model) -> dict[str, str]:
     return formats
 
 
-def _restore_spelt_out(editor: Editor, node: ir.Node) -> dict[str, str]:
-    """DynamicQuantizeLinear, the kernel, a Cast, and a Mul by the product of both scales."""
-    measure, cast = _maker(node.inputs[0]), sole_reader(node.outputs[0])
+def _restore_unfused(editor: Editor, node: ir.Node) -> dict[str, str]:
+    """Match DynamicQuantizeLinear, the integer kernel, a Cast, and a Mul by the product of both scales."""
+    quantizer, cast = _producer(node.inputs[0]), sole_reader(node.outputs[0])
     last = sole_reader(cast.outputs[0]) if cast and is_op(cast, "Cast") else None
-    if not (measure and cast and last and is_op(measure, "DynamicQuantizeLinear") and is_op(last, "Mul")):
+    if not (quantizer and cast and last and is_op(quantizer, "DynamicQuantizeLinear") and is_op(last, "Mul")):
         return {}
-    scaling = _maker(_other_input(last, cast.outputs[0]))
-    scale = _other_input(scaling, measure.outputs[1]) if scaling and is_op(scaling, "Mul") else None
-    convolves, source = is_op(node, "ConvInteger"), measure.inputs[0]
-    if (weights := _real(node.inputs[1], scale, input_at(node, 3), 0 if convolves else -1)) is None:
+    scaling = _producer(_other_input(last, cast.outputs[0]))
+    scale = _other_input(scaling, quantizer.outputs[1]) if scaling and is_op(scaling, "Mul") else None
+    convolves, source = is_op(node, "ConvInteger"), quantizer.inputs[0]
+    if (weights := _dequantized(node.inputs[1], scale, input_at(node, 3), 0 if convolves else -1)) is None:
         return {}
-    following, levelling = sole_reader(last.outputs[0]), _maker(source)
-    gain = _maker(levelling.inputs[1]) if levelling and is_op(levelling, "Mul") else None
-    if levelling and gain and following and is_op(gain, "Reciprocal") and gain.inputs[0] in following.inputs:
-        source, last = levelling.inputs[0], following  # each row had a range of its own
+    following, normalizer = sole_reader(last.outputs[0]), _producer(source)
+    gain = _producer(normalizer.inputs[1]) if normalizer and is_op(normalizer, "Mul") else None
+    if normalizer and gain and following and is_op(gain, "Reciprocal") and gain.inputs[0] in following.inputs:
+        source, last = normalizer.inputs[0], following  # each row had a range of its own
     bias, adder = None, sole_reader(last.outputs[0])
     if convolves and adder and is_op(adder, "Add"):
         addend = constant(_other_input(adder, last.outputs[0]))
@@ -61,13 +61,17 @@ def _restore_spelt_out(editor: Editor, node: ir.Node) -> dict[str, str]:
 
 def _restore_fused(editor: Editor, node: ir.Node) -> dict[str, str]:
     whole = node.op_type == "DynamicQuantizeMatMul"
-    measure = node if whole else _maker(node.inputs[0])
+    quantizer = node if whole else _producer(node.inputs[0])
     scale, zero_point, bias = (input_at(node, at) for at in ((2, 3, 4) if whole else (3, 5, 6)))
-    ranged = _dtype(input_at(node, 4)) if is_op(measure, "QuantizeLinear") else "dynamic"
-    weights, form = _real(node.inputs[1], scale, zero_point, -1), f"{_dtype(node.inputs[1])} x {ranged}"
-    if weights is None or measure is None or not (whole or is_op(measure, "DynamicQuantizeLinear", "QuantizeLinear")):
+    ranged = _dtype(input_at(node, 4)) if is_op(quantizer, "QuantizeLinear") else "dynamic"
+    weights, form = _dequantized(node.inputs[1], scale, zero_point, -1), f"{_dtype(node.inputs[1])} x {ranged}"
+    if (
+        weights is None
+        or quantizer is None
+        or not (whole or is_op(quantizer, "DynamicQuantizeLinear", "QuantizeLinear"))
+    ):
         return {}
-    return {_become_layer(editor, node, node, "Gemm" if bias else "MatMul", measure.inputs[0], weights, bias): form}
+    return {_become_layer(editor, node, node, "Gemm" if bias else "MatMul", quantizer.inputs[0], weights, bias): form}
 
 
 def _restore_blocks(editor: Editor, node: ir.Node) -> dict[str, str]:
@@ -109,14 +113,16 @@ def _become_layer(
     weights: Array,
     bias: ir.Value | None,
 ) -> str:
-    """The graph is only looked at, so a Gemm may stand for a product of any rank."""
-    weight = editor.constant(f"{kernel.name}_real", np.ascontiguousarray(weights, np.float32))
+    """Turn `last` into the float layer. The graph is never run, so a Gemm may stand for a product of any rank."""
+    weight = editor.constant(f"{kernel.name}_dequantized", np.ascontiguousarray(weights, np.float32))
     last.name, last.domain = _NAME_SUFFIX.sub("", name_of(kernel)), ""
     become(last, op_type, source, weight, *([bias] if bias else []))
     return name_of(weight)
 
 
-def _real(stored: ir.Value | None, scale: ir.Value | None, zero_point: ir.Value | None, axis: int) -> Array | None:
+def _dequantized(
+    stored: ir.Value | None, scale: ir.Value | None, zero_point: ir.Value | None, axis: int
+) -> Array | None:
     codes, scales, centres = (
         constant(stored),
         constant(scale),
@@ -129,12 +135,12 @@ def _real(stored: ir.Value | None, scale: ir.Value | None, zero_point: ir.Value 
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
-    """The earliest value lies in a byte's lowest bits."""
+    """Unpack sub-byte values, lowest bits first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     return np.asarray((packed[..., None] >> shifts) & np.uint8((1 << bits) - 1)).reshape(len(packed), -1)
 
 
-def _maker(value: ir.Value | None) -> ir.Node | None:
+def _producer(value: ir.Value | None) -> ir.Node | None:
     return None if value is None else value.producer()
 
 

@@ -1,4 +1,4 @@
-"""Match the inputs and outputs of two forms of one model."""
+"""Run a converted model through the float model's input and output names and layouts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from bittrue._support.errors import InputError
 
 
 class Adapter:
-    """Converters rename inputs and outputs, and move channels. Where names differ, they pair up in order."""
+    """Converters rename inputs and outputs, and move channels. Where names differ, they are paired in order."""
 
     def __init__(self, source: SourceModel, quantized: SourceModel, outputs: Mapping[str, Any]) -> None:
         ours, theirs = source.model.graph, quantized.model.graph
@@ -39,21 +39,21 @@ class Adapter:
         timed = deployed.timed
         return replace(
             deployed,
-            runner=self._around(deployed.runner),
-            unfused=deployed.unfused and self._around(deployed.unfused),
+            runner=self._wrapped(deployed.runner),
+            unfused=deployed.unfused and self._wrapped(deployed.unfused),
             timed=timed and (lambda feeds: timed(self.feeds(feeds))),
         )
 
-    def _around(self, runner: Runner) -> Runner:
+    def _wrapped(self, runner: Runner) -> Runner:
         def run(feeds: Mapping[str, Array]) -> dict[str, Any]:
             found = runner.run(self.feeds(feeds) | {key: feeds[key] for key in feeds.keys() & {CONTINUES}})
             shown = {name: other for name, other in self._outputs.items() if not is_variable_output(name)}
-            return {name: self._arranged(found[other], self._shapes.get(name)) for name, other in shown.items()}
+            return {name: self._in_layout(found[other], self._shapes.get(name)) for name, other in shown.items()}
 
         return FunctionRunner(run)
 
     @staticmethod
-    def _arranged(array: Any, shape: tuple[int, ...] | None) -> Any:
+    def _in_layout(array: Any, shape: tuple[int, ...] | None) -> Any:
         if shape is None or array.shape == shape or array.ndim < 3:
             return array
         return next(

@@ -1,4 +1,4 @@
-"""The error that has built up at each layer, and what each layer alone does to the outputs."""
+"""Per-layer errors: the cumulative error at each layer, and the output error with only that layer quantized."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.process.progress import Progress
 
-_ROW_VALUES = 1 << 15  # of a large tensor in each sample, every so many positions
+_ROW_VALUES = 1 << 15  # of a tensor in each sample; a larger one is strided
 _KEPT_VALUES = 1 << 15  # of each tensor in all, for its histogram
-# The layers' own effects together cost about this many passes over the data.
+# The sensitivities of all layers together cost about this many passes over the data.
 _PASSES, _FEWEST_SAMPLES = 3, 6
 
 
@@ -42,7 +42,7 @@ def layer_errors(
     exact = Taps(pairing.reference, [name_of(pair.result) for pair in pairs])
     rounded = Taps(pairing.quantized, [pair.counterpart for pair in pairs], pairing.optimization)
 
-    def look(batch: Batch) -> dict[str, tuple[Array, Array]]:
+    def compare_batch(batch: Batch) -> dict[str, tuple[Array, Array]]:
         wanted, actual = run_batch(exact.run, batch), run_batch(lambda feeds: rounded.run(adapt(dict(feeds))), batch)
         rng, found = np.random.default_rng(batch.rows[0]), {}
         for pair in pairs:
@@ -53,13 +53,13 @@ def layer_errors(
 
     sums: dict[str, Array] = {}
     kept: dict[str, list[Array]] = {}
-    for found in samples.map(look, progress, "Comparing"):
+    for found in samples.map(compare_batch, progress, "Comparing"):
         for name, (totals, values) in found.items():
             sums[name] = sums.get(name, 0) + totals
             kept.setdefault(name, []).append(values)
     pairs = [pair for pair in pairs if pair.layer.name in sums]
     gains = {name_of(pair.result): _gains(sums[pair.layer.name]) for pair in pairs if pair.rescaled}
-    own = _own_effects(pairing, pairs, gains, samples, progress)
+    own = _sensitivities(pairing, pairs, gains, samples, progress)
     return [
         _error(
             pair,
@@ -73,7 +73,7 @@ def layer_errors(
 
 
 def _sums(pair: LayerPair, wanted: Array, actual: Array, quota: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Sums of squares and products by channel; and some float values, their quantized ones and their channels."""
+    """Per-channel sums of squares and products, and a random sample of (float, quantized, channel)."""
     channels, (low, high) = pair.layer.output_channels, pair.limits
     actual = actual.reshape(wanted.shape)
     if np.isfinite(low).any() or np.isfinite(high).any():  # some tools quantize before the activation
@@ -85,7 +85,7 @@ def _sums(pair: LayerPair, wanted: Array, actual: Array, quota: int, rng: np.ran
             posinf=0,
             neginf=0,
         )
-        for array in (wanted, actual, pair.is_harmlessly_cut(wanted, actual))
+        for array in (wanted, actual, pair.is_harmlessly_clipped(wanted, actual))
     )
     ours, theirs, counted = ours * (1 - is_cut), theirs * (1 - is_cut), np.flatnonzero(is_cut == 0)
     chosen = rng.choice(counted, min(quota, len(counted)), replace=False)
@@ -98,7 +98,7 @@ def _gains(sums: Array) -> Array:
 
 
 def _error(pair: LayerPair, sums: Array, values: Array, gains: Array | None, own: float | None) -> LayerError:
-    """In the quantized graph's scaling."""
+    """One layer's error, with the float values rescaled by `gains` to match the quantized graph."""
     gains = np.ones(sums.shape[1]) if gains is None else gains
     signal, shared, theirs = (float(part.sum()) for part in (sums[0] * gains**2, sums[1] * gains, sums[2]))
     both, clipped = np.stack([values[0] * gains[values[2].astype(int)], values[1]]), None
@@ -109,7 +109,7 @@ def _error(pair: LayerPair, sums: Array, values: Array, gains: Array | None, own
     return LayerError(pair, Energy(signal, max(signal - 2 * shared + theirs, 0)), cosine, clipped, own, both)
 
 
-def _own_effects(
+def _sensitivities(
     pairing: Pairing, pairs: list[LayerPair], gains: Mapping[str, Array], samples: Samples, progress: Progress
 ) -> dict[str, float]:
     count = max(_FEWEST_SAMPLES, _PASSES * len(samples) // max(len(pairs), 1))

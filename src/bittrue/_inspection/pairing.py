@@ -39,8 +39,8 @@ class LayerPair:
             low, high = np.clip(low, *limits), np.clip(high, *limits)
         return low, np.asarray(np.inf, np.float32) if self.rescaled else high
 
-    def is_harmlessly_cut(self, wanted: Array, actual: Array) -> Array:
-        """A range may end where the next activation stops telling values apart. What it cuts off there is no error."""
+    def is_harmlessly_clipped(self, wanted: Array, actual: Array) -> Array:
+        """Which values are clipped only where the next activation saturates, so that it is no error."""
         if self.qparams is None:
             return np.zeros(wanted.shape, bool)
         (bottom, top), bits, slack = self.qparams.bounds(), self.qparams.format.bits, self.qparams.scale / 2
@@ -60,11 +60,12 @@ class Pairing:
 
 
 def result_of(layer: Layer) -> ir.Value:
+    """A layer's output after its Relu or Clip."""
     return past_clamps(layer.output)
 
 
-def own_tensors(state: State) -> dict[str, list[str]]:
-    """The quantized tensors that each layer answers for: its weight, its result, and an input that no layer wrote."""
+def _tensors_by_layer(state: State) -> dict[str, list[str]]:
+    """The quantized tensors attributed to each layer: its weight, its output, and an input that no layer wrote."""
     specs, layers = state.plan.specs, all_layers(state.model)
     owner = {name: spec.sources[0] if spec.origin is Origin.SHARED else name for name, spec in specs.items()}
     claims: dict[str, str] = {}
@@ -79,8 +80,8 @@ def own_tensors(state: State) -> dict[str, list[str]]:
 
 
 def pair_state(state: State, backend: Backend) -> Pairing:
-    """The state's own float graph is the reference, since equalization has rescaled it."""
-    plan, tensors, pairs = state.plan, own_tensors(state), []
+    """Pair a run's layers. Its own float graph is the reference, since equalization has rescaled it."""
+    plan, tensors, pairs = state.plan, _tensors_by_layer(state), []
     for layer in all_layers(state.model):
         name, weight = name_of(result_of(layer)), plan.specs.get(name_of(layer.weight))
         source = (

@@ -21,13 +21,13 @@ from bittrue._support.process.progress import Progress
 
 _KEPT_VALUES = 1 << 17  # of a tensor, for quartiles and QSNR
 _KEPT_WEIGHTS = 1 << 20
-_PARTIAL_SUMS = 1 << 24  # of a layer
+_PARTIAL_SUMS = 1 << 24  # that are computed for a layer, over all samples
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _TensorStatistics:
     channels: Array  # [(count, sum, sum of squares, min, max), channel]
     kept: list[Array]
     size: int  # the largest in one call
@@ -38,10 +38,10 @@ class _Seen:
         rows = array.reshape(1, -1) if axis is None else np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
         sums = rows.sum(axis=1, dtype=float), np.einsum("ij,ij->i", rows, rows, dtype=float)
         channels = np.stack([np.full(len(rows), rows.shape[1]), *sums, rows.min(axis=1), rows.max(axis=1)])
-        return cls(channels, [_some_values(array, _KEPT_WEIGHTS, rng)], array.size)
+        return cls(channels, [_subsample(array, _KEPT_WEIGHTS, rng)], array.size)
 
     def row(self, min_qsnr: float, *, may_clip: bool) -> Row:
-        whole = _moments(_joined(self.channels))
+        whole = _moments(_merge_channels(self.channels))
         precision = _precisions(self.channels).mean() if self.channels.shape[1] > 1 else None
         found = describe(np.concatenate(self.kept), whole["min"], whole["max"], self.size, min_qsnr, may_clip=may_clip)
         return found | whole | {"channel_precision": precision and float(precision)}
@@ -51,8 +51,8 @@ class _Seen:
             yield {"channel": channel, **_moments(column), "precision": float(precision)}
 
 
-def _joined(columns: Array) -> Array:
-    """Along the last axis."""
+def _merge_channels(columns: Array) -> Array:
+    """Combine the channels' counts, sums and extremes into the whole tensor's."""
     return np.stack([*columns[:3].sum(axis=-1), columns[3].min(axis=-1), columns[4].max(axis=-1)])
 
 
@@ -81,18 +81,18 @@ def model_statistics(
     *,
     inputs: bool,
 ) -> tuple[list[Row], list[Row], list[Row]]:
-    """Rows for the nodes' parameters, for their results, and for the channels of both."""
+    """Rows for the nodes' parameters, for their outputs, and for the channels of both."""
     parameters, activations, channels, rng = [], [], list[Row](), np.random.default_rng(0)
     for node in nodes:
         layer = as_layer(node)
         stored = [(node.inputs[index], "weight", axis) for index, axis in weight_inputs(node).items()]
         for value, role, axis in stored + ([(layer.bias, "bias", None)] if layer else []):
             if value is not None and (array := constant(value)) is not None:
-                seen, names = _Seen.of_constant(array, axis, rng), {"layer": node.name, "name": value.name}
+                seen, names = _TensorStatistics.of_constant(array, axis, rng), {"layer": node.name, "name": value.name}
                 parameters.append({**names, "role": role, **seen.row(min_qsnr, may_clip=True)})
                 channels += [names | row for row in seen.channel_rows()] if role == "weight" else []
     if samples is not None:
-        owners = {name_of(value): "" for value in model.graph.inputs if inputs} | _results(nodes)
+        owners = {name_of(value): "" for value in model.graph.inputs if inputs} | _output_owners(nodes)
         layers = [layer for layer in map(as_layer, nodes) if layer]
         found, sums = _observe(model, list(owners), layers, samples, progress)
         for name, seen in found.items():
@@ -109,8 +109,8 @@ def model_statistics(
     return parameters, activations, channels
 
 
-def _results(nodes: Sequence[ir.Node]) -> dict[str, str]:
-    """Each node's result after its bias and activation, which count as part of it."""
+def _output_owners(nodes: Sequence[ir.Node]) -> dict[str, str]:
+    """Map each node's output, taken after its bias and activation, to the node's name."""
     owners: dict[str, str] = {}
     passed: set[ir.Value] = set()
     for node in nodes:
@@ -129,8 +129,8 @@ def _results(nodes: Sequence[ir.Node]) -> dict[str, str]:
 
 def _observe(
     model: ir.Model, names: list[str], layers: Sequence[Layer], samples: Samples, progress: Progress
-) -> tuple[dict[str, _Seen], dict[str, tuple[float, float]]]:
-    """The collector gives ranges and moments. Values for quantiles, and accumulators, are taken in the same pass."""
+) -> tuple[dict[str, _TensorStatistics], dict[str, tuple[float, float]]]:
+    """Collect ranges and moments, and in the same pass values for quantiles and accumulator ranges."""
     geometry, places = (
         {layer.name: Patches(layer) for layer in layers},
         {row: at for at, row in enumerate(samples.rows)},
@@ -143,7 +143,7 @@ def _observe(
         rng, at = np.random.default_rng(batch.rows[0]), places[batch.rows[0]]
         for name in names:
             arrays = [batch.trim(array) for array in tapped[name] if array.size and array.dtype.kind == "f"]
-            kept[name][at] = [_some_values(array, _KEPT_VALUES // len(samples) + 1, rng) for array in arrays]
+            kept[name][at] = [_subsample(array, _KEPT_VALUES // len(samples) + 1, rng) for array in arrays]
             sizes[name].update(array.size for array in arrays)
         for layer in layers:
             budget = max(_PARTIAL_SUMS // layer.weights.size, 1)
@@ -161,14 +161,16 @@ def _observe(
         ranges, moments = found.tensors[name], found.moments[name]
         counts = np.full(len(ranges.low), moments.count)
         channels = np.stack([counts, *(moments.value * moments.count), ranges.low, ranges.high])
-        seen[name] = _Seen(channels, [array for at in sorted(kept[name]) for array in kept[name][at]], max(sizes[name]))
+        seen[name] = _TensorStatistics(
+            channels, [array for at in sorted(kept[name]) for array in kept[name][at]], max(sizes[name])
+        )
     for layer in layers:
         if (results := found.tensors.get(name_of(layer.output))) is not None:
             ends[layer.name] += results.extremes
     return seen, {name: (min(values), max(values)) for name, values in ends.items() if values}
 
 
-def _some_values(array: Array, quota: int, rng: np.random.Generator) -> Array:
+def _subsample(array: Array, quota: int, rng: np.random.Generator) -> Array:
     values = array.ravel() if array.size <= quota else rng.choice(array.ravel(), quota)
     return np.asarray(np.nan_to_num(values, posinf=0, neginf=0))
 

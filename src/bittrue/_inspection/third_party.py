@@ -25,37 +25,39 @@ from bittrue._plan.placement import preset_qparams
 from bittrue._support.arrays import Array
 from bittrue._writers.onnx.probe import add_quantizer
 
-_RESCALED_DB = 3.0  # what factors for each channel must explain of the weights' error
+_RESCALED_DB = 3.0  # a layer counts as equalized if per-channel factors explain half of its weights' error
 _FITTING_ROUNDS = 12
 
 
 @dataclass(frozen=True)
-class _Twin:
+class _QuantizedLayer:
     weights: Array  # real values, in the float layer's shape and scaling
     bias: Array | None
     source: QParams | None
 
 
 def pair_graphs(reference: ir.Model, quantized: ir.Model, optimization: Optimization) -> Pairing:
-    """Both are canonical. Layers pair up by name, or else by their order and sizes."""
+    """Pair the layers of two canonical graphs, by name, or else by their order and sizes."""
     quantized = without_padded_channels(quantized)
     plain = quantized.clone()
     quantizers = {name_of(value): quantizer for value, quantizer in dequantize_constants(plain).items()}
-    pairs, twins, restored = [], {}, restore_float_layers(plain)
+    pairs, quantized_layers, restored = [], {}, restore_float_layers(plain)
     for other in all_layers(plain):
         if padding := _channel_padding(other):
             set_constant(other.weight, other.weights[:, :-padding])
     for layer, other in _matched(all_layers(reference), all_layers(plain)):
         stored, source = quantizers.get(name_of(other.weight)), _source_qparams(other.input)
         weights = layer.from_matrix(other.to_matrix(other.weights).reshape(layer.to_matrix(layer.weights).shape))
-        fitted = _without_factors(layer, weights)
+        fitted = _undo_channel_scaling(layer, weights)
         rescaled = (
             Energy.between(layer.weights, fitted).sqnr_db
             > Energy.between(layer.weights, weights).sqnr_db + _RESCALED_DB
         )
         rescaled &= stored is None or np.std(weights - layer.weights) > stored.scale.mean()
-        twins[layer.name] = _Twin(fitted if rescaled else weights, None if rescaled else constant(other.bias), source)
-        result, qparams = _restored_result(other)
+        quantized_layers[layer.name] = _QuantizedLayer(
+            fitted if rescaled else weights, None if rescaled else constant(other.bias), source
+        )
+        result, qparams = _dequantized_output(other)
         formats = stored.zero_point.dtype.name if stored else "float", source.format.name if source else "float"
         saturates = optimization == "all" and _saturates(other, stored, source)
         pairs.append(
@@ -69,11 +71,11 @@ def pair_graphs(reference: ir.Model, quantized: ir.Model, optimization: Optimiza
             )
         )
     results = {pair.result for pair in pairs}
-    return Pairing(reference, quantized, optimization, pairs, partial(_isolate, reference, twins, results))
+    return Pairing(reference, quantized, optimization, pairs, partial(_isolate, reference, quantized_layers, results))
 
 
 def _channel_padding(layer: Layer) -> int:
-    """Of a convolution whose integers get further channels on their way in."""
+    """The number of channels by which a convolution's quantized input is padded."""
     restore = layer.input.producer()
     codes = restore.inputs[0] if restore is not None and is_op(restore, "DequantizeLinear") else None
     pad = codes.producer() if codes is not None and layer.is_convolution else None
@@ -104,8 +106,8 @@ def _matched(ours: list[Layer], theirs: list[Layer]) -> list[tuple[Layer, Layer]
     return [(layer, found[layer.name]) for layer in ours if layer.name in found]
 
 
-def _without_factors(layer: Layer, weights: Array) -> Array:
-    """The weights, less the factors for each input and output channel that best explain their difference."""
+def _undo_channel_scaling(layer: Layer, weights: Array) -> Array:
+    """Divide out factors for each input and output channel, fitted by alternating least squares."""
     wanted, found = layer.by_channel(layer.weights), layer.by_channel(weights)
     products, squares = (np.einsum("gokc,gokc->goc", wanted, other, dtype=float) for other in (found, wanted))
     rows, columns = np.ones((*products.shape[:2], 1)), np.ones((len(products), 1, products.shape[2]))
@@ -123,8 +125,8 @@ def _source_qparams(value: ir.Value) -> QParams | None:
     return preset_qparams(value) if is_op(node, "DequantizeLinear") else None
 
 
-def _restored_result(layer: Layer) -> tuple[ir.Value, QParams | None]:
-    """Past the layer's quantizer, since reading the value before that would keep the runtime from fusing."""
+def _dequantized_output(layer: Layer) -> tuple[ir.Value, QParams | None]:
+    """The layer's output after its QDQ pair. Reading the value before that would keep the runtime from fusing."""
     value, adder = layer.output, sole_reader(layer.output)
     if adder is not None and is_op(adder, "Sum") and constant(input_at(adder, 1)) is not None:
         value = adder.outputs[0]
@@ -148,18 +150,23 @@ def _saturates(layer: Layer, stored: PresetQuantizer | None, source: QParams | N
 
 
 def _isolate(
-    reference: ir.Model, twins: Mapping[str, _Twin], results: set[ir.Value], pair: LayerPair, gains: Mapping[str, Array]
+    reference: ir.Model,
+    quantized_layers: Mapping[str, _QuantizedLayer],
+    results: set[ir.Value],
+    pair: LayerPair,
+    gains: Mapping[str, Array],
 ) -> ir.Model:
-    layer, twin, model = pair.layer, twins[pair.layer.name], reference.clone()
+    """A copy of the float graph with only this layer quantized."""
+    layer, quantized, model = pair.layer, quantized_layers[pair.layer.name], reference.clone()
     values, editor = values_by_name(model), Editor(model)
-    set_constant(values[name_of(layer.weight)], twin.weights)
-    if layer.bias is not None and twin.bias is not None:
-        set_constant(values[name_of(layer.bias)], twin.bias.reshape(-1))
+    set_constant(values[name_of(layer.weight)], quantized.weights)
+    if layer.bias is not None and quantized.bias is not None:
+        set_constant(values[name_of(layer.bias)], quantized.bias.reshape(-1))
     origin = layer.input
     while origin not in results and (node := origin.producer()) and kind_of(node) is Kind.MOVE and node.inputs[0]:
         origin = node.inputs[0]
     # Inputs that are no layer's result have no measured gains, so a rescaled one is left out.
-    source = None if origin in results or (pair.rescaled and origin.producer()) else twin.source
+    source = None if origin in results or (pair.rescaled and origin.producer()) else quantized.source
     for value, qparams in ((layer.input, source), (result_of(layer), pair.qparams)):
         if qparams is not None:
             gain = gains.get(name_of(value), np.ones(1)).reshape(-1, *[1] * (-1 - layer.channel_axis))

@@ -1,1 +1,1 @@
-"""What a run tells its user."""
+"""The summary, the tables of `stats` and `compare`, the HTML report and TensorBoard logs."""

@@ -18,7 +18,7 @@ from bittrue._support.arrays import Array
 from bittrue._support.extras import require
 from bittrue._support.files.output import check_output_folder
 
-_SAMPLES = 4
+_SAMPLES = 4  # that are run for the outputs' histograms
 _BINS = 64
 
 
@@ -28,7 +28,7 @@ class Board:
         self._folder, self._library = folder, require("tensorboardX", "tune", "Writing for TensorBoard")
 
     def add_run(self, number: int, score: float, state: State, samples: Samples, backend: Backend) -> None:
-        """Number zero is the float model, which also gets the graph."""
+        """Log one trial. Number zero is the float model, which also gets the graph."""
         name = f"{f'trial_{number}' if number else 'baseline'}_acc{score:.4f}"
         # The library names a file after the second and the host, and replaces one of that name.
         with self._library.SummaryWriter(str(self._folder / name), filename_suffix=f".{uuid4().hex}") as writer:
@@ -63,7 +63,7 @@ class Board:
 
 
 def _distributions(state: State, samples: Samples, backend: Backend) -> Iterator[tuple[str, Array]]:
-    """Real values. A layer's output is taken after all that is fused into it."""
+    """Each layer's dequantized weights, bias and output. The output is taken after all that is fused into it."""
     plan, layers = state.plan, all_layers(state.model)
     results = [name_of(result_of(layer)) for layer in layers]
     taps = Taps(backend.lower(state, results), results, backend.optimization)

@@ -1,4 +1,4 @@
-"""How a result stands to the budgets for flash and RAM."""
+"""A result's use of flash and RAM, against the budgets."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

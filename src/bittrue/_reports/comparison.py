@@ -17,8 +17,8 @@ from bittrue._support.errors import counted, listing
 from bittrue._support.files.private_paths import distinct_bare_names, without_folders
 from bittrue._verification.verification import Verification
 
-_DOMINANT_SHARE = 0.25
-_MUCH_CLIPPED = 0.01
+_DOMINANT_SHARE = 0.25  # of all layers' noise, from which one layer is named as the cause
+_MUCH_CLIPPED = 0.01  # the share of a layer's values from which clipping is reported
 _LAYER_COLUMNS = [
     ReportColumn("layer", "Layer"),
     ReportColumn("operator", "Operator"),

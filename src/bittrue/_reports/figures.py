@@ -35,7 +35,7 @@ def output_qualities(verification: Verification | None) -> dict[str, OutputQuali
 
 
 def _names_sqnr(judgement: Judgement, name: str) -> float:
-    """Names have no energy, so each wrong one counts as its whole signal lost."""
+    """The SQNR of a string output, where each wrong name counts as its whole signal lost."""
     metrics = [scorer.metric() for scorer in judgement.scorers if name in scorer.task.outputs]
     return Energy(1, 1 - metrics[0].value if metrics and metrics[0] else 0).sqnr_db
 

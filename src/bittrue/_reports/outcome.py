@@ -23,6 +23,8 @@ from bittrue._writers.c.files import Footprint
 
 @dataclass(frozen=True)
 class Written:
+    """The size, cost and verification of the written model."""
+
     bytes: int
     verification: Verification | None  # None if the runtime cannot run the model
     footprint: Footprint | None
@@ -35,7 +37,7 @@ class Written:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of the steps, or of training."""
+    """The result of the quantization steps, or of training, before it is written."""
 
     source: SourceModel
     constraints: PlanConstraints
@@ -101,7 +103,7 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
 
 
 def _shareable(summary: Summary) -> Summary:
-    """Summaries end up in run files and reports, which must not tell where the user's files are."""
+    """Remove folders from paths, since summaries end up in run files and reports that users share."""
     options = {key: without_folders(one) if isinstance(one, str) else one for key, one in summary.preprocessing.items()}
     return replace(
         summary,

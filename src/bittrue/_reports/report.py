@@ -1,4 +1,4 @@
-"""What `stats` and `compare` give back."""
+"""The `Report` that `stats` and `compare` return."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence

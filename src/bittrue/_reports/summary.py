@@ -93,7 +93,7 @@ class Tuning:
         return self.metric in ("sqnr", *(kind.metric for kind in TASKS.values() if kind.metric.endswith("_db")))
 
     def shown(self, score: float) -> str:
-        """The score of a metric in decibels is the share of the signal's energy that survives."""
+        """Format a score, in decibels where the metric has them."""
         return f"{score_in_decibels(score):.1f} dB" if self.in_decibels else f"{score:.4g}"
 
 

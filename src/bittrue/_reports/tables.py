@@ -1,4 +1,4 @@
-"""A table is defined once, and written as text, JSON, CSV, Markdown or XLSX. Names from a model stay text in all."""
+"""Write a table as text, CSV, Markdown or XLSX, with names from a model escaped in each."""
 
 import csv
 import io
@@ -57,7 +57,7 @@ def escape_markdown(text: str) -> str:
 def csv_text(tables: Sequence[ReportTable]) -> str:
     """One header for all rows. With several tables, the first column says which a row is from."""
 
-    def defused(value: Any) -> Any:
+    def escaped(value: Any) -> Any:
         is_formula = isinstance(value, str) and printable(value).lstrip().startswith(("=", "+", "-", "@"))
         return f"'{printable(value)}" if is_formula else printable(value) if isinstance(value, str) else value
 
@@ -65,7 +65,7 @@ def csv_text(tables: Sequence[ReportTable]) -> str:
     writer, several = csv.writer(text), len(tables) > 1
     writer.writerow(["table"] * several + keys)
     writer.writerows(
-        [one.key] * several + [defused(row.get(key)) for key in keys] for one in tables for row in one.rows
+        [one.key] * several + [escaped(row.get(key)) for key in keys] for one in tables for row in one.rows
     )
     return text.getvalue()
 

@@ -8,7 +8,7 @@ _WIDTH = 100
 
 
 def printable(text: str) -> str:
-    """Names come from the user's model, and must not steer the terminal."""
+    """Escape control characters, since names come from the user's model and go to a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 

@@ -9,8 +9,8 @@ from bittrue._verification.scoring import metric_text
 from bittrue._verification.verdict import Cause, Finding, Grade, worst
 from bittrue._verification.verification import Verification
 
-_SMALL_CHANNELS_DB = 6.0
-_GOOD_LOSS, _BROKEN_LOSS = 0.01, 0.1  # of the labelled accuracy
+_SMALL_CHANNELS_DB = 6.0  # a noise amplitude of half the signal's, where a regression is broken too
+_GOOD_LOSS, _BROKEN_LOSS = 0.01, 0.1  # of the labelled score, as docs/reference/verdict.md defines the grades
 _ADVICE = {
     Cause.LOUD_AND_QUIET: (
         "the ranges do not serve both the loud samples and the others, so allow int16 or float for activations, inputs "
@@ -55,15 +55,15 @@ def _other_findings(verification: Verification) -> Iterator[Finding]:
 
 
 def works_in_float(verification: Verification | None) -> bool:
-    """Whether labels prove that the preprocessing is right."""
+    """Whether the float model's score against labels shows that the preprocessing is right."""
     labelled = verification.judgement.labelled if verification and verification.judgement else None
     return labelled is not None and labelled.confirms_preprocessing()
 
 
 def verdict_of(finding: Finding, remedies: Sequence[Remedy] | None, odd_samples: str | None) -> Verdict:
-    """`remedies` is None in a comparison.
+    """Word the verdict, with advice. `remedies` is None in `compare`, which tries none.
 
-    `odd_samples` says how the samples are unlike what the model expects. Agreeing on those proves nothing.
+    `odd_samples` says why the preprocessing seems wrong. Agreement on such samples proves nothing.
     """
     if odd_samples is not None:
         if finding.grade in ("good", "unknown"):

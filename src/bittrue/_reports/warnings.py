@@ -19,11 +19,11 @@ from bittrue._verification.verification import Verification
 
 # Rounding differs between kernels, and deep networks amplify that; saturation costs far more.
 _KERNEL_LOSS_DB = 3.0
-_CLOSE_ENOUGH_DB = 50.0
-_RANGE_RATIO = 16
-_SLOWER = 0.97
+_CLOSE_ENOUGH_DB = 50.0  # an error of 0.3% in amplitude, under which differences between kernels do not matter
+_RANGE_RATIO = 16  # the geometric middle between 1, for equal preprocessing, and 255, for a missing divisor
+_SLOWER = 0.97  # speedups from here to _WORTHWHILE_SPEEDUP are reported as no change
 _WORTHWHILE_SPEEDUP = 1.05
-_WORTHWHILE_SHRINKING = 1.3
+_WORTHWHILE_SHRINKING = 1.3  # of the file's size
 
 
 def sample_warnings(samples: SampleCounts) -> Iterator[str]:
@@ -117,7 +117,7 @@ def benefit_warnings(size: Size, speed: Speed | None, *, computes_in_integer: bo
 
 
 def verdict_warnings(finding: Finding, verdict: Verdict) -> Iterator[str]:
-    """Warnings show even where the summary does not. A lack of samples has its own."""
+    """Repeat a bad verdict as a warning, which shows even without the summary. Too few samples have their own."""
     if verdict.grade in ("degraded", "broken"):
         yield f"The result is inaccurate: {finding.text}."
     elif finding.grade == "unknown" and not finding.needs_samples:
@@ -125,7 +125,7 @@ def verdict_warnings(finding: Finding, verdict: Verdict) -> Iterator[str]:
 
 
 def float_model_warnings(judgement: Judgement) -> Iterator[str]:
-    """What hints that the float model itself gets the wrong samples or labels."""
+    """Warn of signs that the samples or labels are wrong for the float model itself."""
     first, labelled = judgement.first[0], judgement.labelled
     if labelled is None and first.batch.labels is not None and first.batch.labels.dtype.hasobject:
         yield (

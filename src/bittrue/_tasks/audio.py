@@ -1,4 +1,4 @@
-"""Sound, as a waveform or as complex spectra: the signal-to-noise ratio of the mel spectrogram, which ignores phase."""
+"""Audio, as a waveform or complex spectra. The metric is the SNR of the mel spectrogram, which ignores phase."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.task import Task, decibels
 
 _SHORTEST, _SURELY_LONG = 64, 4096  # samples of a waveform
-_WINDOW, _BANDS = 512, 64
+_WINDOW, _BANDS = 512, 64  # the STFT's window in samples, and the mel bands
 _NYQUIST_HZ = 8000  # a model does not say its rate, which would only move the bands a little
-_FEWEST_BINS = 65
-_LOUDEST = 1.5
+_FEWEST_BINS = 65  # those of a 128-point FFT
+_LOUDEST = 1.5  # a waveform lies within 1, and an unclamped one a little beyond
 _SPECTRUM_DB = 60  # the dynamic range of a drawn spectrogram
 _SPECTRUM_COLOURS = np.array([(0, 0, 4), (81, 18, 124), (183, 55, 121), (252, 137, 97), (252, 253, 191)])
 
@@ -40,7 +40,9 @@ class Audio(Task[Array]):
             return None
         axis = int(np.argmax(array.shape))
         bins = [at for at, size in enumerate(array.shape[:-1]) if size >= _FEWEST_BINS and (size - 1).bit_count() == 1]
-        may_be_sound = forced or evidence.frame is None or any(feed.shape == array.shape for feed in evidence.feeds)
+        may_be_sound = (
+            forced or evidence.image_input is None or any(feed.shape == array.shape for feed in evidence.feeds)
+        )
         if array.ndim > 2 and array.shape[-1] == 2 and len(bins) == 1 and may_be_sound:
             return cls((name,), bins[0], True)
         return cls((name,), axis, False) if forced or _is_waveform(evidence, name, axis) else None
@@ -81,7 +83,12 @@ class Audio(Task[Array]):
 def _is_waveform(evidence: Evidence, name: str, axis: int) -> bool:
     array, (low, high) = evidence.first(name), evidence.span(name)
     length, channels = array.shape[axis], array.size // array.shape[axis] // len(evidence.batches[0].rows)
-    if length < _SHORTEST or channels > 8 or not low < 0 < high or (evidence.frame is not None and array.ndim < 3):
+    if (
+        length < _SHORTEST
+        or channels > 8
+        or not low < 0 < high
+        or (evidence.image_input is not None and array.ndim < 3)
+    ):
         return False
     if is_named(name, "audio|wav|speech|pcm"):
         return True
@@ -103,7 +110,7 @@ def _mel_filters(bins: int) -> Array:
 
 
 def _warped_noise(wanted: Array, actual: Array) -> float:
-    """Speech whose durations differ is aligned first, by dynamic time warping at up to twice the speed."""
+    """The squared error after dynamic time warping, at up to twice the speed, for sounds of different lengths."""
     costs = np.full(len(actual), np.inf)
     costs[:1] = 0
     for frame in wanted:

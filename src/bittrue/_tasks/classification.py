@@ -1,4 +1,4 @@
-"""Class scores, one sigmoid, several labels, class numbers or names: how often both models decide alike."""
+"""Classification, from scores, sigmoids, class numbers or names. The metric is top-1 agreement with the float model."""
 
 import math
 from collections import Counter
@@ -38,7 +38,7 @@ class Classification(Task[Array]):
 
     form: Literal["scores", "threshold", "classes", "ranking"]
     threshold: float = 0.0
-    commonest: bytes = b""  # the float model's most frequent decision
+    most_common: bytes = b""  # the float model's most frequent decision
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
@@ -49,11 +49,11 @@ class Classification(Task[Array]):
             task.decode(outputs, batch) for outputs, batch in zip(evidence.outputs, evidence.batches, strict=True)
         ]
         counts = Counter(_key(row) for rows in decided for row in rows)
-        return replace(task, commonest=max(counts, key=counts.__getitem__, default=b""))
+        return replace(task, most_common=max(counts, key=counts.__getitem__, default=b""))
 
     @classmethod
     def _of_ranking(cls, evidence: Evidence, name: str) -> Self | None:
-        """The best few classes beside their scores. All but the first change places at the slightest noise."""
+        """Recognise top-k classes beside their scores. Only the first counts, since slight noise reorders the rest."""
         shape = evidence.first(name).shape
         alike = [other for other in evidence.names if evidence.first(other).shape == shape]
         if len(shape) != 2 or shape[1] < 2 or len(alike) != 2 or not all(map(evidence.is_number, alike)):
@@ -69,27 +69,26 @@ class Classification(Task[Array]):
         if not evidence.is_float(name) or (evidence.is_whole(name) and not has_columns):
             return cls((name,), "classes") if forced or array.ndim <= 2 else None
         rebuilds_input = array.size > 1 and any(feed.shape == array.shape for feed in evidence.feeds)
-        is_told = forced or is_named(name, _NAMES)
+        is_hinted = forced or is_named(name, _NAMES)
         if not array.size or (array.ndim > 3 and not forced):
             return None
         if array.ndim > 1 and evidence.is_distribution(name, array.ndim - 1):
             return cls((name,), "scores")
         is_single = array.ndim < 2 or array.shape[-1] == 1
-        makers = evidence.makers(name)
-        is_gated = all(traits_of(node).gate for node in makers) and bool(makers)
-        is_gated |= is_single and any(
-            kind_of(node) is Kind.CONTROL for node in makers
-        )  # whose branches hide their ends
-        if evidence.is_unit(name) and (is_told or (is_gated and not rebuilds_input and array.ndim <= 2)):
+        producers = evidence.producers(name)
+        is_gated = all(traits_of(node).gate for node in producers) and bool(producers)
+        # An If or a Loop may hide a sigmoid.
+        is_gated |= is_single and any(kind_of(node) is Kind.CONTROL for node in producers)
+        if evidence.is_unit(name) and (is_hinted or (is_gated and not rebuilds_input and array.ndim <= 2)):
             return cls((name,), "threshold", 0.5)
         if is_single:
             labels = {label for batch in evidence.batches if batch.labels is not None for label in batch.labels.flat}
             is_logit = forced or is_named(name, "logit") or labels - {UNLABELLED} == {0, 1}
             return cls((name,), "threshold") if is_logit else None
-        if is_told or (evidence.has_labels and array.ndim == 2):
+        if is_hinted or (evidence.has_labels and array.ndim == 2):
             return cls((name,), "scores")
         could_be = not rebuilds_input and (array.ndim == 2 or evidence.reads_tokens) and evidence.last_layer(name)
-        return cls((name,), "scores") if could_be and _compete(evidence, name) else None
+        return cls((name,), "scores") if could_be and _look_like_logits(evidence, name) else None
 
     @classmethod
     def matches_config(cls, config: Mapping[str, Any]) -> bool:
@@ -112,9 +111,12 @@ class Classification(Task[Array]):
         return np.asarray(array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1) > self.threshold)
 
     def tally(self, wanted: Array, actual: Array) -> Array:
-        """Of several labels, only those count that either model sets, or the many absent ones would always agree."""
+        """Agreements, decisions, and the float model's decisions that are not its most common one.
+
+        In multi-label outputs only labels that either model sets count, since the many absent ones would always agree.
+        """
         attempts = np.maximum((wanted | actual).sum(axis=1), 1).sum() if wanted.shape[1] > 1 else len(wanted)
-        uncommon = sum(_key(row) != self.commonest for row in wanted)
+        uncommon = sum(_key(row) != self.most_common for row in wanted)
         return np.array([attempts - np.sum(wanted != actual), attempts, uncommon], np.float64)
 
     @property
@@ -225,8 +227,8 @@ def _key(decision: Array) -> bytes:
     return str(decision.tolist()).encode()
 
 
-def _compete(evidence: Evidence, name: str) -> bool:
-    """Whether bare numbers behave as logits do: the columns are alike in scale, and the best one changes."""
+def _look_like_logits(evidence: Evidence, name: str) -> bool:
+    """Whether the columns are alike in scale, and the largest is not always the same one."""
     arrays = [squeezed(array) for array in evidence.arrays(name)]
     if len({array.shape[-1] for array in arrays}) > 1:
         return False

@@ -1,4 +1,4 @@
-"""Vectors that are compared by their angle: the mean cosine between the two models' vectors."""
+"""Embeddings. The metric is the mean cosine similarity between the two models' vectors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from bittrue._tasks.task import Task, ratio
 _NAMES = "emb|feat|pool|hidden|descriptor|vector"
 _NARROWEST = 8
 _USUAL_STEP, _NARROWEST_UNNAMED = 64, 128  # widths are multiples of this, and numbers of classes seldom are
-_FEWEST_FOR_NEIGHBOURS = 3
+_FEWEST_FOR_NEIGHBOURS = 3  # with two, each is always the other's neighbour
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Embedding(Task[Array]):
         if width < _NARROWEST or not (is_flat or array.ndim == 3):
             return None
         is_normalized = np.abs(np.linalg.norm(array.reshape(-1, width), axis=1) - 1).max() < 0.01
-        is_hidden_state = evidence.reads_tokens and width in [size for _, size in evidence.tables()]
+        is_hidden_state = evidence.reads_tokens and width in [size for _, size in evidence.embedding_tables()]
         is_usual = is_flat and width % _USUAL_STEP == 0 and width >= _NARROWEST_UNNAMED and not evidence.has_labels
         is_other = (
             is_named(name, "logit|score|prob|class")
@@ -64,6 +64,7 @@ class Embedding(Task[Array]):
         return np.stack([wanted.mean(axis=0), actual.mean(axis=0)]) if len(wanted) else None
 
     def extra_metrics(self, sums: Array, records: Sequence[Array]) -> dict[str, float]:
+        """The share of samples whose nearest neighbour is the same in both models."""
         if len(records) < _FEWEST_FOR_NEIGHBOURS:
             return {}
         vectors = np.stack(records, axis=1)

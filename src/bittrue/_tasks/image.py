@@ -1,4 +1,4 @@
-"""Pictures, as from super-resolution, denoising or style transfer: the peak signal-to-noise ratio."""
+"""Image outputs, as of super-resolution, denoising or style transfer. The metric is PSNR."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.common.maps import MapLayout, map_layout
 from bittrue._tasks.task import Task, decibels
 
-_NOMINAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
+_NOMINAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))  # the usual values of black and white
 _OVERSHOOT = 0.25  # of the range, where no clamp ends the model
 _SAME_SCENE = 0.9  # the correlation with the input, of a restored picture
 _SMALLEST_SIDE = 16  # of a picture that is generated from something else
@@ -31,7 +31,7 @@ class Image(Task[Array]):
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
-        layout, frame = map_layout(evidence, name, forced=True), evidence.frame
+        layout, frame = map_layout(evidence, name, forced=True), evidence.image_input
         if layout is None:
             return None
         low, high = evidence.span(name)
@@ -69,7 +69,7 @@ class Image(Task[Array]):
 
 def resembles_input(evidence: Evidence, name: str, layout: MapLayout) -> bool:
     """Whether the output shows the same scene as the input, channel for channel."""
-    frame = evidence.frame
+    frame = evidence.image_input
     if frame is None or layout.channels != frame.channels:
         return False
     feed = evidence.batches[0].feeds[frame.name]

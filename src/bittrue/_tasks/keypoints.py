@@ -1,4 +1,4 @@
-"""Points, as coordinates, heat maps or bins for each axis: the percentage of correct keypoints (PCK)."""
+"""Keypoints, as coordinates, heat maps or SimCC bins. The metric is the percentage of correct keypoints (PCK)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from PIL import ImageDraw
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.drawing import MATCHED, SIDE, UNMATCHED, Panel, canvas
-from bittrue._tasks.common.evidence import Evidence, frame_of, in_unit_range, is_named
+from bittrue._tasks.common.evidence import Evidence, find_image_input, in_unit_range, is_named
 from bittrue._tasks.common.maps import MapLayout, map_layout
 from bittrue._tasks.task import Task
 
@@ -18,7 +18,7 @@ _NAMES = "keypoint|key_point|kpt|kps|landmark|lmk|joint|heat|simcc"
 _TOLERANCE = 0.05  # of the diagonal of the box around the float model's points
 _LEAST_TOLERANCE = 1.5  # cells or bins, so that a peak may move to a neighbour
 _VISIBLE = 0.2  # the confidence under which the float model itself does not know where a point is
-_FEWEST_BINS = 16
+_FEWEST_BINS = 16  # of a SimCC axis
 _FEWEST_POINTS = 4
 _PEAK_AREA = 0.03  # of a heat map, over half of its peak. A Gaussian of 2 cells covers 0.6% of 64x48.
 
@@ -41,24 +41,29 @@ class Keypoints(Task[Points]):
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
-        shape, is_told = evidence.first(name).shape, forced or is_named(name, _NAMES)
-        if not evidence.is_float(name) or not all(shape) or not shape or (evidence.frame is None and not is_told):
+        shape, is_hinted = evidence.first(name).shape, forced or is_named(name, _NAMES)
+        if (
+            not evidence.is_float(name)
+            or not all(shape)
+            or not shape
+            or (evidence.image_input is None and not is_hinted)
+        ):
             return None
-        if (other := _other_axis(evidence, name, is_told=is_told)) is not None:
+        if (other := _other_axis(evidence, name, is_hinted=is_hinted)) is not None:
             return cls((name, other))
-        if len(shape) == 4 and shape[-1] > 3 and (layout := map_layout(evidence, name, forced=is_told)) is not None:
+        if len(shape) == 4 and shape[-1] > 3 and (layout := map_layout(evidence, name, forced=is_hinted)) is not None:
             low, high = evidence.span(name)
             is_bounded = low > -0.5 and 2 * _VISIBLE < high < 2
-            if not is_told and not (is_bounded and _has_peaks(evidence, name, layout)):
+            if not is_hinted and not (is_bounded and _has_peaks(evidence, name, layout)):
                 return None
             return cls((name,), layout, least_confidence=_VISIBLE if is_bounded else -np.inf)
-        if len(shape) > 2 and shape[-1] in (2, 3) and (is_told or _are_places(evidence, name)):
+        if len(shape) > 2 and shape[-1] in (2, 3) and (is_hinted or _are_coordinates(evidence, name)):
             rows = evidence.rows(name)
             is_confidence = shape[-1] == 3 and in_unit_range(rows[:, 2].min(), rows[:, 2].max())
             return cls((name,), None, shape[-1], _VISIBLE if is_confidence else -np.inf)
         count = int(np.prod(shape[1:]))
         columns = next((size for size in (2, 3) if count % size == 0), 0)
-        return cls((name,), None, columns) if is_told and columns and count in shape else None
+        return cls((name,), None, columns) if is_hinted and columns and count in shape else None
 
     def decode(self, outputs: Mapping[str, Array], batch: Batch) -> Points:
         array = outputs[self.outputs[0]]
@@ -81,6 +86,7 @@ class Keypoints(Task[Points]):
 
     @staticmethod
     def near(wanted: Points, actual: Points) -> Array:
+        """Whether each point lies within the PCK tolerance of the float model's."""
         diagonals = np.linalg.norm(np.ptp(wanted.positions, axis=1), axis=1, keepdims=True)
         if wanted.positions.shape[1] == 1:
             diagonals = np.linalg.norm(wanted.extent or wanted.positions[:, 0], axis=-1, keepdims=True)
@@ -95,7 +101,7 @@ class Keypoints(Task[Points]):
         )
 
     def draw(self, batch: Batch, own: Points, other: Points, wanted: Points) -> Panel:
-        picture, frame = canvas(batch), frame_of(batch.feeds)
+        picture, frame = canvas(batch), find_image_input(batch.feeds)
         in_pixels = (frame.width, frame.height) if frame else (wanted.positions.max(),) * 2
         extent = own.extent or (in_pixels if wanted.positions.max() > 2 else (1, 1))
         pen = ImageDraw.Draw(picture)
@@ -108,16 +114,16 @@ class Keypoints(Task[Points]):
         return Panel(picture)
 
 
-def _other_axis(evidence: Evidence, name: str, *, is_told: bool) -> str | None:
+def _other_axis(evidence: Evidence, name: str, *, is_hinted: bool) -> str | None:
     """SimCC scores each point's bins along x in one output, and those along y in another."""
-    shape, frame = evidence.first(name).shape, evidence.frame
+    shape, frame = evidence.first(name).shape, evidence.image_input
     if len(shape) != 3 or shape[2] < _FEWEST_BINS:
         return None
     for other in evidence.names:
         found = evidence.first(other).shape
         if other == name or len(found) != 3 or found[:2] != shape[:2] or found[2] < _FEWEST_BINS:
             continue
-        if is_told or (frame and shape[2] * frame.height == found[2] * frame.width and shape[2] >= frame.width):
+        if is_hinted or (frame and shape[2] * frame.height == found[2] * frame.width and shape[2] >= frame.width):
             return other
     return None
 
@@ -130,9 +136,9 @@ def _has_peaks(evidence: Evidence, name: str, layout: MapLayout) -> bool:
     return layout.channels >= _FEWEST_POINTS and bool(np.mean(is_sparse & is_flat) > 0.5)
 
 
-def _are_places(evidence: Evidence, name: str) -> bool:
-    """A short list of pairs, which lie in the picture and are no pairs of probabilities."""
-    shape, frame = evidence.first(name).shape, evidence.frame
+def _are_coordinates(evidence: Evidence, name: str) -> bool:
+    """Whether the output is a short list of x and y inside the image, and not pairs of probabilities."""
+    shape, frame = evidence.first(name).shape, evidence.image_input
     assert frame is not None
     if (
         map_layout(evidence, name) is not None

@@ -1,4 +1,4 @@
-"""All tasks, and which one each output of a model has."""
+"""Load the tasks, and assign one to each output of a model."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -33,11 +33,11 @@ _FALLBACK = TASKS[TASK_NAMES[-1]]
 TaskOption = str | Sequence[str] | Mapping[str, str] | None
 
 _EVERY_OUTPUT = ""
-MOST_EVIDENCE, _MOST_EVIDENCE_BYTES = 16, 64 << 20
+MOST_EVIDENCE, _MOST_EVIDENCE_BYTES = 16, 64 << 20  # batches, and their outputs' bytes, kept in memory for recognition
 
 
 def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
-    """The task that the user gave each output, from `NAME` or `OUTPUT=NAME`."""
+    """Parse `--task NAME` or `--task OUTPUT=NAME` into task names by output."""
     if not isinstance(option, Mapping):
         texts = [option] if isinstance(option, str) else option or ()
         option = dict(str(text).rpartition("=")[::2] for text in texts)
@@ -58,13 +58,13 @@ def task_of_config(config: Mapping[str, Any]) -> str | None:
 
 
 def task_outputs(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
-    """A runner's outputs as tasks take them: arrays of numbers or names, without the batch's padding."""
+    """Convert a runner's outputs to arrays of numbers or strings, without the batch's padding."""
     arrays = {name: flatten_output(value) for name, value in without_variables(outputs).items() if value is not None}
     return {name: batch.trim(array.astype(str) if array.dtype.hasobject else array) for name, array in arrays.items()}
 
 
 def enough_evidence(outputs: Iterable[Tensors], count: int) -> bool:
-    """Whether the outputs of these `count` batches are all that `recognise` should be given."""
+    """Whether the outputs of these `count` batches are as many, or as large, as `recognise` needs."""
     size = sum(array.nbytes for found in outputs for array in found.values())
     return count >= MOST_EVIDENCE or size >= _MOST_EVIDENCE_BYTES
 
@@ -76,7 +76,7 @@ def recognise(
     chosen: Mapping[str, str] | None = None,
     states: Collection[str] = (),
 ) -> list[Task[Any]]:
-    """The tasks of the outputs that matter, which caches and `states` do not.
+    """Assign a task to every output except caches and `states`.
 
     `outputs` are the float model's on `batches`, from `task_outputs`. `chosen` is from `read_task_option`.
     """
@@ -88,7 +88,7 @@ def recognise(
     )
     tasks: list[Task[Any]] = []
 
-    def offer(kind: type[Task[Any]], name: str, *, forced: bool) -> None:
+    def try_task(kind: type[Task[Any]], name: str, *, forced: bool) -> None:
         nonlocal evidence
         free = tuple(other for other in evidence.names if chosen.get(other, kind.name) == kind.name)
         if name in free and (task := kind.recognise(replace(evidence, names=free), name, forced=forced)) is not None:
@@ -97,28 +97,28 @@ def recognise(
 
     with np.errstate(all="ignore"):
         for name in filter(chosen.__contains__, names):
-            offer(TASKS[chosen[name]], name, forced=True)
+            try_task(TASKS[chosen[name]], name, forced=True)
             if name in evidence.names:
-                raise _misfit(name, chosen[name], evidence)
-        if (kind := TASKS.get(chosen.get(_EVERY_OUTPUT, ""))) is not None and (open_names := evidence.names):
-            # Outputs that have this task by their own looks spare the others from being forced into it.
+                raise _mismatch_error(name, chosen[name], evidence)
+        if (kind := TASKS.get(chosen.get(_EVERY_OUTPUT, ""))) is not None and (unclaimed := evidence.names):
+            # Outputs are forced into the task only if none is recognised as it unforced.
             for forced in (False, True):
-                for name in open_names if evidence.names == open_names or kind is _FALLBACK else ():
-                    offer(kind, name, forced=forced)
-            if evidence.names == open_names:
-                raise _misfit(open_names[0], kind.name, evidence)
+                for name in unclaimed if evidence.names == unclaimed or kind is _FALLBACK else ():
+                    try_task(kind, name, forced=forced)
+            if evidence.names == unclaimed:
+                raise _mismatch_error(unclaimed[0], kind.name, evidence)
         for kind in TASKS.values() if usable else (_FALLBACK,):
             for name in names:
-                offer(kind, name, forced=False)
+                try_task(kind, name, forced=False)
     return sorted(tasks, key=lambda task: min(map(names.index, task.outputs)))
 
 
 def has_nan(array: Array) -> bool:
-    """NaN or infinity. Minus infinity is allowed among finite scores, where it rules a class out."""
+    """Whether there is NaN or infinity. Minus infinity is allowed beside finite scores, where it masks a class."""
     return array.dtype.kind == "f" and array.size > 0 and not np.isfinite(array.max())
 
 
-def _misfit(name: str, task: str, evidence: Evidence) -> InputError:
+def _mismatch_error(name: str, task: str, evidence: Evidence) -> InputError:
     array = evidence.first(name)
     return InputError(
         f"Output {name!r} ({shape_text(array.shape)}, {array.dtype}) cannot be read as {task}. "

@@ -1,4 +1,4 @@
-"""Quantities, and whatever is not recognised: the noise against the variation between samples."""
+"""Regression, and any output that no other task claims. The metric is the SNR against the variance between samples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from bittrue._support.arrays import Array
 from bittrue._tasks.common.evidence import Evidence
 from bittrue._tasks.task import Task, decibels, ratio
 
-# The first samples give the offset nearly. What it lacks is a small term, which this many values estimate.
+# `offset` is the mean of only the first samples. Its small error is estimated from this many values of the output.
 _TRACKED_VALUES = 64
 
 
@@ -43,6 +43,7 @@ class Regression(Task[Array]):
         return _rows(outputs[self.outputs[0]], batch)
 
     def tally(self, wanted: Array, actual: Array) -> Array:
+        """The noise, the signal about `offset`, the number of samples, and sums that correct `offset`."""
         noise = np.square(_finite(wanted) - _finite(actual)).sum()
         aligned = self.offset.shape == wanted.shape[1:]
         moved = _finite(wanted) - (self.offset if aligned else self.offset.mean())
@@ -78,5 +79,5 @@ def _rows(array: Array, batch: Batch) -> Array:
 
 
 def _finite(array: Array) -> Array:
-    """A mask's minus infinity is no quantity."""
+    """Replace NaN and infinity, such as an attention mask's, with zero."""
     return np.where(np.isfinite(array), array, 0).astype(np.float64)

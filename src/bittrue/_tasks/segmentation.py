@@ -1,4 +1,4 @@
-"""Masks, as class scores for each pixel, one probability, or class numbers: the mean intersection over union."""
+"""Semantic segmentation, from per-pixel scores, one probability or class numbers. The metric is the mean IoU."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from bittrue._graph.core.traits import traits_of
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 from bittrue._tasks.common.drawing import Panel, canvas
-from bittrue._tasks.common.evidence import Evidence, frame_of, is_named
+from bittrue._tasks.common.evidence import Evidence, find_image_input, is_named
 from bittrue._tasks.common.label_scorer import LabelScorer, SummedScorer
 from bittrue._tasks.common.maps import MapLayout, map_layout
 from bittrue._tasks.image import resembles_input
@@ -84,7 +84,7 @@ class Segmentation(Task[Array]):
         return MeanIou(self) if isinstance(label, MaskLabel) or np.squeeze(label).ndim == 2 else None
 
     def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:
-        """The class that covers most of the float model's mask stays clear."""
+        """Overlay the mask. The class that covers most of the float model's mask stays transparent."""
         picture, slices = canvas(batch), own[0].reshape(-1, *own.shape[-2:])
         mask = slices[len(slices) // 2]  # of a volume
         colours = np.dstack(
@@ -104,7 +104,7 @@ class MeanIou(SummedScorer):
         assert batch.labels is not None
         sums = np.zeros(3 * self.task.classes)
         for label, mask in zip(batch.labels, self.task.decode(outputs, batch), strict=False):
-            frame = frame_of(batch.feeds)
+            frame = find_image_input(batch.feeds)
             area = (frame.height, frame.width) if frame else mask.shape
             truth = label.read(*area) if isinstance(label, MaskLabel) else label.squeeze().astype(np.int64)
             rows, columns = (
@@ -128,7 +128,7 @@ class MeanIou(SummedScorer):
 
 
 def _volume_layout(evidence: Evidence, name: str) -> MapLayout | None:
-    """Of scans, and of pictures with more channels than colours."""
+    """The layout of 3-D scans, and of images with more channels than colours."""
     shape = evidence.first(name).shape
     fits = len(shape) >= 4 and any(feed.shape[2:] == shape[2:] and feed.shape != shape for feed in evidence.feeds)
     is_scores = fits and evidence.is_float(name) and (is_named(name, _NAMES) or evidence.is_distribution(name, 1))
@@ -150,9 +150,9 @@ def _holds_class_scores(evidence: Evidence, name: str, layout: MapLayout) -> boo
         return False
     low, high = evidence.span(name)
     if layout.channels == 1 and evidence.is_unit(name):
-        makers = evidence.makers(name)
+        producers = evidence.producers(name)
         middle = np.mean([np.mean((array > 0.1) & (array < 0.9)) for array in evidence.arrays(name)])
-        return all(traits_of(node).gate for node in makers) or bool(middle < 0.5)
+        return all(traits_of(node).gate for node in producers) or bool(middle < 0.5)
     # Logits come straight from a layer, and are not bounded as pixels are.
     is_wide = (
         low < 0 < high and high - low > 8 if layout.channels == 1 else max(-low, high) > 1.5 or layout.channels != 3

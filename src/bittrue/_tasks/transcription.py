@@ -1,4 +1,4 @@
-"""Text from pictures or speech, by CTC: the character error rate of the greedy decoding."""
+"""OCR and speech recognition by CTC. The metric is the character error rate (CER) of the greedy decoding."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Transcription(Task[list[Array]]):
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
-        shape, frame, has_scores = evidence.first(name).shape, evidence.frame, evidence.is_float(name)
+        shape, frame, has_scores = evidence.first(name).shape, evidence.image_input, evidence.is_float(name)
         if not evidence.is_number(name) or len(shape) != 2 + has_scores or not all(shape):
             return None
         count = len(evidence.batches[0].rows)
@@ -82,7 +82,7 @@ class CharacterErrors(SummedScorer):
     name = "cer"
 
     def __init__(self, task: Transcription, alphabet: Sequence[str], symbols: int) -> None:
-        """The alphabet may leave out the blank, and as PaddleOCR's does, a space at its end."""
+        """The alphabet may leave out the blank and, as PaddleOCR's does, a final space."""
         self.task = task
         self._alphabet = [*alphabet, " "] if len(alphabet) == symbols - 2 else list(alphabet)
         if len(self._alphabet) == symbols - 1 or not task.has_scores:
@@ -107,7 +107,7 @@ class CharacterErrors(SummedScorer):
 
 
 def edit_distance(first: Array, second: Array) -> int:
-    """Levenshtein's, a row of the table at a time."""
+    """The Levenshtein distance, computed one row of the table at a time."""
     if np.array_equal(first, second):
         return 0
     steps = costs = np.arange(len(second) + 1)

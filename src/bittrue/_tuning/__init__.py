@@ -1,1 +1,1 @@
-"""Search recipes against a metric."""
+"""`bittrue tune`: search mixed-precision recipes for the cheapest model that meets an accuracy goal."""

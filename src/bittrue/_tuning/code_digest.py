@@ -1,4 +1,4 @@
-"""A digest of a metric's code, by which a history notices that the metric has changed."""
+"""Hash a metric function's code, so that a history notices when it has changed."""
 
 import functools
 import hashlib
@@ -11,7 +11,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 
 
 def code_digest(function: Any) -> str:
-    """Of its instructions, names, constants and defaults, and those of the functions of its file that it calls."""
+    """Hash the bytecode, names, constants and defaults, also of the functions in its file that it calls."""
     return hashlib.sha256(repr(list(_parts(function, set()))).encode()).hexdigest()[:16]
 
 
@@ -43,7 +43,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _plain(value: Any) -> object:
-    """Without addresses, and without the order of a set: both differ from one process to the next."""
+    """A form without memory addresses or set order, which differ from one process to the next."""
     if isinstance(value, tuple | list):
         return [*map(_plain, value)]
     if isinstance(value, frozenset):

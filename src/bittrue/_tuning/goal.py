@@ -1,4 +1,4 @@
-"""What the search must reach."""
+"""The goal of a search, and the ranking of trials by it."""
 
 import math
 import re
@@ -23,7 +23,7 @@ class Goal:
 
     @classmethod
     def parse(cls, max_drop: str | float | None, max_size: str | int | None, objective: str) -> Self:
-        """Without any goal, it is a good verdict, or for a metric that is not the task's own a drop of 1%."""
+        """By default the goal is a good verdict, or a drop of 1% if the metric is not the task's own."""
         if objective not in OBJECTIVES:
             raise InputError(f"There is no objective {objective!r}. {suggest(objective, OBJECTIVES)}")
         size = None
@@ -44,7 +44,7 @@ class Goal:
         )
 
     def allowed_drop(self, baseline: float, good_drop: float | None) -> float | None:
-        """`good_drop` is given for a task's own metric, whose losses are shares of one."""
+        """The absolute drop to allow. `good_drop` is given for a task's own metric, which is already relative."""
         if self.drop is None:
             return None
         if good_drop is not None:

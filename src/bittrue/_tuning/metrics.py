@@ -28,8 +28,10 @@ from bittrue._verification.scoring import Scorer, score_batch
 from bittrue._verification.verdict import outputs_text
 
 MetricFunction = Callable[[Callable[[Any], Any]], ArrayLike]
-_OWN = "task"
-_BUILT_IN = tuple(dict.fromkeys(["top1", "top5", "agreement", "sqnr", _OWN, *(task.metric for task in TASKS.values())]))
+_TASK_METRIC = "task"
+_BUILT_IN = tuple(
+    dict.fromkeys(["top1", "top5", "agreement", "sqnr", _TASK_METRIC, *(task.metric for task in TASKS.values())])
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class TuningMetric:
             return cls(getattr(given, "__name__", type(given).__name__), higher_is_better, given)
         if samples is None:
             raise InputError("The built-in metrics need samples to judge on. Give some with --eval.")
-        name = (given or ("top1" if are_classes(samples.labels) else _OWN)).lower().replace("-", "")
+        name = (given or ("top1" if are_classes(samples.labels) else _TASK_METRIC)).lower().replace("-", "")
         if name not in _BUILT_IN and not re.fullmatch("top[1-9][0-9]*", name):
             raise InputError(f"There is no metric {given!r}. {suggest(name, _BUILT_IN)}")
         if name.startswith("top") and not are_classes(samples.labels):
@@ -55,7 +57,7 @@ class TuningMetric:
         return cls(name)
 
     def for_model(self, hints: TaskHints, reference: Runner, samples: Samples, *, has_goal: bool) -> Self:
-        """With the tasks that it needs. `has_goal` says whether the user stated a drop."""
+        """Recognise the tasks that the metric needs. `has_goal` says whether the user stated a drop."""
         if self.function is not None or self.name == "sqnr":
             return self
         runs = (
@@ -67,7 +69,7 @@ class TuningMetric:
             classifier = next((task for task in tasks if task.class_form), None)
             is_plain = classifier is None or classifier.class_form == "scores" or self.name not in ("top1", "agreement")
             return self if is_plain or classifier is None else replace(self, tasks=(classifier,))
-        tasks = [task for task in tasks if self.name in (_OWN, task.metric)]
+        tasks = [task for task in tasks if self.name in (_TASK_METRIC, task.metric)]
         if not tasks:
             raise InputError(
                 f"No output's task has the metric {self.name}. Name the task with --task, or drop --metric."
@@ -79,7 +81,7 @@ class TuningMetric:
             )
         # Without an offset, a regression's metric is the SQNR, whose trials a later goal in decibels can reuse.
         is_sqnr = has_goal and all(task.is_plain_sqnr for task in tasks)
-        if self.name == _OWN and (is_sqnr or all(_is_blind(task, first) for task in tasks)):
+        if self.name == _TASK_METRIC and (is_sqnr or all(_is_uninformative(task, first) for task in tasks)):
             return replace(self, name="sqnr")
         return replace(self, name=tasks[0].metric, higher_is_better=tasks[0].sign > 0, tasks=tuple(tasks))
 
@@ -94,12 +96,12 @@ class TuningMetric:
 
     @property
     def identity(self) -> str:
-        """It changes when the function's own code does, or the tasks."""
+        """A text that changes with the metric, its function's code or its tasks."""
         tasks = "".join(f" {task.name}{task.outputs}" for task in self.tasks)
         return f"{self.name} {self.higher_is_better} {code_digest(self.function) if self.function else ''}{tasks}"
 
     def scores(self, model: Runner, reference: Runner, samples: Samples) -> Array:
-        """One number, or one for each sample."""
+        """Score the model: one number, or one for each sample."""
         if self.function is not None:
             return _checked(self.function(_plain_runner(model, samples)), self.name)
         stream, needs_reference = Stream(model.run, samples), not self.name.startswith("top") and model is not reference
@@ -155,7 +157,7 @@ class TuningMetric:
         )
 
 
-def _is_blind(task: Task[Any], runs: Sequence[Run]) -> bool:
+def _is_uninformative(task: Task[Any], runs: Sequence[Run]) -> bool:
     """Whether the float model decides nothing on these samples, so that every trial would tie."""
     scorer = Scorer(task)
     for batch, wanted, _ in runs:

@@ -41,7 +41,7 @@ def search_result(
 
 
 def changed_layers(before: State, after: State) -> tuple[list[str], list[str]]:
-    """The raised and the lowered."""
+    """The names of the layers whose precision was raised, and of those where it was lowered."""
 
     def widths(state: State) -> dict[str, tuple[float, float]]:
         plan = state.plan

@@ -1,4 +1,4 @@
-"""Digests and values of all that a search's trials depend on. A history is resumed only if they are the same."""
+"""Hash all that a search's trials depend on. A history is resumed only if none of it has changed."""
 
 import dataclasses
 import hashlib
@@ -37,7 +37,7 @@ def search_settings(job: Job, metric: TuningMetric) -> dict[str, str]:
 
 
 def _recipe_text(recipe: Recipe) -> str:
-    """Trials are sized as TFLite unless C is asked for, so to name that format changes nothing."""
+    """The recipe as JSON. Trials are sized as TFLite unless C is asked for, so naming that format is ignored."""
     tables = recipe.to_dict()
     if recipe.device.file_format in ("tflite", "cc"):
         del tables["device"]["file_format"]

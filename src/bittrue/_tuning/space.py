@@ -1,4 +1,4 @@
-"""What the search can change, with the noise and the cost of each change."""
+"""The search space: each possible change of precision, with the noise that it removes and its cost."""
 
 import glob
 from collections.abc import Collection, Iterator
@@ -20,15 +20,15 @@ from bittrue._plan.recipe import Recipe, read_recipe
 from bittrue._plan.target import Target
 from bittrue._writers.onnx.probe import probe
 
-_SAMPLES = 24
+_SAMPLES = 24  # on which sensitivities are measured
 _RANGE_METHODS = ("mse", "minmax", "percentile")
-_CLEAR_GAIN = 1.2
+_CLEAR_GAIN = 1.2  # by which another calibration method must cut the noise to replace the recipe's
 _LOWERED_BITS = 4
 
 
 @dataclass(frozen=True)
 class Upgrade:
-    """A `restore` keeps a layer's weights as they are; without it they get four bits."""
+    """One gain of precision. A `restore` keeps a layer's weights as they are; without it they get four bits."""
 
     kind: Literal["restore", "weights", "activations"]
     nodes: list[str]
@@ -41,7 +41,7 @@ class Upgrade:
 
 @dataclass(frozen=True)
 class Space:
-    """A choice is a set of indices into `upgrades`."""
+    """All possible changes. A choice is a set of indices into `upgrades`."""
 
     ranges: list[str]  # methods, the best first
     upgrades: list[Upgrade]
@@ -57,7 +57,7 @@ class Space:
         return sum(self.upgrades[at].bytes for at in choice) - sum(self.upgrades[at].bytes for at in self.unchanged)
 
     def tables(self, choice: Collection[int], method: str | None = None) -> dict[str, Any]:
-        """What to add to the user's recipe."""
+        """The recipe tables that apply a choice."""
         rules = [
             {"name": [glob.escape(name) for name in upgrade.nodes], **upgrade.settings}
             for at, upgrade in enumerate(self.upgrades)
@@ -77,7 +77,7 @@ def extended(recipe: Recipe, tables: dict[str, Any]) -> Recipe:
 
 
 def measure_space(state: State, context: Context, *, may_lower: bool) -> Space:
-    """Each tensor's noise is measured alone, on a few samples, without the user's metric."""
+    """Measure each tensor's sensitivity alone, on a few samples, without the user's metric."""
     assert context.calibration is not None
     watched = before_softmax(state.model, smooth_outputs(state.model, context.calibration.state_map))
     meter = NoiseMeter(state.model, watched, context.calibration.few(_SAMPLES), context.seed)

@@ -1,4 +1,4 @@
-"""Which trials to run. Each strategy is deterministic given the trials' results, so a search resumes by replay."""
+"""Search strategies. Each is deterministic given the trials' results, so a search resumes by replay."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -18,12 +18,12 @@ from bittrue._tuning.space import Space
 Choice = frozenset[int]
 Candidate = tuple[Choice, str | None]  # with a range method
 
-_SAFETY = 0.8
-_REFINEMENTS = {"latency": 2, "size": 5}
+_SAFETY = 0.8  # aim this far under the noise that the goal seems to allow
+_REFINEMENTS = {"latency": 2, "size": 5}  # rounds of bisection, by objective
 _FIXED_COST = 0.002  # of any change, as a share of the model: conversions are not free
-_SINGLY = 6  # upgrades that the samplers switch one by one; the rest go in quarters
-_BUDGETS = 24
-_MOST_DRAWS = 400
+_SINGLE_UPGRADES = 6  # upgrades that the samplers switch one by one; the rest go in quarters
+_BUDGETS = 24  # noise budgets of the strategy milp, from all of the noise to a thousandth
+_MOST_DRAWS = 400  # ends a sampler that keeps drawing known trials
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Search:
         return [_FIXED_COST + (one.bytes / total if sized or one.kind == "restore" else one.work) for one in upgrades]
 
     def ranked(self) -> list[int]:
-        """By the noise that each removes for its cost. Weights are restored before anything is raised."""
+        """Order the upgrades by noise removed per cost. Weights are restored before anything is raised."""
         upgrades, costs = self.space.upgrades, self.costs()
         return sorted(
             range(len(costs)), key=lambda at: (upgrades[at].kind != "restore", -upgrades[at].noise / costs[at])
@@ -58,11 +58,11 @@ class Search:
 
 def by_sensitivity(search: Search) -> None:
     order = search.ranked()
-    _follow(search, [frozenset(order[:count]) for count in range(len(order) + 1)])
+    _bisect(search, [frozenset(order[:count]) for count in range(len(order) + 1)])
 
 
 def by_allocation(search: Search) -> None:
-    """For a series of noise budgets, the cheapest choice within each."""
+    """Bisect over the cheapest choices for a series of noise budgets, each found by an integer program."""
     optimize, space = require("scipy.optimize", "tune", "The strategy milp"), search.space
     noises = np.array([upgrade.noise for upgrade in space.upgrades])
     shares, path = noises / (noises.sum() or 1), {frozenset[int](), space.unchanged, frozenset(range(len(noises)))}
@@ -72,10 +72,10 @@ def by_allocation(search: Search) -> None:
             search.costs(), constraints=enough, integrality=np.ones(len(shares)), bounds=optimize.Bounds(0, 1)
         )
         path |= {frozenset(np.flatnonzero(solved.x > 0.5).tolist())} if solved.success else set()
-    _follow(search, sorted(path, key=lambda choice: (-space.noise(choice), len(choice))))
+    _bisect(search, sorted(path, key=lambda choice: (-space.noise(choice), len(choice))))
 
 
-def _follow(search: Search, path: list[Choice]) -> None:
+def _bisect(search: Search, path: list[Choice]) -> None:
     """Find the first choice on a path from cheap to precise that is accurate enough, with few trials."""
     space = search.space
     path = [choice for choice in path if search.fits(search.first.bytes + space.added_bytes(choice))] or path[:1]
@@ -102,25 +102,25 @@ def _follow(search: Search, path: list[Choice]) -> None:
 
 def _groups(search: Search) -> list[list[int]]:
     upgrades = search.space.upgrades
-    noisiest = sorted(range(len(upgrades)), key=lambda at: -upgrades[at].noise)[:_SINGLY]
+    noisiest = sorted(range(len(upgrades)), key=lambda at: -upgrades[at].noise)[:_SINGLE_UPGRADES]
     rest = [at for at in search.ranked() if at not in noisiest]
     return [*([at] for at in noisiest), *(part.tolist() for part in np.array_split(rest, 4) if len(part))]
 
 
-def _in_turn(search: Search, candidates: Iterator[Candidate]) -> None:
+def _run_in_batches(search: Search, candidates: Iterator[Candidate]) -> None:
     while batch := list(islice(candidates, search.width)):
         search.run(batch)
 
 
 def exhaustively(search: Search) -> None:
-    """The fewest changes first."""
+    """Try every combination, the fewest changes first."""
     groups = _groups(search)
     choices = (
         frozenset(at for group in chosen for at in group)
         for count in range(len(groups) + 1)
         for chosen in combinations(groups, count)
     )
-    _in_turn(
+    _run_in_batches(
         search, ((choice ^ search.space.unchanged, method) for choice in choices for method in search.space.ranges)
     )
 
@@ -134,7 +134,7 @@ def at_random(search: Search) -> None:
             rng.choice(search.space.ranges)
         )
 
-    _in_turn(search, (draw() for _ in range(_MOST_DRAWS)))
+    _run_in_batches(search, (draw() for _ in range(_MOST_DRAWS)))
 
 
 @contextmanager

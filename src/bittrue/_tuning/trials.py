@@ -1,4 +1,4 @@
-"""Build one trial's model from the start's graph and statistics, here or on a worker."""
+"""Build a trial's model from the first run's graph and statistics, in this process or on a worker."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ from bittrue._tuning.metrics import TuningMetric
 from bittrue._tuning.space import extended
 from bittrue._tuning.start import mixed_precision
 
-# These changed the graph or the samples for the start, which all trials share.
+# These steps have already changed the graph or the samples that all trials share.
 _DONE = {"steps": {step.name: False for step in STEPS if step.once_per_search}}
 
 
@@ -53,7 +53,7 @@ def _build(start: State, splits: Splits, context: Context, effort: str, tables: 
 
 @dataclass(frozen=True)
 class _TrialRequest:
-    """All that a worker needs. With a built-in metric it scores the model too."""
+    """All that a worker needs to build a trial. With a built-in metric it scores the model too."""
 
     start: bytes
     calibration: PackedSamples

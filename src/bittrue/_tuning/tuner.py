@@ -1,4 +1,4 @@
-"""Run trials as a strategy asks for them, remember them, and keep the best."""
+"""The search loop: run and score the trials that a strategy asks for, record them, and keep the best."""
 
 import math
 import time
@@ -37,8 +37,8 @@ from bittrue._tuning.trials import BuiltTrial, TrialBuilder
 from bittrue._verification.judging import TaskHints
 
 _TIMING_SECONDS = 0.4
-_NORMAL_95 = 1.96
-_TIE_SAMPLES = 8
+_NORMAL_95 = 1.96  # standard errors on each side of a 95% interval
+_TIE_SAMPLES = 8  # for the SQNR that ranks trials with equal scores
 _TRIALS_TO_CONCLUDE = 2
 _SAME_SCORE = 1e-9  # relative
 _SAME_DB = 1.0  # the same model's SQNR differs a little between processors
@@ -61,12 +61,12 @@ class _BudgetSpentError(Exception):
 
 
 class _StaleHistoryError(Exception):
-    """Its text names what changed."""
+    """A stored score no longer holds. The message names what changed."""
 
 
 class Tuner:
     def __init__(self, job: Job, options: SearchOptions) -> None:
-        # Which layers to raise is for the metric to say.
+        # The search decides which layers to raise, so the mixed-precision step is off.
         recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, mixed_precision(enabled=False))
         self._given, self._job, self._calls = job, replace(job, recipe=recipe), 0
         self._deadline = None if options.time_budget is None else job.started + options.time_budget
@@ -107,7 +107,7 @@ class Tuner:
         self._prepare()
         assert self._history.start is not None
         if self._history.trials:
-            self._confirmed(self._best())
+            self._revalidated_state(self._best())
         # What `quantize` gives is the first trial, so no search ends with less.
         started = time.perf_counter()
         self._trials([{} if self._history.start.fallback_stages is None else mixed_precision(enabled=True)])
@@ -116,12 +116,12 @@ class Tuner:
         with suppress(OutOfTimeError, _BudgetSpentError), until(deadline):
             self._search()
         best = self._best()
-        return self._result(best, self._confirmed(best))
+        return self._result(best, self._revalidated_state(best))
 
     def _prepare(self) -> None:
         job, options = self._job, self._options
         self._history = self._workdir.history
-        self._unconfirmed = {trial.number for trial in self._history.trials}
+        self._from_earlier_runs = {trial.number for trial in self._history.trials}
         start = stored_start(job, self._workdir, self._reference)
         start = start or fresh_start(self._given, job, self._workdir, options.time_budget)
         self._outcome = replace(start, tasks=job.tasks)
@@ -167,15 +167,15 @@ class Tuner:
             raise _StaleHistoryError("metric")
         return scores
 
-    def _confirmed(self, trial: Trial) -> State:
-        """The trial's model. If an earlier run scored it, it must still measure the same.
+    def _revalidated_state(self, trial: Trial) -> State:
+        """Load or rebuild the trial's model. If an earlier run scored it, check that it still scores the same.
 
         No digest can cover all that a user's metric depends on, such as its closure or the files that it reads. So it
         is called again, here and for the float model.
         """
         metric, state = self._options.metric, self._workdir.load(trial_role(trial.number))
         state = state or next(self._builder.build([trial.recipe])).state
-        if trial.number in self._unconfirmed:
+        if trial.number in self._from_earlier_runs:
             with self._job.backend.build(state) as written:
                 runner = written.deploy().runner
                 if trial.sqnr_db is not None and abs(self._sqnr(runner) - trial.sqnr_db) > _SAME_DB:
@@ -185,7 +185,7 @@ class Tuner:
                     found = self._score_and_interval(metric.scores(runner, self._reference, self._samples))
                     if not np.allclose([found[0], found[1] or 0], [trial.score, trial.interval or 0], _SAME_SCORE, 0):
                         raise _StaleHistoryError("metric")
-            self._unconfirmed.remove(trial.number)
+            self._from_earlier_runs.remove(trial.number)
         return state
 
     def _space(self, *, may_lower: bool) -> Space:
@@ -219,7 +219,7 @@ class Tuner:
         return found
 
     def _record(self, tables: dict[str, Any], built: BuiltTrial) -> None:
-        """Latency is always taken here, so that trials compare."""
+        """Score a trial and add it to the history. Latency is always measured in this process, so trials compare."""
         metric, history, feeds = self._options.metric, self._history, next(self._samples.batches()).feeds
         self._calls += 1
         with self._job.backend.build(built.state) as written:

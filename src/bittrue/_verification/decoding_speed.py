@@ -1,4 +1,4 @@
-"""A decoder's two phases, timed apart. Prefill is bound by arithmetic, and decoding by reading the weights."""
+"""Time a decoder's prefill, which is compute-bound, and its decoding, which is memory-bound."""
 
 from dataclasses import dataclass
 from functools import partial

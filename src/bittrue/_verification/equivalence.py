@@ -20,9 +20,8 @@ def changed_outputs(reference: Runner, rewritten: ir.Model, batch: Batch) -> dic
     actual = comparable(open_model(rewritten, "none").run(batch.feeds), batch)
     sqnr = {name: Energy.between(wanted[name], actual[name]).sqnr_db for name in wanted}
     changed = {name: decibels for name, decibels in sqnr.items() if decibels < _LEAST_SQNR_DB}
-    if changed and any(
-        has(node, Trait.DEQUANTIZES) for node in rewritten.graph
-    ):  # the reference runs optimized, and fused kernels round otherwise
+    # The reference runs optimized, and fused integer kernels round differently.
+    if changed and any(has(node, Trait.DEQUANTIZES) for node in rewritten.graph):
         actual = comparable(open_model(rewritten, "all").run(batch.feeds), batch)
         changed = {
             name: sqnr[name] for name in changed if Energy.between(wanted[name], actual[name]).sqnr_db < _LEAST_SQNR_DB

@@ -1,4 +1,4 @@
-"""Bring into the verdict what the held-out metric overlooks: loud samples, and the ruin of single ones."""
+"""Check what the held-out metric can hide: loud samples, and single samples with a large error."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from bittrue._support.process.progress import Progress
 from bittrue._tasks.registry import task_outputs
 from bittrue._verification.judging import Judgement
 from bittrue._verification.scoring import Scored, Scorer, metric_text, score_batch
-from bittrue._verification.verdict import Cause, Finding, findings_of, grade_of, outputs_text, ruin_findings
+from bittrue._verification.verdict import Cause, Finding, findings_of, grade_of, outputs_text, single_sample_findings
 
 _Score = Callable[[Samples, Sequence[Scorer]], Sequence[Scorer]]
 
@@ -24,7 +24,7 @@ SERVE_BOTH = Cause.LOUD_AND_QUIET
 def overlooked_findings(
     judgement: Judgement, splits: Splits, reference: Runner, written: Runner, progress: Progress
 ) -> list[Finding]:
-    """Only findings that are not good, since the samples that were fitted on prove nothing else."""
+    """Only bad findings are returned, since a good result on the calibration samples proves nothing."""
 
     def score(samples: Samples, scorers: Sequence[Scorer]) -> Sequence[Scorer]:
         stream = Stream(written.run, samples, replays=True)
@@ -63,7 +63,7 @@ def _findings(judgement: Judgement, splits: Splits, score: _Score) -> Iterator[F
     if splits.loud:
         yield from _ordinary_findings(scorers, fitted)
     for scorer, other in zip(scorers, usual, strict=True):
-        yield from ruin_findings(scorer, max(other.mean_signal, scorer.mean_signal))
+        yield from single_sample_findings(scorer, max(other.mean_signal, scorer.mean_signal))
 
 
 def _ordinary_findings(scorers: Sequence[Scorer], samples: Samples) -> Iterator[Finding]:
@@ -71,13 +71,13 @@ def _ordinary_findings(scorers: Sequence[Scorer], samples: Samples) -> Iterator[
 
 
 def _loud_findings(judgement: Judgement, usual: Sequence[Scorer], loud: Samples, score: _Score) -> Iterator[Finding]:
-    """Never `broken` by a metric: that is for the ordinary samples to say."""
+    """A metric on loud samples gives at worst `degraded`. Only the ordinary samples can make it `broken`."""
     sizes = [Scorer(task) for one in usual for task in one.task.scale_checks(judgement.first[0].wanted)]
-    scorers = [Scorer(one.task, bar_db=one.task.good) for one in usual]
+    scorers = [Scorer(one.task, threshold_db=one.task.good) for one in usual]
     score(loud, [*scorers, *sizes])
     for scorer, other in zip_longest(scorers + sizes, usual):
         task = scorer.task
-        yield from ruin_findings(scorer, other.mean_signal if other else 0.0, "loud sample")
+        yield from single_sample_findings(scorer, other.mean_signal if other else 0.0, "loud sample")
         if scorer.batches and task.energy(scorer.sums) is None:
             value = float(task.value(scorer.sums))
             is_seen = scorer.sums[1] > 0 if task.counts_hits else task.blind_spot(scorer.sums) is None

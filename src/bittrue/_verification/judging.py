@@ -1,4 +1,4 @@
-"""Score two models' outputs by their tasks, batch by batch."""
+"""Recognise the outputs' tasks, and score the quantized model by them, batch by batch."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,10 +16,12 @@ from bittrue._tasks.task import Task
 from bittrue._verification.scoring import Scorer, readable, score_batch
 from bittrue._verification.verdict import Finding, findings_of
 
-WORST_PICTURES = 4
+_WORST_PICTURES = 4
 
 
 class Run(NamedTuple):
+    """One batch, with both models' outputs."""
+
     batch: Batch
     wanted: Tensors  # the float model's outputs, from `task_outputs`
     actual: Tensors
@@ -34,7 +36,7 @@ class TaskHints:
 
 
 def spread(samples: Samples) -> Samples:
-    """The same samples, with the first few from all over: folders come sorted by class."""
+    """Reorder the samples so that the first few come from all over, since folders are sorted by class."""
     if samples.is_stream or len(samples) <= MOST_EVIDENCE:
         return samples
     first = [samples.rows[at] for at in np.linspace(0, len(samples) - 1, MOST_EVIDENCE).astype(int)]
@@ -42,7 +44,7 @@ def spread(samples: Samples) -> Samples:
 
 
 def first_runs(runs: Iterator[Run]) -> list[Run]:
-    """As many as tasks are recognised from."""
+    """Take as many runs as task recognition needs."""
     first: list[Run] = []
     for run in runs:
         first.append(run)
@@ -58,8 +60,10 @@ def tasks_of(hints: TaskHints, first: Sequence[Run], samples: Samples) -> list[T
 
 
 class Judgement:
+    """The scores of all tasks over all verification samples."""
+
     def __init__(self, hints: TaskHints, runs: Iterable[Run], samples: Samples, *, keep_worst: bool = False) -> None:
-        """`runs` are those of `spread(samples)`. The worst are kept only for pictures."""
+        """`runs` are those of `spread(samples)`. `keep_worst` keeps the worst of them, for pictures."""
         runs = iter(runs)
         self.first = first_runs(runs)
         self._count, tasks = len(samples), tasks_of(hints, self.first, samples)
@@ -86,7 +90,7 @@ class Judgement:
                 usable = run._replace(actual=readable(task, shapes, run.actual)[0])
                 kept = self.worst[at][1]
                 more = [*kept, (task.batch_error(scored.tally), usable)]
-                kept[:] = sorted(more, key=lambda item: -item[0])[:WORST_PICTURES]
+                kept[:] = sorted(more, key=lambda item: -item[0])[:_WORST_PICTURES]
 
 
 def _label_scorer(tasks: Sequence[Task[Any]], model: ir.Model, run: Run) -> tuple[Task[Any] | None, LabelScorer | None]:

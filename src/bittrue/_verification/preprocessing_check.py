@@ -1,4 +1,4 @@
-"""Notice pictures that are unlike what the model was trained on, by what its first layers make of them."""
+"""Detect wrongly scaled images from the statistics of the model's first layers and logits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from bittrue._graph.core.traits import Kind, kind_of
 from bittrue._graph.patterns.layers import as_layer
 from bittrue._graph.patterns.watched_tensors import before_softmax
 from bittrue._support.arrays import Array
-from bittrue._tasks.common.evidence import frame_of
+from bittrue._tasks.common.evidence import find_image_input
 
 _SAMPLES = 6
 _PIXEL_PEAK, _NORMALIZED_PEAK = 32, 4  # raw pixels exceed the first, and normalized ones stay under the second
@@ -23,7 +23,7 @@ _BRIGHT, _BRIGHTEST, _FEWEST_PIXELS = 200, 255, 64
 # Training leaves a first layer's outputs with a spread near one. Twelve models of the corpus have 0.19 to 3.2 on the
 # right samples, and a divisor that is forgotten or added changes that over a hundredfold.
 _WIDEST_SPREAD, _NARROWEST_SPREAD = 25.0, 0.02
-_BIAS_OVER_SPREAD = 20
+_BIAS_OVER_SPREAD = 20  # the inputs are too small only if the bias also dwarfs their effect
 _WIDEST_LOGITS = 50.0  # five classifiers of the corpus have a spread of 3 to 7 on the right samples
 
 
@@ -33,7 +33,7 @@ class _Response(NamedTuple):
 
 
 def unlike_training(canonical: Callable[[], ir.Model], samples: Samples) -> str | None:
-    """A sentence on what seems wrong, or None. A canonical model has its batch norms folded."""
+    """Say what seems wrong with the preprocessing, or None. `canonical` gives the model with folded batch norms."""
     some = samples.select(samples.rows[:: max(1, len(samples) // _SAMPLES)][:_SAMPLES])
     batches = list(some.batches())
     if (name := _picture_input(some, batches[0])) is None:
@@ -58,7 +58,7 @@ def unlike_training(canonical: Callable[[], ir.Model], samples: Samples) -> str 
 
 
 def _picture_input(samples: Samples, first: Batch) -> str | None:
-    if (frame := frame_of(first.feeds)) is not None:
+    if (frame := find_image_input(first.feeds)) is not None:
         return frame.name
     for name, array in first.feeds.items():
         column = samples.columns[name]
@@ -75,7 +75,7 @@ def _are_bytes(samples: Sequence[Array]) -> bool:
 
 
 def _first_responses(model: ir.Model, picture: str, batches: Sequence[Batch]) -> Iterator[_Response]:
-    """Of the layers that the picture reaches first, whatever scales, pads or reshapes it on the way."""
+    """Measure the first layers that the image reaches, past any scaling, padding or reshaping."""
     nodes = list(_first_layers(model, picture))
     layers = {node: as_layer(node) for node in nodes}
     tapped = {node: name_of(layer.output if layer else reads(node)[0]) for node, layer in layers.items()}
@@ -105,7 +105,7 @@ def _first_layers(model: ir.Model, picture: str) -> Iterator[ir.Node]:
 
 
 def _logit_spread(model: ir.Model, batches: Sequence[Batch]) -> float:
-    """A first layer with small weights hides a wrong scale, which then shows in front of the last softmax."""
+    """The logits' standard deviation, which shows a wrong scale that small first-layer weights hide."""
     outputs = [name_of(value) for value in model.graph.outputs]
     names = [name for name in before_softmax(model, outputs) if name not in outputs]
     taps = Taps(model, names)

@@ -11,18 +11,18 @@ from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._tasks.registry import has_nan
 from bittrue._tasks.task import Task
-from bittrue._verification.ruined_samples import SampleErrors
+from bittrue._verification.sample_errors import SampleErrors
 
 CONFIDENCE = 0.975  # at each end of a 95% interval
-_DRAWS = 1000
+_DRAWS = 1000  # of the bootstrap, so that each 2.5% tail has 25
 _MOST_BLOCKS = 512  # beyond these, neighbouring batches are added up, so that memory does not grow
-_MOST_RECORDS = 512
+_MOST_RECORDS = 512  # for `Task.extra_metrics`, whose cost may be quadratic in them
 FRAMES_PER_BLOCK = 8  # neighbouring frames of a stream are alike, and are resampled together
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Against the float model. `low` and `high` bound a 95% interval."""
+    """A task's metric against the float model. `low` and `high` bound a 95% interval."""
 
     name: str
     value: float
@@ -42,7 +42,7 @@ def metric_text(name: str, value: float) -> str:
 
 @dataclass(frozen=True)
 class Scored:
-    """One batch. It has no tally if the float model's own outputs are not finite."""
+    """The result of scoring one batch. It has no tally if the float model's own outputs are not finite."""
 
     tally: Array | None
     fingerprint: int  # of the float outputs
@@ -52,7 +52,7 @@ class Scored:
 
 
 def score_batch(task: Task[Any], batch: Batch, wanted: Mapping[str, Array], actual: Mapping[str, Array]) -> Scored:
-    """Both are from `task_outputs`. This may run on any thread."""
+    """Score one batch of outputs from `task_outputs`. This is thread-safe."""
     fingerprint = 0
     for name in task.outputs:
         fingerprint = zlib.crc32(np.ascontiguousarray(wanted[name]).data, fingerprint)
@@ -70,7 +70,7 @@ def score_batch(task: Task[Any], batch: Batch, wanted: Mapping[str, Array], actu
 def readable(
     task: Task[Any], shapes: Mapping[str, tuple[int, ...]], actual: Mapping[str, Array]
 ) -> tuple[dict[str, Array], str | None]:
-    """Zeros stand in for an output that is not finite, or has lost the float model's shape. Also says which it was."""
+    """Replace outputs that are not finite, or have the wrong shape, with zeros. Also returns the fault, if any."""
     usable, fault = {}, None
     for name, shape in shapes.items():
         array = actual.get(name)
@@ -83,10 +83,12 @@ def readable(
 
 
 class Scorer:
-    def __init__(self, task: Task[Any], *, frames: bool = False, bar_db: float | None = None) -> None:
-        """Set `frames` for a stream. A single batch is ruined under `bar_db`, or else where `broken` starts."""
+    """Accumulates one task's scored batches."""
+
+    def __init__(self, task: Task[Any], *, frames: bool = False, threshold_db: float | None = None) -> None:
+        """Set `frames` for a stream. Single batches are reported under `threshold_db`, by default `task.broken`."""
         self.task = task
-        self.single = SampleErrors(task, task.broken if bar_db is None else bar_db)
+        self.single = SampleErrors(task, task.broken if threshold_db is None else threshold_db)
         self.batches = 0  # that could be scored
         self.not_finite: str | None = None  # the first sample on which the float model gave NaN or infinity
         self.faults: dict[str, str] = {}  # the first sample with each
@@ -141,9 +143,10 @@ class Scorer:
 
 
 def resampled(task: Task[Any], tallies: Array) -> Array:
-    """The metric as other samples like these might give it: Rubin's Bayesian bootstrap over [batch, sum].
+    """Draws of the metric by Rubin's Bayesian bootstrap over the tallies, which are [batch, sum].
 
-    Hits get half a hit and half a miss more. That gives Jeffreys' interval, which is not empty if all samples agree.
+    Counts of hits get a prior of half a hit and half a miss. That gives Jeffreys' interval, which has a width even if
+    all samples agree.
     """
     rng = np.random.default_rng(0)
     sums = rng.exponential(size=(_DRAWS, len(tallies))) @ tallies
@@ -155,9 +158,9 @@ def resampled(task: Task[Any], tallies: Array) -> Array:
 
 
 def chance_of_less_harm(task: Task[Any], before: Array, after: Array, tolerance: float) -> float:
-    """That `after` is better by the factor `tolerance`, from two models' tallies of the same batches.
+    """The probability that `after` has less error than `before` by the factor `tolerance`, by a paired bootstrap.
 
-    Hits get half a sample more that favours each model, or a single flip would seem certain.
+    Counts of hits get half a sample in favour of each model, or a single flip would seem certain.
     """
     rng = np.random.default_rng(0)
     weights = rng.exponential(size=(_DRAWS, len(before)))

@@ -1,4 +1,4 @@
-"""From a task's metric to a word: good, degraded, broken, or unknown where the samples cannot tell."""
+"""Grade a task's metric: good, degraded, broken, or unknown where the samples cannot tell."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Finding:
 
 
 def worst(findings: Iterable[Finding]) -> Finding:
-    """The first of the worst, but a cause before a mere lack of samples."""
+    """The first finding with the worst grade. One with a cause goes before one that only lacks samples."""
     return max(findings, key=lambda finding: (GRADES.index(finding.grade), not finding.needs_samples))
 
 
@@ -49,18 +49,18 @@ def outputs_text(task: Task[Any]) -> str:
 
 
 def findings_of(scorers: Sequence[Scorer], samples: int) -> list[Finding]:
-    """An output that is constant and exact, such as a length, does not count beside those that vary."""
-    telling = [one for one in scorers if not (one.batches and one.is_constant and one.is_exact)]
-    findings = [_finding(scorer, scorer.metric(), samples) for scorer in telling or scorers]
-    judged = [one for one in telling if one.batches >= FEWEST_SAMPLES and not one.is_constant]
-    return [*findings, *(finding for one in judged for finding in ruin_findings(one, one.mean_signal))]
+    """Grade each task. An output that is constant and exact, such as a length, is ignored if others vary."""
+    informative = [one for one in scorers if not (one.batches and one.is_constant and one.is_exact)]
+    findings = [_finding(scorer, scorer.metric(), samples) for scorer in informative or scorers]
+    judged = [one for one in informative if one.batches >= FEWEST_SAMPLES and not one.is_constant]
+    return [*findings, *(finding for one in judged for finding in single_sample_findings(one, one.mean_signal))]
 
 
-def ruin_findings(scorer: Scorer, mean_signal: float, noun: str = "sample") -> Iterator[Finding]:
-    """What is wrong with single samples, whatever the metric over all of them says."""
+def single_sample_findings(scorer: Scorer, mean_signal: float, noun: str = "sample") -> Iterator[Finding]:
+    """Findings about single samples, which the pooled metric may hide."""
     task, where = scorer.task, outputs_text(scorer.task)
     yield from _faults(scorer)
-    if ruined := scorer.single.under_bar(mean_signal):
+    if ruined := scorer.single.under_threshold(mean_signal):
         which = f"{counted(len(ruined), noun)} ({listing([one.sample for one in ruined])})"
         least = metric_text(task.metric, ruined[0].energy.sqnr_db)
         yield Finding("degraded", f"on {which}, the {task.metric} of {where} falls to {least}")
@@ -96,7 +96,7 @@ def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
         f"{where} {'has' if len(task.outputs) == 1 else 'have'} {metric.name} {metric_text(metric.name, metric.value)}"
     )
     blind_spot = task.blind_spot(scorer.sums)
-    # Blind samples can hide an error, but one that shows even on them is real.
+    # Uninformative samples can hide an error, but one that shows even on them is real.
     is_surely_bad = "good" not in ends and scorer.batches > 1 and (blind_spot is None or task.bad_score_is_conclusive)
     if not is_surely_bad:
         if scorer.not_finite is not None:

@@ -24,15 +24,15 @@ from bittrue._tasks.registry import task_outputs
 from bittrue._verification.decoding_speed import PhaseSpeed, time_phases
 from bittrue._verification.judging import Judgement, Run, TaskHints, spread
 
-_UNFUSED_SAMPLES = 3
-_MASK_SAMPLES = 8
-WORST_SAMPLES = 5
+_UNFUSED_SAMPLES = 3  # that also run without kernel fusion, to reveal saturation
+_MASK_SAMPLES = 8  # from which the weak channels are found
+_WORST_SAMPLES = 5
 _TIMING_SECONDS = 0.2
 
 
 @dataclass
 class Comparison:
-    """Running totals over samples, by output name."""
+    """SQNR and top-1 agreement of the raw outputs, summed over samples, by output name."""
 
     energy: dict[str, Energy] = field(default_factory=lambda: defaultdict(Energy))
     masks: Mapping[str, Array | None] = field(default_factory=dict)  # of channels far weaker than the others
@@ -42,10 +42,10 @@ class Comparison:
     agreements: Counter[str] = field(default_factory=Counter)
 
     def worst_samples(self) -> list[tuple[str, float]]:
-        return sorted(self.by_sample.items(), key=lambda item: item[1])[:WORST_SAMPLES]
+        return sorted(self.by_sample.items(), key=lambda item: item[1])[:_WORST_SAMPLES]
 
     def add(self, batch: Batch, reference: Tensors, actual: Tensors) -> None:
-        if len(self.by_sample) > 2 * WORST_SAMPLES:
+        if len(self.by_sample) > 2 * _WORST_SAMPLES:
             self.by_sample = dict(self.worst_samples())
         for name, wanted in reference.items():
             self.energy[name] += (energy := Energy.between(wanted, actual[name]))
@@ -80,7 +80,10 @@ def verify(
     *,
     keep_worst: bool = False,
 ) -> Verification:
-    """`keep_worst` is for a report's pictures."""
+    """Compare the deployed model with `reference`, and time it against `baseline`.
+
+    `keep_worst` keeps the worst samples' outputs for the report's pictures.
+    """
     if samples is None:
         return Verification(deployed.runtime, deployed.kernels, deployed.verified_by)
     samples = spread(samples)
@@ -100,11 +103,11 @@ def verify(
     whole, fused_part, unfused_part = Comparison(masks=masks), Comparison(), Comparison()
 
     def compared() -> Iterator[Run]:
-        for batch, (wanted, actual, *literal) in chain(first, results):
+        for batch, (wanted, actual, *unfused_outputs) in chain(first, results):
             whole.add(batch, _numbers(wanted), actual)
-            if literal:
+            if unfused_outputs:
                 fused_part.add(batch, _numbers(wanted), actual)
-                unfused_part.add(batch, _numbers(wanted), literal[0])
+                unfused_part.add(batch, _numbers(wanted), unfused_outputs[0])
             yield Run(batch, wanted, actual)
 
     judgement = Judgement(hints, compared(), samples, keep_worst=keep_worst)
@@ -112,7 +115,7 @@ def verify(
     if deployed.timed is None:
         return verification
 
-    # Rows that change places have no SQNR to speak of.
+    # The SQNR of a list whose rows can be reordered means nothing.
     listed = {name for scorer in judgement.scorers if scorer.task.shapes_may_differ for name in scorer.task.outputs}
     pairs = {
         name: (energy.sqnr_db, unfused_part.energy[name].sqnr_db)

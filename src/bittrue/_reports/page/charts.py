@@ -14,7 +14,7 @@ _TICKS = 5
 
 @dataclass(frozen=True)
 class Axis:
-    """Maps values to 0..1, between round ends."""
+    """A linear axis with round ticks, which maps values to 0..1."""
 
     low: float
     high: float
@@ -34,7 +34,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Histograms:
-    """Heights are logarithmic, since the tails are what gets clipped."""
+    """A layer's float and quantized values. Heights are logarithmic, since the tails are what gets clipped."""
 
     layer: str
     axis: Axis

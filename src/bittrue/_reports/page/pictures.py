@@ -12,7 +12,7 @@ import numpy as np
 from bittrue._data.samples.samples import Batch
 from bittrue._support.files.private_paths import without_folders
 from bittrue._tasks.common.drawing import Panel
-from bittrue._tasks.common.evidence import frame_of
+from bittrue._tasks.common.evidence import find_image_input
 from bittrue._tasks.task import Task
 from bittrue._verification.judging import Run
 from bittrue._verification.scoring import metric_text
@@ -20,6 +20,8 @@ from bittrue._verification.scoring import metric_text
 
 @dataclass(frozen=True)
 class Side:
+    """A `Panel`, encoded for the page."""
+
     png: str | None  # in base 64
     text: str | None = None
 
@@ -39,7 +41,7 @@ class Gallery:
 
 
 def worst_pictures(worst: Sequence[tuple[Task[Any], Sequence[tuple[float, Run]]]], *, bgr: bool) -> Iterator[Gallery]:
-    """Of a fixed batch, the first sample is shown."""
+    """Draw each task's worst batches. Only the first sample of a batch is shown."""
     for task, runs in worst:
         if not task.is_drawable:
             continue
@@ -59,7 +61,7 @@ def worst_pictures(worst: Sequence[tuple[Task[Any], Sequence[tuple[float, Run]]]
 
 
 def _in_rgb(batch: Batch) -> Batch:
-    if (frame := frame_of(batch.feeds)) is None:
+    if (frame := find_image_input(batch.feeds)) is None:
         return batch
     return replace(batch, feeds={frame.name: np.flip(batch.feeds[frame.name], 3 if frame.channels_last else 1)})
 

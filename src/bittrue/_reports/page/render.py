@@ -16,7 +16,7 @@ from bittrue._verification.judging import Judgement
 from bittrue._verification.scoring import metric_text
 
 _MOST_HISTOGRAMS, _MOST_METRICS = 12, 3
-_CEILING_DB = 80.0
+_CEILING_DB = 80.0  # so that an exact layer does not stretch the chart
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Page:
         )
 
     def _cards(self) -> Iterator[tuple[str, str, str]]:
-        """A label, the figure, and what stands behind it."""
+        """The headline cards, each with a label, a figure and a line of detail."""
         size, speed, accuracy = self.size, self.speed, self.accuracy
         if accuracy is not None:
             change = 100 * (accuracy.quantized_top1 - accuracy.float_top1)

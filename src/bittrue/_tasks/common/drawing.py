@@ -7,7 +7,7 @@ from PIL import Image as Pillow
 
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
-from bittrue._tasks.common.evidence import frame_of
+from bittrue._tasks.common.evidence import find_image_input
 
 SIDE = 320  # pixels of a picture's longer side
 MATCHED, UNMATCHED = (40, 220, 110), (255, 70, 70)  # green and red
@@ -22,7 +22,7 @@ class Panel(NamedTuple):
 
 
 def to_picture(pixels: Array) -> Pillow.Image:
-    """From [channel, height, width] between 0 and 1."""
+    """Make an image from [channel, height, width] values between 0 and 1."""
     colours = np.repeat(pixels[:1], 3, axis=0) if len(pixels) < 3 else pixels[:3]
     picture = Pillow.fromarray(np.moveaxis(np.nan_to_num(colours).clip(0, 1) * 255, 0, -1).astype(np.uint8))
     scale = SIDE / max(picture.size)
@@ -31,8 +31,8 @@ def to_picture(pixels: Array) -> Pillow.Image:
 
 
 def _input_picture(batch: Batch) -> Pillow.Image | None:
-    """As the model gets it, stretched from its darkest value to its brightest."""
-    if (frame := frame_of(batch.feeds)) is None:
+    """The image as the model gets it, stretched from its darkest value to its brightest."""
+    if (frame := find_image_input(batch.feeds)) is None:
         return None
     pixels = batch.feeds[frame.name][0].astype(np.float32)
     pixels = np.moveaxis(pixels, -1, 0) if frame.channels_last else pixels

@@ -12,15 +12,15 @@ from bittrue._graph.core.access import all_nodes, constant, input_at, name_of
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array, Tensors
 
-_PICTURE_CHANNELS = (1, 3, 4)
-_SMALLEST_PICTURE = 8
+_PICTURE_CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
+_SMALLEST_PICTURE = 8  # pixels a side; smaller inputs are taken for feature arrays
 _SUM_TOLERANCE = 0.02  # of probabilities, which may have come as float16 or as bytes
-_UNIT_TOLERANCE = 1e-3
+_UNIT_TOLERANCE = 1e-3  # about one step of float16 at 1
 
 
 @dataclass(frozen=True)
-class Frame:
-    """The model's picture input."""
+class ImageInput:
+    """The name, size and layout of the model's image input."""
 
     name: str
     height: int
@@ -29,14 +29,14 @@ class Frame:
     channels_last: bool
 
 
-def frame_of(feeds: Tensors) -> Frame | None:
+def find_image_input(feeds: Tensors) -> ImageInput | None:
     for name, array in feeds.items():
         if array.ndim != 4 or array.dtype.kind not in "fiu":
             continue
         last = array.shape[1] not in _PICTURE_CHANNELS
         channels, height, width = np.moveaxis(array, -1, 1).shape[1:] if last else array.shape[1:]
         if channels in _PICTURE_CHANNELS and min(height, width) >= _SMALLEST_PICTURE:
-            return Frame(name, height, width, channels, last)
+            return ImageInput(name, height, width, channels, last)
     return None
 
 
@@ -60,6 +60,7 @@ class Evidence:
         return np.concatenate([array.reshape(-1, width or 1) for array in arrays if array.shape[-1] == width])
 
     def span(self, name: str) -> tuple[float, float]:
+        """The least and the greatest value of the output."""
         arrays = [array for array in self.arrays(name) if array.size]
         return min((float(one.min()) for one in arrays), default=0), max(
             (float(one.max()) for one in arrays), default=0
@@ -72,26 +73,27 @@ class Evidence:
         return self.first(name).dtype.kind in "fiub"
 
     def is_whole(self, name: str) -> bool:
-        """Whether it holds only whole numbers, in whatever type."""
+        """Whether the output holds only whole numbers, in whatever type, and not only zeros if it is float."""
         if not self.is_float(name):
             return self.is_number(name)
         arrays = self.arrays(name)
         return any(array.any() for array in arrays) and all((array == np.rint(array)).all() for array in arrays)
 
     def is_unit(self, name: str) -> bool:
+        """Whether all values of the output lie between 0 and 1."""
         low, high = self.span(name)
         return bool(in_unit_range(np.array(low), np.array(high)))
 
     def is_distribution(self, name: str, axis: int = -1) -> bool:
-        """Whether it holds probabilities along this axis, or their logarithms."""
+        """Whether the output holds probabilities or log-probabilities along this axis."""
         array = self.first(name)
         if not array.size or array.shape[axis] < 2:
             return False
         return sums_to_one(np.exp(array) if array.max() <= 0 else array, axis)
 
     @property
-    def frame(self) -> Frame | None:
-        return frame_of(self.batches[0].feeds)
+    def image_input(self) -> ImageInput | None:
+        return find_image_input(self.batches[0].feeds)
 
     @property
     def reads_tokens(self) -> bool:
@@ -105,7 +107,7 @@ class Evidence:
     def has_labels(self) -> bool:
         return self.batches[0].labels is not None
 
-    def makers(self, name: str) -> list[ir.Node]:
+    def producers(self, name: str) -> list[ir.Node]:
         """The nodes that compute an output's values, before these are moved, joined or converted."""
         waiting = [value for value in self.model.graph.outputs if name_of(value) == name]
         found, seen = [], set[ir.Node]()
@@ -123,8 +125,8 @@ class Evidence:
         return found
 
     def last_layer(self, name: str) -> ir.Node | None:
-        """The layer whose result an output is, with no more than a bias, a factor or pooling after it."""
-        node = next(iter(self.makers(name)), None)
+        """The linear layer that computes an output, with no more than a bias, a factor or pooling after it."""
+        node = next(iter(self.producers(name)), None)
         while node is not None and kind_of(node) is not Kind.LINEAR:
             if not (has(node, Trait.ADDS | Trait.MULTIPLIES | Trait.POOLS) or kind_of(node) in _PASSING):
                 return None
@@ -133,8 +135,8 @@ class Evidence:
             node = sources[0] if sources else None
         return node
 
-    def tables(self) -> list[tuple[int, int]]:
-        """The rows and the width of each table in which the model looks tokens up."""
+    def embedding_tables(self) -> list[tuple[int, int]]:
+        """The number of rows and the width of each embedding table."""
         looked_up = [input_at(node, 0) for node in all_nodes(self.model.graph) if has(node, Trait.LOOKS_UP)]
         stored = [ir.convenience.get_const_tensor(_stored_source(value)) for value in looked_up if value is not None]
         shapes = [tensor.shape.numpy() for tensor in stored if tensor is not None]
@@ -145,7 +147,7 @@ _PASSING = (Kind.MOVE, Kind.CONVERSION)
 
 
 def _stored_source(value: ir.Value) -> ir.Value:
-    """Past the conversion of weights that are stored in another type."""
+    """The value before a Cast or DequantizeLinear of stored weights."""
     node = value.producer()
     source = input_at(node, 0) if node is not None and has(node, Trait.DEQUANTIZES | Trait.CASTS) else None
     return source or value

@@ -1,4 +1,4 @@
-"""Outputs that lie over the input picture, as masks, heat maps and the levels of a detector do."""
+"""Spatial maps over the input image, such as masks, heat maps and a detector's feature levels."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ class MapLayout:
     stride: float  # input pixels for each cell
 
     def arranged(self, array: Array) -> Array:
-        """[sample, channel, height, width]."""
+        """Transpose to [sample, channel, height, width]."""
         array = array.reshape(-1, 1, *array.shape[-2:]) if array.ndim < 4 else array
         return np.moveaxis(array, -1, 1) if self.channels_last else array
 
 
 def map_layout(evidence: Evidence, name: str, *, forced: bool = False) -> MapLayout | None:
-    """None unless two axes of the output have the proportions of the input picture."""
-    shape, frame = evidence.first(name).shape, evidence.frame
+    """Find two axes of the output with the input image's aspect ratio. If `forced`, guess where there are none."""
+    shape, frame = evidence.first(name).shape, evidence.image_input
     if not evidence.is_number(name) or len(shape) not in (3, 4) or not all(shape):
         return None
     forms = [(False, 1, *shape[1:])] if len(shape) == 3 else [(False, *shape[1:]), (True, shape[3], *shape[1:3])]

@@ -9,16 +9,16 @@ import numpy as np
 from bittrue._graph.core.access import all_nodes
 from bittrue._graph.core.traits import Kind, kind_of
 from bittrue._support.arrays import Array
-from bittrue._tasks.common.evidence import Evidence, Frame, in_unit_range, is_named
+from bittrue._tasks.common.evidence import Evidence, ImageInput, in_unit_range, is_named
 from bittrue._tasks.common.maps import map_layout
 from bittrue._tasks.detection.boxes import Boxes, corners_of
-from bittrue._tasks.detection.heads import USUAL_THRESHOLD, DetectionHead, Scores, apart, bounded_exp
+from bittrue._tasks.detection.heads import USUAL_THRESHOLD, DetectionHead, Scores, bounded_exp, separate_by_anchor
 
 Coding = Literal["corners", "centres", "offsets", "pixel offsets"]
 
-_NEARLY_ALL = 0.98
+_NEARLY_ALL = 0.98  # the share of rows that must fit a coding
 _MOST_QUERIES = 1000  # of a DETR. A dense head has more candidates, and needs NMS.
-_SSD_VARIANCES = (0.1, 0.2)
+_SSD_VARIANCES = (0.1, 0.2)  # of centres and sizes, as in the SSD paper's code
 _WIDEST_OFFSETS = 12.0  # BlazeFace's are in pixels, and so larger
 _FEWEST_ANCHORS, _LONGEST_LIST = 16, 300
 # Of the picture: a typical box's side, which is 8 of 640 pixels at YOLO's finest stride; and a typical coordinate.
@@ -57,10 +57,10 @@ class BoxList(DetectionHead):
     is_batched: bool = True
 
     @property
-    def is_placed(self) -> bool:
+    def is_in_pixels(self) -> bool:
         return self.coding in ("corners", "centres")
 
-    def boxes(self, outputs: Mapping[str, Array], sample: int, frame: Frame | None, threshold: float) -> Boxes:
+    def boxes(self, outputs: Mapping[str, Array], sample: int, frame: ImageInput | None, threshold: float) -> Boxes:
         if self.is_batched:
             outputs = {name: np.atleast_1d(outputs[name])[sample : sample + 1] for name in self.outputs}
         elif sample:  # one list for the whole batch
@@ -71,21 +71,21 @@ class BoxList(DetectionHead):
         corners = self._corners(self.coordinates.read(outputs)[kept], kept, frame)
         extras = np.hstack([np.zeros((len(kept), 0)), *(part.read(outputs)[kept] for part in self.extras)])
         found = Boxes(corners, scores[kept], classes[kept], extras).best_first()
-        return found.suppressed() if self.needs_suppression and self.is_placed else found
+        return found.after_nms() if self.needs_suppression and self.is_in_pixels else found
 
-    def _corners(self, values: Array, anchors: Array, frame: Frame | None) -> Array:
+    def _corners(self, values: Array, anchors: Array, frame: ImageInput | None) -> Array:
         if self.coding == "offsets":
             moves, growth = _SSD_VARIANCES
-            return apart(corners_of(moves * values[:, :2], bounded_exp(growth * values[:, 2:])), anchors)
+            return separate_by_anchor(corners_of(moves * values[:, :2], bounded_exp(growth * values[:, 2:])), anchors)
         corners = values if self.coding == "corners" else corners_of(values[:, :2], values[:, 2:])
         if self.coding == "pixel offsets":
-            return apart(corners, anchors)
+            return separate_by_anchor(corners, anchors)
         corners = corners[:, [1, 0, 3, 2]] if self.y_first else corners
         return corners * np.tile([frame.width, frame.height], 2) if self.is_normalized and frame else corners
 
 
 def find_box_list(evidence: Evidence, name: str) -> BoxList | None:
-    """A list whose boxes are in this output."""
+    """Recognise a list of boxes whose coordinates are in this output."""
     shape = evidence.first(name).shape
     if len(shape) < 2 or any(size > 1 for size in shape[1:-2]) or not evidence.is_number(name):
         return None
@@ -97,14 +97,14 @@ def find_box_list(evidence: Evidence, name: str) -> BoxList | None:
     for whole in sorted(forms, key=lambda form: form.width):
         if whole.width < 4 or any(array.shape[-1 - whole.transposed] != whole.width for array in evidence.arrays(name)):
             continue
-        for found in (*_with_own_scores(evidence, whole), *_with_scores_apart(evidence, whole)):
+        for found in (*_with_scores_inside(evidence, whole), *_with_separate_scores(evidence, whole)):
             if (head := _completed(evidence, found)) is not None:
                 return head
     return None
 
 
 def _is_one_row_each(evidence: Evidence, name: str) -> bool:
-    """As a classifier's outputs are, where a list's length has nothing to do with the batch."""
+    """Whether there is one row for each sample, as a classifier gives and a list of boxes does not."""
     pairs = zip(evidence.arrays(name), evidence.batches, strict=True)
     return all(array.size == len(batch.rows) * array.shape[-1] for array, batch in pairs) and not is_named(
         name, "box|det"
@@ -117,7 +117,7 @@ def _is_mask(evidence: Evidence, name: str) -> bool:
 
 
 def _look_like_boxes(values: Array, coding: Coding) -> bool:
-    """Boxes have a size and lie about the picture. Columns of probabilities mostly stay near zero."""
+    """Whether the values have plausible sizes and positions. Columns of probabilities mostly stay near zero."""
     if not len(values) or "offsets" in coding:
         return True
     sizes = values[:, 2:] - values[:, :2] if coding == "corners" else values[:, 2:]
@@ -129,7 +129,8 @@ def _gathered(evidence: Evidence, columns: Columns) -> Array:
     return np.concatenate([columns.read(outputs) for outputs in evidence.outputs])
 
 
-def _with_own_scores(evidence: Evidence, whole: Columns) -> Iterator[BoxList]:
+def _with_scores_inside(evidence: Evidence, whole: Columns) -> Iterator[BoxList]:
+    """Candidate readings with the scores in the same output as the boxes."""
     if whole.width < 5 or not len(rows := _gathered(evidence, whole)):
         return
     real = rows[~(rows == rows[:, :1]).all(axis=1)] if not whole.transposed else rows  # lists are padded with 0 or -1
@@ -153,7 +154,11 @@ def _rest(whole: Columns, start: int) -> tuple[Columns, ...]:
 
 
 def _has_objectness(evidence: Evidence, whole: Columns, scores: Array) -> bool:
-    """Behind an objectness, class scores are never trained to be low. Failing that sign, YOLOv8's axes tell."""
+    """Whether the first score column is an objectness.
+
+    With one, class scores are not trained to be low on background. Without that sign, only YOLOv8's transposed layout
+    is taken to have none.
+    """
     if scores.shape[1] < 2:
         return False
     first, others = np.median(scores[:, 0]), np.median(scores[:, 1:].max(axis=1))
@@ -177,7 +182,8 @@ def _companions(evidence: Evidence, whole: Columns) -> list[Columns]:
     return found
 
 
-def _with_scores_apart(evidence: Evidence, whole: Columns) -> Iterator[BoxList]:
+def _with_separate_scores(evidence: Evidence, whole: Columns) -> Iterator[BoxList]:
+    """Candidate readings with the scores in another output."""
     others = [one for one in _companions(evidence, whole) if evidence.is_float(one.output)]
     others = [one for one in others if not evidence.is_whole(one.output) or is_named(one.output, "score|conf")]
     others.sort(key=lambda one: (not is_named(one.output, "score|conf|cl|logit"), not evidence.is_unit(one.output)))
@@ -194,7 +200,7 @@ def _with_scores_apart(evidence: Evidence, whole: Columns) -> Iterator[BoxList]:
 
 
 def _completed(evidence: Evidence, head: BoxList) -> BoxList | None:
-    """With the coding of its boxes, and the outputs that belong to them. None if the numbers are no boxes."""
+    """Add the box coding and the outputs that belong to the boxes. None if the values are not boxes."""
     whole, values = head.coordinates.part(0), _gathered(evidence, head.coordinates)
     scores, _ = head.scores.best(_gathered(evidence, head.score_columns))
     confident = values[scores > USUAL_THRESHOLD]
@@ -229,7 +235,9 @@ def _completed(evidence: Evidence, head: BoxList) -> BoxList | None:
         extras=(*head.extras, *(one for one in others if one not in labels)),
         is_normalized=bool(is_normalized),
         # TensorFlow's convention, whose detectors also take their pictures with the channels last.
-        y_first=bool(is_normalized and coding == "corners" and evidence.frame and evidence.frame.channels_last),
+        y_first=bool(
+            is_normalized and coding == "corners" and evidence.image_input and evidence.image_input.channels_last
+        ),
         needs_suppression=not is_picked and not (is_normalized and candidates <= _MOST_QUERIES and coding == "centres"),
         is_batched=evidence.first(whole.output).ndim > 2 and len(evidence.first(whole.output)) == count,
     )
@@ -239,11 +247,11 @@ def _coding(values: Array, confident: Array, *, is_dense: bool) -> Coding:
     if not len(values):
         return "corners"
     # Over a whole grid, places lie about the middle of the picture, and offsets about zero.
-    are_places = not is_dense or np.median(values[:, :2]) > 0.25 * np.median(np.abs(values[:, 2:]))
-    if are_places and np.mean((values[:, 2:] >= values[:, :2]).all(axis=1)) >= _NEARLY_ALL:
+    are_positions = not is_dense or np.median(values[:, :2]) > 0.25 * np.median(np.abs(values[:, 2:]))
+    if are_positions and np.mean((values[:, 2:] >= values[:, :2]).all(axis=1)) >= _NEARLY_ALL:
         return "corners"
     has_sizes = np.mean((values[:, 2:] >= 0).all(axis=1)) >= _NEARLY_ALL
-    if are_places and has_sizes and np.mean(values[:, :2] >= 0) > 0.8:
+    if are_positions and has_sizes and np.mean(values[:, :2] >= 0) > 0.8:
         return "centres"
     sizes = (confident if len(confident) else values)[:, 2:]
     return "pixel offsets" if np.median(sizes) > _WIDEST_OFFSETS else "offsets"

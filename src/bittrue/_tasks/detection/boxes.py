@@ -9,12 +9,12 @@ from bittrue._support.arrays import Array
 
 MATCH_IOU = 0.5  # from which two boxes show the same object, as in Pascal VOC
 _SUPPRESSION_IOU = 0.45  # as YOLO's demos have it
-_MOST_CANDIDATES, _MOST_BOXES = 1000, 300
+_MOST_CANDIDATES, _MOST_BOXES = 1000, 300  # before and after NMS, to bound its time
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """Those of one picture, best first."""
+    """The boxes of one image, by falling score."""
 
     corners: Array  # [box, 4]: left, top, right, bottom
     scores: Array
@@ -30,8 +30,8 @@ class Boxes:
     def best_first(self) -> Self:
         return self.select(np.argsort(-self.scores, kind="stable")[:_MOST_CANDIDATES])
 
-    def suppressed(self) -> Self:
-        """Without the boxes that a better one of their class overlaps."""
+    def after_nms(self) -> Self:
+        """Per-class non-maximum suppression."""
         kept, waiting = list[int](), np.arange(len(self))
         while len(waiting) and len(kept) < _MOST_BOXES:
             best, waiting = waiting[0], waiting[1:]
@@ -46,7 +46,7 @@ def corners_of(centres: Array, sizes: Array) -> Array:
 
 
 def iou(first: Array, second: Array) -> Array:
-    """[first, second]. Two empty boxes in one place are the same box."""
+    """Intersection over union, as [first, second]. Two identical empty boxes give 1."""
     ours, theirs = first[:, None].astype(np.float64), second[None].astype(np.float64)
     common = (np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])).clip(0).prod(-1)
     union = (
@@ -56,7 +56,7 @@ def iou(first: Array, second: Array) -> Array:
 
 
 def match(overlaps: Array, least: float) -> Array:
-    """Each row in turn takes the free column that it overlaps most. Gives that column, or -1."""
+    """Greedy matching: each row in turn takes the free column that it overlaps most. Returns that column, or -1."""
     taken, free = np.full(len(overlaps), -1), np.ones(overlaps.shape[1], bool)
     for row in np.flatnonzero((overlaps >= least).any(axis=1)):
         column = np.argmax(overlaps[row] * free)

@@ -1,4 +1,4 @@
-"""What the forms of a detector's outputs share."""
+"""The base class of detection heads, and the decoding of their scores."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Literal, Self
 import numpy as np
 
 from bittrue._support.arrays import Array
-from bittrue._tasks.common.evidence import Frame, in_unit_range, sums_to_one
+from bittrue._tasks.common.evidence import ImageInput, in_unit_range, sums_to_one
 from bittrue._tasks.common.maps import sigmoid, softmax
 from bittrue._tasks.detection.boxes import Boxes
 
@@ -20,16 +20,16 @@ class DetectionHead(ABC):
     outputs: tuple[str, ...]
 
     @abstractmethod
-    def boxes(self, outputs: Mapping[str, Array], sample: int, frame: Frame | None, threshold: float) -> Boxes:
-        """Those of one sample of the batch that score over the threshold."""
+    def boxes(self, outputs: Mapping[str, Array], sample: int, frame: ImageInput | None, threshold: float) -> Boxes:
+        """Decode the boxes of one sample of the batch that score over the threshold."""
 
     @property
     def threshold(self) -> float:
         return USUAL_THRESHOLD
 
     @property
-    def is_placed(self) -> bool:
-        """Whether its boxes are in pixels of the input, and not in units of anchors that the file does not hold."""
+    def is_in_pixels(self) -> bool:
+        """False if the boxes are relative to anchors, which the model file does not hold."""
         return True
 
 
@@ -43,7 +43,7 @@ class Scores:
 
     @classmethod
     def of(cls, rows: Array, *, objectness: bool = False) -> Self:
-        """From the float model's [candidate, column]. Most candidates are background, which gives that column away."""
+        """Infer it from the float model's [candidate, column]. A background column wins for most candidates."""
         are_probabilities = bool(in_unit_range(rows.min(), rows.max()))
         plain: Literal["none", "sigmoid"] = "none" if are_probabilities else "sigmoid"
         if objectness or rows.shape[1] == 1:
@@ -69,10 +69,10 @@ class Scores:
         return np.prod(factors, axis=0), chosen + (self.background == 0)
 
 
-def apart(corners: Array, anchors: Array) -> Array:
-    """Boxes in units of their own anchors, each moved to a place of its own.
+def separate_by_anchor(corners: Array, anchors: Array) -> Array:
+    """Shift anchor-relative boxes so that only those of the same anchor can overlap.
 
-    Overlap does not change when an axis is scaled, so two boxes of one anchor compare exactly without its size.
+    IoU does not change when an axis is scaled, so two boxes of one anchor compare exactly without knowing its size.
     """
     return np.asarray(corners.astype(np.float64).clip(-400, 400) + 1000.0 * anchors[:, None] * [1, 0, 1, 0])
 

@@ -14,7 +14,7 @@ from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._support.extras import require
 from bittrue._support.process.shared_change import SharedChange
-from bittrue._tasks.common.evidence import frame_of
+from bittrue._tasks.common.evidence import find_image_input
 from bittrue._tasks.common.label_scorer import LabelScorer, Score
 from bittrue._tasks.detection.boxes import MATCH_IOU, Boxes, iou, match
 
@@ -23,7 +23,7 @@ _LEAST_SCORE, _MOST_BOXES = 0.01, 100  # of the boxes that count for mAP; the se
 
 
 class MeanAveragePrecision(LabelScorer):
-    """COCO's, over IoUs from 0.5 to 0.95, in pixels of the model's input."""
+    """COCO's mAP over IoUs from 0.5 to 0.95, in pixels of the model's input."""
 
     name = "map"
 
@@ -34,7 +34,7 @@ class MeanAveragePrecision(LabelScorer):
 
     def add(self, batch: Batch, wanted: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
         assert batch.labels is not None
-        frame = frame_of(batch.feeds)
+        frame = find_image_input(batch.feeds)
         self._truth += [label.placed(frame.height, frame.width) if frame else label for label in batch.labels]
         for found, outputs in zip(self._found, (wanted, actual), strict=True):
             decoded = self._decode(outputs, batch, _LEAST_SCORE)
@@ -49,9 +49,9 @@ class MeanAveragePrecision(LabelScorer):
         return Score(self.name, *(self._precision(found, numbers) for found in self._found))
 
     def _numbering(self) -> Array:
-        """The model's number for each class of the labels: from zero, from one, or COCO's id.
+        """Map the labels' classes to the model's: counted from zero, from one, or by COCO's id.
 
-        The float model shows which, by what it calls the objects that it finds.
+        The numbering that agrees most with the float model's detections is chosen.
         """
         votes: Counter[tuple[int, int]] = Counter()
         for label, found in zip(self._truth, self._found[0], strict=True):
@@ -100,7 +100,7 @@ class MeanAveragePrecision(LabelScorer):
 
 
 def _most_voted(votes: Counter[tuple[int, int]], count: int) -> Array:
-    """For classes that have only names. One that the model never finds gets a number that it never gives."""
+    """Number named classes by the float model's detections. One that it never finds gets a negative number."""
     numbers = -1 - np.arange(count)
     for (labelled, found), _ in votes.most_common():
         if numbers[labelled] < 0 and found not in numbers:

@@ -8,19 +8,19 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bittrue._support.arrays import Array
-from bittrue._tasks.common.evidence import Evidence, Frame, in_unit_range, sums_to_one
+from bittrue._tasks.common.evidence import Evidence, ImageInput, in_unit_range, sums_to_one
 from bittrue._tasks.common.maps import MapLayout, map_layout, sigmoid, softmax
 from bittrue._tasks.detection.boxes import Boxes, corners_of
-from bittrue._tasks.detection.heads import DetectionHead, Scores, apart, bounded_exp
+from bittrue._tasks.detection.heads import DetectionHead, Scores, bounded_exp, separate_by_anchor
 
 # YOLOX; distances to the four sides, as in FCOS; those as distributions, as in YOLOv8; YOLOv3 to v7; FastestDet.
 Coding = Literal["exponent", "distances", "bins", "anchors", "fractions"]
 
-_FINEST_STRIDES, _MOST_LEVELS = (8, 4, 16, 32, 2), 5
+_FINEST_STRIDES, _MOST_LEVELS = (8, 4, 16, 32, 2), 5  # the most common first
 _FEWEST_CELLS = 16
 _RARE_LOGIT = -1.5  # nearly every cell is background, so a score's median logit is under this
 _LARGEST_RAW = 20.0  # of a box's numbers in cells; decoded ones are in pixels
-_ANCHORS_PER_CELL = (3, 5, 2, 4)
+_ANCHORS_PER_CELL = (3, 5, 2, 4)  # the most common first
 _FASTESTDET_THRESHOLD, _FASTESTDET_POWERS = 0.65, (0.6, 0.4)  # as its own demo has them
 
 
@@ -56,10 +56,10 @@ class RawHead(DetectionHead):
         return _FASTESTDET_THRESHOLD if self.coding == "fractions" else super().threshold
 
     @property
-    def is_placed(self) -> bool:
+    def is_in_pixels(self) -> bool:
         return self.coding != "anchors"
 
-    def boxes(self, outputs: Mapping[str, Array], sample: int, frame: Frame | None, threshold: float) -> Boxes:
+    def boxes(self, outputs: Mapping[str, Array], sample: int, frame: ImageInput | None, threshold: float) -> Boxes:
         assert frame is not None
         rows = _cells(self.levels, outputs)[sample]
         rows = rows.reshape(len(rows) * self.anchors, -1)
@@ -69,11 +69,13 @@ class RawHead(DetectionHead):
         kept = np.flatnonzero(scores > threshold)
         corners = self._corners(rows[kept, self.box], kept, frame, len(rows))
         found = Boxes(corners, scores[kept], classes[kept], np.zeros((len(kept), 0))).best_first()
-        return found.suppressed() if self.is_placed else found
+        return found.after_nms() if self.is_in_pixels else found
 
-    def _corners(self, values: Array, kept: Array, frame: Frame, count: int) -> Array:
+    def _corners(self, values: Array, kept: Array, frame: ImageInput, count: int) -> Array:
         if self.coding == "anchors":  # of about four cells
-            return apart(corners_of(2 * sigmoid(values[:, :2]), 4 * np.square(2 * sigmoid(values[:, 2:]))), kept)
+            return separate_by_anchor(
+                corners_of(2 * sigmoid(values[:, :2]), 4 * np.square(2 * sigmoid(values[:, 2:]))), kept
+            )
         grid = _grid(frame, self.strides, count)[kept]
         cells, strides = grid[:, :2], grid[:, 2:]
         if self.coding == "exponent":
@@ -118,7 +120,7 @@ def _joined(arrays: Sequence[Array], axis: int) -> Array:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 
 
-def _grid(frame: Frame, strides: Sequence[float], count: int) -> Array:
+def _grid(frame: ImageInput, strides: Sequence[float], count: int) -> Array:
     """[cell, (column, row, stride)]. Sides that a stride does not divide are rounded up, or else down."""
     for rounding in (np.ceil, np.floor):
         parts = []
@@ -132,7 +134,8 @@ def _grid(frame: Frame, strides: Sequence[float], count: int) -> Array:
 
 
 def _arrangements(evidence: Evidence, name: str) -> Iterator[tuple[tuple[tuple[Source, ...], ...], tuple[float, ...]]]:
-    frame, shape = evidence.frame, evidence.first(name).shape
+    """The ways to read this output and its siblings as a detector's levels, each with its strides."""
+    frame, shape = evidence.image_input, evidence.first(name).shape
     if frame is None or not evidence.is_float(name) or not all(shape):
         return
     if len(shape) == 3:
@@ -163,7 +166,7 @@ def _arrangements(evidence: Evidence, name: str) -> Iterator[tuple[tuple[tuple[S
 
 
 def _box_first(evidence: Evidence, sources: Sequence[Source]) -> tuple[Source, ...]:
-    """The box, then the objectness if there is one, then the classes."""
+    """Order a level's outputs: the box, then the objectness if there is one, then the classes."""
 
     def place(source: Source) -> tuple[bool, int]:
         values = source.read(evidence.outputs[0])[0]
@@ -172,7 +175,7 @@ def _box_first(evidence: Evidence, sources: Sequence[Source]) -> tuple[Source, .
     return tuple(sorted(sources, key=place)) if len(sources) > 1 else tuple(sources)
 
 
-def _strides_of(frame: Frame, count: int) -> tuple[float, ...]:
+def _strides_of(frame: ImageInput, count: int) -> tuple[float, ...]:
     """The strides whose grids have this many cells in all."""
     for finest in _FINEST_STRIDES:
         cells = 0
@@ -189,10 +192,7 @@ def _are_scores(rows: Array) -> Array:
 
 
 def _read_channels(rows: Array, cells: int, *, several: bool) -> tuple[Coding, slice, slice, Scores, int] | None:
-    """What the channels of [cell, channel] mean, from the values that the float model gives them.
-
-    Each sample has `cells` rows.
-    """
+    """Infer the box coding and the score columns from the float model's [cell, channel], `cells` rows a sample."""
     width, medians = rows.shape[1], np.median(rows, axis=0)
     is_unit = in_unit_range(rows.min(axis=0), rows.max(axis=0))
     is_score = is_unit | (medians < _RARE_LOGIT)

@@ -1,4 +1,4 @@
-"""Boxes, from raw heads or from lists: the F1 score of matching them by class at an IoU of a half."""
+"""Object detection. The metric is the F1 score of boxes matched to the float model's, by class and IoU."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from bittrue._data.labels.annotations import BoxLabels
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.drawing import MATCHED, MOST_SHOWN, SIDE, UNMATCHED, Panel, canvas
-from bittrue._tasks.common.evidence import Evidence, frame_of, is_named
+from bittrue._tasks.common.evidence import Evidence, find_image_input, is_named
 from bittrue._tasks.common.label_scorer import LabelScorer
 from bittrue._tasks.detection.box_lists import find_box_list
 from bittrue._tasks.detection.boxes import MATCH_IOU, Boxes, iou, match
@@ -37,22 +37,22 @@ class Detection(Task[list[Boxes]]):
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
-        is_told = forced or is_named(name, _NAMES)
-        if evidence.frame is None and not is_told:
+        is_hinted = forced or is_named(name, _NAMES)
+        if evidence.image_input is None and not is_hinted:
             return None
         for other in dict.fromkeys([name, *evidence.names]):
             head = _find_head(evidence, other, forced=forced)
             if head is not None and name in head.outputs:
                 return cls(head.outputs, head)
-        is_list = evidence.first(name).ndim > 2 and evidence.frame is not None
-        names = resembles_raw_head(evidence, name) or [name] * (forced or (is_told and is_list))
+        is_list = evidence.first(name).ndim > 2 and evidence.image_input is not None
+        names = resembles_raw_head(evidence, name) or [name] * (forced or (is_hinted and is_list))
         return cls(tuple(names), None) if names else None
 
     def decode(self, outputs: Mapping[str, Array], batch: Batch, threshold: float | None = None) -> list[Boxes]:
         """The boxes of each sample."""
         if self.head is None:
             return []
-        frame, least = frame_of(batch.feeds), self.head.threshold if threshold is None else threshold
+        frame, least = find_image_input(batch.feeds), self.head.threshold if threshold is None else threshold
         return [self.head.boxes(outputs, sample, frame, least) for sample in range(len(batch.rows))]
 
     def tally(self, wanted: list[Boxes], actual: list[Boxes]) -> Array:
@@ -76,7 +76,7 @@ class Detection(Task[list[Boxes]]):
 
     def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
         assert batch.labels is not None
-        fits = self.head is not None and self.head.is_placed and isinstance(batch.labels[0], BoxLabels)
+        fits = self.head is not None and self.head.is_in_pixels and isinstance(batch.labels[0], BoxLabels)
         return MeanAveragePrecision(self.decode) if fits else None
 
     @classmethod
@@ -85,10 +85,10 @@ class Detection(Task[list[Boxes]]):
 
     @property
     def is_drawable(self) -> bool:
-        return self.head is not None and self.head.is_placed
+        return self.head is not None and self.head.is_in_pixels
 
     def draw(self, batch: Batch, own: list[Boxes], other: list[Boxes], wanted: list[Boxes]) -> Panel:
-        picture, boxes, frame = canvas(batch), own[0], frame_of(batch.feeds)
+        picture, boxes, frame = canvas(batch), own[0], find_image_input(batch.feeds)
         reach = max(float(one[0].corners.max(initial=1)) for one in (own, other))
         # Boxes far beyond the input are in the pixels of another picture.
         side = max(frame.width, frame.height) if frame and reach < 2 * max(frame.width, frame.height) else reach
@@ -108,13 +108,13 @@ class Detection(Task[list[Boxes]]):
 
 def _find_head(evidence: Evidence, name: str, *, forced: bool) -> DetectionHead | None:
     listed = find_box_list(evidence, name)
-    if listed is not None and listed.is_placed and evidence.span(listed.coordinates.output)[1] > _SURELY_PIXELS:
+    if listed is not None and listed.is_in_pixels and evidence.span(listed.coordinates.output)[1] > _SURELY_PIXELS:
         return listed
     return find_raw_head(evidence, name, forced=forced) or listed
 
 
 def matched(ours: Boxes, theirs: Boxes) -> Array:
-    """Whether each of our boxes has one of theirs to itself."""
+    """Whether each of our boxes is matched one-to-one with one of theirs."""
     if not len(ours) or not len(theirs):
         return np.zeros(len(ours), bool)
     taken = match(iou(ours.corners, theirs.corners) * (ours.classes[:, None] == theirs.classes), MATCH_IOU)

@@ -12,7 +12,8 @@ import numpy as np
 from bittrue._data.samples.samples import Samples
 from bittrue._plan.runfile import read_run
 from bittrue._support.errors import InputError
-from bittrue._tuning.history.schema import QUANTIZED, START, file_digest, trial_role
+from bittrue._support.files.checksums import sha256_of
+from bittrue._tuning.history.schema import QUANTIZED, START, trial_role
 
 # Version 1 hashed the repr of these classes, which then showed these fields.
 _V1_FIELDS = {
@@ -82,7 +83,7 @@ def _v1_files(folder: Path, roles: Sequence[str]) -> dict[str, dict[str, str]]:
     for role in roles:
         with suppress(InputError):
             if "summary" not in read_run(path := folder / f"{role}.bittrue")[1]:
-                files[role] = {"name": path.name, "sha256": file_digest(path)}
+                files[role] = {"name": path.name, "sha256": sha256_of(path)}
     return files
 
 

@@ -1,8 +1,6 @@
 """The contents of history.json, in the current version."""
 
-import hashlib
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
 from pydantic import TypeAdapter
@@ -87,11 +85,6 @@ class History:
 
     def to_json(self) -> bytes:
         return TypeAdapter(History).dump_json(self)
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def trial_role(number: int) -> str:

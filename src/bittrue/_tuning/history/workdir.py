@@ -1,4 +1,4 @@
-"""The folder of a search: held by one run at a time, in which only files that the history lists are touched."""
+"""The workdir of a search. One run holds it at a time, and touches only the files that its history lists."""
 
 import itertools
 import json
@@ -13,18 +13,10 @@ from pydantic import TypeAdapter
 from bittrue._plan.plan import State
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._support.errors import InputError, listing, one_line
+from bittrue._support.files.checksums import sha256_of
 from bittrue._support.files.output import replacing, uninterrupted
 from bittrue._tuning.history.migration import ResumingSearch, upgraded
-from bittrue._tuning.history.schema import (
-    FORMAT,
-    QUANTIZED,
-    START,
-    TIME_BUDGET,
-    VERSION,
-    History,
-    StoredFile,
-    file_digest,
-)
+from bittrue._tuning.history.schema import FORMAT, QUANTIZED, START, TIME_BUDGET, VERSION, History, StoredFile
 
 _HISTORY = "history.json"
 _LOCK = ".history.json.lock"
@@ -50,11 +42,11 @@ class Workdir:
             draft.write_bytes(self.history.to_json())
 
     def store(self, role: str, state: State) -> None:
-        """This saves the history too."""
+        """Write a state's file, and save the history."""
         path = self._own_file(role) or self._free_path(role)
         write_run(path, state, {})
         with uninterrupted():  # a file that the history does not list would stay for ever
-            self.history.files[role] = StoredFile(path.name, file_digest(path))
+            self.history.files[role] = StoredFile(path.name, sha256_of(path))
             self.save()
 
     def load(self, role: str) -> State | None:
@@ -72,7 +64,7 @@ class Workdir:
         self.save()
 
     def begin_afresh(self, changed: Sequence[str]) -> None:
-        """The history and its files move into a subfolder."""
+        """Move the history and its files into a subfolder, and start a new one."""
         aside = next(
             path for number in itertools.count(1) if not os.path.lexists(path := self._folder / f"earlier-{number}")
         )
@@ -88,11 +80,11 @@ class Workdir:
         )
 
     def _own_file(self, role: str) -> Path | None:
-        """Only if it still has the bytes that this search wrote."""
+        """The role's file, if it still has the bytes that this search wrote."""
         if (stored := self.history.files.get(role)) is None:
             return None
         path = self._folder / Path(stored.name).name
-        return path if path.is_file() and file_digest(path) == stored.sha256 else None
+        return path if path.is_file() and sha256_of(path) == stored.sha256 else None
 
     def _free_path(self, stem: str) -> Path:
         names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
@@ -119,7 +111,7 @@ def read_history(path: Path, search: ResumingSearch) -> History:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock however the process ends."""
+    """Lock the folder. The system releases the lock however the process ends."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
