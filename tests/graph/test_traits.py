@@ -19,30 +19,18 @@ MAY_NAME_OPERATORS = {
     "back ends, with their kernels and dialects": ["_backends"],
     "family files": [
         "_device/ops",
+        "_device/float_ops",
         "_graph/patterns/activations.py",
         "_graph/patterns/clamps.py",
         "_differentiable/ops.py",
         "_differentiable/spatial.py",
     ],
     "pattern rewrites": [
-        f"_graph/{name}.py"
-        for name in (
-            "constants",
-            "control_flow",
-            "definitions",
-            "device_form",
-            "fused_operators",
-            "gate_form",
-            "normalizations",
-            "opsets",
-            "pixel_inputs",
-            "random_ops",
-            "rescaling",
-            "rewrites",
-            "static",
-        )
+        "_graph/canonical",
+        "_graph/core/random_ops.py",
+        "_device/prepare",
+        "_steps/equalization/rescaling.py",
     ],
-    "the canonical form of other spellings": [f"_graph/{name}.py" for name in ("einsum", "plain_attributes")],
     "the file's quantizers": ["_graph/core/serial.py"],
     "an option whose values are operators": ["torch/_preparation.py"],
 }

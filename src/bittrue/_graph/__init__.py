@@ -1,1 +1,1 @@
-"""The canonical graph form, operator traits and layer geometry."""
+"""ONNX graphs: access and editing, rewrites to the canonical form, and pattern recognition."""

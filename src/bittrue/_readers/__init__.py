@@ -1,1 +1,1 @@
-"""Model files to graphs."""
+"""Read ONNX, TFLite and PyTorch models into a graph."""

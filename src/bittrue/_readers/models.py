@@ -35,7 +35,7 @@ _OTHER_FORMATS = {
 
 
 def read_model(source: ModelSource, trust_code: bool = False) -> SourceModel:
-    """Only with `trust_code` may a file run code while it is read."""
+    """Read a model of any supported kind. No code from a file is run unless `trust_code` is set."""
     if isinstance(source, onnx.ModelProto | ir.Model):
         return read_onnx(source)
     if not isinstance(source, str | os.PathLike):

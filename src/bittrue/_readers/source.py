@@ -15,12 +15,12 @@ class SourceModel:
     files: tuple[Path, ...]  # the model file and its side files; none for a model in memory
     size: int  # in bytes
     converted: bool = False  # whether the file has another format than ONNX, or the graph was cut from it
-    rounds: bool = False  # whether its own runtime computes in integer what the graph computes in float
-    rewritten: bytes | None = None  # a TFLite file as the graph has it, where that was cut or merged
+    rounds: bool = False  # whether the file is pre-quantized, so that its runtime rounds where the graph does not
+    rewritten: bytes | None = None  # the TFLite file after a cut or a merge of signatures
 
     @property
     def loadable(self) -> Path | ir.Model:
-        """What to hand ONNX Runtime: the user's own file, where it can read that whole."""
+        """What to load into ONNX Runtime: the user's own file if it is the same model and fits, or else the graph."""
         return self.files[0] if self.files and not self.converted and not is_huge(self.model) else self.model
 
     @property

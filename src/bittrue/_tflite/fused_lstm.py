@@ -6,6 +6,9 @@ import onnx_ir as ir
 
 from bittrue._graph.core.annotations import Annotation
 
+# ONNX's index for each of TFLite's gates: input, forget, cell and output. ONNX has input, output, forget and cell.
+GATE_ORDER = (0, 2, 3, 1)
+
 
 class FusedLstm(NamedTuple):
     cell_clip: float = 0  # 0 for none

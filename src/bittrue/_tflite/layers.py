@@ -20,8 +20,8 @@ _RECURRENT = ("LSTM", "RNN", "SVDF")  # the ends of their names
 class TfliteLayer:
     kind: str
     macs: int  # in one run of the model
-    is_float: bool  # with integer weights it multiplies integers, whatever its input is
-    is_exact: bool = True  # or else it is in a loop whose rounds the data decides, and `macs` is for one
+    is_float: bool  # false with integer weights, whatever the input's type
+    is_exact: bool = True  # false in a data-dependent loop, where `macs` is for one iteration
 
 
 def tflite_layers(model: Any, subgraph: int = 0) -> Iterator[TfliteLayer]:
@@ -38,7 +38,7 @@ def tflite_layers(model: Any, subgraph: int = 0) -> Iterator[TfliteLayer]:
 
 
 def _macs(model: Any, graph: Any, operator: Any, kind: str) -> int:
-    """Zero for what is no layer."""
+    """The multiply-accumulates of one call, or zero if the operator is no layer."""
     inputs = [index for index in indices(operator.inputs) if index >= 0]
     shapes = [indices(graph.tensors[index].shape) for index in inputs]
     results = sum(math.prod(indices(graph.tensors[index].shape)) for index in indices(operator.outputs))
@@ -57,7 +57,7 @@ def _macs(model: Any, graph: Any, operator: Any, kind: str) -> int:
 
 
 def _rounds(model: Any, graph: Any, loop: Any) -> int | None:
-    """Of a WHILE that goes on while counters, which rise by a constant step, are less than constants."""
+    """The iteration count of a WHILE whose condition compares constant-step counters with constants, or else None."""
     options = loop.builtinOptions
     test, body = model.subgraphs[options.condSubgraphIndex], model.subgraphs[options.bodySubgraphIndex]
 

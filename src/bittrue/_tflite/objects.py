@@ -1,4 +1,4 @@
-"""A TFLite file as the schema's objects: unpack it, copy parts of one model into another, and pack it."""
+"""Work on a TFLite file through flatbuffers' object API: unpack it, copy parts between models, and pack it."""
 
 import copy
 import functools
@@ -25,7 +25,7 @@ def unpack(content: bytes) -> Any:
 
 
 def pack(model: Any) -> bytes:
-    """Equal buffers, and equal vectors of scales or zero points, are stored once."""
+    """Serialize a model. Equal buffers, and equal vectors of scales or zero points, are stored once."""
     model, numbers = copy.copy(model), {b"": 0}
     places = [numbers.setdefault(b"" if one.data is None else bytes(one.data), len(numbers)) for one in model.buffers]
 
@@ -67,7 +67,7 @@ def indices(numbers: Any) -> list[int]:
 
 
 def frozen(item: Any) -> object:
-    """A key that is equal for equal objects of the schema."""
+    """A hashable key that is equal for equal schema objects."""
     if isinstance(item, np.ndarray):
         return item.tobytes()
     if isinstance(item, list | tuple):
@@ -84,7 +84,8 @@ def builtin_code(kind: str, version: int) -> Any:
 def code_kind(code: Any) -> str:
     """The name of a builtin operator, as in CONV_2D, or a custom operator's own."""
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
-    return (code.customCode or b"").decode(errors="replace") or _builtin_names().get(number, f"operator {number}")
+    custom = (code.customCode or b"").decode(errors="replace")
+    return custom or enum_names("BuiltinOperator").get(number, f"operator {number}")
 
 
 def operator_kind(model: Any, operator: Any) -> str:
@@ -92,12 +93,13 @@ def operator_kind(model: Any, operator: Any) -> str:
 
 
 @functools.cache
-def _builtin_names() -> dict[int, str]:
-    return {number: name for name, number in vars(tflite_schema().BuiltinOperator).items() if name.isupper()}
+def enum_names(enumeration: str) -> dict[int, str]:
+    """The members of one of the schema's enumerations, by number."""
+    return {number: name for name, number in vars(getattr(tflite_schema(), enumeration)).items() if name.isupper()}
 
 
 def code_index(model: Any, code: Any) -> int:
-    """The place of an operator code in the model's list, to which it is added if it is new."""
+    """The index of an operator code in the model's list. A new code is appended."""
     known = [vars(one) for one in model.operatorCodes]
     if vars(code) not in known:
         model.operatorCodes.append(code)
@@ -105,13 +107,13 @@ def code_index(model: Any, code: Any) -> int:
 
 
 def called_subgraphs(operator: Any) -> Iterator[tuple[Any, str]]:
-    """The options and fields by which an operator, such as WHILE, names other subgraphs."""
+    """The (options, field name) pairs through which an operator such as WHILE refers to subgraphs."""
     for options in filter(None, (operator.builtinOptions, operator.builtinOptions2)):
         yield from ((options, name) for name in vars(options) if name.endswith("SubgraphIndex"))
 
 
 class Copier:
-    """From one subgraph to another. `tensors` says which of the source's tensors the destination has already."""
+    """Copies tensors and operators between subgraphs. `tensors` maps the source's indices to those already copied."""
 
     def __init__(self, source: Any, graph: Any, destination: Any, into: Any, tensors: dict[int, int]) -> None:
         self._source, self._graph, self._destination, self._into = source, graph, destination, into
@@ -145,7 +147,7 @@ class Copier:
 
 
 def with_shared_constants(source: Any) -> Any:
-    """A model in whose main subgraph equal constants are one tensor, and no tensor is unused."""
+    """A copy whose main subgraph has no duplicate constants and no unused tensors."""
     model, graph = empty_model(), source.subgraphs[0]
     copier, first = Copier(source, graph, model, model.subgraphs[0], {}), dict[object, int]()
     model.subgraphs[0].inputs = list(map(copier.tensor, graph.inputs))
@@ -173,7 +175,7 @@ def copy_subgraph(source: Any, number: int, destination: Any) -> int:
 
 
 class _AlignedBuffer:
-    """Kernels read weights in place, and the generated code ignores the alignment that the schema asks for."""
+    """A buffer aligned to 16 bytes. Kernels read weights in place, and the generated code ignores `force_align`."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content

@@ -1,4 +1,4 @@
-"""Operators of a TFLite file that have no ONNX counterpart here. Each is a node that holds a TFLite model of itself."""
+"""Pass-through nodes: each wraps a TFLite operator that has no ONNX counterpart, as a TFLite model of one operator."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Add channels of zeros around a quantized depthwise convolution, or take them away again.
+"""Pad the channels of a quantized depthwise convolution with zeros, or remove that padding again.
 
 The convolutions before it write them and those after it ignore them, so no operator is added and no result changes.
 """
@@ -13,12 +13,13 @@ from bittrue._graph.core.editing import Editor
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array
 
+# Metadata rather than an annotation, because `bittrue compare` reads it from the written file.
 _CHANNELS_KEY = "bittrue.unpadded_channels"
 
 
 @dataclass
 class ChannelSpan:
-    """All that has the channels of a depthwise convolution, up to the ordinary convolutions on either side."""
+    """The tensors and constants that share a depthwise convolution's channels, up to the nearest full convolutions."""
 
     channels: int
     rank: int
@@ -27,7 +28,7 @@ class ChannelSpan:
     constants: set[tuple[ir.Node, int, int]] = field(default_factory=set)  # the reader, its input, and the axis
 
     def weight_counts(self) -> tuple[int, int]:
-        """Of the depthwise convolutions, and of the others."""
+        """The number of weights in the depthwise convolutions, and in the others."""
         counts = [0, 0]
         for node, index, _ in self.constants:
             if has(node, Trait.CONVOLVES) and index == 1 and (codes := _stored(node.inputs[1])) is not None:
@@ -62,7 +63,10 @@ def without_padded_channels(model: ir.Model) -> ir.Model:
 
 
 def _spread(span: ChannelSpan, start: ir.Value) -> bool:
-    """False if the channels reach an operator or an output to which their number matters."""
+    """Grow the span from `start`.
+
+    False if it reaches an operator or an output that depends on the number of channels.
+    """
     waiting = [start]
     while waiting:
         if (value := waiting.pop()) in span.values:
@@ -122,7 +126,7 @@ def _symmetric_weights(node: ir.Node) -> Array | None:
 
 
 def _stored(value: ir.Value | None) -> Array | None:
-    """A constant, or the integers that are converted for this one reader or are a single number."""
+    """A constant, or the integers behind a DequantizeLinear or Cast if they are a scalar or have no other consumer."""
     node = value.producer() if value is not None else None
     if value is None or node is None or not has(node, Trait.DEQUANTIZES | Trait.CASTS):
         return constant(value)

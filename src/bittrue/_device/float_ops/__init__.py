@@ -6,15 +6,16 @@ from functools import partial
 import onnx_ir as ir
 
 from bittrue._device.float_ops import (
+    convolution,
     elementwise,
     linear,
     movement,
+    pooling,
     recurrent,
     reductions,
     sampling,
     selection,
     spectral,
-    windows,
 )
 from bittrue._device.float_ops.branches import all_ops, lower_if
 from bittrue._device.float_ops.builder import (
@@ -46,14 +47,15 @@ _TYPES_WITHOUT_KERNELS = {
     if one.name.startswith(("DOUBLE", "BFLOAT", "FLOAT8", "FLOAT4", "INT4", "UINT4", "INT2", "UINT2"))
 }
 _FOR_FIXED_SHAPES: dict[str, FloatLowering] = {
+    **convolution.LOWERINGS,
     **elementwise.LOWERINGS,
     **linear.LOWERINGS,
     **movement.LOWERINGS,
+    **pooling.LOWERINGS,
     **recurrent.LOWERINGS,
     **reductions.LOWERINGS,
     **sampling.LOWERINGS,
     **spectral.LOWERINGS,
-    **windows.LOWERINGS,
 }
 
 
@@ -67,7 +69,7 @@ def lower_float(builder: ProgramBuilder, node: ir.Node) -> None:
 
 
 def float_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
-    """Why some of these cannot be written in float, in words that follow "no kernel for"."""
+    """The nodes that cannot be written in float, each with a phrase that follows "no kernel for"."""
     builder, found = ProgramBuilder(State(model), Tflite()), {}
     for node in nodes:
         try:
@@ -78,7 +80,7 @@ def float_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
 
 
 def micro_refusals(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Node, str]:
-    """The same for nodes that can be written in float, but with operators that TFLite Micro lacks."""
+    """Like `float_refusals`, for nodes whose float form uses operators that TFLite Micro lacks."""
     builder, found = ProgramBuilder(State(model), Tflite()), {}
     for node in nodes:
         first = len(builder.memory.ops)
@@ -128,6 +130,7 @@ def _views(builder: ProgramBuilder, node: ir.Node, has_fixed_shapes: bool) -> tu
 
 
 _FOR_ANY_SIZE: dict[str, Callable[[DynamicBuilder, ir.Node], View | list[View]]] = {
+    **convolution.LOWERINGS,
     **elementwise.LOWERINGS,
     **reductions.FOR_ANY_SIZE,
     **selection.LOWERINGS,

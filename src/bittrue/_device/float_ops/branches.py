@@ -23,7 +23,7 @@ class Branches(Builtin):
 
 
 def all_ops(program: Program) -> Iterator[Op]:
-    """With those in branches."""
+    """All operations, including those inside branches."""
     for op in program.ops:
         yield op
         for branch in op.programs if isinstance(op, Branches) else ():
@@ -31,7 +31,7 @@ def all_ops(program: Program) -> Iterator[Op]:
 
 
 def lower_if(lower: Callable[[ProgramBuilder, ir.Node], None], floats: DynamicBuilder, node: ir.Node) -> list[View]:
-    """`lower` is for the nodes in the branches."""
+    """Lower an If. `lower` is called for each node in its branches."""
     used = [value for value in dict.fromkeys(reads(node)) if constant(value) is None]
     inputs = tuple(floats.plain(floats.view(value)) for value in (*filter(None, node.inputs), *used))
     outputs = tuple(floats.memory.tensor(name_of(one), shape_of(one), native(one)) for one in node.outputs)

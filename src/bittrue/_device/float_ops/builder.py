@@ -1,4 +1,4 @@
-"""What the float lowering of an operator works with."""
+"""The builder through which a node is lowered to TFLite's float operators."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,12 +24,12 @@ _PER_CHANNEL_DEQUANTIZE_VERSION = 5
 
 
 class NoKernelError(Exception):
-    """Its text follows "no kernel for"."""
+    """TFLite cannot compute a node in float. The message completes the phrase "no kernel for"."""
 
 
 @dataclass(frozen=True, eq=False)
 class Builtin(Op):
-    """One of TFLite's operators, which only TFLite's own kernel computes."""
+    """A TFLite builtin operator. Bittrue has no implementation of it, so only TFLite's own kernel can run it."""
 
     kind: str
     options: str  # the name of its table, which `fields` fill
@@ -45,7 +45,7 @@ class Builtin(Op):
 
     @property
     def is_hybrid(self) -> bool:
-        """Whether it quantizes its float input as it runs, and multiplies integers."""
+        """Whether it has a hybrid (dynamic-range) kernel: float input, quantized at run time, and integer weights."""
         return self.macs > 0 and any(map(is_quantized, self.inputs))
 
     def run(self, *inputs: Array) -> Array:
@@ -65,7 +65,7 @@ def shape_of(value: ir.Value | None) -> Shape:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    """An unknown length must fit a known one above one."""
+    """Broadcast shapes that may have unknown lengths. An unknown length is taken to match a known one above one."""
     columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return tuple(max(set(sizes) - {1}, default=1) for sizes in columns)[::-1]
 
@@ -110,7 +110,10 @@ class FloatBuilder(ProgramBuilder):
         return self.literal(values, np.int32).tensor
 
     def stored_weights(self, value: ir.Value | None, arrange: Callable[[Array], Array]) -> Tensor:
-        """A constant in its kernel's layout: as integers if the plan has some. `arrange` gets arrays of its rank."""
+        """A constant in its kernel's layout, as integers if the plan quantizes it.
+
+        `arrange` converts to that layout.
+        """
         array = constant(value)
         assert value is not None
         assert array is not None
@@ -131,7 +134,7 @@ class FloatBuilder(ProgramBuilder):
         return replace(self.memory.tensor(name_of(value), codes.shape, stored), codes=codes)
 
     def weights(self, value: ir.Value | None, arrange: Callable[[Array], Array]) -> Tensor:
-        """The same as floats. LiteRT converts stored integers once, when it loads the file."""
+        """`stored_weights` as floats. LiteRT dequantizes stored integers once, when it loads the file."""
         stored = self.stored_weights(value, arrange)
         if not is_quantized(stored):
             return stored
@@ -149,7 +152,7 @@ class FloatBuilder(ProgramBuilder):
         macs: int = 0,
         **fields: Any,
     ) -> Tensor:
-        """The result has the type of the first input, unless `dtype` gives another."""
+        """Add a builtin operator. Its result has the type of the first input, unless `dtype` is given."""
         result = self.result(shape, inputs[0].dtype if dtype is None else dtype)
         name = name_of(self._node)
         return self.memory.emit(Builtin(name, tuple(inputs), (result,), kind, options, fields, version, macs))
@@ -160,7 +163,7 @@ class FloatBuilder(ProgramBuilder):
     def map(
         self, kind: str, *operands: Operand, dtype: DTypeLike | None = None, options: str = "", **fields: Any
     ) -> View:
-        """An elementwise operator, with broadcasting. Numbers take the type of the last view."""
+        """Add an elementwise operator, with broadcasting. Plain numbers take the type of the last view."""
         like = [one for one in operands if isinstance(one, View)][-1].tensor.dtype
         views = [one if isinstance(one, View) else self.literal(one, like) for one in operands]
         shape = np.broadcast_shapes(*(view.shape for view in views))
@@ -189,7 +192,7 @@ class FloatBuilder(ProgramBuilder):
         return self.map("CAST", view, dtype=np.dtype(dtype).name)
 
     def reduce(self, kind: str, view: View, axes: Sequence[int]) -> View:
-        """The axes stay, with length one."""
+        """Add a reduction over `axes`, which keep length one."""
         reduced = {axis % len(view.shape) for axis in axes}
         shape = tuple(1 if axis in reduced else size for axis, size in enumerate(view.shape))
         inputs = [self.memory.arranged(view, view.order), self.sizes(sorted(map(view.order.index, reduced)))]

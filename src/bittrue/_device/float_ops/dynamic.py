@@ -1,4 +1,4 @@
-"""What a float lowering works with where a shape depends on the data, as it does behind NonMaxSuppression."""
+"""The builder for nodes whose shapes depend on the data, as they do after NonMaxSuppression."""
 
 from collections.abc import Sequence
 from typing import Any

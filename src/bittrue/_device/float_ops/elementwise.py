@@ -19,7 +19,7 @@ _COMPARISONS = {"Equal": "EQUAL", "Xor": "NOT_EQUAL", "Less": "LESS", "Greater":
 _COMPARISONS |= {"LessOrEqual": "LESS_EQUAL", "GreaterOrEqual": "GREATER_EQUAL"}
 # Abramowitz and Stegun's formula 7.1.26, within 1.5e-7: the factor of x, then the polynomial from its highest power.
 _ERF_FACTOR, _ERF_POLYNOMIAL = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-_LARGE = 1e30  # twice times it, the least float is more than one
+_LARGE = 1e30  # multiplying by it twice takes the smallest float above one
 
 
 def _operands(floats: FloatBuilder, node: ir.Node) -> list[View]:
@@ -77,7 +77,7 @@ def _power(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def raised(floats: FloatBuilder, base: View, exponent: View) -> View:
-    """TFLite Micro has no POW. There it is exp(exponent * log |base|), negated for an odd power of a negative base."""
+    """A power. TFLite Micro has no POW, so there it is exp(exponent * log |base|), with the sign restored."""
     if not floats.is_micro:
         return floats.map("POW", base, exponent)
     logarithm = floats.map("MAXIMUM", floats.map("LOG", floats.map("ABS", base)), -_LARGE)  # so that 0 ** 0 is 1
@@ -95,7 +95,7 @@ def _sign(floats: FloatBuilder, x: View) -> View:
 
 
 def _scale_and_zero_point(floats: FloatBuilder, node: ir.Node) -> list[View]:
-    """As floats that broadcast against the first input."""
+    """A quantizer's scale and zero point, as floats that broadcast against its first input."""
     x, *views = (floats.cast(floats.view(value), "float32") for value in node.inputs if value is not None)
     if attribute(node, "block_size"):
         raise NoKernelError(f"{node.op_type} in blocks")
@@ -128,7 +128,7 @@ def _elu(floats: FloatBuilder, x: View, alpha: float, inner: float = 1) -> View:
 
 
 def _softplus(floats: FloatBuilder, x: View) -> View:
-    """In the form that cannot overflow."""
+    """Softplus, in the form that cannot overflow."""
     rest = floats.map("EXP", floats.map("NEG", floats.map("ABS", x)))
     return floats.add(floats.map("RELU", x), floats.map("LOG", floats.add(rest, 1)))
 
@@ -148,7 +148,7 @@ def _hyperbolic(sign: int, floats: FloatBuilder, x: View, _: ir.Node) -> View:
 
 
 def _other_side(floats: FloatBuilder, x: View) -> View:
-    """Of a right triangle whose longest side is one."""
+    """sqrt(1 - x * x)."""
     return floats.map("SQRT", floats.mul(floats.sub(1, x), floats.add(x, 1)))
 
 

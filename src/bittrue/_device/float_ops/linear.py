@@ -1,4 +1,4 @@
-"""Matrix products in float, and with dynamic ranges."""
+"""Matrix products in float, and with dynamic quantization."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _BLOCKWISE_DENSE_VERSION = 13
 
 
 def dense(floats: FloatBuilder, x: View, weights: Tensor, bias: Tensor, version: int = 1) -> View:
-    """Over the last axis, with weights of [output, input]."""
+    """A fully connected layer over the last axis, with weights as [output, input]."""
     shape = (*x.shape[:-1], weights.shape[0])
     rows = floats.plain(floats.reshaped(x, (math.prod(shape[:-1]), weights.shape[1])))
     product = floats.emit(

@@ -29,7 +29,7 @@ def _as_in_integer(floats: FloatBuilder, node: ir.Node) -> View | list[View]:
 
 
 def taken(floats: FloatBuilder, x: View, axis: int, indices: Array) -> View:
-    """The entries at these places of one axis."""
+    """Select the entries at constant indices of one axis."""
     shape = tuple(len(indices) if at == axis else size for at, size in enumerate(x.shape))
     inputs = [floats.memory.arranged(x, x.order), floats.sizes(indices)]
     result = floats.emit("GATHER", inputs, permuted(shape, x.order), None, "Gather", axis=x.order.index(axis))
@@ -67,7 +67,7 @@ def _pad(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def _indices(floats: FloatBuilder, node: ir.Node, lengths: int | Sequence[int]) -> View:
-    """ONNX counts negative ones from the end, and TFLite refuses them."""
+    """A node's indices with negative ones wrapped, since TFLite refuses those."""
     if (array := constant(node.inputs[1])) is not None:
         return floats.literal(array % lengths, np.int32)
     return floats.map("FLOOR_MOD", floats.cast(floats.read(node, 1), "int32"), np.asarray(lengths))
@@ -91,7 +91,7 @@ def _gather(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def _element_places(floats: FloatBuilder, node: ir.Node, x: View) -> View:
-    """Where the indices point, counted through all of x."""
+    """The indices as flat positions in x."""
     shape = static_shape(node.inputs[1])
     axis = attribute(node, "axis", 0) % len(shape)
     strides = [math.prod(x.shape[at + 1 :]) for at in range(len(shape))]
@@ -115,7 +115,7 @@ def _gather_nd(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def summed_at(floats: FloatBuilder, places: View, values: View, shape: Sequence[int]) -> View:
-    """Zeros, to which each value is added at its place, counted through all axes."""
+    """Scatter-add the values into zeros, at flat positions."""
     count = math.prod(values.shape)
     inputs = [floats.reshaped(floats.cast(places, "int32"), (count, 1)), floats.reshaped(values, (count,))]
     size = [math.prod(shape)]
@@ -124,7 +124,7 @@ def summed_at(floats: FloatBuilder, places: View, values: View, shape: Sequence[
 
 
 def written_at(floats: FloatBuilder, places: View, values: View, x: View) -> View:
-    """Values for the same place must be equal, since their mean is taken."""
+    """Scatter values to flat positions. Values for the same position must be equal, since their mean is taken."""
     ones = floats.literal(np.ones(values.shape, np.float32))
     sums, hits = (summed_at(floats, places, one, x.shape) for one in (floats.cast(values, "float32"), ones))
     means = floats.cast(floats.div(sums, floats.map("MAXIMUM", hits, 1)), x.tensor.dtype)

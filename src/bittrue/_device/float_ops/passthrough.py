@@ -19,7 +19,7 @@ class Passthrough(Builtin):
 
     @cached_property
     def layers(self) -> list[TfliteLayer]:
-        """Itself if it is one, or those in its subgraphs."""
+        """The operator itself if it is a layer, or else the layers in its subgraphs."""
         return list(tflite_layers(unpack(self.content)))
 
 

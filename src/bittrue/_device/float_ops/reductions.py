@@ -108,7 +108,7 @@ def _running_sum(floats: FloatBuilder, node: ir.Node) -> View:
 def _normalized(
     floats: FloatBuilder, node: ir.Node, x: View, axes: Sequence[int], *, centre: bool = True
 ) -> list[View]:
-    """The result, the mean if it is taken off, and the inverse of the standard deviation."""
+    """The normalized value, the mean if it is subtracted, and the reciprocal standard deviation."""
     means = [floats.reduce("MEAN", x, axes)] if centre else []
     x = floats.sub(x, *means) if centre else x
     variance = floats.add(floats.reduce("MEAN", floats.mul(x, x), axes), attribute(node, "epsilon", 1e-5))

@@ -1,17 +1,22 @@
-"""Operators that read an image at computed places, in float."""
+"""Resize and GridSample in float."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._device.float_ops.builder import FloatBuilder, FloatLowering, as_view
+from bittrue._device.float_ops.builder import FloatBuilder, FloatLowering, NoKernelError, as_view, required
+from bittrue._device.float_ops.linear import along_axis
 from bittrue._device.float_ops.movement import taken
+from bittrue._device.ops import LOWERINGS as INTEGER_LOWERINGS
 from bittrue._device.program.layout import View, channels_last
-from bittrue._graph.core.access import attribute, static_shape
+from bittrue._graph.core.access import attribute, input_at, static_shape
+from bittrue._support.arrays import Array
+from bittrue._tflite.resizing import sampling_of
 
 _CUBIC = -0.75  # the slope of Keys' kernel at a distance of one, as ONNX and PyTorch have it
 _Tap = tuple[View, View]  # a whole coordinate, as a float, and its weight
@@ -42,7 +47,7 @@ def _grid_sample(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def _taps(floats: FloatBuilder, node: ir.Node, relative: View, length: int) -> list[_Tap]:
-    """Along one axis, from places between -1 and 1."""
+    """The source coordinates and interpolation weights along one axis, for grid positions between -1 and 1."""
     mode, padding = attribute(node, "mode", "linear"), attribute(node, "padding_mode", "zeros")
     low, high = (0, length - 1) if attribute(node, "align_corners") else (-0.5, length - 0.5)
     place = floats.add(floats.mul(floats.add(relative, 1), (high - low) / 2), low)
@@ -73,4 +78,36 @@ def _weight(floats: FloatBuilder, mode: str, distance: View, *, is_far: bool) ->
     return total
 
 
-LOWERINGS: dict[str, FloatLowering] = {"GridSample": _grid_sample}
+def _resize(floats: FloatBuilder, node: ir.Node) -> View | list[View]:
+    if sampling_of(node) is not None:
+        return INTEGER_LOWERINGS["Resize"].lower(floats, node)
+    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise NoKernelError("Resize that crops")
+    x, shape = floats.read(node), static_shape(node.outputs[0])
+    scales = np.zeros(len(shape), np.float32)
+    if input_at(node, 3) is None:
+        scales[list(attribute(node, "axes", range(len(shape))))] = required(node, 2)
+    for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
+        if old != new:
+            x = along_axis(floats, x, axis, _interpolation(node, old, new, scales[axis]))
+    return x
+
+
+def _interpolation(node: ir.Node, old: int, new: int, scale: float) -> Array:
+    """The interpolation matrix for one axis.
+
+    Every mode is linear, so ONNX's reference computes it from the identity.
+    """
+    from onnx.reference import ReferenceEvaluator
+
+    feeds: dict[str, Array] = {"x": np.eye(old, dtype=np.float32)}
+    feeds |= {"scales": np.array([scale, 1], np.float32)} if scale else {"sizes": np.array([new, old])}
+    names = ["x", "", "scales"] if scale else ["x", "", "", "sizes"]
+    attributes = [one for name, one in node.attributes.items() if name not in ("axes", "keep_aspect_ratio_policy")]
+    single = ir.Node("", "Resize", [ir.Value(name=name) if name else None for name in names], attributes)
+    single.outputs[0].name = "y"
+    results: Any = ReferenceEvaluator(ir.serde.serialize_node(single)).run(None, feeds)
+    return np.asarray(results[0])
+
+
+LOWERINGS: dict[str, FloatLowering] = {"GridSample": _grid_sample, "Resize": _resize}

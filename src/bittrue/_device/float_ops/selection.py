@@ -1,4 +1,4 @@
-"""Operators whose shapes depend on the data: those that select by value, and those that move what was selected."""
+"""Operators with data-dependent shapes: NonZero, NonMaxSuppression and the like, and data movement after them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _CORNERS = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0,
 
 
 def _places(floats: DynamicBuilder, mask: View) -> View:
-    """[hit, axis]."""
+    """The coordinates of the nonzero entries, as [entry, axis]."""
     flags = floats.plain(floats.cast(mask, "bool"))
     return as_view(floats.emit("WHERE", [flags], (UNKNOWN, len(mask.shape)), "int64"))
 
@@ -31,7 +31,7 @@ def _compress(floats: DynamicBuilder, node: ir.Node) -> View:
 
 
 def _suppress(floats: DynamicBuilder, node: ir.Node) -> View:
-    """TFLite's kernel takes one class of one picture, and pads its list to the most that it may select."""
+    """NonMaxSuppression. TFLite's kernel takes one class of one image, and pads its result to the maximum length."""
     boxes, scores = floats.read(node), floats.read(node, 1)
     if UNKNOWN in scores.shape[:2]:
         raise NoKernelError("NonMaxSuppression on a number of pictures or classes that depends on the data")
@@ -98,7 +98,7 @@ def _size(floats: DynamicBuilder, node: ir.Node) -> View:
 
 
 def _indices(floats: DynamicBuilder, node: ir.Node, lengths: View) -> Tensor:
-    """ONNX counts negative ones from the end, and TFLite refuses them."""
+    """A node's indices with negative ones wrapped, since TFLite refuses those."""
     indices = floats.cast(floats.read(node, 1), "int32")
     if indices.tensor.codes is not None and (indices.tensor.codes >= 0).all():
         return floats.plain(indices)
@@ -216,7 +216,7 @@ def _tile(floats: DynamicBuilder, node: ir.Node) -> View:
 
 
 def _range(floats: DynamicBuilder, node: ir.Node) -> View:
-    """TFLite refuses a limit behind the start, where ONNX gives nothing."""
+    """Range. TFLite refuses a limit before the start, where ONNX gives an empty result."""
     start, limit, step = (floats.reshaped(floats.read(node, at), ()) for at in range(3))
     if start.tensor.dtype.kind == "i":
         start, limit, step = (floats.cast(view, "int32") for view in (start, limit, step))

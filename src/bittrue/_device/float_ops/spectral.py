@@ -12,7 +12,7 @@ from bittrue._support.arrays import Array
 
 
 def _spectrum(floats: FloatBuilder, frames: View, bins: int) -> View:
-    """Of the last axis, which becomes [bin, (real, imaginary)]."""
+    """The Fourier transform of the last axis, which becomes [bin, (real, imaginary)]."""
     *outer, length = frames.shape
     if length & (length - 1) or bins != length // 2 + 1:  # TFLite's kernel has only powers of two, and one side
         turns = np.exp(-2j * np.pi * np.outer(np.arange(bins), np.arange(length)) / length)
@@ -42,7 +42,7 @@ def _short_time(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def _by_matrix(floats: FloatBuilder, node: ir.Node, axis: int) -> View:
-    """The transforms that TFLite has no kernel for are linear in the real and imaginary parts."""
+    """Compute a transform that TFLite has no kernel for as a matrix product over the real and imaginary parts."""
     x, shape = floats.read(node), static_shape(node.outputs[0])
     count, parts = x.shape[axis], x.shape[-1]
     is_inverse, gives_real = attribute(node, "inverse"), shape[-1] == 1

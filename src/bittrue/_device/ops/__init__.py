@@ -1,4 +1,4 @@
-"""A file for each family of operators: its operations, their exact arithmetic, and how ONNX nodes become them."""
+"""Integer operators, a file for each family: their exact arithmetic, and their lowering from ONNX nodes."""
 
 from bittrue._device.ops import (
     activations,

@@ -34,7 +34,7 @@ _FUNCTIONS = {
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Computation):
-    """The table starts at the lowest code, has an entry for every 2**shift codes, and is interpolated."""
+    """An interpolated lookup table. It starts at the lowest code and has an entry for every 2**shift codes."""
 
     function: str
     table: Array

@@ -22,7 +22,7 @@ _MAX_ADD_SCALE_RATIO = 2**29  # of a fixed-point target, so that an input's mult
 
 @dataclass(frozen=True, eq=False)
 class Add(Computation):
-    """Both inputs are brought to a common scale first. They have the output's rank, and broadcast."""
+    """Addition after both inputs are rescaled to a common scale. They have the output's rank, and broadcast."""
 
     operands: tuple[Scaling, Scaling]
     scaling: Scaling
@@ -54,7 +54,7 @@ class Mul(Computation):
 
 @dataclass(frozen=True, eq=False)
 class Rectify(Computation):
-    """Negative values are multiplied by the second input, if there is one, and have a scaling of their own."""
+    """LeakyRelu or PRelu. Negative values are multiplied by the second input, if any, and rescaled separately."""
 
     scaling: Scaling
     negative: Scaling
@@ -74,7 +74,7 @@ class Rectify(Computation):
 
 @dataclass(frozen=True, eq=False)
 class Minimum(Op):
-    """A cap for each channel, as a constant second input."""
+    """A per-channel upper limit, which is the constant second input."""
 
     in_place = True
 
@@ -128,7 +128,7 @@ def _rectify(arithmetic: Arithmetic, node: ir.Node, head: OpHeader) -> Rectify:
 
 
 def _lower_clamp(builder: ProgramBuilder, node: ir.Node) -> View:
-    """The requantization that follows applies the limits."""
+    """Lower a clamp to a requantization, which applies its limits."""
     return builder.memory.reshaped(builder.read(node), static_shape(node.outputs[0]))
 
 

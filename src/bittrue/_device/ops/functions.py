@@ -1,4 +1,4 @@
-"""Functions of one value: the absolute value, the reciprocal square root, and whatever a table can hold."""
+"""Unary functions: the absolute value, the reciprocal square root, and any function as a lookup table."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -37,7 +37,10 @@ class Abs(Computation):
 
 @dataclass(frozen=True, eq=False)
 class Rsqrt(Computation):
-    """Zero gives the highest code. So do negative values, on which TFLite stops with an error."""
+    """The reciprocal square root.
+
+    Zero gives the highest code, as do negative values, on which TFLite raises an error.
+    """
 
     scaling: Scaling
 

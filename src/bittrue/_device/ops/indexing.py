@@ -1,4 +1,4 @@
-"""Operators that give or take indices: the place of a maximum, and lookups such as embeddings."""
+"""Operators that produce or take indices: argmax, and lookups such as embeddings."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from bittrue._support.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class ArgMax(Op):
-    """Of equal values the first wins. The output lacks the axis."""
+    """The index of the first maximum. The output lacks the reduced axis."""
 
     axis: int
     least: bool
@@ -34,7 +34,7 @@ class ArgMax(Op):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Op):
-    """A negative index counts from the end, and one beyond the table takes its nearest entry. TFLite stops on both."""
+    """A negative index counts from the end, and one out of range is clamped. TFLite raises an error on both."""
 
     axis: int
 

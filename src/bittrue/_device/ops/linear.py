@@ -25,7 +25,7 @@ from bittrue._support.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class LinearOp(Computation):
-    """Weights are [output channel, row, column, input channel of the group]."""
+    """A convolution or dense layer, with weights as [output channel, row, column, input channel of the group]."""
 
     kind: Literal["Conv", "DepthwiseConv", "TransposedConv", "Dense"]
     window: Window
@@ -91,7 +91,7 @@ class LinearOp(Computation):
 
 
 def _taps(images: Array, window: Window) -> Iterator[tuple[int, int, Array]]:
-    """For each kernel position, a view of the pixels that it meets."""
+    """For each kernel position, a view of the input pixels that it multiplies."""
     (down, across), (rows, columns) = window.strides, window.stops
     for row, column in product(*map(range, window.kernel)):
         top, left = row * window.dilations[0], column * window.dilations[1]

@@ -17,16 +17,15 @@ from bittrue._graph.core.access import constant, input_at, name_of
 from bittrue._numerics.fixed_point import Scaling, once_rounding
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._support.arrays import Array
-from bittrue._tflite.fused_lstm import FusedLstm, fused_lstm
+from bittrue._tflite.fused_lstm import GATE_ORDER, FusedLstm, fused_lstm
 
-GATE_ORDER = (0, 2, 3, 1)  # ONNX's number for each of TFLite's gates: input, forget, cell and output
 CELL_GATE = 2
 _GATE_SCALE, _FRACTION_SCALE = 2.0**-12, 2.0**-15
 _WIDEST_CELL = 32  # tanh has long saturated there, and LiteRT takes no range beyond 64
 
 
 def fixed_qparams(scale: Array | float, bits: int = 16) -> QParams:
-    """Symmetric, with one scale or one for each index of the first axis."""
+    """Symmetric parameters with a given scale, or with one for each index of the first axis."""
     scales = np.asarray(scale, np.float32)
     form = Format(bits, axis=0 if scales.ndim else None)
     return QParams(form, scales, np.zeros(scales.shape, form.dtype))
@@ -63,7 +62,7 @@ class Lstm(Op):
 
     @property
     def scalings(self) -> tuple[Scaling, Scaling, Scaling, Scaling]:
-        """Of the cell's kept part, of its new part, of the cell before tanh, and of the output."""
+        """The rescalings of the forget term, of the input term, of the cell before tanh, and of the output."""
         cell, scaling = self.inputs[2].scale, Tflite().scaling
         to_tanh = once_rounding(np.asarray(3), np.asarray(-round(math.log2(cell / _GATE_SCALE))))
         product = _FRACTION_SCALE**2
@@ -97,7 +96,7 @@ def _gate_input(gate: Gate, source: Array, hidden: Array) -> Array:
 
 
 def lower_fused(builder: ProgramBuilder, node: ir.Node, view: View, direction: int, result: QParams) -> View:
-    """From [step, batch, input] to [step, batch, unit]."""
+    """Lower to the fused LSTM, from [step, batch, input] to [step, batch, unit]."""
     memory, name, settings = builder.memory, name_of(node), fused_lstm(node) or FusedLstm()
     source, matrices = memory.arranged(view, (1, 0, 2)), [_matrices(builder, node, at, direction) for at in (1, 2)]
     (batch, steps, _), units = source.shape, matrices[1][0].shape[1]
@@ -122,7 +121,7 @@ def lower_fused(builder: ProgramBuilder, node: ir.Node, view: View, direction: i
 
 
 def _matrices(builder: ProgramBuilder, node: ir.Node, index: int, direction: int) -> list[Tensor]:
-    """The kernel has one scale for each gate, so weights with one for each row are quantized anew."""
+    """The weights by gate. The kernel has one scale for each gate, so per-row weights are requantized."""
     planned, floats, matrices = builder.constant(node.inputs[index]), constant(node.inputs[index]), []
     assert floats is not None
     form, scales = replace(planned.qparams.format, axis=None), np.broadcast_to(planned.qparams.scale, planned.shape[1])

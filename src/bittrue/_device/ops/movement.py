@@ -29,7 +29,7 @@ class Slice(Op):
 
 @dataclass(frozen=True, eq=False)
 class Pad(Op):
-    """With the zero point."""
+    """Padding with the zero point."""
 
     before: Shape
 
@@ -94,7 +94,7 @@ def _sliced(
 
 
 def _lower_split(builder: ProgramBuilder, node: ir.Node) -> list[View]:
-    """A slice for each part, so that a part that nothing reads costs nothing."""
+    """Lower to one slice for each output, so that an unused output costs nothing."""
     view = builder.read(node)
     axis, rank = attribute(node, "axis", 0) % len(view.shape), len(view.shape)
     views, starts = [], [0] * rank

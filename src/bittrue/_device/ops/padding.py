@@ -20,7 +20,7 @@ class _Padding(Op):
 
     @property
     def sides(self) -> Array:
-        """[axis, (before, after)]."""
+        """A Pad's amounts, as [axis, (before, after)]."""
         return np.transpose([self.before, np.subtract(self.output.shape, self.inputs[0].shape) - self.before])
 
 
@@ -64,7 +64,7 @@ def _lower_pad(builder: ProgramBuilder, node: ir.Node) -> View:
 def _joined_slices(
     builder: ProgramBuilder, node: ir.Node, source: Tensor, before: Shape, shape: Shape, mode: str
 ) -> Tensor:
-    """TFLite Micro has no kernel for these modes, or none for 16 bits. Each added row is a slice."""
+    """Pad by concatenating slices, for the modes and widths that TFLite Micro has no kernel for."""
 
     def sized(axis: int, size: int) -> tuple[Tensor]:
         return (builder.moved(source, node.outputs[0], (*source.shape[:axis], size, *source.shape[axis + 1 :])),)

@@ -20,7 +20,7 @@ from bittrue._support.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class Pool(Op):
-    """Padding is never counted. An average is rounded half away from zero."""
+    """Max or average pooling. Padding is not counted, and an average is rounded half away from zero."""
 
     window: Window
     average: bool
@@ -48,7 +48,7 @@ class Pool(Op):
 
 @dataclass(frozen=True, eq=False)
 class Mean(Computation):
-    """The axes stay, with length one."""
+    """The mean over some axes, which keep length one."""
 
     axes: Shape
     scaling: Scaling

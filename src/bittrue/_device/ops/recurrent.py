@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. Where TFLite's fused LSTM does not fit, each step is spelt out in 16-bit operations."""
+"""LSTM, GRU and RNN. Where TFLite's fused LSTM does not fit, the steps are unrolled into 16-bit operations."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -23,19 +23,19 @@ _MAX_LOG_SOFTMAX_LENGTH = 4095  # its sum of powers has twelve integer bits
 
 
 class Sum(Mean):
-    """Its scaling does not divide by the count."""
+    """Like `Mean`, with a rescaling that does not divide by the count."""
 
 
 @dataclass(frozen=True, eq=False)
 class LogSoftmax(Computation):
-    """Along the last axis. `powers` is indexed by the distance from a row's maximum, and ends in zeros."""
+    """Log-softmax along the last axis. `powers` is indexed by the distance from a row's maximum, and ends in zeros."""
 
     scaling: Scaling  # from a distance to Q5
     powers: Array
 
     @property
     def reach(self) -> int:
-        """Longer distances give the lowest code."""
+        """The distance from a row's maximum beyond which the result is the lowest code."""
         return min(31 * 2**26 >> int(self.scaling.left), 255)
 
     def run(self, *inputs: Array) -> Array:
@@ -47,7 +47,7 @@ class LogSoftmax(Computation):
 
 
 def _reduced(node: ir.Node, view: View) -> tuple[list[int], tuple[int, ...]]:
-    """The axes, and the result's shape with those kept."""
+    """The reduced axes, and the result's shape with those axes kept."""
     given, rank = constant(input_at(node, 1)), len(view.shape)
     axes = (given % rank).tolist() if given is not None and given.size else list(range(rank))
     return axes, tuple(1 if axis in axes else size for axis, size in enumerate(view.shape))
@@ -63,7 +63,7 @@ def _lower_sum(builder: ProgramBuilder, node: ir.Node) -> View:
 
 
 def _lower_maximum(builder: ProgramBuilder, node: ir.Node) -> View:
-    """As a pool over the reduced axes, for which vendors have fast kernels."""
+    """Lower ReduceMax to max pooling, for which vendors have fast kernels."""
     view, memory = builder.read(node), builder.memory
     axes, shape = _reduced(node, view)
     start = min(map(view.order.index, axes))

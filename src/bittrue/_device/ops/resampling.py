@@ -10,9 +10,9 @@ from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, as_image
 from bittrue._device.program.operation import Op
 from bittrue._graph.core.access import attribute, name_of, static_shape
-from bittrue._graph.patterns.windows import Sampling, sampling_of
 from bittrue._numerics.fixed_point import shift_half_away
 from bittrue._support.arrays import Array
+from bittrue._tflite.resizing import Sampling, sampling_of
 
 
 @dataclass(frozen=True, eq=False)

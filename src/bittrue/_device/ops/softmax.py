@@ -23,7 +23,7 @@ _MAX_LENGTH = 65535  # so that a row's sum of 15-bit powers fits in 31 bits
 
 @dataclass(frozen=True, eq=False)
 class Softmax(Computation):
-    """Along the last axis. `method` says how `tables` are indexed by the distance from a row's maximum."""
+    """Softmax along the last axis. `method` says how `tables` are indexed by the distance from a row's maximum."""
 
     method: Literal["newton", "tables", "division"]
     scaling: Scaling

@@ -12,11 +12,14 @@ from bittrue._support.arrays import Array
 class VariableAccess(Op):
     """The variable is the last input."""
 
-    initial: Array | None  # its first codes, unless they are the zero point
+    initial: Array | None  # its initial codes, unless they are the zero point
 
     @property
     def mask(self) -> Array | None:
-        """A reset fills a variable with its zero point. Codes are stored XOR this, so that it then reads `initial`."""
+        """An XOR mask for the stored codes.
+
+        A reset fills a variable with its zero point, which then reads as `initial`.
+        """
         return None if self.initial is None else self.initial ^ self.inputs[-1].qparams.zero_point
 
     def masked(self, codes: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Take out the branches and loops whose course is known ahead of time, so that their layers can be integers."""
+"""Inline branches with constant conditions and unroll loops of fixed length, so that their layers can be quantized."""
 
 from collections.abc import Iterable, Sequence
 
@@ -27,7 +27,7 @@ _FIXED_SWITCHES = Annotation("fixed_switches", dict[str, bool | int])
 
 
 def fix_switches(model: ir.Model, samples: Iterable[Tensors]) -> None:
-    """An input that only decides a branch or a loop's length becomes a constant, if all samples agree on it."""
+    """Replace each scalar input that controls an If or a Loop by a constant, if all samples have the same value."""
     switches = {value for node in all_nodes(model.graph) for value in _deciding_inputs(node)}
     seen: dict[ir.Value, list[Array]] = {value: [] for value in model.graph.inputs if value in switches}
     for feeds in samples if seen else ():
@@ -47,7 +47,7 @@ def fixed_switches(model: ir.Model) -> dict[str, int]:
 
 
 def _deciding_inputs(node: ir.Node) -> set[ir.Value]:
-    """Empty if anything else takes part than whole numbers and flags among the model's inputs, and constants."""
+    """The model inputs that an If's condition or a Loop's length depends on, if all are scalar integers or flags."""
     waiting = list(filter(None, node.inputs[: 1 if is_op(node, "If") else 2 if is_op(node, "Loop") else 0]))
     visited = set[ir.Value]()
     while waiting:
@@ -80,7 +80,7 @@ def flatten_control_flow(model: ir.Model) -> bool:
 
 
 class _Paster:
-    """Adds nodes before the one that they replace."""
+    """Inserts nodes, and copies of subgraphs, before the control-flow node that they replace."""
 
     def __init__(self, editor: Editor, owner: ir.Node) -> None:
         self._editor, self._owner = editor, owner
@@ -130,7 +130,7 @@ def _loop(paster: _Paster, node: ir.Node) -> list[ir.Value] | None:
 
 
 def _is_true(value: ir.Value | None, body: ir.Graph) -> bool:
-    """In every step, provided that it is in the first."""
+    """Whether a loop's condition holds in every iteration, given that it holds in the first."""
     if value is None or value is body.inputs[1]:
         return True
     if (maker := value.producer()) is not None and is_op(maker, "Identity", "Cast"):

@@ -1,4 +1,4 @@
-"""Replace an operator by the simpler ones that ONNX's specification defines it with."""
+"""Replace an operator by its function body from the ONNX specification."""
 
 from collections.abc import Collection
 
@@ -18,7 +18,7 @@ _DOMAIN = "bittrue.definition"
 
 
 def expand_definitions(model: ir.Model, known: Collection[str]) -> None:
-    """Of each operator that is not `known` and has a definition."""
+    """Inline the function body of each operator that has one and is not `known`."""
     opset = model.opset_imports[""]
     unknown = [node for node in all_nodes(model.graph) if not node.domain and node.op_type not in known]
     for number, node in enumerate(unknown):
@@ -39,7 +39,7 @@ def expand_definitions(model: ir.Model, known: Collection[str]) -> None:
 
 
 def _definition(node: ir.Node, opset: int) -> ir.Function | None:
-    """A random operator keeps its name, by which it is refused."""
+    """A node's function body, or None. A random operator is not expanded, so that its refusal can name it."""
     if (
         not defs.has(node.op_type, opset)
         or is_op(node, "Bernoulli")

@@ -1,4 +1,4 @@
-"""Normalizations, divisions and powers, spelt out as means, products and a reciprocal square root."""
+"""Decompose normalizations, divisions and powers into means, products and a reciprocal square root."""
 
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -19,7 +19,7 @@ _LEAST_SQUARED_NORM = 1e-12  # where a vector is zero, so is the result
 
 
 def exponent_of(power: ir.Node) -> float:
-    """NaN unless it is one constant number that leaves the shape alone."""
+    """A Pow's exponent, or NaN unless it is a constant scalar that does not change the shape."""
     exponent, base = constant(power.inputs[1]), power.inputs[0]
     fits = exponent is not None and exponent.size == 1 and exponent.ndim <= (rank_of(base) or 0)
     return float(exponent.item()) if exponent is not None and fits else math.nan
@@ -32,7 +32,7 @@ def is_rsqrt(node: ir.Node) -> bool:
 def _standardized(
     graph: Inserter, node: ir.Node, source: ir.Value | None, axes: Iterable[int]
 ) -> list[ir.Value | None]:
-    """The two factors of the result, before its gain and bias."""
+    """The centred input and its reciprocal standard deviation, whose product is the normalized value."""
     over = graph.sizes(node, *axes)
     if not is_op(node, "RMSNormalization"):
         source = graph.before(node, "Sub", source, graph.before(node, "ReduceMean", source, over))
@@ -42,7 +42,7 @@ def _standardized(
 
 
 def _finish(graph: Inserter, node: ir.Node, op_type: str, inputs: list[ir.Value | None], spatial_axes: int = 0) -> None:
-    """The node becomes this operator, followed by its gain and bias unless they change nothing."""
+    """Turn the node into `op_type` followed by its gain and bias, leaving out those that are neutral."""
     for step, neutral, value in (("Mul", 1, input_at(node, 1)), ("Add", 0, input_at(node, 2))):
         array = constant(value)
         if value is None or (array is not None and (array == neutral).all()):
@@ -97,7 +97,7 @@ def _power(graph: Inserter, node: ir.Node) -> None:
 
 
 def _reciprocal(graph: Inserter, node: ir.Node) -> None:
-    """Of a square root, with or without a lower limit, it is one operator."""
+    """Turn 1 / sqrt(x), with or without a lower clamp, into one reciprocal square root."""
     maker, low = _producer(node.inputs[0]), 0.0
     if maker is not None and (limits := clamp_limits(maker)) and limits[0] >= 0 and np.isinf(limits[1]).all():
         maker, low = _producer(maker.inputs[0]), float(limits[0])
@@ -145,7 +145,7 @@ DECOMPOSITIONS: dict[str, Callable[[Inserter, ir.Node], None]] = {
 
 
 def widen_normalizations(graph: ir.Graph, quantized: Collection[str]) -> None:
-    """Squares span twice the decibels of their roots, so 8 bits cannot hold them. This also finds spelt-out forms."""
+    """Mark the tensors around each variance as 16-bit: squares have twice the dynamic range of their roots."""
     for root in graph:
         if not is_rsqrt(root) or root.outputs[0].name in quantized or not (chain := _variance_before(root)):
             continue
@@ -164,7 +164,7 @@ def widen_normalizations(graph: ir.Graph, quantized: Collection[str]) -> None:
 
 
 def span_reciprocals(graph: ir.Graph, quantized: Collection[str]) -> None:
-    """A reciprocal magnifies the rounding of small values, so its table takes in the functions before it."""
+    """Merge the elementwise functions before a Reciprocal into its table, since it magnifies their rounding errors."""
     for node in (node for node in graph if is_op(node, "Reciprocal")):
         value = node.inputs[0]
         while value is not None and value.name not in quantized and sole_reader(value) and (maker := value.producer()):
@@ -177,7 +177,7 @@ def span_reciprocals(graph: ir.Graph, quantized: Collection[str]) -> None:
 
 
 def _variance_before(root: ir.Node) -> list[ir.Node]:
-    """The nodes back to the square, if the root reads a mean or a sum of squares."""
+    """The nodes from a root back to the square, if the root reads a mean or a sum of squares."""
     chain, node = [], _producer(root.inputs[0])
     while node is not None and is_op(node, "Add", "Clip", "Mul", *_MEANS, *RESHAPES):
         chain.append(node)

@@ -1,4 +1,4 @@
-"""A device's graph has fixed shapes. Making it again on inputs of other sizes shows whether it depends on them."""
+"""Find how a device's fixed-shape graph depends on its input sizes, by preparing it again at other sizes."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def probe_sizes(canonical: ir.Model, prepared: ir.Model, prepare: Callable[[Shapes], ir.Model]) -> list[OtherSizes]:
-    """At sizes unlike its own, at multiples of its own, and with only another batch.
+    """Prepare the graph at unrelated sizes, at multiples of its own, and with only another batch size.
 
     `prepare` makes the device's graph at given shapes.
     """
@@ -43,7 +43,7 @@ def probe_sizes(canonical: ir.Model, prepared: ir.Model, prepare: Callable[[Shap
 
 
 def at_sizes(model: ir.Model, sizes: OtherSizes) -> ir.Model | None:
-    """A device's graph with the same weights, on the other inputs; None if it cannot take them."""
+    """A copy of a device's graph for the input sizes of `sizes`, or None if it cannot take them."""
     if sizes.constants is None:
         return None
     model = model.clone()
@@ -71,7 +71,7 @@ def _grown(canonical: ir.Model, own: Shapes, extra: int, *, batch_only: bool) ->
 
 
 def _changed_sizes(ours: ir.Model, theirs: ir.Model) -> dict[str, list[int]] | None:
-    """None if the graphs differ in more than sizes."""
+    """The integer constants that differ in `theirs`, or None if the graphs differ in anything else."""
     changed = {}
     if [(node.name, node.op_type) for node in ours.graph] != [(node.name, node.op_type) for node in theirs.graph]:
         return None

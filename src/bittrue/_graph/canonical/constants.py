@@ -61,7 +61,7 @@ def fold_constants(model: ir.Model) -> None:
 
 
 def _result_size(node: ir.Node, inputs: dict[str, Array], opset: int) -> int:
-    """Without computing it, since a few sizes can stand for more than memory holds. Zero if it cannot be told."""
+    """The number of output values, by shape inference since they may not fit in memory. Zero if it is unknown."""
     types = {
         name: helper.make_tensor_type_proto(ir.DataType.from_numpy(one.dtype), one.shape)
         for name, one in inputs.items()
@@ -72,7 +72,7 @@ def _result_size(node: ir.Node, inputs: dict[str, Array], opset: int) -> int:
     try:
         schema = defs.get_schema(node.op_type, opset)
         found = shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, small)
-    except Exception:  # an unknown or faulty node is the runtime's to judge
+    except Exception:  # the runtime reports an unknown or faulty node
         return 0
     size = sum(math.prod(axis.dim_value for axis in one.tensor_type.shape.dim) for one in found.values())
     if size > limits.TENSOR_VALUES:

@@ -1,4 +1,4 @@
-"""An Einsum with weights, as Keras and JAX write their dense layers, becomes a MatMul."""
+"""Rewrite an Einsum with constant weights, as Keras and JAX export their dense layers, into a MatMul."""
 
 import math
 
@@ -10,7 +10,7 @@ from bittrue._graph.core.editing import Editor, become
 from bittrue._graph.core.traits import is_op
 
 
-def einsum_as_product(editor: Editor, node: ir.Node) -> None:
+def einsum_to_matmul(editor: Editor, node: ir.Node) -> None:
     if not is_op(node, "Einsum") or [constant(value) is None for value in node.inputs] not in ([1, 0], [0, 1]):
         return
     at = int(constant(node.inputs[0]) is None)

@@ -42,7 +42,7 @@ def canonicalize(source: ir.Model) -> ir.Model:
 
 
 def _forget_stack_traces(model: ir.Model) -> None:
-    """PyTorch's exporters leave them on each node, with the paths of the user's machine."""
+    """Remove the stack traces that PyTorch's exporters leave on nodes: they hold the user's local paths."""
     for node in all_nodes(model.graph):
         node.doc_string = None
         for key in [key for key in node.metadata_props if key.endswith("stack_trace")]:
@@ -50,7 +50,7 @@ def _forget_stack_traces(model: ir.Model) -> None:
 
 
 def _restore_interface(source: ir.Model, model: ir.Model) -> None:
-    """The converter's inference renames and fills in dimensions that the user left dynamic."""
+    """Restore the inputs' and outputs' shapes and metadata, since the opset converter changes dynamic dimensions."""
     declared = [*source.graph.inputs, *source.graph.outputs]
     for old, new in zip(declared, [*model.graph.inputs, *model.graph.outputs], strict=True):
         new.doc_string = old.doc_string

@@ -17,7 +17,7 @@ _WITH_PARAMETERS = (("LeakyRelu", 1), ("Elu", 1), ("ThresholdedRelu", 1), ("Hard
 
 
 def unfuse_runtime_operators(model: ir.Model) -> None:
-    """One with an option that has no counterpart here stays as it is."""
+    """Decompose the fused operators. One with an option that the decomposition lacks is left alone."""
     fused = [node for node in all_nodes(model.graph) if node.domain == RUNTIME_DOMAIN and node.op_type in _REWRITES]
     editor = Editor(model) if fused else None
     for node in fused:
@@ -34,7 +34,7 @@ def unfuse_runtime_operators(model: ir.Model) -> None:
 
 
 class _Parts:
-    """Adds nodes before a fused one. They are pruned if they do not come to replace it."""
+    """Inserts replacement nodes before a fused node. They are pruned if the replacement is abandoned."""
 
     def __init__(self, editor: Editor, node: ir.Node) -> None:
         self._editor, self._node = editor, node

@@ -1,4 +1,4 @@
-"""Bring a model to an operator set that the rest of Bittrue assumes."""
+"""Upgrade a model to opset 21 or newer, and correct what ONNX's version converter gets wrong."""
 
 import onnx_ir as ir
 from onnx import defs, helper, version_converter
@@ -13,7 +13,7 @@ from bittrue._support.errors import InputError, one_line
 OLDEST_OPSET = 7
 CANONICAL_OPSET = 21
 _UNBATCHED_SCAN_OPSET = 9
-_ASIDE = "bittrue.aside"
+_ASIDE = "bittrue.aside"  # a temporary domain, which hides operators from the converter
 
 
 def upgrade_opset(model: ir.Model) -> ir.Model:
@@ -44,7 +44,7 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
 
 
 def _is_unchanged(node: ir.Node, version: int) -> bool:
-    """Since the newest opset with quantizers. Cast and Einsum only gained types."""
+    """Whether the operator is the same as in `NEWEST_QDQ_OPSET`. Cast and Einsum only gained types since."""
     if node.domain or not defs.has(node.op_type, version) or is_op(node, "Cast", "Einsum"):
         return True
     return bool(defs.get_schema(node.op_type, version).since_version <= NEWEST_QDQ_OPSET)
@@ -101,11 +101,12 @@ def _convert(model: ir.Model, newer: int, sparing: str = "") -> None:
             node.domain = ""
     # The converter drops some of the model's descriptive fields, so only its graph is taken.
     converted.graph.metadata_props.update(model.graph.metadata_props)
+    converted.graph.meta.update(model.graph.meta)
     model.graph = converted.graph
 
 
 def _flatten_hardmax(model: ir.Model) -> None:
-    """Before opset 13 it spans all axes from `axis` on, which the converter of older ONNX releases overlooks."""
+    """Flatten Hardmax's input. Before opset 13 it spans all axes from `axis` on, which older converters overlook."""
     for node in [node for node in all_nodes(model.graph) if is_op(node, "Hardmax")]:
         editor, source = Editor(model), node.inputs[:1]
         shape = editor.before(node, "Shape", source, f"{node.name}_shape")

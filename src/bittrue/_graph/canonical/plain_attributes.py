@@ -1,4 +1,4 @@
-"""Newer opsets say the same thing in more ways. ONNX Runtime's integer kernels and optimizers know only one."""
+"""Remove attributes of newer opsets, such as `axes`, that ONNX Runtime's integer kernels and optimizers do not take."""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,7 @@ from bittrue._graph.core.traits import is_op
 from bittrue._support.arrays import Array
 
 
-def spell_plainly(editor: Editor, node: ir.Node) -> None:
+def normalize_attributes(editor: Editor, node: ir.Node) -> None:
     if is_op(node, "AveragePool") and set(attribute(node, "dilations", ())) == {1}:
         del node.attributes["dilations"]
     elif is_op(node, "Pad") and (rank := rank_of(node.inputs[0])):
@@ -25,7 +25,7 @@ def _resize_all_axes(editor: Editor, node: ir.Node, rank: int) -> None:
     axes = np.array(attribute(node, "axes")) % rank
     region, scales, sizes = (constant(input_at(node, index)) for index in (1, 2, 3))
     if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
-        return  # which is about just those axes
+        return  # the policy applies to exactly those axes
     if input_at(node, 1) is not None and (region is None or region.size):
         return
     if scales is not None and scales.size:

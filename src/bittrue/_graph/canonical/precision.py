@@ -1,4 +1,4 @@
-"""Compute float16 and float64 models in float32, behind their own interface."""
+"""Make float16 and float64 models compute in float32. Their inputs and outputs keep their types."""
 
 import numpy as np
 import onnx_ir as ir
@@ -53,7 +53,10 @@ def _widen_attributes(node: ir.Node) -> None:
 
 
 def narrow_double_layers(model: ir.Model) -> None:
-    """Layers and what follows them become float32. What comes before may need its digits, as a timestamp does."""
+    """Convert float64 layers, and all after them, to float32.
+
+    Earlier nodes may need the precision, as timestamps do.
+    """
     editor = Editor(model)
     narrowed: dict[ir.Value, ir.Value] = {}  # the float32 behind each float64 result
     for node in all_nodes(model.graph):
@@ -79,7 +82,7 @@ def narrow_double_layers(model: ir.Model) -> None:
 
 
 def _follows_input_type(node: ir.Node) -> bool:
-    """Whether it would give float32 for float32, and its constants fit that."""
+    """Whether a node gives float32 for float32 inputs, and its constants fit float32."""
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
     arrays = [array for value in values if value.dtype == _DOUBLE and (array := constant(value)) is not None]
     return (

@@ -1,4 +1,4 @@
-"""Small questions about a graph. Canonical names are unique across all scopes, so they serve as keys."""
+"""Read-only queries on nodes and values. Names in a canonical graph are unique across all scopes, so they are keys."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,7 +45,7 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...]:
 
 
 def reduces_nothing(node: ir.Node) -> bool:
-    """Of a reduction. Without this attribute, one that names no axis runs over all."""
+    """Whether a reduction is a no-op: it has `noop_with_empty_axes` and names no axis."""
     axes = input_at(node, 1)
     return bool(attribute(node, "noop_with_empty_axes")) and (axes is None or axes.shape == ir.Shape([0]))
 
@@ -90,7 +90,7 @@ def values_by_name(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """Everything a node needs: its inputs, and the outer values that its bodies use."""
+    """All values that a node depends on: its inputs, and the outer values that its subgraphs use."""
     values = [value for value in node.inputs if value is not None]
     for body in subgraphs(node):
         values += [value for inner in body for value in reads(inner) if value.graph is not body]

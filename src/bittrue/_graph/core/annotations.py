@@ -79,7 +79,7 @@ class _Restored:
 
 def dump_annotations(model: ir.Model) -> dict[str, Any]:
     """As JSON: `{"model" | "nodes" | "values": {item's name: {annotation's name: value}}}`. Names must be unique."""
-    model = without_mirror(model)
+    model = without_mirror(model)  # temporary
     dumped: dict[str, Any] = {}
     for group, name, item in annotatable_items(model):
         for key, entry in _meta(item).items():

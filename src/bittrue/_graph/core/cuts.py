@@ -1,4 +1,4 @@
-"""Cut a model at named tensors, and find the cuts that leave some operators out."""
+"""Cut a model at named tensors, and suggest cuts that leave unsupported operators out."""
 
 from collections.abc import Collection, Sequence
 
@@ -41,9 +41,9 @@ def cut_model(source: ir.Model, starts: Sequence[str], stops: Sequence[str]) -> 
 
 
 def cut_advice(graph: ir.Graph, unwanted: Collection[ir.Node], names: Collection[str]) -> tuple[list[str], list[str]]:
-    """Where to start and to stop, to keep most weights and none of these nodes. Both are empty if nothing would do.
+    """The start and stop tensors of a cut that excludes `unwanted` and keeps most of the weights, or two empty lists.
 
-    `names` are the tensors that the user's own file has.
+    `names` are the tensors of the user's own file, the only ones that a cut may name.
     """
     order = places(graph)
 
@@ -61,7 +61,7 @@ def cut_advice(graph: ir.Graph, unwanted: Collection[ir.Node], names: Collection
         if node not in front and node not in back:
             earlier, later = before(node), after(node)
             (front if size(earlier) < size(later) else back).update(earlier if size(earlier) < size(later) else later)
-    while True:  # a tensor that only a rewrite made is no place to cut
+    while True:  # move the cut off tensors that only exist after a rewrite
         kept = [node for node in graph if node not in front and node not in back]
         starts = [value for node in kept for value in reads(node) if value.producer() in front]
         stops = [value for node in kept for value in node.outputs if not back.isdisjoint(value.consumers())]

@@ -1,4 +1,4 @@
-"""Edits that keep names unique and remember what a node has absorbed."""
+"""Graph edits that keep names unique, and record the names of fused nodes so that recipes can still select them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _SPILLED_BYTES = 1 << 22  # smaller arrays stay in memory
 
 
 class Names:
-    """Hands out names that are not taken yet."""
+    """Generates unique names."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
@@ -47,7 +47,7 @@ class Editor:
         return value
 
     def node(self, op_type: str, inputs: Sequence[ir.Value | None], output: str, **attributes: Any) -> ir.Node:
-        """A node with one output. It is in no graph yet."""
+        """Create a node with one output, without inserting it."""
         node = ir.node(op_type, inputs, attributes, name=self.node_names.fresh(output))
         node.outputs[0].name = self.value_names.fresh(output)
         return node
@@ -67,7 +67,10 @@ class Editor:
             value.graph[0].prepend(node)
 
     def append_to(self, value: ir.Value, op_type: str, *operands: ir.Value, **attributes: Any) -> ir.Node:
-        """Put a new node between a value and all its readers. It takes over the name, unless of an input."""
+        """Insert a node between a value and all its consumers.
+
+        Its output takes the value's name, unless that is an input.
+        """
         node = self.node(op_type, [None, *operands], f"{value.name}_{op_type.lower()}", **attributes)
         result, spare_name = node.outputs[0], node.outputs[0].name
         self.place_after(value, node)
@@ -92,7 +95,7 @@ class Editor:
 
 
 def set_constant(value: ir.Value, array: Array) -> None:
-    """Large values that replace those of a side file go to a file too."""
+    """Set a constant's value. A large array that replaces a memory-mapped one is spilled to disk too."""
     old = value.const_value
     if (
         array.nbytes >= _SPILLED_BYTES
@@ -108,7 +111,7 @@ def set_constant(value: ir.Value, array: Array) -> None:
 
 
 def hand_over(old: ir.Value, new: ir.Value) -> None:
-    """Let `new` stand for `old`: its readers, its place among the outputs, its name and its type."""
+    """Replace `old` by `new` in all consumers and graph outputs, and give `new` its name, type and shape."""
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
 
@@ -119,7 +122,7 @@ def remove(node: ir.Node) -> None:
 
 
 def absorb(keeper: ir.Node, follower: ir.Node) -> None:
-    """Remove `follower`, whose work `keeper` now does. Recipes can still name either."""
+    """Remove `follower`, which has been fused into `keeper`. Recipes can still name either."""
     remember(keeper, keeper)
     remember(keeper, follower)
     hand_over(follower.outputs[0], keeper.outputs[0])
@@ -127,7 +130,7 @@ def absorb(keeper: ir.Node, follower: ir.Node) -> None:
 
 
 def remember(node: ir.Node, *formers: ir.Node) -> None:
-    """Give a long chain in one call, since each call rewrites the whole list."""
+    """Record the names of `formers` as aliases of `node`. Each call copies the list, so pass a long chain at once."""
     names = dict.fromkeys(name for one in (node, *formers) for name in aliases(one))
     _FORMER_NAMES.set(node, list(names))
 
@@ -138,7 +141,7 @@ def retype(node: ir.Node, op_type: str) -> None:
 
 
 def become(node: ir.Node, op_type: str, *inputs: ir.Value | None) -> None:
-    """Turn a node into another, keeping its name and its result."""
+    """Change a node's type and inputs and clear its attributes. Its name and outputs stay."""
     retype(node, op_type)
     node.attributes.clear()
     node.resize_inputs(len(inputs))
@@ -162,7 +165,7 @@ def forget_history(node: ir.Node) -> None:
 
 
 def prune(graph: ir.Graph, spared: Sequence[ir.Value] = ()) -> None:
-    """Remove the nodes and constants that neither an output nor a spared value depends on."""
+    """Remove the nodes and constants that neither a graph output nor one of `spared` depends on."""
     needed = {*graph.outputs, *spared}
     for node in reversed(list(graph)):
         if needed.isdisjoint(node.outputs):

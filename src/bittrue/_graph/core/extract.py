@@ -1,4 +1,4 @@
-"""Cut a piece out of a model."""
+"""Extract some of a model's nodes as a model of their own."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -12,7 +12,7 @@ def places(graph: ir.Graph) -> dict[ir.Node, int]:
 
 
 def ancestors(order: Mapping[ir.Node, int], outputs: Iterable[ir.Value], given: Collection[ir.Value]) -> list[ir.Node]:
-    """The nodes that compute `outputs` from `given`. `order` is their graph's `places`."""
+    """The nodes that compute `outputs` from `given`, in execution order. `order` comes from `places`."""
     found: set[ir.Node] = set()
     waiting = list(outputs)
     while waiting:
@@ -25,7 +25,7 @@ def ancestors(order: Mapping[ir.Node, int], outputs: Iterable[ir.Value], given: 
 
 
 def extract(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> ir.Model:
-    """A model of its own. Whatever the nodes read from outside becomes an input, under the same name."""
+    """Copy `nodes` into a new model. Each value that they read from outside becomes an input of the same name."""
     inside = {value for node in nodes for value in node.outputs}
     needed = dict.fromkeys([*(value for node in nodes for value in reads(node)), *outputs])
     outside = [value for value in needed if value not in inside]

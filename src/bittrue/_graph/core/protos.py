@@ -1,4 +1,4 @@
-"""What an ONNX file can hold and `onnx_ir` cannot: maps and sparse tensors."""
+"""Convert the parts of an ONNX file that `onnx_ir` cannot represent: map types and sparse tensors."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ _MAP_TYPE_KEY = "bittrue.map_type"
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
-    """`proto` is changed. A map, such as scikit-learn's ZipMap gives, keeps its type in its metadata."""
+    """Deserialize `proto`, which is modified. Sparse tensors become dense.
+
+    The type of a map, such as scikit-learn's ZipMap returns, is parked in the value's metadata until `restore_maps`.
+    """
     for graph in graph_protos(proto.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
             if _holds_map(value.type):
@@ -29,7 +32,7 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
 
 
 def restore_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Undo that for a serialized model, in place."""
+    """Put back the map types that `from_proto` removed, in place."""
     for graph in graph_protos(proto.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
             for entry in [entry for entry in value.metadata_props if entry.key == _MAP_TYPE_KEY]:

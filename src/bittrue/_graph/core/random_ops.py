@@ -24,7 +24,7 @@ def draws_noise(model: ir.Model) -> bool:
 
 
 def with_fixed_noise(model: ir.Model) -> ir.Model:
-    """A copy of a canonical or lowered model that draws the same noise in each call. Any other is given back."""
+    """A copy in which random operators give the same values in each call, or the model itself if it has none."""
     if not draws_noise(model):
         return model
     model = model.clone()
@@ -41,7 +41,7 @@ def _random_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def _fix(editor: Editor, node: ir.Node) -> None:
-    """The node stays, for the shape and the type of its output."""
+    """Replace a node's output by table lookups. The node stays, to supply the shape and the type."""
     drawn, added = node.outputs[0], list[ir.Node]()
 
     def make(op_type: str, *inputs: ir.Value | Array, **attributes: object) -> ir.Value:
@@ -50,7 +50,7 @@ def _fix(editor: Editor, node: ir.Node) -> None:
         return added[-1].outputs[0]
 
     def looked_up(table: Array, like: ir.Value) -> ir.Value:
-        """A value's place in its row decides, so rows of another length start with the same noise."""
+        """Noise in the shape of `like`. It is indexed by row and column, so a longer row starts with the same noise."""
         zero, one, step, length = map(partial(np.array, dtype=np.int64), (0, 1, _ROW_STEP, _TABLE_LENGTH))
         flat = make("Range", zero, make("Size", like), one)
         width = make("Max", make("ReduceProd", make("Shape", like, start=-1), keepdims=0), one)

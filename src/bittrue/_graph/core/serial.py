@@ -1,4 +1,4 @@
-"""Hand models to code that wants protobuf, which cannot hold more than 2 GB in one message."""
+"""Serialize and load models, working around protobuf's limit of 2 GB for one message."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def constant_bytes(model: ir.Model, dtype: ir.DataType | None = None) -> int:
 
 
 def is_huge(model: ir.Model) -> bool:
-    """Whether its float weights alone are too much for one file. Such a model is handled layer by layer."""
+    """Whether the float weights alone exceed the limit of one file. Such a model is handled layer by layer."""
     return constant_bytes(model, ir.DataType.FLOAT) > _SINGLE_FILE_BYTES
 
 
@@ -41,7 +41,7 @@ def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProto
 
 
 def flesh_out(proto: onnx.ModelProto, lifted: dict[str, ir.TensorProtocol]) -> ir.Model:
-    """Undo `skeleton`."""
+    """Rebuild a model from the two results of `skeleton`."""
     model = from_proto(proto)
     inputs = list(model.graph.inputs)
     model.graph.inputs.clear()
@@ -72,7 +72,7 @@ def to_bytes(model: ir.Model) -> bytes:
 
 
 def load(path: Path) -> ir.Model:
-    """Side files are not opened yet."""
+    """Read a model without opening its side files."""
     model = from_proto(_read(path))
     ir.external_data.set_base_dir(model.graph, path.absolute().parent)
     return model
@@ -83,7 +83,7 @@ def _read(path: Path) -> onnx.ModelProto:
 
 
 def _finished(proto: onnx.ModelProto) -> bytes:
-    """A model that needs a newer opset than ONNX's quantizers have kernels for gets ONNX Runtime's own."""
+    """Serialize. If the opset is too new for ONNX Runtime's standard Q/DQ kernels, use its contrib operators."""
     versions = {entry.domain: entry.version for entry in proto.opset_import}
     if versions.get("", 0) > NEWEST_QDQ_OPSET:
         for node in (node for graph in graph_protos(proto.graph) for node in graph.node):

@@ -1,4 +1,4 @@
-"""Type and shape inference that never stops the job."""
+"""Best-effort type and shape inference: a failure leaves the shapes unknown and raises nothing."""
 
 import onnx
 import onnx_ir as ir
@@ -9,7 +9,7 @@ from bittrue._graph.core.serial import skeleton
 
 
 def forget_shapes(model: ir.Model) -> None:
-    """Shapes stored in a file go stale when someone edits its inputs, so only the interface is trusted."""
+    """Clear the shapes of inner tensors, which are stale if someone edited the model's inputs."""
     for node in all_nodes(model.graph):
         for value in node.outputs:
             if node.domain == "" and not value.is_graph_output():
@@ -32,7 +32,7 @@ def infer_shapes(model: ir.Model) -> None:
 
 
 def _with_local_constants(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Inference in a branch does not see the values of outer constants, which axes and sizes are."""
+    """Copy outer int64 constants into each subgraph, since inference there cannot see their values."""
     outer = {one.name: one for one in proto.graph.initializer if one.data_type == onnx.TensorProto.INT64}
     for number, body in enumerate(graph for graph in graph_protos(proto.graph) if graph is not proto.graph):
         local = {name: f"{name}/body_{number}" for node in body.node for name in node.input if name in outer}

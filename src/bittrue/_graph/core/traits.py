@@ -20,12 +20,12 @@ class Kind(Enum):
     SHAPE = auto()  # reads only its input's shape
     CONTROL = auto()
     CONVERSION = auto()
-    DECISION = auto()  # its output jumps between a few values
+    DECISION = auto()  # its output is discrete, or a step function of its input
     OTHER = auto()
 
 
 class Trait(Flag):
-    """What sets an operator apart within its kind. Ask with `has`."""
+    """Properties that distinguish operators of one kind. Test them with `has`."""
 
     NONE = 0
     CONVOLVES = auto()
@@ -55,7 +55,7 @@ class Trait(Flag):
 
 
 class Channelwise(Enum):
-    """Where an operator takes its channels to be."""
+    """The axis on which an operator expects its channels."""
 
     ANYWHERE = auto()
     SECOND_AXIS = auto()
@@ -134,7 +134,7 @@ _TRAITS = {
 }
 _UNLISTED = Traits(Kind.OTHER)
 _OTHER_DOMAIN = Traits(Kind.OTHER, foldable=False)
-# Those of ONNX Runtime's own operators that `fused_operators.py` may leave in place, by their weights.
+# The weights of the ONNX Runtime contrib operators that `fused_operators.py` may leave in place.
 _RUNTIME_TRAITS = {
     name: Traits(Kind.OTHER, foldable=False, weights=weights)
     for names, weights in {
@@ -184,7 +184,7 @@ def blends_neighbours(node: ir.Node) -> bool:
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    """For code that is about these very operators. `tests/graph/test_traits.py` lists where that is."""
+    """Test an operator's type. Algorithms use traits instead; `tests/graph/test_traits.py` lists the exceptions."""
     return node is not None and node.domain == "" and node.op_type in op_types
 
 

@@ -1,7 +1,7 @@
-"""State that a file keeps to itself, as TFLite's variables are.
+"""Variables: state that a model file keeps between calls, hidden from its caller.
 
-In the graph each variable is an input `variable/NAME` and an output `variable/NAME/next`, so it is calibrated like
-any state that is fed back. The written file hides both again.
+In the graph each variable is an input `variable/NAME` and an output `variable/NAME/next`, so it is calibrated like any
+state that is fed back. A file format that has variables hides both again.
 """
 
 import base64
@@ -14,19 +14,20 @@ from bittrue._graph.core.access import name_of, static_shape
 from bittrue._support.arrays import Array
 
 _PREFIX, _SUFFIX = "variable/", "/next"
+# Metadata rather than an annotation, because a written ONNX file must keep it for `bittrue run`.
 _INITIAL_KEY = "bittrue.initial"
 
-# Among the feeds of a runner that holds variables, this key says to go on from the last call and not to reset them.
+# A key among a runner's feeds: keep the variables from the last call instead of resetting them.
 CONTINUES = "variable:continues"
 
 
 def variable_ports(name: str) -> tuple[str, str]:
-    """The names of its input and its output."""
+    """The names of a variable's graph input and output."""
     return _PREFIX + name, _PREFIX + name + _SUFFIX
 
 
 def variable_name(port: str) -> str:
-    """In the file, from the name of its input."""
+    """The variable's own name, from the name of its graph input."""
     return port.removeprefix(_PREFIX)
 
 
@@ -44,7 +45,7 @@ def is_variable_output(name: str) -> bool:
 
 
 def variable_names(model: ir.Model) -> set[str]:
-    """Of all the inputs and outputs that stand for variables."""
+    """The names of all graph inputs and outputs that stand for variables."""
     return {name for link in variable_state_map(map(name_of, model.graph.outputs)).items() for name in link}
 
 
@@ -53,7 +54,7 @@ def set_initial_value(port: ir.Value, array: Array) -> None:
 
 
 def initial_value(port: ir.Value) -> Array | None:
-    """None if it starts from zeros."""
+    """The value that a variable's input starts from, or None for zeros."""
     if _INITIAL_KEY not in port.metadata_props:
         return None
     return np.frombuffer(base64.b64decode(port.metadata_props[_INITIAL_KEY]), "<f4").reshape(static_shape(port))

@@ -1,4 +1,4 @@
-"""Activation functions that flatten out, and those that multiply a tensor by a gate computed from it."""
+"""Recognize self-gated activations such as SiLU, and find the input range beyond which an activation saturates."""
 
 import math
 from collections.abc import Callable
@@ -18,11 +18,11 @@ Interval = tuple[Array, Array]  # its ends broadcast against the tensor
 BitsOf = Callable[[ir.Value], int | None]  # None for a tensor that stays float
 
 _EVERYTHING = np.asarray(-np.inf), np.asarray(np.inf)
-_LONGEST_CHAIN = 5  # of operators in a gate; an equalized hard sigmoid that is spelt out has this many
+_LONGEST_CHAIN = 5  # operators in a gate; a decomposed, equalized hard sigmoid has this many
 
 
 class Affine(NamedTuple):
-    """source * slope + offset, with one positive slope and one offset in all or for each index of one axis."""
+    """source * slope + offset. The slope is positive, and both are scalars or vary along one axis."""
 
     source: ir.Value
     slope: Array
@@ -31,11 +31,11 @@ class Affine(NamedTuple):
 
 @dataclass(frozen=True)
 class SelfGate:
-    """x * gate(x), such as SiLU or hard-swish. With k * x for x, it is k times as large if the gate gets x back."""
+    """x * gate(x), such as SiLU or hard-swish. Scaling x by k scales the result by k if the gate reads x unscaled."""
 
     argument: ir.Value
     product: ir.Node
-    gate: tuple[ir.Node, ...]  # in order; empty where one operator is all of it
+    gate: tuple[ir.Node, ...]  # in order; empty for a single operator such as HardSwish
     entry: tuple[ir.Node, int]  # where the gate reads the argument
 
 
@@ -55,7 +55,7 @@ def as_affine(node: ir.Node | None) -> Affine | None:
 
 
 def _spans_one_axis(operand: Array, source: ir.Value) -> bool:
-    """So that it cannot broadcast the source to a larger shape."""
+    """Whether the operand varies along at most one axis, and cannot broadcast the source to a larger shape."""
     axes = [at - operand.ndim for at, size in enumerate(operand.shape) if size != 1]
     if source.shape is None or len(source.shape) < operand.ndim:
         return not axes and operand.ndim <= 1
@@ -80,13 +80,13 @@ def as_self_gate(node: ir.Node) -> SelfGate | None:
 
 
 def gate_factors(gated: SelfGate) -> Array | None:
-    """Those with which the gate begins, if it has one for each channel, as equalization leaves it."""
+    """The per-channel factors that equalization put at the start of the gate, if any."""
     affine = as_affine(gated.gate[0]) if gated.gate and is_op(gated.gate[0], "Mul") else None
     return affine.slope if affine is not None and affine.slope.size > 1 else None
 
 
 def _closes(chain: list[ir.Node]) -> bool:
-    """Whether it tends to zero for low values: one gate or rectifier, and no offset after that."""
+    """Whether the chain tends to zero for low inputs: it has one gate or rectifier, and no offset after that."""
     affines = [as_affine(link) for link in chain]
     if affines.count(None) != 1:
         return False
@@ -94,7 +94,7 @@ def _closes(chain: list[ir.Node]) -> bool:
 
 
 def distinguishable_range(value: ir.Value, bits_of: BitsOf) -> Interval:
-    """Beyond it, no reader's result changes by as much as half a step. A quantizer may saturate there for free."""
+    """The range outside which no consumer's output changes by half a quantization step, so clipping costs nothing."""
     return _Saturation(bits_of, bits_of(value) or 32).of(value, _LONGEST_CHAIN)
 
 
@@ -134,7 +134,7 @@ class _Saturation:
         tail = math.log(2) * (max(self.bits, written or 0) + 2)
         if is_op(node, "Mish", "Gelu"):
             return -tail if is_op(node, "Mish") else -math.sqrt(2 * tail), np.inf
-        if written is None and not _gates_own_input(node):  # small probabilities count, to a logarithm or a ranking
+        if written is None and not _gates_own_input(node):  # small probabilities matter to a logarithm or a ranking
             return -np.inf, np.inf
         return (-tail, tail) if is_op(node, "Sigmoid") else (-tail / 2, tail / 2)
 
@@ -145,7 +145,7 @@ def _gates_own_input(node: ir.Node) -> bool:
 
 
 def feeds_exponential(value: ir.Value, layers: int) -> bool:
-    """Whether an Exp gets its values, moved, clamped or scaled, and through so many layers at most."""
+    """Whether the value reaches an Exp through data movement, clamps, affine maps and at most `layers` layers."""
     waiting, seen = [(reader, layers) for reader in value.consumers()], set[tuple[ir.Node, int]]()
     while waiting:
         seen.add(place := waiting.pop())

@@ -1,4 +1,4 @@
-"""Cut a graph into consecutive blocks of a few layers, at places where its branches have rejoined."""
+"""Split a graph into consecutive blocks of a few layers for reconstruction, where its branches have joined."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Block:
 
 
 def cut_blocks(graph: ir.Graph, layers: int, is_supported: Callable[[ir.Node], bool]) -> list[Block]:
-    """A node that is not supported ends a block, and makes one of its own."""
+    """Blocks of about `layers` layers. An unsupported node ends a block and forms one of its own."""
     nodes, readers = list(graph), Counter(value for node in graph for value in reads(node))
     readers.update(graph.outputs)
     blocks, current, live, count = list[Block](), list[ir.Node](), dict[ir.Value, None](), 0

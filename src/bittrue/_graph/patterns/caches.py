@@ -1,4 +1,4 @@
-"""A decoder's inputs for the keys and values of earlier tokens. They need no samples, since they can start empty."""
+"""Recognize the inputs of a decoder's key-value cache. They need no samples, since they can start empty."""
 
 import onnx_ir as ir
 
@@ -7,7 +7,7 @@ from bittrue._graph.core.traits import Trait, has
 
 
 def is_cache(value: ir.Value, graph: ir.Graph) -> bool:
-    """A forecaster's `past_values` is its data, so the name alone does not tell."""
+    """Judged by name, shape and outputs together, since a forecaster's `past_values` is ordinary data."""
     name, sizes = name_of(value).lower(), list(value.shape or ())
     grows = len(sizes) > 2 and any(not isinstance(size, int) or size <= 0 for size in sizes[1:])
     returned = any(name_of(output).lower().startswith("present") for output in graph.outputs)
@@ -15,7 +15,10 @@ def is_cache(value: ir.Value, graph: ir.Graph) -> bool:
 
 
 def head_sizes(cache: ir.Value) -> dict[int, int]:
-    """By axis, the number of heads and their width. Exporters may leave them open, yet attention checks them."""
+    """The cache's number of heads and head size, by axis.
+
+    Exporters may leave them dynamic, but attention checks them.
+    """
     for reader in cache.consumers():
         heads = attribute(reader, "num_heads") or attribute(reader, "q_num_heads")
         if heads and len(cache.shape or ()) == 4 and (width := _width(reader.inputs[0])):

@@ -1,4 +1,4 @@
-"""Where each channel goes in an operator that joins or splits tensors along their channels."""
+"""Map the channels of a Concat, Split or Slice between its inputs and outputs."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from bittrue._support.arrays import Array
 
 
 class Route(NamedTuple):
-    """`part` is a copy of these channels of `whole`, or they are of it."""
+    """`part` holds the same data as these channels of `whole`."""
 
     part: ir.Value
     whole: ir.Value
@@ -19,7 +19,7 @@ class Route(NamedTuple):
 
 
 def channel_routes(node: ir.Node, axis: int) -> list[Route]:
-    """Empty unless it works along this axis, counted from the end, and all sizes there are known."""
+    """Empty unless the node joins or splits along `axis`, counted from the end, and all sizes on it are known."""
     joins = kind_of(node) is Kind.JOIN
     if not joins and not has(node, Trait.SPLITS | Trait.SLICES):
         return []
@@ -48,7 +48,7 @@ def _sliced(node: ir.Node, axis: int, rank: int, total: int) -> Array | None:
 
 
 def size_along(value: ir.Value | None, axis: int) -> int | None:
-    """`axis` counts from the end. One that the tensor lacks has size 1, as in broadcasting."""
+    """The static size of `axis`, counted from the end. A missing axis has size 1, as in broadcasting."""
     if value is None or value.shape is None:
         return None
     size = value.shape[axis] if len(value.shape) >= -axis else 1

@@ -1,4 +1,4 @@
-"""Activations that only cut values off, and can therefore fuse into the operator before them."""
+"""Recognize clamps (Relu, Clip, Min), which can be fused into the operator before them."""
 
 import numpy as np
 import onnx_ir as ir
@@ -38,7 +38,7 @@ def is_rectifier(node: ir.Node) -> bool:
 
 
 def clamps_after(value: ir.Value) -> list[ir.Node]:
-    """The chain of clamps through which every reader of a value sees it."""
+    """The chain of clamps after a value, each the only consumer of the one before."""
     chain = []
     while (reader := sole_reader(value)) and reader.inputs[0] is value and clamp_limits(reader):
         chain.append(reader)
@@ -47,5 +47,5 @@ def clamps_after(value: ir.Value) -> list[ir.Node]:
 
 
 def past_clamps(value: ir.Value) -> ir.Value:
-    """What every reader of a value sees."""
+    """The output of the last of `clamps_after`, or the value itself."""
     return chain[-1].outputs[0] if (chain := clamps_after(value)) else value

@@ -88,7 +88,7 @@ class _Scope:
 
 
 def _grow(scope: _Scope, seed: ir.Value, axis: int, channels: int) -> EqualizationGroup:
-    """Find the parts in which all tensors have the same channels, and then tie the parts' channels together."""
+    """Collect the group around `seed`: first its parts of equal channel count, then the channels that they share."""
     parts, routes, waiting = list[EqualizationGroup](), dict[ir.Node, list[Route]](), [(seed, channels)]
     while waiting:
         seed, channels = waiting.pop()
@@ -218,7 +218,7 @@ class _GroupSearch:
         return [(node, index) for index in vectors] if fits else []
 
     def _carried(self, node: ir.Node, axis: int) -> list[Use]:
-        """The inputs whose factors a node passes on to its output, if it does."""
+        """The inputs whose per-channel factors pass through the node to its output. Empty if they do not."""
         variable = [(node, index) for index, value in enumerate(node.inputs[:2]) if constant(value) is None]
         if (gated := self._scope.gates.get(node)) is not None:
             uses = [(node, node.inputs.index(gated.argument))]
@@ -249,7 +249,7 @@ class _GroupSearch:
         return uses if fits and free else []
 
     def _keeps_rows(self, node: ir.Node) -> bool:
-        """As where a transformer joins its tokens and its batch for a Gemm."""
+        """Whether a Reshape keeps the last axis, as when a transformer merges batch and tokens for a Gemm."""
         source, result = node.inputs[0], node.outputs[0]
         readers = [self._readers[user] for user in result.consumers() if user in self._readers]
         widths = [size_along(result, -1), *(layer.input_channels for layer in readers if not layer.is_convolution)]

@@ -1,4 +1,4 @@
-"""Where a change to a layer's bias shows: past the residual sum, the clamps and the max pooling after it."""
+"""For bias correction, find where a layer's bias is measured: after its residual Add, clamps and MaxPool."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from bittrue._support.arrays import Array
 
 
 class Effect(NamedTuple):
-    """The tensor follows the bias one for one, wherever it lies strictly between `low` and `high`."""
+    """The tensor changes by the same amount as the bias, wherever it lies strictly between `low` and `high`."""
 
     tensor: str
     low: Array
@@ -22,7 +22,7 @@ class Effect(NamedTuple):
 
 
 def effects(layers: Sequence[Layer]) -> dict[str, Effect]:
-    """By layer name. A sum of two layers is the later one's effect."""
+    """The effect of each layer, by name. The sum of two layers is assigned to the later one."""
     position = {node: at for graph in {layer.node.graph for layer in layers} for at, node in enumerate(graph or ())}
     found = {}
     for layer in layers:

@@ -1,4 +1,4 @@
-"""Operators with weights, seen in one way: each output channel is a row of weights times an input patch."""
+"""A uniform view of convolutions and matrix products: each output channel is a row of weights times an input patch."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from bittrue._graph.core.access import all_nodes, attribute, constant, input_at,
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of, traits_of
 from bittrue._support.arrays import Array
 
-# Rows over width: 40 and 65 for the words of DistilBERT and GPT-2, and 0.7 and 1.3 for their positions.
+# Rows per column: 40 and 65 in the token embeddings of DistilBERT and GPT-2, 0.7 and 1.3 in their position embeddings.
 _WORDS_PER_WIDTH = 4
 _WIDE_EMBEDDING = 32  # narrower tables can also hold anchors or coordinates, which the model's own decisions pick
 _NARROWEST_EMBEDDING = 4  # below this, a scale for each row costs most of what the integers save
@@ -59,7 +59,7 @@ class Layer:
 
     @property
     def channel_axis(self) -> int:
-        """Of the input and of the output, counted from the end."""
+        """The channel axis of the input and the output, counted from the end."""
         return 1 - self.weights.ndim
 
     @property
@@ -107,7 +107,7 @@ class Layer:
         return matrix.reshape(*matrix.shape[:2], -1, self.input_channels // self.groups)
 
     def in_pairs(self, weights: Array, *, by_position: bool) -> Array:
-        """[group, output channel, run, reduction]: the runs within which a kernel takes weights two at a time."""
+        """The weights as [group, output channel, run, reduction]. A kernel sums adjacent pairs within each run."""
         return self.by_channel(weights) if by_position else self.to_matrix(weights)[:, :, None]
 
     def along_inputs(self, numbers: Array) -> Array:
@@ -187,7 +187,7 @@ def is_embedding(node: ir.Node) -> bool:
 
 
 def _is_given(indices: ir.Value | None) -> bool:
-    """Whether they come from the model's inputs, with no layer or decision on the way."""
+    """Whether indices come from the model's inputs, with no layer or discrete operator on the way."""
     waiting, seen = [indices], set[ir.Node]()
     while waiting:
         if (value := waiting.pop()) is not None and (node := value.producer()) is not None and node not in seen:
@@ -199,7 +199,7 @@ def _is_given(indices: ir.Value | None) -> bool:
 
 
 def vocabularies(model: ir.Model) -> set[int]:
-    """The lengths of the tables of words. Those of positions are far shorter for their width."""
+    """The row counts of the token embeddings. Position embeddings have far fewer rows for their width."""
     shapes = [static_shape(node.inputs[0]) for node in all_nodes(model.graph) if is_embedding(node)]
     return {length for length, width in shapes if length > _WORDS_PER_WIDTH * width}
 
@@ -209,7 +209,7 @@ def weight_values(node: ir.Node) -> list[ir.Value]:
 
 
 def has_other_weights(node: ir.Node) -> bool:
-    """Whether it reads float matrices that are not known as weights. Beside integer ones, those are scales."""
+    """Whether a node reads constant float matrices that are not recognized as weights, nor scales of integer ones."""
     arrays = [array for array in map(constant, node.inputs) if array is not None]
     kinds = {array.dtype.kind for array in arrays if sum(size > 1 for size in array.shape) > 1}
     may_have = (kind_of(node) is Kind.OTHER and not has(node, Trait.ROTATES)) or has(node, Trait.LOOKS_UP)

@@ -1,4 +1,4 @@
-"""The input patches that a layer's weights meet, in the order of `Layer.to_matrix`."""
+"""The input patches of a layer (im2col), with their values in the order of `Layer.to_matrix`."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Take the quantizers out of a model that came with some, and remember them."""
+"""Remove the Q/DQ nodes of a pre-quantized model, and return their parameters."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bittrue._graph.canonical.constants import replace_by_constants
 from bittrue._graph.core.access import attribute, constant, input_at, name_of, sole_reader
-from bittrue._graph.core.editing import Editor, hand_over, prune, remove, retype
+from bittrue._graph.core.editing import Editor, become, hand_over, prune, remove
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of, traits_of
 from bittrue._support.arrays import Array
 
@@ -21,7 +21,10 @@ class PresetQuantizer(NamedTuple):
 
 
 def strip_quantizers(model: ir.Model) -> dict[str, PresetQuantizer]:
-    """By the name of the float tensor that each stood on. Those that no integer kernel takes stay in the graph."""
+    """The removed quantizers, by the name of their float tensor.
+
+    Those that no integer kernel takes stay in the graph.
+    """
     found = dequantize_constants(model)
     for node in list(model.graph):
         quantizer = _read(node) if has(node, Trait.DEQUANTIZES) else None
@@ -37,10 +40,7 @@ def strip_quantizers(model: ir.Model) -> dict[str, PresetQuantizer]:
             elif alone and source.producer() is not None:
                 hand_over(result, source)
             else:
-                retype(node, "Identity")
-                node.attributes.clear()
-                node.resize_inputs(1)
-                node.replace_input_with(0, source)
+                become(node, "Identity", source)
                 found[result] = quantizer
                 continue
             found[source] = quantizer
@@ -51,7 +51,7 @@ def strip_quantizers(model: ir.Model) -> dict[str, PresetQuantizer]:
 
 
 def restore_rectifiers(model: ir.Model, is_kept: Callable[[PresetQuantizer], bool] = lambda _: False) -> None:
-    """Tools drop a ReLU or ReLU6 whose limits the next quantizer imposes. Another range would not impose them."""
+    """Put back each ReLU or ReLU6 that a tool folded into the next quantizer's range, since that range may change."""
     editor = Editor(model)
     for node in list(model.graph):
         quantizer, source = _read(node) if has(node, Trait.QUANTIZES) else None, node.inputs[0] if node.inputs else None

@@ -1,4 +1,4 @@
-"""Weights that a model uses in several places, and that a file should hold once."""
+"""Find tied weights, which a model uses in several places and a file should store once."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _TOLERANCE = 1e-4  # far above float32's rounding, and far below a step of 8 bit
 
 
 def layers_by_storage(layers: Sequence[Layer]) -> list[list[Layer]]:
-    """Layers that had one constant as their weights come together, as both branches of a merged decoder do."""
+    """Group the layers that share one weight array, as the two branches of a merged decoder do."""
     found = defaultdict(list)
     for layer in layers:
         weights = layer.weights
@@ -25,7 +25,7 @@ def layers_by_storage(layers: Sequence[Layer]) -> list[list[Layer]]:
 
 
 def tied_embeddings(model: ir.Model, layers: Sequence[Layer]) -> dict[ir.Node, tuple[Layer, Array]]:
-    """Lookups whose table is a layer's weights, times a factor for each column that smoothing may have left."""
+    """The embeddings whose table is a layer's weights, with that layer and the per-column factors from smoothing."""
     found = {}
     for node in filter(is_embedding, all_nodes(model.graph)):
         table = constant(node.inputs[0])

@@ -1,4 +1,4 @@
-"""Choose the tensors on which a model's error is judged."""
+"""Choose the tensors on which quantization error is measured."""
 
 from collections.abc import Collection
 
@@ -9,9 +9,9 @@ from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 
 
 def smooth_outputs(model: ir.Model, ignored: Collection[str] = ()) -> list[str]:
-    """The outputs, or for one that is picked or rounded from computed values, those values.
+    """The model's outputs, with each discrete one replaced by the continuous tensors that it is computed from.
 
-    A list of boxes or a class number jumps with the slightest noise, or not at all, so it measures nothing.
+    A class index or a list of boxes either jumps or does not move under noise, so its error says little.
     """
     computed: set[ir.Value] = set()  # from the weights
     jumpy: set[ir.Value] = set()
@@ -36,7 +36,7 @@ def smooth_outputs(model: ir.Model, ignored: Collection[str] = ()) -> list[str]:
 
 
 def cache_outputs(model: ir.Model) -> list[str]:
-    """A decoder's keys and values. Their error matters only where it shows in the other outputs."""
+    """The outputs of a decoder's key-value cache. Their error matters only where it shows in the other outputs."""
     names = [*map(name_of, model.graph.outputs)]
     caches = [name for name in names if name.lower().startswith("present")]
     return caches if len(caches) < len(names) else []
@@ -49,7 +49,7 @@ def _decides(node: ir.Node) -> bool:
 
 
 def before_softmax(model: ir.Model, names: Collection[str]) -> list[str]:
-    """These tensors, with logits in place of probabilities, whose error rests on the few samples that are in doubt."""
+    """These tensors, with logits in place of probabilities, whose error is dominated by a few uncertain samples."""
     values, found = values_by_name(model), []
     for name in names:
         node = values[name].producer()
@@ -61,7 +61,7 @@ def before_softmax(model: ir.Model, names: Collection[str]) -> list[str]:
 
 
 def with_outputs(model: ir.Model, names: Collection[str]) -> ir.Model | None:
-    """A copy that also gives these tensors; None unless all are in the main graph, with a known type."""
+    """A copy with these tensors as extra outputs. None unless all are in the main graph and have a known type."""
     model = model.clone()
     values = values_by_name(model)
     added = [values[name] for name in dict.fromkeys(names) if values[name] not in model.graph.outputs]

@@ -1,25 +1,24 @@
-"""The geometry of convolution, pooling and resizing on static shapes. One dimension counts as two, one row high."""
+"""The geometry of convolution and pooling on static shapes. A 1-D operator counts as 2-D with one row."""
 
-import math
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.core.access import attribute, constant, input_at, static_shape
+from bittrue._graph.core.access import attribute, static_shape
 from bittrue._graph.core.traits import Trait, has
 from bittrue._support.arrays import Array
 
 Pair = tuple[int, ...]
-Sampling = Literal["asymmetric", "half_pixel", "align_corners"]
-_SAMPLINGS: tuple[Sampling, ...] = ("asymmetric", "half_pixel", "align_corners")
 
 
 @dataclass(frozen=True)
 class Window:
-    """It slides over `area`, and stops at `stops` places. A transposed convolution runs from the stops to the area."""
+    """A kernel slides over an input of size `area` and gives `stops` outputs.
+
+    A transposed convolution swaps the two.
+    """
 
     area: Pair
     stops: Pair
@@ -31,11 +30,12 @@ class Window:
 
     @property
     def reach(self) -> Pair:
+        """The kernel's size with dilation."""
         return tuple((size - 1) * step + 1 for size, step in zip(self.kernel, self.dilations, strict=True))
 
     @property
     def span(self) -> Pair:
-        """From the start of the first stop to the end of the last."""
+        """The size of the padded input that the kernel covers, from its first position to its last."""
         return tuple((self.stops[axis] - 1) * self.strides[axis] + self.reach[axis] for axis in (0, 1))
 
     @property
@@ -44,7 +44,7 @@ class Window:
 
     @property
     def named_padding(self) -> Literal["VALID", "SAME"] | None:
-        """TFLite's name for this padding, if it has one."""
+        """The padding as ONNX's `auto_pad` VALID or SAME_UPPER, if it is either."""
         if not any(self.before + self.after):
             return "VALID"
         covers = self.stops == tuple(-(-size // step) for size, step in zip(self.area, self.strides, strict=True))
@@ -55,7 +55,10 @@ class Window:
 
 
 def stated_padding(node: ir.Node, reached: Array) -> Array:
-    """As [(before, after), axis]. `reached` is how far the windows stick out, which with ceil_mode may be further."""
+    """The node's padding as [(before, after), axis].
+
+    `reached` is the windows' overhang, which ceil_mode can enlarge.
+    """
     if attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
         return reached
     return np.reshape(attribute(node, "pads", [0] * reached.size), reached.shape)
@@ -78,37 +81,3 @@ def window_of(node: ir.Node) -> Window:
     if mode == "SAME_LOWER" or "output_shape" in node.attributes:
         return Window(*shape, tuple((max(0, window.span[axis] - window.area[axis]) + 1) // 2 for axis in (0, 1)))
     return Window(*shape, pair(attribute(node, "pads"), 0))
-
-
-def sampling_of(node: ir.Node) -> Sampling | None:
-    """Which of TFLite's three ways to place a resized image's pixels does what this Resize does."""
-    source, result = static_shape(node.inputs[0]), static_shape(node.outputs[0])
-    mode = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    mode = "half_pixel" if mode in ("pytorch_half_pixel", "half_pixel_symmetric") and 1 not in result[2:] else mode
-    if len(source) != 4 or source[:2] != result[:2] or mode not in _SAMPLINGS or attribute(node, "antialias"):
-        return None
-    sizes = list(zip(source[2:], result[2:], strict=True))
-    scales = constant(input_at(node, 2))
-    if (
-        scales is not None
-        and scales.size
-        and not math.isclose(scales.prod(), math.prod(result) / math.prod(source), rel_tol=1e-5)
-    ):
-        return None
-    if attribute(node, "mode", "nearest") != "nearest":
-        return mode if attribute(node, "mode") == "linear" else None
-    rounding = attribute(node, "nearest_mode", "round_prefer_floor")
-    for sampling in _SAMPLINGS:
-        theirs = "floor" if sampling == "asymmetric" else "round_prefer_ceil"
-        if all(_nearest(*size, mode, rounding) == _nearest(*size, sampling, theirs) for size in sizes):
-            return sampling
-    return None
-
-
-def _nearest(source: int, result: int, sampling: str, rounding: str) -> list[int]:
-    half = Fraction(1, 2)
-    step = Fraction(source - 1, max(result - 1, 1)) if sampling == "align_corners" else Fraction(source, result)
-    shift = (step - 1) * half if sampling == "half_pixel" else 0
-    shift += {"round_prefer_floor": -half, "round_prefer_ceil": half}.get(rounding, 0)
-    to_integer = math.floor if rounding in ("floor", "round_prefer_ceil") else math.ceil
-    return [min(max(to_integer(at * step + shift), 0), source - 1) for at in range(result)]

@@ -1,4 +1,4 @@
-"""Refuse an ONNX model that is damaged, beyond the limits, or reaches out of its folder."""
+"""Refuse an ONNX model that is damaged, exceeds the limits, or refers to files outside its folder."""
 
 import functools
 import math

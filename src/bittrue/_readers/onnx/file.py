@@ -52,7 +52,7 @@ def _damaged(name: str, cause: str) -> InputError:
 
 
 def _is_valid(source: Path | onnx.ModelProto | ir.Model) -> bool:
-    """By ONNX's own checker. If it is, and we cannot read it, the fault is ours."""
+    """Whether ONNX's own checker accepts the model. If it does, a failure to read it is a bug in Bittrue."""
     try:
         model = ir.serde.serialize_model(source) if isinstance(source, ir.Model) else source
         onnx.checker.check_model(str(model) if isinstance(model, Path) else model, full_check=True)
@@ -68,7 +68,7 @@ def _copy(source: object) -> ir.Model:
 
 
 def _load_constants(model: ir.Model, name: str) -> list[Path]:
-    """Back every constant by an array, and stop treating constants as inputs, as old files do."""
+    """Load or map every constant, and remove constants from the inputs, where old files list them."""
     side_files: dict[Path, mmap.mmap | None] = {}
     arrays = {}
     for external in external_tensors(model):
@@ -101,7 +101,7 @@ def _load_constants(model: ir.Model, name: str) -> list[Path]:
 
 
 def _mapped(tensor: ir.ExternalTensor, mappings: dict[Path, mmap.mmap | None]) -> Array:
-    """One mapping serves a whole file, since each holds a descriptor. The library checks the path of the first."""
+    """Map a tensor of a side file. Each file is mapped once, to save descriptors, and onnx_ir checks its path then."""
     if (mapping := mappings.get(Path(tensor.path))) is None or tensor.dtype.bitwidth < 8:
         array = tensor.numpy()
         mappings[Path(tensor.path)] = mapping or mapping_of(array)

@@ -33,7 +33,7 @@ _EXPORTING = threading.RLock()  # the exporter, the warning filters and the logg
 
 
 def parameter_names(module: torch.nn.Module) -> tuple[list[str], list[str]]:
-    """Those of `forward` that need a value, and those that may have one."""
+    """The names of the required and of the optional parameters of `forward`."""
     kinds = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     named = [one for one in inspect.signature(module.forward).parameters.values() if one.kind not in kinds]
     return [one.name for one in named if one.default is one.empty], [
@@ -48,14 +48,14 @@ def device_of(module: torch.nn.Module) -> torch.device:
 def read_module(
     module: torch.nn.Module, candidates: Sequence[Mapping[str, Array]]
 ) -> tuple[SourceModel, dict[str, dict[str, Any]]]:
-    """With the first of the candidate inputs that the module accepts.
+    """Export a module with the first of the candidate inputs that it accepts.
 
-    Also gives, by node, what `torch.fx.traceback.annotate` said when it was traced.
+    Also returns each node's annotations from `torch.fx.traceback.annotate`.
     """
     title = type(module).__name__
     with _quietly(), evaluating(module):
         feeds = _first_accepted(module, candidates)
-        # An axis of length one would be taken for a constant.
+        # The exporter would make an axis of length one static.
         doubled = {name: torch.cat([one, one]) if one.ndim and len(one) == 1 else one for name, one in feeds.items()}
         feeds = doubled if _refusal(module, doubled) is None else feeds
         # Tokens and masks come in any length.
@@ -128,7 +128,7 @@ def _output_names(program: torch.export.ExportedProgram) -> list[str]:
 
 
 def _name_after_modules(model: ir.Model) -> None:
-    """In a module without children, the layer or else the last node takes the module's name."""
+    """Name nodes after their modules. In a leaf module the layer, or else the last node, takes the plain name."""
     calls: dict[tuple[str, ...], list[ir.Node]] = defaultdict(list)
     for node in all_nodes(model.graph):
         calls[tuple(ast.literal_eval(node.metadata_props.get(_SCOPES, "['']")))].append(node)
@@ -162,14 +162,17 @@ def _name_axes(model: ir.Model) -> None:
 
 
 def _forget_origins(model: ir.Model) -> None:
-    """Stack traces and the like hold paths of the user's machine."""
+    """Clear the exporter's metadata, whose stack traces hold the user's local paths."""
     items: list[ir.Graph | ir.Node | ir.Value] = [model.graph, *all_nodes(model.graph), *all_values(model)]
     for item in items:
         item.metadata_props.clear()
 
 
 def as_tensors(module: torch.nn.Module, feeds: Mapping[str, Array]) -> dict[str, torch.Tensor]:
-    """Pixels and doubles become the module's own floats. Other integers, such as tokens, stay."""
+    """Convert feeds to tensors.
+
+    Pixels and float64 take the module's float type; other integers, such as tokens, stay.
+    """
     floats = next((one.dtype for one in module.parameters() if one.is_floating_point()), torch.float32)
     real = {name: array.dtype.kind == "f" or array.dtype == np.uint8 for name, array in feeds.items()}
     return {
@@ -228,7 +231,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of its own deprecations, and of operators that no one asked for."""
+    """Silence the exporter's warnings about its own deprecations and about unrelated operators."""
     with _EXPORTING, warnings.catch_warnings():
         names = ("torch.onnx", "torch.export", "torch._export.serde.serialize")
         loggers = {logger: logger.level for logger in map(logging.getLogger, names)}

@@ -20,7 +20,7 @@ from torch.utils._sympy import functions
 
 
 class UnsafeContentError(Exception):
-    """Its text names the part of the file that could run code."""
+    """A part of the file could run code. The message names that part."""
 
 
 _LIBRARIES = ("aten", "prims", "onnx", "onnx_symbolic", "quantized_decomposed", "torchvision")
@@ -41,7 +41,10 @@ _SHAPE_FUNCTIONS = {
 
 
 def check_program(program: schema.ExportedProgram) -> None:
-    """Also removes the guards, which are Python source, and the notes that the conversion does not read."""
+    """Refuse unsafe text.
+
+    Also removes the guards, which are Python source, and metadata that the export does not read.
+    """
     program.guards_code = []
     _check(program, "")
 

@@ -33,7 +33,7 @@ def load_program(path: Path, *, trust_code: bool) -> torch.export.ExportedProgra
 
 
 def _load_data_only(path: Path) -> torch.export.ExportedProgram:
-    """Libraries that AOTInductor compiled, and any other programs in the archive, stay unread."""
+    """Load the program and its tensors. AOTInductor's libraries and any other programs in the archive are not read."""
     with zipfile.ZipFile(path) as archive:
         check_unpacked_size(archive.infolist())
         if _PROGRAM_UNTIL_2_7 in archive.namelist():

@@ -1,4 +1,7 @@
-"""Build an ONNX graph from TFLite tensors. An image exists with channels last, first or both, as its readers need."""
+"""Build an ONNX graph from TFLite tensors.
+
+An image is kept channels-last, channels-first or both, as consumers need.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from bittrue._graph.core.variables import set_initial_value, variable_ports
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 from bittrue._tflite.extras import FILE_NAMES
-from bittrue._tflite.objects import indices
+from bittrue._tflite.objects import enum_names, indices, operator_kind
 from bittrue._tflite.passthrough import PASSTHROUGH_DOMAIN
 from bittrue._tflite.sparse import densified
 
@@ -36,26 +39,13 @@ def text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
 
 
-def names_by_number(enumeration: type) -> dict[int, str]:
-    return {number: name for name, number in vars(enumeration).items() if name.isupper()}
-
-
 class GraphBuilder:
-    def __init__(self, flat: Any, content: bytes, schema: Any, number: int = 0) -> None:
-        self._schema = schema
-        subgraph, kinds = flat.subgraphs[number], names_by_number(schema.BuiltinOperator)
-        self._flat, self._content, self._tensors = flat, content, subgraph.tensors
-        self._types, self.activations = (
-            names_by_number(schema.TensorType),
-            names_by_number(schema.ActivationFunctionType),
-        )
-        codes = [
-            text(code.customCode)
-            or kinds.get(number := max(code.builtinCode, code.deprecatedBuiltinCode), f"operator {number}")
-            for code in flat.operatorCodes or ()
-        ]
+    def __init__(self, flat: Any, number: int = 0) -> None:
+        subgraph = flat.subgraphs[number]
+        self._flat, self._tensors = flat, subgraph.tensors
+        self._types, self.activations = enum_names("TensorType"), enum_names("ActivationFunctionType")
         self.operators = [
-            Operator(codes[op.opcodeIndex], indices(op.inputs), indices(op.outputs), op.builtinOptions, op)
+            Operator(operator_kind(flat, op), indices(op.inputs), indices(op.outputs), op.builtinOptions, op)
             for op in subgraph.operators or ()
         ]
         self.outputs = indices(subgraph.outputs)
@@ -74,7 +64,7 @@ class GraphBuilder:
         self._values: dict[tuple[int, bool], ir.Value] = {}  # by tensor, and whether its channels come first
         self._computed_first: set[int] = set()
         self.initial_values: dict[str, Array] = {}  # of variables, by name
-        self.variables: dict[str, ir.Value] = {}  # what each now holds
+        self.variables: dict[str, ir.Value] = {}  # each one's current value
         self._variable_inputs: dict[str, ir.Value] = {}
         for index in indices(subgraph.inputs):
             graph.inputs.append(self._declared(index))
@@ -93,10 +83,13 @@ class GraphBuilder:
         return self._editor.model
 
     def subgraph(self, number: int) -> "GraphBuilder":
-        return GraphBuilder(self._flat, self._content, self._schema, number)
+        return GraphBuilder(self._flat, number)
 
     def declare_variable(self, name: str, index: int | None, shape: Sequence[int]) -> ir.Value:
-        """An input for a variable's value at the start of a call. It defines the tensor `index`, if there is one."""
+        """Add the graph input for a variable's value at the start of a call.
+
+        It defines the tensor `index`, if given.
+        """
         port_name = self._editor.value_names.fresh(variable_ports(name)[0])
         port = ir.Value(name=port_name, type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape(shape))
         if name in self.initial_values and self.initial_values[name].any():
@@ -118,14 +111,14 @@ class GraphBuilder:
         return self._quantization(index, np.dtype(np.int64))[0]
 
     def real_numbers(self, index: int) -> Array | None:
-        """Of a constant."""
+        """The dequantized values of a constant tensor, or None if it is not constant."""
         if (array := self.stored(index)) is None:
             return None
         parameters = self._tensors[self.aliases.get(index, index)].quantization
         return constant(self.parameter(index, array, parameters and parameters.quantizedDimension, keep_integers=False))
 
     def name(self, index: int) -> str:
-        """Converters join the names of all that they fused, and the first says enough."""
+        """A tensor's name. Converters join the names of fused operators with semicolons, and only the first is kept."""
         return self._port_names.get(index) or text(self._tensors[index].name).split(";")[0] or f"tensor_{index}"
 
     def shape(self, index: int) -> tuple[int, ...]:
@@ -136,21 +129,21 @@ class GraphBuilder:
         self._tensors[index].shape = list(shape)
 
     def open_shape(self, index: int) -> tuple[int, ...]:
-        """With -1 for each dynamic axis."""
+        """A tensor's shape, with -1 for each dynamic axis."""
         signature, shape = indices(self._tensors[index].shapeSignature), self.shape(index)
         if self._takes_any_size and signature:
             return tuple(signature)
         return (-1, *shape[1:]) if signature and signature[0] < 0 else shape
 
     def varies(self, index: int) -> bool:
-        """Whether it has a dynamic axis, in a model whose inputs have one besides the batch."""
+        """Whether a tensor has a dynamic axis, in a model whose inputs have one besides the batch."""
         return self._takes_any_size and -1 in self.open_shape(index)
 
     def type_name(self, index: int) -> str:
         return self._types[self._tensors[index].type]
 
     def data_type(self, index: int) -> ir.DataType:
-        """In the graph, which has real values for codes. Types that ONNX lacks travel as bytes."""
+        """A tensor's type in the graph: float if it is quantized, and uint8 if ONNX lacks its type."""
         if self.is_quantized(index) or "FLOAT" in self.type_name(index):
             return ir.DataType.FLOAT
         return ir.DataType.__members__.get(self.type_name(index), ir.DataType.UINT8)
@@ -164,7 +157,7 @@ class GraphBuilder:
         return has_scale and "INT" in self._types[self._tensors[index].type]
 
     def is_first(self, index: int) -> bool:
-        """Whether it was computed with channels first."""
+        """Whether a tensor was computed channels-first."""
         return index in self._computed_first
 
     def buffer(self, number: int) -> memoryview:
@@ -172,7 +165,7 @@ class GraphBuilder:
         return memoryview(b"" if buffer.data is None else buffer.data)
 
     def stored(self, index: int) -> Array | None:
-        """A constant's numbers as the file has them."""
+        """A constant's values as the file stores them, unpacked and dense. None if the tensor is not constant."""
         index = self.aliases.get(index, index)
         tensor, shape = self._tensors[index], self.shape(index)
         if not (data := self.buffer(tensor.buffer)):
@@ -197,7 +190,7 @@ class GraphBuilder:
         return array
 
     def parameter(self, index: int, array: Array, axis: int | None, *, keep_integers: bool) -> ir.Value:
-        """`array` is the tensor's stored numbers, rearranged, with the quantized dimension at `axis`."""
+        """Add a weight or bias. `array` is its stored values, rearranged so that the quantized dimension is `axis`."""
         index = self.aliases.get(index, index)
         if not self.is_quantized(index):
             return self.constant(index, array.astype(np.float32) if array.dtype.kind == "f" else array)
@@ -211,7 +204,10 @@ class GraphBuilder:
         return self.constant(index, ((array - zero_point.reshape(spread)) * scale.reshape(spread)).astype(np.float32))
 
     def value(self, index: int, *, first: bool) -> ir.Value:
-        """With `first`, a tensor of fewer axes is widened to four, as broadcasting would."""
+        """The graph value of a tensor.
+
+        With `first` it is channels-first, and widened to four axes as in broadcasting.
+        """
         if (index, first) in self._values:
             return self._values[index, first]
         shape = self.shape(index)
@@ -250,7 +246,7 @@ class GraphBuilder:
         return node.outputs[0]
 
     def append(self, node: ir.Node, results: Sequence[int]) -> None:
-        """Add an operator that passes through, under the names of the tensors that it gives."""
+        """Add a pass-through node, and name it and its outputs after the tensors `results`."""
         node.name = self._editor.node_names.fresh(self.name(results[0]))
         for value, index in zip(node.outputs, results, strict=True):
             value.name = self._editor.value_names.fresh(self.name(index))
@@ -274,6 +270,6 @@ class GraphBuilder:
         return (scale.reshape(()), zero_point.reshape(())) if scale.size == 1 else (scale, zero_point)
 
     def _declared(self, index: int) -> ir.Value:
-        # No name says that two other axes are equal, since the file does not.
+        # Dynamic axes other than the batch stay unnamed, since the file does not say which are equal.
         sizes = [size if size >= 0 else None if axis else "batch" for axis, size in enumerate(self.open_shape(index))]
         return ir.Value(name=self.name(index), type=ir.TensorType(self.data_type(index)), shape=ir.Shape(sizes))

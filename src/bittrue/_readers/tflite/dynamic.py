@@ -18,7 +18,7 @@ def _int64(graph: GraphBuilder, index: int) -> ir.Value:
 
 
 def _made_by(graph: GraphBuilder, op: Operator, attribute_name: str) -> ir.Node:
-    """Convert as usual, and find the node that has the attribute."""
+    """Run the static converter, and return the node that it made with this attribute."""
     CONVERTERS[op.kind](graph, op)
     return next(node for node in reversed(graph.nodes) if attribute(node, attribute_name) is not None)
 

@@ -27,8 +27,8 @@ _MAX_PACKED_FILE_BYTES = 1 << 28
 
 
 def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = ()) -> SourceModel:
-    """`starts` and `stops` name the tensors to cut it at."""
-    schema = tflite_schema()
+    """Read a TFLite file, and cut it at the tensors `starts` and `stops`."""
+    tflite_schema()  # a missing extra must not be reported as a damaged file
     try:
         content, rewritten = path.read_bytes(), None
         flat = unpack(content)
@@ -42,7 +42,7 @@ def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = (
             # The signatures, and the metadata for MediaPipe, describe inputs and outputs that are gone.
             extras = Extras(metadata={name: one for name, one in extras.metadata.items() if name != MEDIAPIPE_METADATA})
             rewritten = pack(flat)
-        builder = GraphBuilder(flat, content, schema)
+        builder = GraphBuilder(flat)
         for operator in _needed(builder):
             if not _converted(builder, operator):
                 pass_through(builder, operator, flat, rewritten or content)
@@ -64,7 +64,7 @@ def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = (
 
 
 def _needed(builder: GraphBuilder) -> list[Operator]:
-    """Where every tensor states its shape, operators that only compute sizes are left out."""
+    """The operators that the outputs depend on. Those that only compute static sizes are left out."""
     wanted, needed = set(builder.outputs), []
     for operator in reversed(builder.operators):
         if not operator.outputs or wanted.intersection(operator.outputs):
@@ -84,7 +84,7 @@ def _has_foreign_type(builder: GraphBuilder, operator: Operator) -> bool:
 
 
 def _converted(builder: GraphBuilder, operator: Operator) -> bool:
-    """A converter raises InputError for a form of its operator that ONNX lacks."""
+    """Convert an operator, or return False if it has no converter or its converter raises InputError."""
     if _has_foreign_type(builder, operator):
         return False
     dynamic = DYNAMIC_CONVERTERS.get(operator.kind) if _is_dynamic(builder, operator) else None

@@ -1,4 +1,4 @@
-"""Carry an operator that has no converter through the graph, as a TFLite model of its own."""
+"""Wrap an operator that has no converter in a pass-through node."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def pass_through(graph: GraphBuilder, op: Operator, flat: Any, content: bytes) -
 
 
 def _alone(graph: GraphBuilder, op: Operator, flat: Any, inputs: list[int]) -> bytes:
-    """Where the operator reads or writes codes, this model takes and gives floats, as the graph does."""
+    """A TFLite model of the one operator. Quantized inputs and outputs become float ones, as they are in the graph."""
     schema, model = tflite_schema(), empty_model()
     into = model.subgraphs[0]
     copier = Copier(flat, flat.subgraphs[0], model, into, {})

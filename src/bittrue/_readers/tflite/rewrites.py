@@ -1,4 +1,4 @@
-"""Changes to a TFLite file before it is read: its signatures become one graph, and it is cut where the user says."""
+"""Rewrite a TFLite file before it is converted: merge its signatures into one graph, and cut it at named tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,10 @@ from bittrue._tflite.objects import Copier, empty_model, frozen, indices
 
 
 def merge_signatures(flat: Any, extras: Extras) -> Any:
-    """Inputs of one shape become one if they have the same name or meet the same weights first.
+    """Merge the signatures' subgraphs, so that a shared backbone is quantized once.
 
-    So do the operators that then compute the same. A backbone that several signatures share is thus quantized once.
-    `extras` learns how to split the graph again.
+    Inputs of one shape are merged if they have the same name or first reach the same weights, and so are the operators
+    that then compute the same. `extras` records how to split the graph again.
     """
     merged, names, same = empty_model(), Names(), dict[object, Any]()
     merged.description, into = flat.description, merged.subgraphs[0]
@@ -71,7 +71,7 @@ def _content(flat: Any, tensor: Any) -> bytes:
 
 
 def _first_weights(flat: Any, graph: Any, index: int) -> bytes:
-    """Those of the first layer that a tensor reaches."""
+    """The weights of the first layer that a tensor reaches."""
     reached = {index}
     for operator in graph.operators or ():
         if reached.intersection(inputs := [one for one in indices(operator.inputs) if one >= 0]):
@@ -88,7 +88,10 @@ def _first_weights(flat: Any, graph: Any, index: int) -> bytes:
 
 
 def cut_tflite(flat: Any, starts: Sequence[str], stops: Sequence[str]) -> None:
-    """As `cut_model` does, by the file's own names. A name with semicolons is also known by its first part."""
+    """Cut as `cut_model` does, by the file's own tensor names.
+
+    A name with semicolons also matches by its first part.
+    """
     graph = flat.subgraphs[0]
     computed = [*indices(graph.inputs), *(index for op in graph.operators for index in indices(op.outputs))]
     known = {text(graph.tensors[index].name).split(";")[0] or f"tensor_{index}": index for index in computed}

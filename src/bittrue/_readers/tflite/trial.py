@@ -1,4 +1,4 @@
-"""LiteRT trusts a file's indices and sizes, so a user's file is first tried in a process of its own."""
+"""Try a user's file in a child process first, since LiteRT trusts its indices and sizes and can crash on them."""
 
 import functools
 import json

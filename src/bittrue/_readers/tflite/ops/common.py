@@ -1,4 +1,4 @@
-"""What the converters of all families share."""
+"""Helpers that the converters of all operator families share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def finish(
 
 
 def source_of(graph: GraphBuilder, op: Operator, position: int = 0) -> tuple[ir.Value, bool]:
-    """In the layout that it has."""
+    """An input in the layout in which it was computed, and whether that is channels-first."""
     first = graph.is_first(op.inputs[position])
     return graph.value(op.inputs[position], first=first), first
 

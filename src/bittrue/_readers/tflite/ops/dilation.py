@@ -1,4 +1,4 @@
-"""SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, with which TensorFlow spells a dilated convolution."""
+"""SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND, which TensorFlow puts around a convolution to dilate it."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Casts, the place of a maximum, and embeddings."""
+"""Casts, argmax and embedding lookups."""
 
 from functools import partial
 

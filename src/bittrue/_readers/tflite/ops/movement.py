@@ -51,7 +51,7 @@ def _pack(graph: GraphBuilder, op: Operator) -> None:
 
 
 def _split(graph: GraphBuilder, op: Operator) -> None:
-    """Slices, so that each part can have a quantizer of its own."""
+    """Convert to Slice nodes, so that each part can have its own quantizer."""
     position = int(op.kind == "SPLIT")
     axis = option(op, "axis") if op.kind == "UNPACK" else graph.numbers(op, 0 if position else 2).item()
     first = graph.is_first(op.inputs[position]) and op.kind != "UNPACK"

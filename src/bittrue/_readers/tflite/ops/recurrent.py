@@ -8,9 +8,9 @@ from bittrue._readers.tflite.ops.common import Converter, activate, option, size
 from bittrue._readers.tflite.ops.state import LSTM
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
-from bittrue._tflite.fused_lstm import FusedLstm, set_fused_lstm
+from bittrue._tflite.fused_lstm import GATE_ORDER, FusedLstm, set_fused_lstm
 
-_GATES = (0, 3, 1, 2)  # TFLite's number for each of ONNX's gates: input, output, forget and cell
+_GATES = tuple(map(GATE_ORDER.index, range(4)))  # TFLite's index for each of ONNX's gates
 _WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _HIDDEN, _CELL = 1, 5, 12, 18, 19  # positions among the inputs
 _PLAIN_INPUTS = {*range(9), *range(_BIASES, _BIASES + 4), _HIDDEN, _CELL}
 
@@ -31,7 +31,10 @@ def _gate_weights(graph: GraphBuilder, op: Operator, first: int) -> ir.Value:
 
 
 def _lstm(graph: GraphBuilder, op: Operator) -> None:
-    """With one step in each call it streams, and its state is carried. With more, each call is a sequence."""
+    """An LSTM of one step streams, and keeps its state between calls.
+
+    With more steps, each call is a whole sequence.
+    """
     (result,), time_major, source = op.outputs, option(op, "timeMajor"), graph.value(op.inputs[0], first=False)
     given = {position for position, index in enumerate(op.inputs) if index >= 0}
     if given != _PLAIN_INPUTS or graph.activations[option(op, "fusedActivationFunction")] != "TANH":
@@ -66,7 +69,7 @@ def _lstm(graph: GraphBuilder, op: Operator) -> None:
 
 
 def _svdf(graph: GraphBuilder, op: Operator) -> None:
-    """A dense layer fills a memory of its past results, and a depthwise convolution runs over that."""
+    """Convert to a dense layer whose past outputs fill a variable, and a depthwise convolution over that variable."""
     (result,), state, times = op.outputs, op.inputs[4], _real(graph, op, 2)
     (batch, units), (filters, length), name = graph.shape(result), times.shape, str(state)
     features = graph.node(

@@ -1,17 +1,18 @@
-"""Resource variables, and the subgraph that gives them their first values."""
+"""Resource variables, and the subgraph that initializes them."""
 
 from typing import Any
 
-from bittrue._readers.tflite.builder import GraphBuilder, Operator, names_by_number, text
+from bittrue._readers.tflite.builder import GraphBuilder, Operator, text
 from bittrue._readers.tflite.ops.common import Converter
 from bittrue._support.errors import InputError
 from bittrue._support.extras import tflite_schema
+from bittrue._tflite.objects import enum_names
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 
 def _kinds(root: Any) -> list[str]:
-    names = names_by_number(tflite_schema().BuiltinOperator)
+    names = enum_names("BuiltinOperator")
     codes = map(root.OperatorCodes, range(root.OperatorCodesLength()))
     return [names.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "") for code in codes]
 
@@ -21,7 +22,7 @@ def operator_kinds(content: bytes) -> list[str]:
 
 
 def is_streaming(content: bytes) -> bool:
-    """Whether a call goes on from the one before. An LSTM over several steps takes a whole sequence in each call."""
+    """Whether the model keeps state between calls. An LSTM over several steps does not count."""
     root = tflite_schema().Model.GetRootAs(content)
     kinds, graph = _kinds(root), root.Subgraphs(0)
     for operator in map(graph.Operators, range(graph.OperatorsLength())):
