@@ -5,7 +5,7 @@ import pytest
 from support import build, normal, small_cnn, stored, weights
 
 import bittrue
-from bittrue._fitting.calibration import thinned
+from bittrue._fitting.calibration import subsamples
 from bittrue._fitting.calibration.collector import Request, collect_statistics
 from bittrue._fitting.calibration.saturation import Saturation
 from bittrue._graph.canonical.form import canonicalize
@@ -70,10 +70,10 @@ def test_rescaled_statistics_are_those_of_running_the_rescaled_model(make, shape
 
 
 def test_nothing_is_derived_from_values_that_did_not_fit_on_disk(monkeypatch):
-    monkeypatch.setattr(thinned, "_MOST_BYTES", 50_000)
+    monkeypatch.setattr(subsamples, "_MOST_BYTES", 50_000)
     model, samples = opened(small_cnn(), normal(20, 3, 8, 8))
     before = collected(model, samples)
-    assert not before.thinned
+    assert not before.subsamples
     for name, seen in equalized(model, before).tensors.items():
         assert seen is before.tensors[name]  # outside every group, so still true
 

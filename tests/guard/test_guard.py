@@ -8,8 +8,8 @@ from support import build, exported, formats, normal, outputs, small_cnn, weight
 
 import bittrue
 from bittrue import InputError
-from bittrue._fitting.edits import with_qparams
 from bittrue._fitting.plan import fit_plan
+from bittrue._fitting.plan_edits import with_qparams
 from bittrue._graph.canonical.form import canonicalize
 from bittrue._graph.patterns.watched_tensors import smooth_outputs
 from bittrue._guard.guard import _gains_by_stretch

@@ -11,7 +11,7 @@ from bittrue._graph.core.editing import Editor
 from bittrue._graph.patterns.coupled_channels import find_equalization_groups
 from bittrue._readers.models import read_model
 from bittrue._steps.equalization.rescaling import rescale
-from bittrue._steps.equalization.ssd_factors import candidate_factors
+from bittrue._steps.equalization.ssd import candidate_factors
 
 UNEVEN = np.geomspace(1, 1 / 300, 8)
 CONSTANTS = {

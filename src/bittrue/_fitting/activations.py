@@ -1,4 +1,4 @@
-"""Plan the graph, observe it, and choose the range of every activation."""
+"""Calibrate activations: place the quantizers, collect statistics, and choose each range."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -12,7 +12,7 @@ from bittrue._fitting.calibration.saturation import Saturation
 from bittrue._fitting.calibration.shards import collect_in_shards
 from bittrue._fitting.context import Context
 from bittrue._fitting.exact_offsets import with_exact_offsets
-from bittrue._fitting.widths import narrowest
+from bittrue._fitting.min_qsnr import fit_narrowest
 from bittrue._graph.core.access import all_nodes, constant, name_of, subgraphs, values_by_name
 from bittrue._graph.core.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
 from bittrue._graph.patterns.activations import feeds_exponential
@@ -29,10 +29,10 @@ from bittrue._plan.specs import make_plan
 
 # No real activation is this large; masks that stand in for minus infinity are.
 _MASK_MAGNITUDE = 1e30
-# A sum whose step is this much finer than an operand's has lost what 8 bits can give.
+# An operand whose scale is this many times its sum's leaves the sum only two of its eight bits.
 _COARSEST_OPERAND = 64
-# A clipped exponent is a large error in the largest result, and so is a clipped peak in the layers that compute it.
-# This share of the range costs 3.5 dB. Tried on a small regression head, where half of it failed with one seed in five.
+# Clipping the input of an Exp, or of the two layers before it, gives a large error in the largest results. Widening
+# the range by this share costs 20 log10(1.5) = 3.5 dB. On a small regression head, 0.25 failed with one seed in five.
 _EXPONENT_HEADROOM, _EXPONENT_LAYERS = 0.5, 2
 _UNIT = np.zeros(()), np.ones(())
 _NEVER_SEEN = Fallback("no calibration sample reached it")
@@ -40,16 +40,19 @@ _MASKED = Fallback("it handles infinite or masked values")
 
 
 def calibrate(state: State, context: Context) -> State:
-    """Statistics that the state already has are reused, so a second call costs a pass only for new tensors."""
+    """Repeat until no further tensor needs a float fallback.
+
+    Statistics that the state already has are reused, so a second call runs the model only for new tensors.
+    """
     model, statistics, fallbacks = state.model, state.statistics, dict(state.plan.fallbacks)
-    asked = set(statistics.tensors)
+    asked, target = set(statistics.tensors), context.constraints.target
     while True:
         plan = make_plan(model, context.constraints, fallbacks)
         layers = State(model, plan).quantized_layers()
         # A layer in a branch may read an outer tensor, so only its output shows whether it ever ran.
         nested = _branch_nodes(model, plan) if context.calibration is not None else {}
         wanted = [*(source for spec in _observed(plan) for source in spec.sources), *nested.values()]
-        wanted += joined_parts(model, plan) if context.constraints.target.integer_only else []
+        wanted += joined_parts(model, plan) if target.integer_only else []
         if context.thorough:
             wanted += [name_of(layer.input) for layer in layers]
             wanted += [effect.tensor for effect in effects(layers).values()]
@@ -61,12 +64,11 @@ def calibrate(state: State, context: Context) -> State:
             statistics = statistics.merge(collect(model, request, context.calibration, context.progress))
         asked.update(tensors)
         state = State(model, plan, statistics)
-        if not (discovered := _unmeasurable(state, nested)):
+        if not (discovered := _uncalibrated_fallbacks(state, nested)):
             state = replace(state, plan=_with_qparams(state))
             state = replace(state, plan=with_exact_offsets(state))
-            state = replace(state, plan=context.constraints.target.legalize_scales(state))
-            target = context.constraints.target
-            discovered = mixed_output_fallbacks(state, target) if target.integer_only else _drowning_operands(state)
+            state = replace(state, plan=target.legalize_scales(state))
+            discovered = mixed_output_fallbacks(state, target) if target.integer_only else _masked_sums(state)
             if not discovered:
                 return state
         fallbacks.update(discovered)
@@ -92,7 +94,8 @@ def _branch_nodes(model: ir.Model, plan: Plan) -> dict[ir.Node, str]:
     }
 
 
-def _unmeasurable(state: State, nested: dict[ir.Node, str]) -> dict[str, Fallback]:
+def _uncalibrated_fallbacks(state: State, nested: dict[ir.Node, str]) -> dict[str, Fallback]:
+    """Float fallbacks for the tensors that calibration never saw, or that hold infinities or masks."""
     tensors = state.statistics.tensors
     idle = [node for node, output in nested.items() if output not in tensors]
     fallbacks = {name_of(weight): _NEVER_SEEN for node in idle for weight in weight_values(node)}
@@ -106,8 +109,8 @@ def _unmeasurable(state: State, nested: dict[ir.Node, str]) -> dict[str, Fallbac
     return fallbacks
 
 
-def _drowning_operands(state: State) -> dict[str, Fallback]:
-    """Sums with an operand, such as a mask, whose range dwarfs the part of the result that is used."""
+def _masked_sums(state: State) -> dict[str, Fallback]:
+    """Float fallbacks for sums with an operand, such as a mask, whose range dwarfs that of the result."""
     plan, fallbacks = state.plan, {}
     for node in all_nodes(state.model.graph):
         if has(node, Trait.ADDS) and plan.mode(name_of(node)) is Mode.INTEGER:
@@ -142,13 +145,13 @@ def _with_qparams(state: State) -> Plan:
         if spec.origin is not Origin.OBSERVED or spec.role is Role.WEIGHT:
             return spec
         if (array := constant(values[name])) is not None:
-            qparams = narrowest(name, spec, partial(constant_qparams, array), lambda qparams: qparams.qsnr(array))
+            qparams = fit_narrowest(name, spec, partial(constant_qparams, array), lambda qparams: qparams.qsnr(array))
         else:
             parts = [saturation.statistics(source) for source in spec.sources if source in tensors]
             seen = reduce(TensorStatistics.merge, parts)
             costs = saturation.clipping_costs(name) if spec.sources == (name,) else (1, 1)
             fit = partial(choose_qparams, seen, method=spec.method, limits=limits[name], clipping_costs=costs)
-            qparams = narrowest(name, spec, fit, partial(expected_qsnr, seen.histogram))
+            qparams = fit_narrowest(name, spec, fit, partial(expected_qsnr, seen.histogram))
             sources = (values[source] for source in spec.sources)
             if spec.method.name == "mse" and any(feeds_exponential(one, _EXPONENT_LAYERS) for one in sources):
                 (bottom, top), (low, high) = map(float, qparams.bounds()), seen.extremes

@@ -4,26 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue._fitting.context import Context
 from bittrue._fitting.weights import ACCUMULATOR_LIMIT
 from bittrue._graph.core.access import name_of
 from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.statistics import Statistics
-from bittrue._plan.plan import Plan, State
+from bittrue._plan.plan import Plan
 from bittrue._support.arrays import Array
 from bittrue._support.files.mapping import release
 
 
-def estimate_biases(state: State, context: Context) -> State:
-    """Correct for the weights' own rounding. The mean patches are known, so this needs no pass over the data."""
-    plan = state.plan
-    for layer in state.quantized_layers():
-        plan = with_estimated_bias(plan, layer, state.statistics)
-    return replace(state, plan=plan)
-
-
 def with_estimated_bias(plan: Plan, layer: Layer, statistics: Statistics, input_error: Array | None = None) -> Plan:
-    """`input_error` is what the mean patch of the quantized graph lacks of the float graph's."""
+    """Correct a bias by the weights' rounding error times the mean input patch. This needs no pass over the data.
+
+    `input_error` is the float graph's mean patch minus the quantized graph's.
+    """
     spec, patch = plan.specs[name_of(layer.weight)], statistics.patches.get(layer.name)
     if layer.bias is None or spec.codes is None or patch is None:
         return plan
@@ -36,8 +30,9 @@ def with_estimated_bias(plan: Plan, layer: Layer, statistics: Statistics, input_
 
 
 def with_correction(plan: Plan, layer: Layer, shift: Array) -> Plan:
+    """Set the correction of a layer's bias, limited to what the accumulator has room for."""
     assert layer.bias is not None
     if (bias := plan.specs.get(name_of(layer.bias))) is not None:
-        room = bias.fitted.scale.astype(np.float64) * ACCUMULATOR_LIMIT / 2  # which the weight scale left
+        room = bias.fitted.scale.astype(np.float64) * ACCUMULATOR_LIMIT / 2
         shift = np.clip(shift, -room, room)
     return replace(plan, corrections={**plan.corrections, name_of(layer.bias): shift.astype(np.float32)})

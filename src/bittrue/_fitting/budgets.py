@@ -1,4 +1,4 @@
-"""Choose the fewest layers and activations to narrow, so that a model fits a device's flash and RAM."""
+"""Fit a device's flash and RAM budgets by lowering the bit width of as few layers and activations as possible."""
 
 import math
 from bisect import bisect_left
@@ -11,14 +11,14 @@ from bittrue._fitting.plan import fit_plan
 from bittrue._graph.core.access import name_of, static_shape
 from bittrue._graph.core.traits import data_inputs
 from bittrue._graph.patterns.layers import all_layers
-from bittrue._plan.plan import Plan, State
+from bittrue._plan.plan import State
 from bittrue._plan.recipe import Activations, Recipe, Rule, Weights
 
-_WEIGHT_WIDTHS = (8, 4)  # those that take less flash than the next wider
+_WEIGHT_WIDTHS = (8, 4)  # the widths between these save no flash
 
 
 def narrowing_rules(state: State, context: Context, spare_flash: int = 0) -> list[Rule]:
-    """As few as meet the recipe's budgets, or else as few as come nearest. `state` is fitted to that recipe."""
+    """The fewest rules that meet the recipe's budgets, or come nearest. `state` must be fitted to that recipe."""
     budget, rules = context.recipe.device, list[Rule]()
 
     def use(more: Sequence[Rule]) -> MemoryUse:
@@ -43,13 +43,11 @@ def _refitted(state: State, context: Context, rules: Sequence[Rule]) -> State:
     if not rules:
         return state
     constraints = replace(context.constraints, recipe=with_rules(context.recipe, rules))
-    return fit_plan(
-        replace(state, plan=Plan(fallbacks=state.plan.fallbacks)), replace(context, constraints=constraints)
-    )
+    return fit_plan(state, replace(context, constraints=constraints))
 
 
 def _activation_rules(state: State) -> list[Rule]:
-    """The operators that hold the most wide values at once come first."""
+    """An int8 rule for each operator with wider activations, those with the largest tensors first."""
     specs, sizes = state.plan.specs, {}
     for node in (node for node in state.model.graph if node.name in state.plan.nodes):
         values = [value for value in (*data_inputs(node), *node.outputs) if value.name and not value.is_initializer()]
@@ -60,7 +58,7 @@ def _activation_rules(state: State) -> list[Rule]:
 
 
 def _weight_rules(state: State, context: Context) -> list[Rule]:
-    """For each width in turn, the layers that add the least noise for each byte saved come first."""
+    """An int8 and then an int4 rule for each wider layer, in order of the noise added per weight."""
     rules, specs = list[Rule](), state.plan.specs
     for bits in _WEIGHT_WIDTHS:
         layers = [

@@ -1,4 +1,4 @@
-"""What every step may consult besides the state."""
+"""The read-only inputs of a step: settings, calibration samples, seed and progress."""
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -8,14 +8,14 @@ from bittrue._backends.backend import Backend
 from bittrue._backends.registry import find_backend
 from bittrue._data.samples.samples import Samples
 from bittrue._guard.noise import NoiseMeter
-from bittrue._guard.sensitivity import Scan
+from bittrue._guard.sensitivity import SensitivityScan
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.specs import PlanConstraints
 from bittrue._support.process.progress import Progress
 
-_SCAN_SAMPLES = 12
-_SCAN_STRETCHES = 24  # a stream's error comes in rare bursts, such as Silero's first sound after silence
+_SCAN_SAMPLES = 12  # for sensitivity analysis; heuristic
+_SCAN_STRETCHES = 24  # a stream needs more, since its error comes in rare bursts, as at Silero's first sound
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,23 @@ class Context:
     progress: Progress
     seed: int
     executor: Executor | None = None  # for calibration
-    watched: tuple[str, ...] = ()  # the tensors on which errors are judged
+    watched: tuple[str, ...] = ()  # the tensors at which errors are measured
     outputs: tuple[str, ...] = ()  # the same, but after a softmax
     thorough: bool = False  # whether calibration also gathers what the guarded steps need
     deadline: float | None = None  # the `time.perf_counter()` at which the run should be over
-    tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
-    loud: Samples | None = None  # those of `calibration` that are far louder than the rest
-    _last_scan: list[Scan] = field(default_factory=list, init=False)
+    tasks: Mapping[str, str] = field(default_factory=dict)  # by output, as the user named them
+    loud: Samples | None = None  # the outlier samples in `calibration`, whose peaks far exceed the others'
+    _last_scan: list[SensitivityScan] = field(default_factory=list, init=False)
 
     @property
     def recipe(self) -> Recipe:
         return self.constraints.recipe
+
+    @property
+    def samples(self) -> Samples:
+        """The calibration samples, which a guarded step always has."""
+        assert self.calibration is not None
+        return self.calibration
 
     @property
     def corrects_biases(self) -> bool:
@@ -45,13 +51,12 @@ class Context:
     def backend(self) -> Backend:
         return find_backend(self.constraints.target.name)
 
-    def scan(self, state: State) -> Scan:
-        """Of both `watched` and `outputs`. Steps that look at one state share its measurements."""
-        assert self.calibration is not None
+    def scan(self, state: State) -> SensitivityScan:
+        """The sensitivity analysis of a state, at `watched` and `outputs`. Consecutive steps share it."""
         if not self._last_scan:
-            samples = self.calibration.few(_SCAN_STRETCHES if self.calibration.is_stream else _SCAN_SAMPLES)
+            samples = self.samples.few(_SCAN_STRETCHES if self.samples.is_stream else _SCAN_SAMPLES)
             meter = NoiseMeter(state.model, list(dict.fromkeys(self.watched + self.outputs)), samples, self.seed)
-            self._last_scan.append(Scan(state, meter))
+            self._last_scan.append(SensitivityScan(state, meter))
         elif self._last_scan[0].state is not state:
-            self._last_scan[0] = Scan(state, self._last_scan[0].meter)
+            self._last_scan[0] = SensitivityScan(state, self._last_scan[0].meter)
         return self._last_scan[0]

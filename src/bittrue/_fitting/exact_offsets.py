@@ -1,4 +1,4 @@
-"""Make adding a number exact, by a scale of which that number is a whole multiple."""
+"""Make the addition of a scalar constant exact, with a scale that divides it. Only the zero point then moves."""
 
 from dataclasses import replace
 
@@ -9,11 +9,13 @@ from bittrue._graph.patterns.activations import as_affine
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode, Origin, Plan, Spec, State
 
-_FEWEST_STEPS = 2  # in the number, so that the scale grows by half at most; tried on the PP-OCRv4 recognizer
+# The constant must span this many steps, so that the scale grows by half at most. Without the rule, the PP-OCRv4
+# recognizer loses 2 dB at the effort fast.
+_FEWEST_STEPS = 2
 
 
 def with_exact_offsets(state: State) -> Plan:
-    """Two nearly equal scales would round every value the same way, which is a bias and not noise."""
+    """Requantizing between two nearly equal scales would round all values the same way, which is a bias."""
     plan, changed = state.plan, dict[str, Spec]()
     shared = {spec.sources[0] for spec in plan.specs.values() if spec.origin is Origin.SHARED}
     for node in all_nodes(state.model.graph):

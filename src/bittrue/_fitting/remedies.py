@@ -1,10 +1,8 @@
-"""Try wider formats on a result that is not good, so that the summary advises only what helps."""
+"""Try wider formats on a result whose verdict is not good, so that the summary advises only what helps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from bittrue._data.samples.samples import Samples
 from bittrue._execution.running import run_batch
@@ -12,7 +10,7 @@ from bittrue._execution.streams import Stream
 from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
 from bittrue._graph.core.serial import constant_bytes
-from bittrue._plan.plan import Plan, State
+from bittrue._plan.plan import State
 from bittrue._support.errors import InputError
 from bittrue._support.process.threads import parallel_map
 from bittrue._tasks.registry import task_outputs
@@ -22,59 +20,61 @@ from bittrue._verification.scoring import score
 from bittrue._verification.verdict import grade_of
 
 _MOST_BYTES = 256 << 20  # of a model; a larger one takes about as long to write again as its whole run took
-_HELPFUL_SHARE = 0.5  # of the harm, which a remedy may leave
+_HELPFUL_SHARE = 0.5  # a remedy helps if it leaves at most this share of the loss; heuristic
+
+_Formats = dict[Literal["weights", "activations"], str]
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """What other options gave on a few samples. The plan is fitted anew, without the effort's other steps."""
+    """The task metric with wider formats, on a few samples. The plan is fitted again, without the effort's steps."""
 
-    options: str
+    formats: _Formats  # the options of `quantize` that were changed
     before: float
     after: float
     samples: int
     helps: bool
 
+    @property
+    def options(self) -> str:
+        return " ".join(f"--{option} {name}" for option, name in self.formats.items())
+
 
 def try_remedies(
     state: State, context: Context, task: Task[Any], runs: Sequence[Run], samples: Samples
 ) -> list[Remedy]:
-    """From the mildest on, until one helps. `runs` are the result's own, on the first of `samples`."""
+    """Try ever wider formats until one helps. `runs` are the result's own, on the first of `samples`."""
     before, tried = score(task, runs), list[Remedy]()
     if before is None or constant_bytes(state.model) > _MOST_BYTES or grade_of(task, before.value) == "good":
         return []
-    for weights, activations in _wider_formats(context):
+    for formats in _wider_formats(context):
         try:
-            recipe = context.recipe.with_options(weights, activations, (), None)
-            bare = replace(state, plan=Plan(fallbacks=state.plan.fallbacks))
-            wider = fit_plan(bare, replace(context, constraints=replace(context.constraints, recipe=recipe)))
+            recipe = context.recipe.with_options(formats.get("weights"), formats.get("activations"), (), None)
+            wider = fit_plan(state, replace(context, constraints=replace(context.constraints, recipe=recipe)))
             after = score(task, _rerun(wider, context, runs, samples))
         except InputError:  # the target has no such kernels for this model
             continue
         assert after is not None
-        given = (("--weights", weights), ("--activations", activations))
-        options = " ".join(f"{flag} {name}" for flag, name in given if name)
         is_milder = task.harm(after.value) <= _HELPFUL_SHARE * task.harm(before.value)
         grade = grade_of(task, after.value)
         helps = grade == "good" or (is_milder and grade != "broken")
-        tried.append(
-            Remedy(options, before.value, after.value, int(np.sum([len(run.batch.rows) for run in runs])), helps)
-        )
+        tried.append(Remedy(formats, before.value, after.value, sum(len(run.batch.rows) for run in runs), helps))
         if helps:
             break
     return tried
 
 
-def _wider_formats(context: Context) -> Iterator[tuple[str | None, str | None]]:
+def _wider_formats(context: Context) -> Iterator[_Formats]:
     recipe, target = context.recipe, context.constraints.target
-    weights = "int8" if (recipe.weights.bits or 8) < 8 else None
-    activations = "int8" if (recipe.activations.bits or 8) < 8 else None
-    if weights or activations:
-        yield weights, activations
+    weights: _Formats = {"weights": "int8"} if (recipe.weights.bits or 8) < 8 else {}
+    if (recipe.activations.bits or 8) < 8:
+        yield weights | {"activations": "int8"}
+    elif weights:
+        yield weights
     if not target.integer_only and recipe.activations.format != "float":
-        yield weights, "float"
+        yield weights | {"activations": "float"}
     elif target.integer_only and (recipe.activations.bits or 16) < 16 <= target.widest_bits:
-        yield weights, "int16"
+        yield weights | {"activations": "int16"}
 
 
 def _rerun(state: State, context: Context, runs: Sequence[Run], samples: Samples) -> list[Run]:

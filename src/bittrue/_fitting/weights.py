@@ -1,4 +1,4 @@
-"""Choose the scales and the integers of every weight, and derive the scales of the biases."""
+"""Quantize the weights by rounding to nearest, and derive the scales of the biases."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._fitting.context import Context
-from bittrue._fitting.widths import narrowest
+from bittrue._fitting.min_qsnr import fit_narrowest
 from bittrue._graph.core.access import all_nodes, constant, name_of
 from bittrue._graph.patterns.layers import Layer, as_layer, weight_values
 from bittrue._numerics.formats import QParams, fit_qparams
@@ -19,9 +19,12 @@ from bittrue._support.process.threads import parallel_map
 
 # Half of the int32 range, which leaves the other half for bias correction.
 ACCUMULATOR_LIMIT = 2**30
-_WIDE_ACCUMULATOR_LIMIT = 2.0**60
+_WIDE_ACCUMULATOR_LIMIT = 2.0**60  # the same for int64, with more to spare
+# Candidate ranges of the MSE search, as shares of the extremes: per channel or tensor, and per block. Heuristic.
 _CLIPPING_SHARES = np.geomspace(1, 0.15, 28)
 _BLOCK_SHARES = np.linspace(1, 0.72, 8)
+_LEAST_VARIANCE = 1e-3  # of an input's mean square, so that a constant input still counts
+_BIAS_HEADROOM, _PRODUCT_SHARE = 4, 1 / 64  # for corrections of a bias that has a Q format of its own; heuristic
 
 
 def fit_weights(state: State, context: Context) -> State:
@@ -56,7 +59,7 @@ def fit_layer(layer: Layer, state: State, weights: Array) -> dict[str, Spec]:
     if spec.origin is Origin.GIVEN:
         return layer_specs(layer, plan, spec.fitted, spec.fitted.quantize(weights))
     floor = accumulator_floor(layer, plan, weights) if plan.mode(layer.name) is Mode.INTEGER else np.zeros(())
-    fitted = narrowest(
+    fitted = fit_narrowest(
         name_of(layer.weight),
         spec,
         lambda form: _fit(weights, replace(spec, format=form), layer, floor, input_variances(layer, state.statistics)),
@@ -66,29 +69,25 @@ def fit_layer(layer: Layer, state: State, weights: Array) -> dict[str, Spec]:
 
 
 def input_variances(layer: Layer, statistics: Statistics) -> Array | None:
-    """By channel. Without a bias to take up the mean, that counts too."""
+    """The variance of each input channel, or its mean square if the layer has no bias to absorb the mean."""
     moments = statistics.moments.get(name_of(layer.input))
     if moments is None or moments.value.shape[1] != layer.input_channels:
         return None
     mean, square = moments.value
-    return np.asarray(np.maximum(square - mean**2, 1e-3 * square) if layer.bias is not None else square)
+    return np.asarray(np.maximum(square - mean**2, _LEAST_VARIANCE * square) if layer.bias is not None else square)
 
 
 def layer_specs(layer: Layer, plan: Plan, qparams: QParams, codes: Array) -> dict[str, Spec]:
     """The specs of a layer's weight and bias, given the weight's scales and integers."""
-    specs = {
-        name_of(layer.weight): replace(
-            plan.specs[name_of(layer.weight)], format=qparams.format, qparams=qparams, codes=codes
-        )
-    }
+    name = name_of(layer.weight)
+    specs = {name: replace(plan.specs[name], format=qparams.format, qparams=qparams, codes=codes)}
     if layer.bias is not None and (bias := plan.specs.get(name_of(layer.bias))) is not None:
-        scale = np.asarray(plan.reading(name_of(layer.input), layer.name).fitted.scale * qparams.scale)
+        source = plan.reading(name_of(layer.input), layer.name).fitted
+        scale = np.asarray(source.scale * qparams.scale)
         if bias.format.power_of_two and (values := constant(layer.bias)) is not None:
-            # Wide products outgrow 32 bits, so this bias has a Q format of its own, with room for corrections.
-            reach = 4 * max(
-                np.abs(values).max(),
-                np.abs(layer.weights).max() * plan.reading(name_of(layer.input), layer.name).fitted.bounds()[1] / 64,
-            )
+            # Wide products outgrow 32 bits, so this bias has a Q format of its own.
+            product = np.abs(layer.weights).max() * source.bounds()[1]
+            reach = _BIAS_HEADROOM * max(np.abs(values).max(), product * _PRODUCT_SHARE)
             scale = fit_qparams(bias.format, 0, reach, scale).scale
         specs[name_of(layer.bias)] = replace(bias, qparams=QParams(bias.format, scale, np.zeros(scale.shape, np.int32)))
     return specs
@@ -100,9 +99,8 @@ def accumulator_floor(layer: Layer, plan: Plan, weights: Array) -> Array:
     form, bias = plan.specs[name_of(layer.weight)].format, plan.specs.get(name_of(layer.bias)) if layer.bias else None
     needed, is_wide = np.zeros(layer.output_channels), bias is not None and bias.format.power_of_two
     if is_wide or (source.format.bits <= 8 and form.bits <= 8):
-        needed += (2.0 ** (8 * source.format.dtype.itemsize) - 1) * replace(form, axis=layer.weight_axis).reduce(
-            np.add, np.abs(weights)
-        )
+        sums = replace(form, axis=layer.weight_axis).reduce(np.add, np.abs(weights))
+        needed += (2.0 ** (8 * source.format.dtype.itemsize) - 1) * sums
     if bias is not None and (values := constant(layer.bias)) is not None:
         needed += np.abs(values.astype(np.float64)) / source.scale
     return needed / (_WIDE_ACCUMULATOR_LIMIT if is_wide else ACCUMULATOR_LIMIT)
@@ -115,10 +113,8 @@ def _fit(
     low, high = form.reduce(np.minimum, weights), form.reduce(np.maximum, weights)
     paired = np.zeros(())
     if layer is not None and form.pair_limit is not None:
-        paired = (
-            worst_pair(layer.in_pairs(weights, by_position=form.pairs_by_position)).max(axis=2).ravel()
-            / form.pair_limit
-        )
+        pairs = layer.in_pairs(weights, by_position=form.pairs_by_position)
+        paired = worst_pair(pairs).max(axis=2).ravel() / form.pair_limit
     if form.axis is None:
         paired, floor = paired.max(), floor.max()
 
@@ -133,12 +129,9 @@ def _fit(
 
     if spec.method.name != "mse":
         return encode(1.0)
-    # An error counts by the input that it meets. Large weights on nearly dead inputs are common, and may be clipped.
-    loads = (
-        np.ones((), np.float32)
-        if layer is None or variances is None
-        else layer.along_inputs(variances / (variances.max() or 1) + 1e-6)
-    )
+    loads: Array = np.ones((), np.float32)
+    if layer is not None and variances is not None:  # large weights on nearly dead inputs are common, and may clip
+        loads = layer.along_inputs(variances / (variances.max() or 1) + 1e-6)
     shares = _BLOCK_SHARES if form.block else _CLIPPING_SHARES
     errors = [form.reduce(np.add, loads * np.square(QParams.dequantize(*encode(share)) - weights)) for share in shares]
     return encode(shares[np.argmin(errors, axis=0)])

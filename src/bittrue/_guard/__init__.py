@@ -1,1 +1,1 @@
-"""Measure a candidate's error, to keep or roll back a step and to find the sensitive tensors."""
+"""Measure the error of candidate models: to keep or roll back a step, and to find the sensitive tensors."""

@@ -1,4 +1,4 @@
-"""The noise-signal ratio of a candidate graph, against float references that are computed once."""
+"""Measure a candidate graph's noise-to-signal ratio against float references that are computed once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,18 +23,18 @@ _Value = TypeVar("_Value")
 
 _KEPT_VALUES = 4096  # of a tensor in each sample, which gives its noise within about 0.1 dB
 _MASK_SAMPLES = 4  # on which channel groups of different magnitude are told apart
-_ROUGH_SHARE = 3
-# A nearly silent sample is measured against this share of the mean energy, or it alone would decide.
+_ROUGH_SHARE = 3  # a rough measurement runs one batch in this many
+# A nearly silent sample is measured against this share of the mean energy, or it alone would decide. Heuristic.
 _QUIETEST_SHARE = 0.1
-_RESHAPED = -1.0  # in place of a ratio
-_MOST_RESHAPED = 0.75  # of the samples; beyond this, the signal counts as lost
+_RESHAPED = -1.0  # stands for the ratio of an output whose shape changed
+_MOST_RESHAPED = 0.75  # if more of the samples change shape, the signal counts as lost; heuristic
 
 _Part = tuple[str, bool]  # a tensor's name, and whether these are its weak channels
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What the guard saw of one step. Errors are noise-signal ratios."""
+    """The guard's record of one step. Errors are noise-to-signal ratios."""
 
     name: str
     error_before: float
@@ -46,11 +46,11 @@ class Stage:
     samples: int = 0  # on which it was judged
 
 
-class Listener(NamedTuple):
-    """Also hears these outputs of each batch that a meter runs, on any thread."""
+class OutputHook(NamedTuple):
+    """A callback that gets these outputs of each batch that a meter runs. It may be called from any thread."""
 
     outputs: Sequence[str]
-    hear: Callable[[Batch, Tensors], None]
+    call: Callable[[Batch, Tensors], None]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class _FloatOutput:
         return float(np.square(self.values).mean())
 
     def ratio(self, array: Array | None, floor: float) -> float:
-        """An output that is missing, or no longer finite, has lost its whole signal."""
+        """The noise-to-signal ratio of `array`. One that is missing or not finite counts as a total loss."""
         if array is not None and array.shape != self.shape:
             return _RESHAPED
         actual = np.full(1, np.nan) if array is None else array.ravel()[self.positions]
@@ -73,32 +73,32 @@ class _FloatOutput:
 
 
 class NoiseMeter:
-    """The ratio is taken for each sample and then averaged.
+    """Measures the noise-to-signal ratio of the watched tensors for each batch, at seeded positions.
 
     A tensor with two channel groups of different magnitude counts as two parts, so that the weak one is not overlooked.
     """
 
     def __init__(
-        self, model: ir.Model, watched: Sequence[str], samples: Samples, seed: int, listener: Listener | None = None
+        self, model: ir.Model, watched: Sequence[str], samples: Samples, seed: int, hook: OutputHook | None = None
     ) -> None:
         self.model, self.watched, self._samples = model, list(watched), samples
         self._vocabularies = vocabularies(model)
-        taps = self._taps(model, "float", listener)
-        first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found), listener))
+        taps = self._taps(model, "float", hook)
+        first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found), hook))
         masks = {name: weak_channels([found[name] for found in first.values() if name in found]) for name in watched}
 
         def remember(batch: Batch, found: Tensors) -> tuple[int, dict[_Part, _FloatOutput]]:
             rng = np.random.default_rng([seed, batch.rows[0]])
             return batch.rows[0], dict(_references(found, masks, rng))
 
-        self._references = dict(self._map(taps, samples, remember, listener, {} if samples.is_stream else first))
-        powers = _gathered([{part: ref.power for part, ref in found.items()} for found in self._references.values()])
+        self._references = dict(self._map(taps, samples, remember, hook, {} if samples.is_stream else first))
+        powers = _by_part([{part: ref.power for part, ref in found.items()} for found in self._references.values()])
         self._floors = {part: _QUIETEST_SHARE * np.mean(values) for part, values in powers.items() if any(values)}
-        # A stream's error comes in rare bursts, so no share of its frames will do.
+        # A stream's error comes in rare bursts, so every frame is needed.
         self.rough_count = len(self._references) if samples.is_stream else -(-len(self._references) // _ROUGH_SHARE)
 
     def measure(self, model: ir.Model, optimization: Optimization = "all") -> Array:
-        """One ratio for each of `parts`."""
+        """The mean ratio of each of `parts`."""
         return mean_ratios(self.by_sample(model, optimization))
 
     def by_sample(
@@ -107,9 +107,9 @@ class NoiseMeter:
         optimization: Optimization,
         *,
         rough: bool = False,
-        listener: Listener | None = None,
+        hook: OutputHook | None = None,
     ) -> Array:
-        """[batch, part], and NaN where a batch lacks a part. If `rough`, of the first `rough_count` batches only."""
+        """Ratios as [batch, part], NaN where a batch lacks a part. `rough` takes the first `rough_count` batches."""
 
         def compare(batch: Batch, found: Tensors) -> list[float]:
             references = self._references[batch.rows[0]]
@@ -119,14 +119,14 @@ class NoiseMeter:
             ]
 
         samples = next(self._samples.shards(self.rough_count)) if rough else self._samples
-        ratios = np.array(list(self._map(self._taps(model, optimization, listener), samples, compare, listener)))
-        # Where a rounded length changes now and then, as a phoneme's does, values do not compare but are not lost.
+        ratios = np.array(list(self._map(self._taps(model, optimization, hook), samples, compare, hook)))
+        # A predicted length, such as a phoneme's, can round differently. A few such samples are skipped.
         reshaped = ratios == _RESHAPED
         return np.where(reshaped, np.where(reshaped.mean(axis=0) > _MOST_RESHAPED, 1.0, np.nan), ratios)
 
     @property
     def parts(self) -> list[_Part]:
-        """Those in which the float model gave any signal."""
+        """The parts that are not always zero in the float model."""
         return list(self._floors)
 
     @property
@@ -137,13 +137,11 @@ class NoiseMeter:
     def has_signal(self) -> bool:
         return bool(self._floors)
 
-    def _taps(self, model: ir.Model | Runner, optimization: Optimization, listener: Listener | None) -> Runner:
-        """A runner must give the watched tensors already."""
+    def _taps(self, model: ir.Model | Runner, optimization: Optimization, hook: OutputHook | None) -> Runner:
+        """A runner that returns the watched tensors. A given runner must do so already."""
         if not isinstance(model, ir.Model):
             return model
-        taps = Taps(
-            model, [*self.watched, *self._samples.state_map, *(listener.outputs if listener else ())], optimization
-        )
+        taps = Taps(model, [*self.watched, *self._samples.state_map, *(hook.outputs if hook else ())], optimization)
         return FunctionRunner(lambda feeds: {name: found[-1] for name, found in taps.run(feeds).items() if found})
 
     def _map(
@@ -151,17 +149,17 @@ class NoiseMeter:
         taps: Runner,
         samples: Samples,
         work: Callable[[Batch, Tensors], _Value],
-        listener: Listener | None,
+        hook: OutputHook | None,
         known: Mapping[tuple[int, ...], Tensors] | None = None,
     ) -> Iterator[_Value]:
-        """`work` gets the watched tensors. Those of the `known` batches are not computed again."""
+        """Call `work` on each batch's watched tensors. Those of the `known` batches are not computed again."""
 
         def watch(stream: Stream, batch: Batch) -> Tensors:
             if known and batch.rows in known:
                 return known[batch.rows]
             found = run_batch(stream.runner(batch), batch)
-            if listener is not None:
-                listener.hear(batch, {name: found[name] for name in listener.outputs if name in found})
+            if hook is not None:
+                hook.call(batch, {name: found[name] for name in hook.outputs if name in found})
             return {
                 name: self._centred(batch.trim(batch.unpadded(found[name])))
                 for name in self.watched
@@ -175,16 +173,16 @@ class NoiseMeter:
         return chain.from_iterable(parallel_map(over, samples.stretches()))
 
     def _centred(self, array: Array) -> Array:
-        """A language model's scores share a large offset, which no softmax sees."""
-        scores_words = array.ndim and array.size and array.shape[-1] in self._vocabularies and array.dtype.kind == "f"
-        return array - array.mean(axis=-1, keepdims=True) if scores_words else array
+        """Subtract the mean from a language model's logits, since softmax ignores their large common offset."""
+        is_logits = array.ndim and array.size and array.shape[-1] in self._vocabularies and array.dtype.kind == "f"
+        return array - array.mean(axis=-1, keepdims=True) if is_logits else array
 
 
 def mean_ratios(by_sample: Array) -> Array:
     return np.asarray(np.nansum(by_sample, axis=0) / np.maximum(np.count_nonzero(~np.isnan(by_sample), axis=0), 1))
 
 
-def _gathered(samples: Sequence[Mapping[_Part, float]]) -> dict[_Part, list[float]]:
+def _by_part(samples: Sequence[Mapping[_Part, float]]) -> dict[_Part, list[float]]:
     values = defaultdict(list)
     for sample in samples:
         for part, value in sample.items():

@@ -1,4 +1,4 @@
-"""The tasks' metrics of candidate models, on the runs that the noise meter makes anyway."""
+"""Compute the task metrics of candidate models from the outputs of the noise meter's runs."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -20,28 +20,28 @@ _MOST_KEPT_BYTES = 128 << 20  # of the float outputs; a language model's fill th
 
 
 class TaskMeter:
-    """`remember` hears the float model's outputs, `settle` decodes them, and `tally` then scores a candidate's."""
+    """Call `record_float` for each batch, then `decode_float` once. `tally` then scores a candidate's outputs."""
 
     def __init__(self, samples: Samples) -> None:
         self._samples, self._lock = samples, threading.Lock()
         self._places = {row: at for at, row in enumerate(samples.rows)}
-        self._heard: dict[int, tuple[int, Callable[[], Run]]] = {}  # the outputs' bytes, and how to load the run
+        self._recorded: dict[int, tuple[int, Callable[[], Run]]] = {}  # the outputs' bytes, and how to load the run
         self._spool = Spool()
         self._wanted: dict[int, list[Any]] = {}
         self._shapes: dict[int, dict[str, tuple[int, ...]]] = {}
         self.tasks: list[Task[Any]] = []
 
-    def remember(self, batch: Batch, outputs: Tensors) -> None:
+    def record_float(self, batch: Batch, outputs: Tensors) -> None:
         found, place = task_outputs(outputs, batch), self._places[batch.rows[0]]
         with self._lock:
-            self._heard[place] = sum(array.nbytes for array in found.values()), self._set_aside(batch, found)
-            # The last ones go, so the same ones stay in whatever order they came.
-            while len(self._heard) > 1 and self._bytes() > _MOST_KEPT_BYTES:
-                del self._heard[max(self._heard)]
+            self._recorded[place] = sum(array.nbytes for array in found.values()), self._spill(batch, found)
+            # Dropping the last rows keeps the result independent of the threads' order.
+            while len(self._recorded) > 1 and self._bytes() > _MOST_KEPT_BYTES:
+                del self._recorded[max(self._recorded)]
 
-    def settle(self, hints: TaskHints, tasks: Sequence[Task[Any]] | None = None) -> None:
-        """Without `tasks`, they are recognised. Those whose metric is a noise ratio are left to the noise meter."""
-        loaded = (self._heard.pop(place)[1]() for place in sorted(self._heard))
+    def decode_float(self, hints: TaskHints, tasks: Sequence[Task[Any]] | None = None) -> None:
+        """Detect the tasks unless they are given. Those whose metric is a noise ratio are left to the noise meter."""
+        loaded = (self._recorded.pop(place)[1]() for place in sorted(self._recorded))
         runs = (run for run in loaded if run.wanted and not any(map(has_nan, run.wanted.values())))
         first = list(islice(runs, MOST_EVIDENCE))
         if tasks is None:
@@ -52,7 +52,7 @@ class TaskMeter:
             self._shapes[batch.rows[0]] = {name: array.shape for name, array in wanted.items()}
             with np.errstate(all="ignore"):
                 self._wanted[batch.rows[0]] = [task.decode(wanted, batch) for task in tasks]
-        self._heard.clear()
+        self._recorded.clear()
 
     def tally(self, batch: Batch, outputs: Tensors, into: dict[int, list[Array]]) -> None:
         row, actual = batch.rows[0], task_outputs(outputs, batch)
@@ -63,15 +63,15 @@ class TaskMeter:
             into.setdefault(row, []).append(tally)
 
     def stacked(self, tallies: dict[int, list[Array]]) -> list[Array]:
-        """For each task, [block of batches, sum]."""
+        """The tallies of each task, as [block of batches, sum]."""
         starts = np.arange(0, len(self._wanted), FRAMES_PER_BLOCK if self._samples.is_stream else 1)
         return [
             np.add.reduceat([tallies[row][at] for row in self._wanted], starts) if self._wanted else np.zeros((0, 0))
             for at in range(len(self.tasks))
         ]
 
-    def _set_aside(self, batch: Batch, outputs: Tensors) -> Callable[[], Run]:
-        """Floats wait on disk, so that memory does not grow with the guard's samples."""
+    def _spill(self, batch: Batch, outputs: Tensors) -> Callable[[], Run]:
+        """Write the float arrays to disk, so that memory does not grow with the samples. Returns their loader."""
 
         def stored(tensors: Tensors) -> Callable[[], Tensors]:
             kept: dict[str, Array | int] = dict(tensors)
@@ -85,4 +85,4 @@ class TaskMeter:
         return lambda: Run(replace(bare, feeds=feeds()), wanted(), {})
 
     def _bytes(self) -> int:
-        return sum(size for size, _ in self._heard.values())
+        return sum(size for size, _ in self._recorded.values())

@@ -1,4 +1,4 @@
-"""Find channels whose error would hide behind that of far larger ones."""
+"""Find output channels of small magnitude, whose error a per-tensor SQNR would hide."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from bittrue._support.arrays import Array
 
-# Channels this much weaker than the next stronger one hold something else, as scores do beside pixel boxes.
-_MAGNITUDE_GAP = 8.0
-_DEAD_RATIO = 1e5
-_MOST_CHANNELS = 1024
+# Channels this many times smaller than the next larger one hold another quantity, like scores beside boxes.
+_MAGNITUDE_GAP = 8.0  # heuristic
+_DEAD_RATIO = 1e5  # a channel this many times smaller than the largest is ignored
+_MOST_CHANNELS = 1024  # a longer axis is taken to hold one quantity; heuristic
 
 
 def weak_channels(arrays: Sequence[Array]) -> Array | None:
-    """A mask that broadcasts against the tensor, if it has two unlike kinds of channel on one axis."""
+    """A broadcastable mask of the small channels, if one axis has two groups of very different magnitude."""
     arrays = [array for array in arrays if array.size and array.dtype.kind == "f"]
     best, widest = None, _MAGNITUDE_GAP
     for axis in range(-1, -min((array.ndim for array in arrays), default=0), -1):
@@ -32,6 +32,6 @@ def weak_channels(arrays: Sequence[Array]) -> Array | None:
 
 
 def spread_mask(mask: Array | None, array: Array) -> Array:
-    """The mask in the shape of an array; all false where it does not apply."""
+    """Broadcast the mask to the array's shape. It is all false if it does not fit."""
     spans = mask is not None and array.ndim >= mask.ndim and array.shape[-mask.ndim] == len(mask)
     return np.broadcast_to(mask if mask is not None and spans else False, array.shape)

@@ -10,8 +10,8 @@ from bittrue._numerics.formats import Format
 from bittrue._numerics.rounding import round_values
 from bittrue._support.arrays import Array
 
-_BLOCK = 32
-_STRETCHES = np.geomspace(0.75, 1.4, 64, dtype=np.float32)
+_BLOCK = 32  # inputs per lazy batch update, for speed
+_SCALE_FACTORS = np.geomspace(0.75, 1.4, 64, dtype=np.float32)  # the candidates of `round_at_best_scale`, 1% apart
 
 
 def round_compensated(
@@ -24,7 +24,7 @@ def round_compensated(
     units: Array | None = None,
     run: int | None = None,
 ) -> Array:
-    """Whole numbers in [low, high] that leave the least output error, within the format's pair bound.
+    """Round weights to integers in [low, high] with GPTQ, within the format's pair bound.
 
     `steps` is [group, output, input]: the weights in units of their scale. `covariance` is [group, input, input],
     and is overwritten. `low` and `high` broadcast to [group, output]. `units` has each weight's scale, where that
@@ -32,7 +32,7 @@ def round_compensated(
     """
     groups, _, inputs = steps.shape
     variance = np.einsum("gii->gi", covariance)
-    # The strongest inputs go first, while most weights are still free to make up for them.
+    # Activation order: the inputs of largest variance are rounded first, while most weights can still compensate.
     order = np.argsort(variance.sum(axis=0), kind="stable")
     floor = variance.mean(axis=1, keepdims=True)
     variance += np.where(floor > 0, damping * floor, 1).astype(variance.dtype)
@@ -66,9 +66,9 @@ def round_compensated(
 
 
 def refit_to_inputs(steps: Array, covariance: Array, cross: Array, damping: float) -> Array:
-    """The weights whose outputs on the real inputs come nearest to those of `steps` on the exact ones, as in GPTAQ.
+    """Refit weights so that the quantized inputs give the float layer's outputs, as in GPTAQ.
 
-    This is ridge regression around the present weights. `cross` is [group, real input, exact minus real input].
+    This is ridge regression around `steps`. `cross` is [group, quantized input, float minus quantized input].
     """
     floor = np.einsum("gii->gi", covariance).mean(axis=1)[:, None, None]
     damped = covariance + np.where(floor > 0, damping * floor, 1) * np.eye(covariance.shape[1])
@@ -79,24 +79,24 @@ def refit_to_inputs(steps: Array, covariance: Array, cross: Array, damping: floa
 def round_at_best_scale(
     steps: Array, covariance: Array, low: Array, high: Array, form: Format, damping: float, run: int | None = None
 ) -> Array:
-    """As `round_compensated`, but each output tries many scales and takes the integers that point most nearly its way.
+    """Run GPTQ at many scales, and keep each output's integers of greatest cosine to its float weights.
 
-    A handful of weights, as in a depthwise kernel, cannot cancel each other's errors at just any scale.
-    The caller must fit the scale to the integers.
+    The few weights of a depthwise kernel cancel each other's errors only at some scales. The caller must fit the scale
+    to the integers.
     """
     groups, outputs, inputs = steps.shape
-    tried = (steps[:, :, None] / _STRETCHES[:, None]).reshape(groups, -1, inputs)
-    low, high = (np.broadcast_to(end, (groups, outputs)).repeat(len(_STRETCHES), axis=1) for end in (low, high))
+    tried = (steps[:, :, None] / _SCALE_FACTORS[:, None]).reshape(groups, -1, inputs)
+    low, high = (np.broadcast_to(end, (groups, outputs)).repeat(len(_SCALE_FACTORS), axis=1) for end in (low, high))
     codes = round_compensated(tried, covariance, low, high, form, damping, run=run)
-    shape = (groups, outputs, len(_STRETCHES), inputs)
+    shape = (groups, outputs, len(_SCALE_FACTORS), inputs)
     exact = codes.astype(np.float64)  # the cosines differ only in late digits
-    echo = (exact @ covariance).reshape(shape)
-    cosines = np.vecdot(echo, steps[:, :, None]) / np.sqrt(np.maximum(np.vecdot(echo, exact.reshape(shape)), 1e-30))
+    mixed = (exact @ covariance).reshape(shape)
+    cosines = np.vecdot(mixed, steps[:, :, None]) / np.sqrt(np.maximum(np.vecdot(mixed, exact.reshape(shape)), 1e-30))
     return np.take_along_axis(codes.reshape(shape), cosines.argmax(axis=2)[..., None, None], axis=2)[:, :, 0]
 
 
 def _cholesky(matrices: Array) -> Array:
-    """Lower factors. Where rounding has left a matrix indefinite, its diagonal alone means plain rounding."""
+    """Lower Cholesky factors. An indefinite matrix gets the identity, which means round-to-nearest."""
     try:
         factors = np.linalg.cholesky(matrices)
         if np.isfinite(factors).all():

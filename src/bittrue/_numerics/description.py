@@ -1,4 +1,4 @@
-"""Describe a tensor's values, and how well Q formats hold them."""
+"""Statistics of a tensor for `inspect`: its range, outliers, and the QSNR of the best Q format of each width."""
 
 import math
 from typing import Any
@@ -19,7 +19,7 @@ def integer_bits(low: float, high: float) -> int:
 
 
 def best_format(values: Array, width: int, whole_bits: int, *, may_clip: bool) -> tuple[str, float]:
-    """The name of a Q format, and its QSNR."""
+    """The name and the QSNR of the best Q format of this width."""
 
     def qsnr(bits: int) -> float:
         qparams = QParams(Format(width, rounding=Rounding.HALF_UP), np.asarray(2.0 ** (bits - width)), np.asarray(0))
@@ -34,7 +34,7 @@ def best_format(values: Array, width: int, whole_bits: int, *, may_clip: bool) -
 def describe(values: Array, low: float, high: float, size: int, min_qsnr: float, *, may_clip: bool) -> dict[str, Any]:
     """`values` may be a sample of the tensor, but `low` and `high` are its true extremes."""
     first, third = np.percentile(values, (25, 75))
-    beyond = np.maximum(first - values, values - third)
+    beyond = np.maximum(first - values, values - third)  # Tukey's fences are at 1.5 and 3 interquartile ranges
     row: dict[str, Any] = {
         "size": size,
         "min": low,

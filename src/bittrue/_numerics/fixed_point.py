@@ -1,4 +1,4 @@
-"""Multiplication by a real factor in whole numbers, rounded as each family of kernels rounds it."""
+"""Fixed-point requantization: multiply by a real factor in integers, with each kernel family's rounding."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _WIDEST_SHIFT = 62
 
 
 def high_product(first: ArrayLike, second: ArrayLike, fraction_bits: int = 31) -> Array:
-    """The product of two fractions, rounded half up."""
+    """The rounding high multiply of two fixed-point numbers. Ties round up."""
     return np.asarray((np.multiply(first, second, dtype=np.int64) + (1 << (fraction_bits - 1))) >> fraction_bits)
 
 
@@ -43,17 +43,17 @@ class Scaling:
     twice: bool
 
     def apply(self, values: Array) -> Array:
-        """From int64 to int64."""
+        """Scale int64 values to int64 results."""
         if self.twice:
             widened = (values << self.left).astype(np.int32) if self.left.any() else values  # wraps, as on the device
             return shift_half_away(high_product(widened, self.multiplier), self.right)
-        if not self.right.all():  # what lies beyond saturates every output, and could overflow here
+        if not self.right.all():  # larger values saturate the output anyway, and could overflow int64
             values = np.where(self.right == 0, values.clip(-(1 << 31), 1 << 31), values)
         return shift_half_up(values * self.multiplier, self.right)
 
 
 def split_factor(factor: ArrayLike) -> tuple[Array, Array]:
-    """A 31-bit fraction in [0.5, 1), and an exponent."""
+    """Split a factor into a Q31 multiplier in [0.5, 1) and an exponent, like TFLite's QuantizeMultiplier."""
     fraction, exponent = np.frexp(np.asarray(factor, np.float64))
     multiplier = (np.sign(fraction) * np.floor(np.abs(fraction) * 2.0**31 + 0.5)).astype(np.int64)
     carried = multiplier == 1 << 31
@@ -63,17 +63,17 @@ def split_factor(factor: ArrayLike) -> tuple[Array, Array]:
 
 
 def twice_rounding(multiplier: Array, exponent: Array, headroom: int = 0) -> Scaling:
-    """`headroom` also multiplies by that power of two, before any rounding."""
+    """TFLite's double rounding. `headroom` is a further left shift, applied before any rounding."""
     return Scaling(multiplier, np.asarray(exponent.clip(0, 30) + headroom), np.asarray((-exponent).clip(0)), twice=True)
 
 
 def shorten(multiplier: Array) -> Array:
-    """A 31-bit fraction as a 15-bit one."""
+    """Round a Q31 multiplier to Q15."""
     return np.asarray(np.minimum((multiplier + (1 << 15)) >> 16, (1 << 15) - 1))
 
 
 def once_rounding(multiplier: Array, right: Array) -> Scaling:
-    """A negative shift goes into the multiplier."""
+    """Single rounding. A negative right shift is folded into the multiplier."""
     grown = (multiplier << (-right).clip(0, 31)).clip(-_LARGEST_MULTIPLIER, _LARGEST_MULTIPLIER)
     multiplier = np.where(right > _WIDEST_SHIFT, 0, grown)
     return Scaling(multiplier, np.zeros_like(multiplier), np.asarray(right.clip(0, _WIDEST_SHIFT)), twice=False)

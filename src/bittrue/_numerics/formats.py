@@ -71,7 +71,7 @@ class Format:
         return np.asarray(operation.reduce(values, axis=others))
 
     def spread(self, parameters: Array, shape: tuple[int, ...]) -> Array:
-        """Lay out one number for each scale so that it broadcasts against a tensor of `shape`."""
+        """Reshape one number per scale so that it broadcasts against a tensor of `shape`."""
         if self.axis is None:
             return parameters
         if self.block is not None:
@@ -122,7 +122,7 @@ class QParams:
 
 
 def fit_qparams(form: Format, low: ArrayLike, high: ArrayLike, at_least: ArrayLike = 0.0) -> QParams:
-    """The finest scale that covers [low, high] and zero, with a scale of `at_least` or more."""
+    """The parameters with the smallest scale, no less than `at_least`, whose range covers [low, high] and zero."""
     below = -np.minimum(np.asarray(low, np.float64), 0)
     above = np.maximum(np.asarray(high, np.float64), 0)
     if form.symmetric:

@@ -12,6 +12,11 @@ from bittrue._support.arrays import Array
 SQNR_LIMIT_DB = 200.0
 
 
+def noise_ratio(sqnr_db: float) -> float:
+    """The noise-to-signal power ratio of an SQNR."""
+    return 10 ** (-sqnr_db / 10)
+
+
 @dataclass(frozen=True)
 class Energy:
     """Sums of squares of a reference and of the error against it."""

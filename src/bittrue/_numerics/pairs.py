@@ -1,4 +1,4 @@
-"""The pair bound.
+"""The pair bound, which keeps x86's 8-bit multiply-add (VPMADDUBSW) from saturating.
 
 Without VNNI, x86 multiplies unsigned activations by signed weights two at a time and saturates each sum
 at 16 bits. No sum saturates if the weights at positions 2i and 2i+1 of the reduction axis never add up

@@ -1,4 +1,4 @@
-"""Choose an activation's quantization parameters from its statistics."""
+"""Range selection (min-max, percentile, KL and MSE): an activation's quantization parameters from its statistics."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,9 +14,9 @@ RangeName = Literal["minmax", "percentile", "kl", "mse"]
 
 # Candidate ends of a range, as shares of the observed extreme, widest first so that ties clip least.
 _SHARES = np.geomspace(1, 1 / 128, 96)
-_HEADROOM = np.geomspace(2, 1, 14, endpoint=False)
-_TAIL_VALUES = 16
-_MOST_FACTORS, _MOST_STEPS = 8192, 255  # which bound the search for an exact step
+_HEADROOM = np.geomspace(2, 1, 14, endpoint=False)  # the same 5% steps, beyond the extreme
+_TAIL_VALUES = 16  # the outermost values, to which an exponential tail is fitted; heuristic
+_MOST_FACTORS, _MOST_STEPS = 8192, 255  # bound the cost of the search for an exact scale
 WIDTHS = (8, 16, 32)
 
 
@@ -24,7 +24,7 @@ WIDTHS = (8, 16, 32)
 class RangeMethod:
     name: RangeName = "mse"
     percentile: float = 99.99
-    min_qsnr: float | None = None  # if given, the narrowest of `WIDTHS` that beats it takes the format's place
+    min_qsnr: float | None = None  # if given, the narrowest of `WIDTHS` that beats it replaces the format's width
 
 
 def choose_qparams(
@@ -34,9 +34,10 @@ def choose_qparams(
     limits: tuple[float, float] = (-np.inf, np.inf),
     clipping_costs: tuple[float, float] = (1, 1),
 ) -> QParams:
-    """`limits` are what clamps allow: no headroom for unseen values goes beyond them.
+    """Choose the parameters by `method`. The last two arguments are for `mse` alone.
 
-    `clipping_costs` are those of an error at the bottom and at the top, against an equal error of rounding.
+    `limits` are those of a clamp, beyond which no headroom is needed. `clipping_costs` weight the clipping errors at
+    the bottom and at the top, relative to rounding errors.
     """
     low, high = seen.extremes
     low, high = min(low, 0.0), max(high, 0.0)
@@ -50,7 +51,7 @@ def choose_qparams(
 
 
 def constant_qparams(values: Array, form: Format) -> QParams:
-    """Factors that are whole numbers of some step, as those in an equalized gate are, get that step."""
+    """Min-max parameters, or a scale that holds all values exactly if there is one, as for an equalized gate."""
     covering = fit_qparams(form, values.min(), values.max())
     if values.min() <= 0 or form.power_of_two or not 1 < values.size <= _MOST_FACTORS:
         return covering
@@ -62,7 +63,7 @@ def constant_qparams(values: Array, form: Format) -> QParams:
 
 
 def expected_qsnr(histogram: Histogram, qparams: QParams) -> float:
-    """In decibels, with rounding noise taken to be uniform."""
+    """The QSNR in decibels that a histogram predicts, assuming uniform rounding noise."""
     centres, (bottom, top) = histogram.centres, qparams.bounds()
     clipped = np.maximum(np.abs(centres - centres.clip(bottom, top)) - histogram.width / 2, 0)
     noise = np.maximum(clipped**2, np.minimum(float(qparams.scale) ** 2 / 12, centres**2))
@@ -82,10 +83,10 @@ def _percentiles(histogram: Histogram, low: float, high: float, percentile: floa
 def _least_squared_error(
     histogram: Histogram, form: Format, low: float, high: float, limits: tuple[float, float], costs: tuple[float, float]
 ) -> QParams:
-    """Values inside a range cost scale**2 / 12 each, and values outside their squared distance to it.
+    """Minimize the MSE: scale**2 / 12 for a value inside the range, and the squared distance for one outside.
 
-    Fresh data of the same amount should pass each extreme about once, so that value is counted too. It earns
-    headroom for small tensors and wide formats, where clipping would otherwise outweigh all rounding.
+    As much new data would exceed each extreme about once, so one such value is counted too. That gives headroom to
+    small tensors and wide formats, where its clipping would outweigh all rounding.
     """
     shares = np.concatenate([_HEADROOM, _SHARES])
     lows, highs = np.meshgrid(
@@ -102,11 +103,11 @@ def _least_squared_error(
     under = moments[:, np.searchsorted(centres, bottom - slack)]
     over = moments[:, -1:] - moments[:, np.searchsorted(centres, top + slack, side="right")]
     inside = moments[0, -1] - under[0] - over[0]
-    below, above = _distance(under, bottom), _distance(over, top)
+    below, above = _squared_distance(under, bottom), _squared_distance(over, top)
     if high > 0 and limits[1] > high:
-        above += _unseen_error(_tail_length(histogram.counts[::-1], histogram.width), top - high)
+        above += _unseen_clipping_error(_tail_length(histogram.counts[::-1], histogram.width), top - high)
     if low < 0 and limits[0] < low:
-        below += _unseen_error(_tail_length(histogram.counts, histogram.width), low - bottom)
+        below += _unseen_clipping_error(_tail_length(histogram.counts, histogram.width), low - bottom)
     error = costs[0] * below + costs[1] * above + inside * candidates.scale.astype(float) ** 2 / 12
     best = int(np.argmin(error))
     return QParams(form, np.asarray(candidates.scale[best]), np.asarray(candidates.zero_point[best]))
@@ -114,23 +115,23 @@ def _least_squared_error(
 
 def _tail_length(counts: Array, width: float) -> float:
     """The mean excess of the outermost few values, which is the scale of an exponential tail."""
-    weight = counts[counts > 0].min()  # of one value, in a thinned histogram
+    weight = counts[counts > 0].min()  # of one value, in a subsampled histogram
     inner = min(int(np.searchsorted(np.cumsum(counts), _TAIL_VALUES * weight)), int(np.flatnonzero(counts)[-1]))
     return width * float(counts[:inner] @ np.arange(inner, 0, -1) / max(counts[: inner + 1].sum(), 1))
 
 
-def _unseen_error(tail: float, headroom: Array) -> Array:
+def _unseen_clipping_error(tail: float, headroom: Array) -> Array:
     """The expected squared clipping error of one value that passes the extreme by an exponential amount."""
     short = np.maximum(-headroom, 0)
     return np.asarray(short**2 + 2 * tail * short + 2 * tail**2 * np.exp(-np.maximum(headroom, 0) / max(tail, 1e-30)))
 
 
-def _distance(moments: Array, edge: Array) -> Array:
+def _squared_distance(moments: Array, edge: Array) -> Array:
     return np.asarray(moments[2] - 2 * edge * moments[1] + edge**2 * moments[0])
 
 
 def _least_divergence(histogram: Histogram, form: Format, low: float, high: float) -> QParams:
-    """The cut whose quantized distribution is nearest, by Kullback-Leibler, to the clipped one."""
+    """Entropy calibration: the threshold with the least KL divergence of the quantized from the clipped histogram."""
     occupied = histogram.counts > 0
     centres, counts = histogram.centres[occupied], histogram.counts[occupied].astype(np.float64)
     best, least = fit_qparams(form, low, high), np.inf

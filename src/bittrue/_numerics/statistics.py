@@ -1,4 +1,4 @@
-"""Streaming statistics. Each merges exactly, so neither sample order nor sharding changes a plan."""
+"""Streaming calibration statistics. They merge exactly, so neither sample order nor sharding changes a plan."""
 
 import functools
 import math
@@ -11,16 +11,16 @@ import numpy as np
 from bittrue._support.arrays import Array
 
 _HALF_BINS = 4096
-_LOWEST_EXPONENT = -100
-# Larger tensors are thinned for their histogram, which would otherwise cost more than running MobileNetV2.
+_LOWEST_EXPONENT = -100  # of the bin width, for tensors that are all but zero
+# Per sample. Larger tensors are subsampled, since binning all values costs more than running MobileNetV2.
 _HISTOGRAM_VALUES = 6000
-_DIGIT_BITS = 30
+_DIGIT_BITS = 30  # 2**33 such digits add up within int64
 _Mergeable = TypeVar("_Mergeable", "TensorStatistics", "ExactMean")
 
 
 @dataclass(frozen=True, eq=False)
-class Thinned:
-    """Every `stride`-th value of an array, from `start` on. In the array, a channel's values come in runs of `run`."""
+class Subsample:
+    """A strided subsample of a flattened array, in which each channel occupies `run` consecutive values."""
 
     values: Array
     start: int
@@ -33,25 +33,25 @@ class Thinned:
         return np.asarray(runs - runs // count * count)  # NumPy divides several times as fast as it takes remainders
 
 
-ThinnedReader = Callable[[], Iterator[list[Thinned]]]
+SubsampleReader = Callable[[], Iterator[list[Subsample]]]
 
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
-    """What statistics need of one array. Taking many sketches in at once saves most of the cost of each."""
+    """One array's per-channel extremes and subsample. Binning many of these at once is far cheaper than singly."""
 
     low: Array
     high: Array
-    thinned: Thinned
+    subsample: Subsample
     finite: bool = True
 
     @classmethod
     def of(
         cls, values: Array, channel_axis: int | None = None, phase: int = 0, frames: int = 1, *, rectified: bool = False
     ) -> Self:
-        """`phase` varies which values are kept, and an array that joins several `frames` keeps more.
+        """`phase` shifts the subsample's start, and an array that joins several `frames` keeps more values.
 
-        If `rectified`, zero stands in for the minimum, which saves a read.
+        If `rectified`, the minimum is taken to be zero, which saves a pass over the array.
         """
         others, run = None, values.size
         if channel_axis is not None and -values.ndim <= channel_axis < values.ndim:
@@ -62,9 +62,9 @@ class Sketch:
         if not (math.isfinite(high.max()) and (rectified or math.isfinite(low.min()))):
             finite = np.nan_to_num(values, posinf=0, neginf=0)
             return replace(cls.of(finite, channel_axis, phase, frames), finite=False)
-        stride = _thinning_stride(values.size, frames)
+        stride = _subsampling_stride(values.size, frames)
         start = phase // frames % stride
-        return cls(low, high, Thinned(values.reshape(-1)[start::stride].copy(), start, stride, run))
+        return cls(low, high, Subsample(values.reshape(-1)[start::stride].copy(), start, stride, run))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class Histogram:
     zeros: int
 
     @classmethod
-    def of(cls, parts: Sequence[Thinned], magnitude: float) -> Self:
+    def of(cls, parts: Sequence[Subsample], magnitude: float) -> Self:
         """`magnitude` bounds the values."""
         needed = math.frexp(magnitude / _HALF_BINS)[1] if magnitude else _LOWEST_EXPONENT
         exponent = max(needed, _LOWEST_EXPONENT)
@@ -104,7 +104,7 @@ class Histogram:
         return type(self)(exponent, self._at(exponent) + other._at(exponent), self.zeros + other.zeros)
 
     def clipped(self, low: float, high: float) -> Self:
-        """With the values beyond these ends counted at them."""
+        """The histogram of the values clamped to [low, high]."""
         first, last = np.clip(np.floor(np.array([low, high]) / self.width) + _HALF_BINS, 0, len(self.counts) - 1)
         bins = np.arange(len(self.counts)).clip(int(first), int(last))
         return replace(self, counts=np.bincount(bins, self.counts, len(bins)).astype(np.int64))
@@ -121,8 +121,8 @@ class Histogram:
 
 
 @functools.lru_cache(maxsize=1024)
-def _thinning_stride(size: int, frames: int) -> int:
-    """Coprime with every axis, so that no channel or column is favoured."""
+def _subsampling_stride(size: int, frames: int) -> int:
+    """A stride that is coprime with every axis, so that no channel or column is favoured."""
     stride = max(1, size // (frames * _HISTOGRAM_VALUES))
     while stride > 1 and math.gcd(stride, size) > 1:
         stride += 1
@@ -131,7 +131,7 @@ def _thinning_stride(size: int, frames: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class TensorStatistics:
-    """The finite values that a tensor took. `low` and `high` have one entry for each channel."""
+    """The per-channel extremes and the histogram of a tensor's finite values."""
 
     low: Array
     high: Array
@@ -141,7 +141,7 @@ class TensorStatistics:
     @classmethod
     def of(cls, sketches: Sequence[Sketch]) -> Self:
         low, high = _extremes([sketch.low for sketch in sketches], [sketch.high for sketch in sketches])
-        histogram = Histogram.of([sketch.thinned for sketch in sketches], float(max(-low.min(), high.max())))
+        histogram = Histogram.of([sketch.subsample for sketch in sketches], float(max(-low.min(), high.max())))
         return cls(low, high, histogram, all(sketch.finite for sketch in sketches))
 
     @property
@@ -149,7 +149,7 @@ class TensorStatistics:
         return float(self.low.min()), float(self.high.max())
 
     def clipped(self, low: Array, high: Array) -> Self:
-        """As if each channel had been clamped. The histogram knows no channels, and takes the widest ends."""
+        """The statistics after clamping each channel. The shared histogram uses the widest limits."""
         lows, highs = self.low.clip(low, high), self.high.clip(low, high)
         if (ends := (float(lows.min()), float(highs.max()))) == self.extremes:
             return replace(self, low=lows, high=highs)
@@ -161,7 +161,7 @@ class TensorStatistics:
 
 
 def _extremes(lows: Sequence[Array], highs: Sequence[Array]) -> tuple[Array, Array]:
-    """By channel, unless the number of channels varies."""
+    """Per-channel minima and maxima, or overall ones if the number of channels varies."""
     if len({low.shape for low in lows}) == 1:
         return np.min(lows, axis=0), np.max(highs, axis=0)
     return np.concatenate(lows).min(keepdims=True), np.concatenate(highs).max(keepdims=True)
@@ -176,7 +176,7 @@ class ExactMean:
 
     @classmethod
     def of(cls, sums: Sequence[tuple[Array, int]]) -> Self:
-        """From sums of so many arrays each, taken as float32. A sum that is not finite is left out."""
+        """From (sum, count) pairs. Sums are rounded to float32, and those that are not finite are left out."""
         rest = np.array([total for total, _ in sums], np.float32).astype(np.float64)
         finite = np.asarray(np.isfinite(rest).reshape(len(rest), -1).all(axis=1))
         rest[~finite] = 0
@@ -207,12 +207,12 @@ class ExactMean:
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """What calibration saw in the float model. A tensor that was always empty, or never ran, is absent."""
+    """The float model's calibration statistics. A tensor that was always empty, or never computed, is absent."""
 
     tensors: Mapping[str, TensorStatistics] = field(default_factory=dict)
     patches: Mapping[str, ExactMean] = field(default_factory=dict)  # mean input patch, by layer
     moments: Mapping[str, ExactMean] = field(default_factory=dict)  # [mean, mean square] x channel, by tensor
-    thinned: Mapping[str, ThinnedReader] = field(default_factory=dict)  # the histograms' values, while steps run
+    subsamples: Mapping[str, SubsampleReader] = field(default_factory=dict)  # behind the histograms, while steps run
 
     def merge(self, *others: Self) -> Self:
         parts = [self, *others]
@@ -220,7 +220,7 @@ class Statistics:
             _merged(part.tensors for part in parts),
             _merged(part.patches for part in parts),
             _merged(part.moments for part in parts),
-            {name: read for part in parts for name, read in part.thinned.items()},
+            {name: read for part in parts for name, read in part.subsamples.items()},
         )
 
 

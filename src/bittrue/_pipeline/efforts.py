@@ -8,10 +8,11 @@ from functools import partial
 from bittrue._data.samples.splits import Splits, draw_guard_samples
 from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
-from bittrue._fitting.tying import tie_weights
+from bittrue._fitting.tied_weights import tie_weights
 from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
 from bittrue._guard.guard import CandidateEvaluator, Guard, error_of
 from bittrue._guard.noise import NoiseMeter, Stage
+from bittrue._numerics.metrics import noise_ratio
 from bittrue._plan.plan import State
 from bittrue._plan.rules import named_tensors
 from bittrue._steps.custom import UserStep, apply_user_step
@@ -23,14 +24,14 @@ from bittrue._verification.judging import TaskHints
 
 _DRAFT_SAMPLES = 16  # for `Draft.error`, which a user's step may call many times
 _FITTING = "Choosing ranges"
-_MOST_LOUD = 32  # on which the guard measures each step
+_MOST_LOUD = 32  # outlier samples on which the guard measures each step
 _OUTLIER = "values far beyond those of all other samples"
 
 
 def run_effort(
     state: State, splits: Splits | None, context: Context, effort: str, own_steps: Sequence[UserStep]
 ) -> tuple[State, Splits | None, list[Stage]]:
-    """The splits come back as they were finally used."""
+    """Returns the final state, the splits as they were finally used, and the guard's record of each step."""
     model, recipe = state.model, context.recipe
     if splits is not None:
         splits = find_loud_samples(model, splits, context)
@@ -48,11 +49,10 @@ def run_effort(
     guarded = splits if splits.guard is not None else draw_guard_samples(splits, context.seed)
     for step in steps:
         state, guarded = step.start(state, guarded, context)
-    assert guarded.calibration is not None
-    assert guarded.guard is not None
-    if lost := sorted(set(loud).difference(guarded.calibration.rows)):  # to a start that needs fewer samples
-        guarded = replace(guarded, calibration=guarded.calibration.select([*guarded.calibration.rows, *lost]))
-    assert guarded.calibration is not None
+    calibration = guarded.calibration
+    assert calibration is not None
+    if lost := sorted(set(loud).difference(calibration.rows)):  # a step's `start` may have cut the samples
+        guarded = replace(guarded, calibration=(calibration := calibration.select([*calibration.rows, *lost])))
     assert guarded.guard is not None
     measuring = time.perf_counter()
     with context.progress.stage("Running the float model"):
@@ -62,46 +62,44 @@ def run_effort(
     if not meter.has_signal:
         return fit_plan(state, context), splits, []
 
-    context = replace(
-        context, calibration=guarded.calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True
-    )
-    spare = guarded.calibration.without([*loud, *guarded.guard.rows])
+    context = replace(context, calibration=calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True)
+    spare = calibration.without([*loud, *guarded.guard.rows])
     can_add = bool(spare) and not spare.is_stream
 
     def more(count: int) -> CandidateEvaluator:
-        """The last ones, since some steps fit themselves to the first few."""
+        """Takes the last spare samples, since some steps are fitted to the first few."""
         return CandidateEvaluator(hints, watched, spare.select(spare.rows[-count:]), context.seed, evaluator.tasks)
 
     with context.progress.stage(_FITTING):
         state = fit_plan(state, context)
         guard = Guard(state, evaluator, context.backend, recipe.guard.tolerance, more if can_add else None)
-        if splits.loud and not recipe.steps.outliers.enabled:  # a recipe that asks for that step gives them up
+        if splits.loud and not recipe.steps.outliers.enabled:  # a recipe that enables that step drops them
             guard.protect(NoiseMeter(model, watched, splits.loud.select(loud[:_MOST_LOUD]), context.seed))
-    loop = _Loop(guard, meter, context, guarded)
+    runner = _StepRunner(guard, meter, context, guarded)
     # Writing and verifying come last, and take about as long as running the float model and fitting did.
     deadline = None if context.deadline is None else context.deadline - (time.perf_counter() - measuring)
     deadline = None if any(step.keeps_time_budget for step in steps) else deadline
     for number, step in enumerate(steps, start=1):
         with context.progress.stage(f"{step.title} (step {number} of {len(steps)})"):
-            loop.take_until(deadline, step)
+            runner.run_until(deadline, step)
     if own_steps:
-        samples = guarded.calibration.without(loud).few(_DRAFT_SAMPLES)
+        samples = calibration.without(loud).few(_DRAFT_SAMPLES)
         measure = partial(error_of, NoiseMeter(model, watched, samples, context.seed), context.backend)
         for own in own_steps:
             name = getattr(own, "__name__", type(own).__name__)
             with context.progress.stage(f"Running {name}"):
                 guard.attempt(name, partial(apply_user_step, own, measure=measure))
-    statistics = replace(guard.state.statistics, thinned={})  # which frees their file
-    return replace(guard.state, statistics=statistics), loop.splits, guard.stages
+    statistics = replace(guard.state.statistics, subsamples={})  # which frees their file
+    return replace(guard.state, statistics=statistics), runner.splits, guard.stages
 
 
-def _run(step: Step, state: State, context: Context) -> State:
+def _apply(step: Step, state: State, context: Context) -> State:
     changed = step.run(state, context)
     return state if changed is state else tie_weights(changed, context)
 
 
 def _without_loud(splits: Splits, *, for_good: bool) -> Splits:
-    """They leave the ranges, and only `for_good` the verdict too."""
+    """Remove the outlier samples from calibration and, if `for_good`, from verification too."""
     calibration, loud = splits.calibration, splits.loud
     assert calibration is not None
     assert loud is not None
@@ -113,32 +111,32 @@ def _without_loud(splits: Splits, *, for_good: bool) -> Splits:
     return replace(splits, loud=None, left_out=splits.left_out | dict.fromkeys(map(loud.name, loud.rows), _OUTLIER))
 
 
-class _Loop:
+class _StepRunner:
     def __init__(self, guard: Guard, meter: NoiseMeter, context: Context, splits: Splits) -> None:
         self._guard, self._meter, self._context, self.splits = guard, meter, context, splits
         self._waiting: tuple[SecondChance, tuple[State, float]] | None = None
 
-    def take_until(self, deadline: float | None, step: Step) -> None:
-        """States are never changed in place, so a step can be given up at any point."""
+    def run_until(self, deadline: float | None, step: Step) -> None:
+        """States are immutable, so a step can be abandoned at any point."""
         started = time.perf_counter()
         try:
             with until(deadline):
                 check_time()
-                self.take(step)
+                self._run(step)
         except OutOfTimeError:
             check_time()  # a search's own deadline gives up the whole trial
             seconds = time.perf_counter() - started
             self._guard.stages.append(Stage(step.name, self._guard.error, None, False, seconds, out_of_time=True))
 
-    def take(self, step: Step) -> None:
+    def _run(self, step: Step) -> None:
         guard, context, splits = self._guard, self._context, self.splits
         has_no_work = step.drops_loud_samples and splits.loud is None
         if step.drops_loud_samples and not has_no_work:
             splits = _without_loud(splits, for_good=bool(context.recipe.steps.outliers.enabled))
             context = replace(context, calibration=splits.calibration, loud=None)
-        is_accurate = guard.error < 10 ** (-step.enough_db(context, self._meter) / 10) and not guard.fails_a_task
+        is_accurate = guard.error < noise_ratio(step.enough_db(context, self._meter)) and not guard.fails_a_task
         idle = has_no_work or is_accurate or self._wins_second_chance(step)
-        if guard.attempt(step.name, lambda state: state if idle else _run(step, state, context)):
+        if guard.attempt(step.name, lambda state: state if idle else _apply(step, state, context)):
             self._context, self.splits, self._waiting = context, splits, None
         elif step.second_chance is not None and guard.rejected is not None:
             self._waiting = step.second_chance, guard.rejected

@@ -1,18 +1,20 @@
-"""Recipes: what the user wants, whatever the target can do."""
+"""Recipes: the user's quantization settings, independent of the target. Read from TOML or a mapping."""
 
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic import model_validator as validates
 
 from bittrue._numerics.ranges import RangeName
 from bittrue._numerics.rounding import Rounding
+from bittrue._plan.settings_table import SettingsTable, explain_error
+from bittrue._plan.step_settings import Steps
 from bittrue._support import limits
-from bittrue._support.errors import InputError, listing, one_line, suggest
+from bittrue._support.errors import InputError, listing, one_line
 from bittrue._support.files.output import StrPath
 from bittrue._support.files.reading import read_text
 from bittrue._support.sizes import parse_bytes
@@ -36,15 +38,7 @@ def _listed(value: object) -> object:
 _Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
-
-    def overlaid(self, other: Self) -> Self:
-        """These settings, with those that `other` states on top."""
-        return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
-
-
-class _Numbers(_Table):
+class _FormatSettings(SettingsTable):
     format: Annotated[str, AfterValidator(_format_name)] = "int8"
     power_of_two: bool = False
     rounding: Rounding = Rounding.HALF_EVEN
@@ -52,7 +46,7 @@ class _Numbers(_Table):
 
     @property
     def wanted_qsnr(self) -> float | None:
-        """A stated format wins."""
+        """`min_qsnr`, unless a format is stated."""
         return None if "format" in self.model_fields_set else self.min_qsnr
 
     @property
@@ -65,7 +59,7 @@ class _Numbers(_Table):
         return int(self.format.removeprefix("int")) if self.format.startswith("int") else None
 
 
-class Weights(_Numbers):
+class Weights(_FormatSettings):
     granularity: Literal["channel", "tensor"] = "channel"
     block: Literal[0, 16, 32, 64, 128, 256] | None = None  # of matrices beside float activations; 0 for none
     symmetric: bool = True
@@ -79,7 +73,7 @@ class Weights(_Numbers):
         return self
 
 
-class Activations(_Numbers):
+class Activations(_FormatSettings):
     symmetric: bool = False
     narrow: bool = False
     granularity: Literal["row", "tensor"] = "row"  # of dynamic matrix products
@@ -88,11 +82,11 @@ class Activations(_Numbers):
 
 
 def is_default_int8(weights: Weights, activations: Activations) -> bool:
-    """Whether nothing is stated that asks for static ranges, or that a dynamic kernel cannot do."""
+    """Whether the settings leave the choice of static or dynamic ranges open."""
     return not activations.model_fields_set and weights.bits == 8 and weights.symmetric and not weights.block
 
 
-class Rule(_Table):
+class Rule(SettingsTable):
     name: _Patterns = ()
     op: _Patterns = ()
     skip: bool | None = None
@@ -106,99 +100,7 @@ class Rule(_Table):
         return self
 
 
-class StepSettings(_Table):
-    """In TOML, `step = false` is short for a table with `enabled = false`."""
-
-    enabled: bool | None = None  # None leaves it to the effort
-
-    @validates(mode="before")
-    @classmethod
-    def _from_switch(cls, value: object) -> object:
-        if isinstance(value, bool):
-            return {"enabled": value}
-        return {"enabled": True, **value} if isinstance(value, Mapping) else value
-
-
-class Outliers(StepSettings):
-    ratio: Annotated[float, Field(gt=1)] = 4.0
-
-
-class Equalization(StepSettings):
-    iterations: PositiveInt = 4
-
-
-class Ssd(StepSettings):
-    iterations: PositiveInt = 3
-    threshold: Annotated[float, Field(gt=0, le=1)] = 0.8
-    channel_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
-    samples: PositiveInt = 16
-
-
-class Dynamic(StepSettings):
-    sqnr: Annotated[float, Field(gt=0)] = 36.0
-
-
-class PerToken(StepSettings):
-    sqnr: Annotated[float, Field(gt=0)] = 28.0  # tried on MiniLM, for its speed, and on Whisper-tiny
-
-
-class Smoothing(StepSettings):
-    strengths: Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Field(min_length=1)] = (
-        0.2,
-        0.35,
-        0.5,
-        0.65,
-        0.8,
-    )
-
-
-class MixedPrecision(StepSettings):
-    sqnr: Annotated[float, Field(gt=0, le=100)] = 25.0
-
-
-class Clipping(StepSettings):
-    sqnr: Annotated[float, Field(gt=0)] | None = None  # None leaves it to the target
-
-
-class CompensatedRounding(StepSettings):
-    damping: Annotated[float, Field(gt=0)] = 0.01
-    patches: PositiveInt = 4000
-
-
-class MixedWidths(StepSettings):
-    share: Annotated[float, Field(gt=0, le=1)] | None = None  # of the 4-bit weights; None leaves it to the model
-
-
-class BiasCorrection(StepSettings):
-    measured: bool | None = None  # None leaves it to the effort
-
-
-class Reconstruction(StepSettings):
-    steps: PositiveInt = 1500
-    batch: PositiveInt | None = None  # None fits it to the size of a sample
-    block_layers: PositiveInt = 3
-    drop: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    time_budget: Annotated[float, Field(gt=0)] | None = None
-    device: str | None = None
-
-
-class Steps(_Table):
-    outliers: Outliers = Outliers.model_construct()
-    wide_ranges: StepSettings = StepSettings.model_construct()
-    equalization: Equalization = Equalization.model_construct()
-    ssd: Ssd = Ssd.model_construct()
-    dynamic: Dynamic = Dynamic.model_construct()
-    smoothing: Smoothing = Smoothing.model_construct()
-    per_token: PerToken = PerToken.model_construct()
-    care: MixedPrecision = MixedPrecision.model_construct()
-    clipping: Clipping = Clipping.model_construct()
-    rounding: CompensatedRounding = CompensatedRounding.model_construct()
-    mixed_widths: MixedWidths = MixedWidths.model_construct()
-    bias_correction: BiasCorrection = BiasCorrection.model_construct()
-    reconstruction: Reconstruction = Reconstruction.model_construct()
-
-
-class GuardSettings(_Table):
+class GuardSettings(SettingsTable):
     tolerance: Annotated[float, Field(gt=0)] = 1.0
     watch: _Patterns = ()
 
@@ -207,7 +109,7 @@ _PortType = Literal["int8", "uint8", "int16", "float32"]
 _Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 
 
-class DeviceSettings(_Table):
+class DeviceSettings(SettingsTable):
     """For the targets that write TFLite or C. None leaves it to the target."""
 
     integer_only: bool | None = None
@@ -231,7 +133,7 @@ class DeviceSettings(_Table):
         return "c" if self.stated_format in ("c", None) else "tflite"
 
 
-class Recipe(_Table):
+class Recipe(SettingsTable):
     version: int = RECIPE_VERSION
     weights: Weights = Weights()
     activations: Activations = Activations()
@@ -277,7 +179,7 @@ class Recipe(_Table):
 
 
 def with_training_options(recipe: Recipe, time_budget: float | None, device: str | None) -> Recipe:
-    """These do not switch reconstruction on."""
+    """Set these options of block reconstruction, without enabling it."""
     given = {key: value for key, value in (("time_budget", time_budget), ("device", device)) if value is not None}
     tables = recipe.to_dict()
     steps = tables.get("steps", {})
@@ -297,7 +199,7 @@ def read_recipe(source: RecipeSource | None) -> Recipe:
 
 
 def _in_lower_case(value: Any, path: Path, key: str = "") -> Any:
-    """Keys and choices, but not the model's own names."""
+    """Lower the case of keys and values, except for names from the model."""
     if isinstance(value, dict):
         lowered = {name.lower(): _in_lower_case(entry, path, name.lower()) for name, entry in value.items()}
         if len(lowered) < len(value):
@@ -320,24 +222,4 @@ def _validated(tables: Mapping[str, Any], where: str) -> Recipe:
     try:
         return Recipe.model_validate(tables)
     except ValidationError as error:
-        raise InputError(f"In {where}, {_explain(error.errors()[0])}") from error
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    location = problem["loc"]
-    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-    if problem["type"] == "extra_forbidden":
-        return f"{key} is not a known key. {suggest(location[-1], _table_at(location[:-1]).model_fields)}"
-    if problem["type"] == "value_error":
-        return f"{key} is wrong: {problem['ctx']['error']}."
-    if location == ("rule",):
-        return "rule must be a list of tables. Start each with [[rule]]."
-    wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
-    return f"{key} is {problem['input']!r}. {wanted.replace('Input', 'It')}."
-
-
-def _table_at(location: Sequence[str | int]) -> type[BaseModel]:
-    table: Any = Recipe
-    for part in location:
-        table = get_args(table)[0] if isinstance(part, int) else table.model_fields[part].annotation
-    return table  # type: ignore[no-any-return]
+        raise InputError(f"In {where}, {explain_error(Recipe, error)}") from error

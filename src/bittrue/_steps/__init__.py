@@ -1,1 +1,1 @@
-"""Steps: functions from one state to the next."""
+"""The accuracy steps. Each is a function from one state to the next, described by a `Step`."""

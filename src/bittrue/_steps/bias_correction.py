@@ -6,7 +6,7 @@ from bittrue._data.samples.samples import Samples
 from bittrue._fitting.biases import with_correction
 from bittrue._fitting.calibration.collector import Request, collect_statistics
 from bittrue._fitting.calibration.saturation import Saturation
-from bittrue._fitting.calibration.walk import Walk
+from bittrue._fitting.calibration.sequential import SequentialPass
 from bittrue._fitting.context import Context
 from bittrue._fitting.wide_layers import is_mostly_wide
 from bittrue._graph.core.access import name_of
@@ -15,50 +15,47 @@ from bittrue._graph.patterns.effects import effects
 from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.statistics import Statistics
 from bittrue._plan.plan import Plan, State
-from bittrue._plan.recipe import BiasCorrection, StepSettings
+from bittrue._plan.step_settings import BiasCorrection, StepSettings
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 
-# Damps the correction of channels that are hardly ever active, whose mean error rests on few values.
-_LEAST_ACTIVITY = 0.02
-_ACTIVITY_STRIDE = 17
-_FEW_ROWS = 100
+_LEAST_ACTIVITY = 0.02  # damps the correction of rarely active channels, whose mean error is uncertain; heuristic
+_ACTIVITY_STRIDE, _FEW_ROWS = 17, 100  # for speed, activity is counted on a subsample of longer arrays
 # Means are taken on as many samples as give this many values, within these bounds. Tried on MobileNetV1, MobileNetV2
 # and GTCRN, which end within 0.1 dB of what all their samples give.
 _ENOUGH_VALUES, _FEWEST_SAMPLES, _MOST_SAMPLES = 100_000_000, 32, 256
 
 
 def measure_biases(state: State, context: Context) -> State:
-    """Correct for all the mean error that reaches each layer's result in the quantized graph.
+    """Correct each layer in turn for the mean error of its output in the quantized graph.
 
-    The error is taken after the activation, and shared among the values that pass it. Matching means before a
-    ReLU can do harm, since most of that error belongs to values that the ReLU cuts off.
+    The error is measured after the activation function, and divided by the share of values that pass it. Matching means
+    before a ReLU can do harm, since most of that error belongs to values that the ReLU cuts off.
     """
     moments = state.statistics.moments
     results = {name: effect for name, effect in effects(state.quantized_layers()).items() if effect.tensor in moments}
     layers = [layer for layer in state.quantized_layers() if layer.bias is not None and layer.name in results]
     if not layers or is_mostly_wide(state.model, context):
         return state
-    assert context.calibration is not None
     tensors = [results[layer.name].tensor for layer in layers]
-    samples = _enough_samples(context.calibration, state.statistics, tensors)
+    samples = _enough_samples(context.samples, state.statistics, tensors)
     limits = _saturation_limits(state, tensors)
-    if limits or len(samples) < len(context.calibration):  # the float means must be those of the same values
+    if limits or len(samples) < len(context.samples):  # the float means must be those of the same values
         request = Request(tensors, moments=True, ranges=False, limits=limits)
         moments = collect_statistics(state.model, request, samples, context.progress, "Taking means").moments
         layers = [layer for layer in layers if results[layer.name].tensor in moments]
-    walk = Walk(state, context.backend, samples, tensors)
+    walk = SequentialPass(state, context.backend, samples, tensors)
 
     def fit(layer: Layer, plan: Plan) -> Plan:
         assert layer.bias is not None
         result, low, high = results[layer.name]
-        reading = walk.reading(layer, result)
-        ends = [end / reading.scale + reading.zero_point for end in limits.get(result, ())]
+        stored = walk.stored(layer, result)
+        ends = [end / stored.scale + stored.zero_point for end in limits.get(result, ())]
         if ends:
             low, high = np.maximum(low.ravel(), limits[result][0]), np.minimum(high.ravel(), limits[result][1])
         # Half a step of slack, because a clamp's limit need not be a whole number of steps.
         slack = plan.specs[result].fitted.scale / 2 if result in plan.specs else 0
-        bottom, top = (np.ravel(end / reading.scale + reading.zero_point) for end in (low + slack, high - slack))
+        bottom, top = (np.ravel(end / stored.scale + stored.zero_point) for end in (low + slack, high - slack))
 
         def tally(index: int, arrays: list[list[Array]]) -> Array:
             sums = np.zeros((4, layer.output_channels))
@@ -73,18 +70,18 @@ def measure_biases(state: State, context: Context) -> State:
                 sums[3] += len(some)
             return sums
 
-        total, count, active, looked_at = sum(walk.read([reading], tally), np.zeros((4, 1)))
+        total, count, active, counted = sum(walk.read([stored], tally), np.zeros((4, 1)))
         if not count.all() or not np.isfinite(total).all():
             return plan
-        share = (active / looked_at + _LEAST_ACTIVITY) / (1 + _LEAST_ACTIVITY)
-        shift = (moments[result].value[0] - (total / count - reading.zero_point) * reading.scale) / share
+        share = (active / counted + _LEAST_ACTIVITY) / (1 + _LEAST_ACTIVITY)
+        shift = (moments[result].value[0] - (total / count - stored.zero_point) * stored.scale) / share
         return with_correction(plan, layer, plan.corrections.get(name_of(layer.bias), 0) + shift)
 
     return walk.refit(layers, fit, context.progress, "Correcting biases")
 
 
 def _saturation_limits(state: State, tensors: list[str]) -> dict[str, Interval]:
-    """What an activation cannot tell apart is no error, so both means are taken within these whole steps."""
+    """Where each tensor's activation function saturates, rounded to its scale. Errors beyond that do not count."""
     saturation, found = Saturation(state), {}
     for name in tensors:
         if (limits := saturation.limits(name)) is not None:
@@ -112,7 +109,7 @@ def _enough_samples(samples: Samples, statistics: Statistics, tensors: list[str]
 
 
 def _is_measured(settings: StepSettings) -> bool | None:
-    """Every effort estimates biases, which needs no guard. Only measuring them is a stage."""
+    """Analytic correction is part of every plan. This step is only the empirical one."""
     assert isinstance(settings, BiasCorrection)
     return False if settings.enabled is False else settings.measured
 

@@ -1,6 +1,6 @@
-"""Set the ranges of the noisiest tensors by the error at the outputs.
+"""Clipping search: choose the ranges of the noisiest activations by the error at the model's outputs.
 
-A tensor's own error cannot tell whether its extremes matter. Those of silence in a spectrogram, say, do not.
+A tensor's own error does not show whether its extremes matter. Those of silence in a spectrogram, say, do not.
 """
 
 from dataclasses import replace
@@ -8,29 +8,29 @@ from dataclasses import replace
 import numpy as np
 
 from bittrue._fitting.context import Context
-from bittrue._fitting.edits import with_qparams
+from bittrue._fitting.plan_edits import with_qparams
 from bittrue._fitting.wide_layers import is_mostly_wide
 from bittrue._guard.guard import harms_a_sample
 from bittrue._guard.noise import NoiseMeter, mean_ratios
-from bittrue._guard.sensitivity import WEIGHT_RELIEF_DB, Bisection, TensorGroup, decibels, tensor_groups
+from bittrue._guard.sensitivity import ROUNDING_GAIN_DB, Bisection, TensorGroup, tensor_groups, worst_sqnr
 from bittrue._numerics.formats import fit_qparams
+from bittrue._numerics.metrics import noise_ratio
 from bittrue._plan.plan import Mode, Role, State
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 from bittrue._writers.onnx.probe import probe
 
 # Tried on the benchmark, where GTCRN gains most from this step, and on DS-CNN.
-_ACCURATE_DB = 30.0
+_ACCURATE_DB = 30.0  # above this SQNR the step is skipped, except on integer-only targets
 _MOST_SAMPLES = 128  # the extremes are rare, so the search needs many
-_LEAST_SHARE_DB = 5.0  # a third of the noise
-_SHRINKING = 0.85
-_LEAST_GAIN = 1.03
-_HARMLESS = 1e-4
+_LEAST_SHARE_DB = 5.0  # only a tensor that causes a third of the noise is searched
+_SHRINKING = 0.85  # of an end of the range, per move
+_LEAST_GAIN = 1.03  # by which a move must divide the noise
+_HARMLESS = noise_ratio(40)  # changes of an output's noise under this are ignored
 
 
 def clip_by_output_error(state: State, context: Context) -> State:
-    assert context.calibration is not None
-    # A dynamic range is the cure for these, where the target has one.
+    # Inputs over tokens get dynamic ranges instead, where the target has those.
     tokens = {
         layer.input.name
         for layer in state.quantized_layers()
@@ -44,24 +44,21 @@ def clip_by_output_error(state: State, context: Context) -> State:
     if not activations or is_mostly_wide(state.model, context) or not (scan := context.scan(state)).meter.has_signal:
         return state
     weights = [(name,) for name, spec in state.plan.specs.items() if spec.role is Role.WEIGHT]
-    search, rest = (
-        Bisection(scan, activations, context.watched),
-        Bisection(scan, weights, context.watched, WEIGHT_RELIEF_DB),
-    )
-    if not search.remove_below(decibels(search.remaining() + rest.remaining()) + _LEAST_SHARE_DB):
+    search = Bisection(scan, activations, context.watched)
+    rest = Bisection(scan, weights, context.watched, ROUNDING_GAIN_DB)
+    if not search.remove_below(worst_sqnr(search.remaining() + rest.remaining()) + _LEAST_SHARE_DB):
         return state
-    meter = NoiseMeter(state.model, context.watched, context.calibration.few(_MOST_SAMPLES), context.seed)
+    meter = NoiseMeter(state.model, context.watched, context.samples.few(_MOST_SAMPLES), context.seed)
     for group in context.progress.track(search.sensitive, "Searching ranges", len(search.sensitive)):
         qparams = state.plan.specs[group[0]].fitted
-        if (ends := _best_range(state, meter, group, frames=context.calibration.is_stream)) != tuple(
-            map(float, qparams.bounds())
-        ):
+        ends = _best_range(state, meter, group, frames=context.samples.is_stream)
+        if ends != tuple(map(float, qparams.bounds())):
             state = with_qparams(state, group[0], fit_qparams(qparams.format, *ends))
     return state
 
 
 def _best_range(state: State, meter: NoiseMeter, group: TensorGroup, *, frames: bool) -> tuple[float, float]:
-    """The mean must not gain by giving up a rare sample. A stream's single frames say too little for that."""
+    """Shrink the range while the error falls and no sample is harmed. A stream's `frames` skip the second test."""
     specs = state.plan.specs
     form, (low, high) = specs[group[0]].format, map(float, specs[group[0]].fitted.bounds())
 
@@ -85,7 +82,7 @@ def _best_range(state: State, meter: NoiseMeter, group: TensorGroup, *, frames: 
     step = 0.5 if form.power_of_two else _SHRINKING
     moves = [(step, step)] if form.symmetric else [(step, 1.0)] * (low < 0) + [(1.0, step)] * (high > 0)
     for lower, upper in moves:
-        # Double strides while they gain, and then a single one to either side of the best.
+        # Take double moves while they gain, and then a single one to either side of the best.
         while gains(best[0] * lower**2, best[1] * upper**2):
             pass
         if not gains(best[0] * lower, best[1] * upper):
@@ -94,7 +91,7 @@ def _best_range(state: State, meter: NoiseMeter, group: TensorGroup, *, frames: 
 
 
 def _improves(after: Array, before: Array) -> bool:
-    """By the mean alone, an accurate output would give up many decibels for a hopeless one to gain few."""
+    """Whether the mean falls and the outputs gain decibels in sum, so that no accurate one pays for a hopeless one."""
     balance = np.log(np.maximum(after, _HARMLESS) / np.maximum(before, _HARMLESS)).sum()
     return bool(after.mean() * _LEAST_GAIN < before.mean() and balance <= 0)
 

@@ -1,4 +1,4 @@
-"""What a user's own step gets to work on."""
+"""User-defined steps, and the `Draft` through which they read and change a state."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bittrue._fitting.biases import with_correction
-from bittrue._fitting.edits import with_qparams, with_weights
+from bittrue._fitting.plan_edits import with_qparams, with_weights
 from bittrue._graph.core.access import constant, name_of
 from bittrue._graph.patterns.layers import Layer
 from bittrue._numerics.formats import fit_qparams
@@ -17,7 +17,7 @@ from bittrue._support.errors import InputError, suggest
 
 
 class Draft:
-    """A quantized model in the making. Changes count only if the guard then measures a lower error.
+    """The quantized model as a custom step sees it. Changes are kept only if the guard measures a lower error.
 
     Values are those of the model as it now stands, so after equalization they differ from the file's.
     """

@@ -1,4 +1,4 @@
-"""Dynamic ranges for matrix products over tokens: from the start in a decoder, else where no static range suits."""
+"""Dynamic quantization of matrix products over tokens: always in a decoder, else where a static range is too noisy."""
 
 from dataclasses import replace
 
@@ -8,26 +8,31 @@ import onnx_ir as ir
 from bittrue._data.samples.splits import Splits
 from bittrue._fitting.calibration.rows import count_rows, draw_rows
 from bittrue._fitting.context import Context
-from bittrue._fitting.plan import fit_plan
+from bittrue._fitting.plan import add_fallbacks
 from bittrue._fitting.wide_layers import is_mostly_wide, wide_layers
 from bittrue._graph.core.access import name_of
 from bittrue._graph.patterns.layers import all_layers
 from bittrue._graph.patterns.tied_weights import layers_by_storage, tied_embeddings
 from bittrue._graph.patterns.watched_tensors import cache_outputs
 from bittrue._numerics.formats import QParams
+from bittrue._numerics.metrics import noise_ratio
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 
-_LEAST_GAIN = 2
-VARYING = Fallback("no one range suits all of its inputs", dynamic=True)
+_LEAST_GAIN = 2  # a per-token range must divide the noise by this; heuristic
+PER_TOKEN = Fallback("no one range suits all of its inputs", dynamic=True)
 _FROM_THE_START = Fallback("a decoder's calls differ too much for one static range", dynamic=True)
-# Smoothing and ranges need no more tokens than rounding draws.
-_ENOUGH_TOKENS, _FEWEST_SAMPLES, _COUNTED_SAMPLES = 4096, 24, 4
+# Calibration is cut to about as many tokens as the step `rounding` draws, but to no fewer samples than this.
+_ENOUGH_TOKENS, _FEWEST_SAMPLES = 4096, 24
+_COUNTED_SAMPLES = 4  # from which the tokens per sample are estimated
 
 
 def start_transformer(state: State, splits: Splits, context: Context) -> tuple[State, Splits]:
-    """Decoders and shared weights start dynamic. An encoder does not: padding widens a dynamic range twofold."""
+    """Start decoders and tied weights with dynamic ranges, and limit a transformer's calibration samples.
+
+    An encoder starts static, because its padding tokens would double a dynamic range.
+    """
     if not (layers := wide_layers(state.model, context)):
         return state, splits
     shares_weights = len(layers_by_storage(layers)) < len(layers) or tied_embeddings(state.model, layers)
@@ -43,24 +48,16 @@ def start_transformer(state: State, splits: Splits, context: Context) -> tuple[S
 
 
 def make_ranges_dynamic(state: State, context: Context) -> State:
-    assert context.calibration is not None
-    plan, tolerable = state.plan, 10 ** (-context.recipe.steps.dynamic.sqnr / 10)
+    plan, tolerable = state.plan, noise_ratio(context.recipe.steps.dynamic.sqnr)
     layers = [one for one in state.quantized_layers() if plan.mode(one.name) is Mode.INTEGER and not one.is_convolution]
-    later = (
-        {layer.name for layer in wide_layers(state.model, context)}
-        if context.recipe.steps.per_token.enabled is not False
-        else ()
-    )
-    layers = [layer for layer in layers if layer.name not in later]
+    if context.recipe.steps.per_token.enabled is not False:  # that step decides for the wide layers
+        wide = {layer.name for layer in wide_layers(state.model, context)}
+        layers = [layer for layer in layers if layer.name not in wide]
     specs = {name_of(layer.input): plan.specs[name_of(layer.input)] for layer in layers}
     names = [name for name, spec in specs.items() if spec.origin is not Origin.FIXED and spec.format.bits == 8]
-    drawn = draw_rows(state.model, names, context.calibration, only_tokens=True)
-    fallbacks = {
-        name: VARYING for name, rows in drawn.items() if _needs_dynamic_range(rows, specs[name].fitted, tolerable)
-    }
-    return (
-        fit_plan(replace(state, plan=Plan(fallbacks={**plan.fallbacks, **fallbacks})), context) if fallbacks else state
-    )
+    drawn = draw_rows(state.model, names, context.samples, only_tokens=True)
+    chosen = [name for name, rows in drawn.items() if _needs_dynamic_range(rows, specs[name].fitted, tolerable)]
+    return add_fallbacks(state, dict.fromkeys(chosen, PER_TOKEN), context)
 
 
 def _needs_dynamic_range(rows: Array, qparams: QParams, tolerable: float) -> bool:
@@ -69,9 +66,9 @@ def _needs_dynamic_range(rows: Array, qparams: QParams, tolerable: float) -> boo
 
 
 def row_noises(rows: Array, qparams: QParams) -> tuple[float, float]:
-    """The mean noise-signal ratio of a row, with one range for all and with its own.
+    """The mean noise-to-signal ratio of a row, with `qparams` and with an int8 range of its own.
 
-    Each row counts alike, since a few loud tokens would hide the loss on all others.
+    Rows are weighted equally, since a few large tokens would hide the loss on all others.
     """
     power = np.square(rows).mean(axis=1) + 1e-30
     shared = np.square(qparams.dequantize(qparams.quantize(rows)) - rows).mean(axis=1)

@@ -1,4 +1,4 @@
-"""Give 8 bits to the 4-bit layers that cost the most error for their size."""
+"""Mixed-width weights: use 8 bits for the 4-bit layers that cause the most error per weight."""
 
 import re
 from collections import defaultdict
@@ -18,17 +18,17 @@ from bittrue._plan.plan import State
 from bittrue._steps.step import Step
 
 _NARROW, _WIDE = 4, 8
-_DEPTHS = 3  # a transformer's first and last blocks are often the most sensitive
-_LARGEST_DEFAULT_SHARE = 1 / 3
+_DEPTHS = 3  # groups per role, since a transformer's first and last blocks are often the most sensitive
+_LARGEST_DEFAULT_SHARE = 1 / 3  # of the weights; heuristic
 
 _Group = list[list[Layer]]  # the layers of one role and depth, each with those that share its weights
 
 
 def widen_sensitive_layers(state: State, context: Context) -> State:
     groups = _groups(state)
-    sizes = [sum(twins[0].weights.size for twins in group) for group in groups]
+    sizes = [sum(tied[0].weights.size for tied in group) for group in groups]
     share = context.recipe.steps.mixed_widths.share
-    if share is None:  # the bytes that a tied embedding saves by being stored once
+    if share is None:  # spend the bytes that storing a tied embedding once saves
         heads = {layer.weights.size for layer, _ in tied_embeddings(state.model, state.quantized_layers()).values()}
         room = min(sum(heads) * _WIDE / (_WIDE - _NARROW), _LARGEST_DEFAULT_SHARE * sum(sizes))
     else:
@@ -36,23 +36,23 @@ def widen_sensitive_layers(state: State, context: Context) -> State:
     if room < min(sizes, default=np.inf) or not (scan := context.scan(state)).meter.has_signal:
         return state
     noises = [
-        scan.noise([(name_of(layer.weight),) for twins in group for layer in twins], rough=True).mean()
+        scan.noise([(name_of(layer.weight),) for tied in group for layer in tied], rough=True).mean()
         for group in context.progress.track(groups, "Measuring groups of layers", len(groups))
     ]
     chosen: list[Layer] = []
     for at in np.argsort(-np.divide(noises, sizes), kind="stable"):
         if sizes[at] <= room:
             room -= sizes[at]
-            chosen += [layer for twins in groups[at] for layer in twins]
+            chosen += [layer for tied in groups[at] for layer in tied]
     return _widened(state, chosen, context)
 
 
 def _groups(state: State) -> list[_Group]:
-    """Measuring each layer alone would take a run of the model for each. Names tell the roles, less their numbers."""
+    """Group layers by role (the name without its digits) and depth, since measuring each would take too many runs."""
     forms = {layer: state.plan.specs[name_of(layer.weight)].format for layer in state.quantized_layers()}
     roles = defaultdict(list)
-    for twins in layers_by_storage([layer for layer, form in forms.items() if form.bits == _NARROW and form.block]):
-        roles[re.sub(r"\d+", "", twins[0].name), twins[0].weights.shape].append(twins)
+    for tied in layers_by_storage([layer for layer, form in forms.items() if form.bits == _NARROW and form.block]):
+        roles[re.sub(r"\d+", "", tied[0].name), tied[0].weights.shape].append(tied)
     parts = (
         role[len(role) * at // _DEPTHS : len(role) * (at + 1) // _DEPTHS]
         for role in roles.values()
@@ -74,7 +74,7 @@ def _widened(state: State, layers: list[Layer], context: Context) -> State:
 
 
 def _applies(model: ir.Model, context: Context) -> bool:
-    """Where rules state formats, the user has mixed the widths already."""
+    """By default, only with a tied embedding, and only if no rule of the recipe sets weights."""
     recipe = context.recipe
     if recipe.weights.bits != _NARROW or recipe.widest_activations:
         return False

@@ -1,4 +1,4 @@
-"""Pick out the samples that would stretch every range for themselves, and try ranges without them."""
+"""Find outlier samples, whose peaks would inflate the calibrated ranges, and try calibrating without them."""
 
 from itertools import compress
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._data.samples.splits import Splits, with_loud_rows
-from bittrue._fitting.calibration.outliers import above_a_gap, far_out, sample_peaks
+from bittrue._fitting.calibration.outliers import above_a_gap, above_a_quantile, sample_peaks
 from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
 from bittrue._graph.core.access import name_of, reads
@@ -17,12 +17,13 @@ from bittrue._plan.specs import make_plan
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 
-# Of the samples. More than the first are no faults that a recipe may drop, and in a stream they are its sound.
+# Both are heuristic shares of the samples. A recipe may drop only rare outliers, and in a stream, more than that are
+# its signal. Otherwise, outliers may be up to half of the samples.
 _RARE_SHARE, _LARGEST_SHARE = 0.15, 0.5
 
 
 def find_loud_samples(model: ir.Model, splits: Splits, context: Context) -> Splits:
-    """Only the float model's first layers run here, so no held-out error has a say."""
+    """Mark the outliers in the splits. This uses peaks in the float model only, so no held-out error leaks in."""
     calibration, verification, settings = splits.calibration, splits.verification, context.recipe.steps.outliers
     if calibration is None or not (tensors := _first_quantized(model, context)):
         return splits
@@ -32,7 +33,7 @@ def find_loud_samples(model: ir.Model, splits: Splits, context: Context) -> Spli
         if settings.enabled or calibration.is_stream:
             return above_a_gap(peaks, settings.ratio, _RARE_SHARE)
         apart = above_a_gap(peaks, settings.ratio, _LARGEST_SHARE)
-        return apart if apart.any() else far_out(peaks, settings.ratio, _RARE_SHARE)
+        return apart if apart.any() else above_a_quantile(peaks, settings.ratio, _RARE_SHARE)
 
     loud = are_loud(np.concatenate(peaks))
     if splits.has_own_evaluation:  # which must not decide what is loud among the calibration samples
@@ -42,9 +43,9 @@ def find_loud_samples(model: ir.Model, splits: Splits, context: Context) -> Spli
 
 
 def _first_quantized(model: ir.Model, context: Context) -> list[str]:
-    """Where samples enter the integer part. That is after any scaling that the model does itself.
+    """The inputs and outputs of the first integer layers, which come after any scaling that the model does itself.
 
-    The first layers' outputs count too, since an event may be in a small feature, or in a pattern.
+    The outputs are included because an outlier may lie in a small feature, or in a pattern of them.
     """
     plan = make_plan(model, context.constraints, {})
     first: list[ir.Value] = []

@@ -11,17 +11,16 @@ from bittrue._steps import (
     rounding,
     wide_ranges,
 )
-from bittrue._steps.equalization import cross_layer as equalization
-from bittrue._steps.equalization import smoothing, ssd
+from bittrue._steps.equalization import cross_layer, smoothing, ssd
 from bittrue._steps.reconstruction import step as reconstruction
 
 EFFORTS = ("fast", "standard", "max")
 
-# Steps that change the samples, the graph or the placement come first, because the plan is fitted anew after them.
+# Steps that change the samples, the graph or the placement come first, because the plan is fitted again after them.
 STEPS = (
     outliers.STEP,
     wide_ranges.STEP,
-    equalization.STEP,
+    cross_layer.STEP,
     ssd.STEP,
     dynamic.STEP,
     smoothing.STEP,

@@ -9,7 +9,7 @@ import numpy as np
 
 from bittrue._fitting.biases import with_estimated_bias
 from bittrue._fitting.calibration.covariances import DrawnPatches, draw_patches, sum_covariances
-from bittrue._fitting.calibration.walk import Walk
+from bittrue._fitting.calibration.sequential import SequentialPass
 from bittrue._fitting.context import Context
 from bittrue._fitting.weights import layer_specs
 from bittrue._graph.core.access import name_of
@@ -23,34 +23,32 @@ from bittrue._support.arrays import Array
 from bittrue._support.files.mapping import release
 from bittrue._support.process.threads import parallel_map
 
-# Tried on the benchmark's classifiers and transformers, at eight bits and at four.
-_WIDEST_BLOCK = 600  # of inputs that share a covariance
+# These four were tried on the benchmark's classifiers and transformers, at eight bits and at four.
+_WIDEST_BLOCK = 600  # inputs that share a covariance matrix
 _PATCHES_PER_INPUT = 64
-# More damping where there are few independent patches for the size of the covariance, which would be overfitted.
+# Further damping, times inputs per independent patch, since a covariance from few patches would be overfitted.
 _DAMPING_FOR_SCARCITY, _DAMPING_FOR_SCARCE_TOKENS = 0.5, 0.1
-# Times the recipe's number, for a layer that is refitted. That gains 0.6 dB on int4 MobileNetV1-0.25.
-_REFITTING_PATCHES = 2.5
-_MOST_GAIN = 1.5  # by which a channel's scale is corrected
-_FEW_INPUTS = 128  # up to which many scales are tried; int4 MobileNetV1-0.25 gains 0.1 dB over a limit of 32
-# From this width on, a layer's rounding hardly changes what the next one reads, so one pass serves all layers.
+_REFITTING_PATCHES = 2.5  # times the recipe's number, for a refitted layer; gains 0.6 dB on int4 MobileNetV1-0.25
+_MOST_GAIN = 1.5  # the largest correction of a channel's scale; heuristic
+_FEW_INPUTS = 128  # channels up to this size search their scale; int4 MobileNetV1-0.25 gains 0.1 dB over a limit of 32
+# From this width on, a layer's rounding hardly changes the next one's inputs, so all patches are drawn in one pass.
 _FINE_BITS = 8
 
 
 class _Rounded(NamedTuple):
     qparams: QParams
     codes: Array
-    mean_error: Array | None  # of a refitted layer's input patches, in their steps
+    mean_error: Array | None  # of a refitted layer's input patches, in units of their scale
 
 
 def compensate_rounding(state: State, context: Context) -> State:
     layers, specs = state.quantized_layers(), state.plan.specs
     if not layers:
         return state
-    assert context.calibration is not None
-    walk, settings = Walk(state, context.backend, context.calibration), context.recipe.steps.rounding
+    walk, settings = SequentialPass(state, context.backend, context.samples), context.recipe.steps.rounding
     damping, most = settings.damping, settings.patches
 
-    def draw(walk: Walk, layers: Sequence[Layer], count: int = 0) -> list[DrawnPatches]:
+    def draw(walk: SequentialPass, layers: Sequence[Layer], count: int = 0) -> list[DrawnPatches]:
         counts = [count or min(most, _PATCHES_PER_INPUT * one.weights.size // one.output_channels) for one in layers]
         return draw_patches(walk, layers, counts, context.seed, context.progress)
 
@@ -62,7 +60,7 @@ def compensate_rounding(state: State, context: Context) -> State:
         return with_estimated_bias(plan, layer, state.statistics, input_error) if context.corrects_biases else plan
 
     def refit(layer: Layer, plan: Plan) -> Plan:
-        step, spec = walk.reading(layer).scale, specs[name_of(layer.weight)]
+        step, spec = walk.stored(layer).scale, specs[name_of(layer.weight)]
         if exact is None or layer.works_on_rows:
             (patches,), wanted = draw(walk, [layer]), None
         else:
@@ -75,7 +73,7 @@ def compensate_rounding(state: State, context: Context) -> State:
         # In a branch, the two graphs need not see the same samples.
         refits = not is_huge(state.model) and all(layer.node.graph is state.model.graph for layer in layers)
         refits = refits and any(layer.is_convolution for layer in coarse)
-        exact = Walk(State(state.model), context.backend, context.calibration) if refits else None
+        exact = SequentialPass(State(state.model), context.backend, context.samples) if refits else None
         return walk.refit(layers, refit, context.progress, "Rounding weights")
     plan, drawn = state.plan, zip(layers, draw(walk, layers), strict=True)
     found = parallel_map(lambda one: _round(one[0], specs[name_of(one[0].weight)], one[1], damping, map), drawn)
@@ -93,9 +91,9 @@ def _round(
     map_blocks: Callable[..., Iterable[Any]],
     exact: Iterator[Array] | None = None,
 ) -> _Rounded | None:
-    """None if no sample reached the layer.
+    """Round one layer, or return None if no sample reached it.
 
-    With `exact`, the same patches in the float graph, the weights first make up for the errors of their inputs.
+    With `exact`, the same patches from the float graph, the weights are first refitted to their inputs' errors.
     """
     qparams, form, shape = spec.fitted, spec.format, layer.weights.shape
     taps = math.prod(shape[2:])
@@ -121,14 +119,14 @@ def _round(
         damped = damping + scarcity * (_DAMPING_FOR_SCARCE_TOKENS if layer.works_on_rows else _DAMPING_FOR_SCARCITY)
         if cross is not None and units is None:
             wanted = refit_to_inputs(wanted, covariance, cross, damping + scarcity)
-        echo = wanted @ covariance if corrects_gain else None
+        mixed = wanted @ covariance if corrects_gain else None
         problem = wanted, covariance, form.lowest - zero, form.highest - zero, form, damped
         run = len(columns) // taps if form.pairs_by_position else None
         if searches:
             rounded = round_at_best_scale(*problem, run)
         else:
             rounded = round_compensated(*problem, None if units is None else units[..., columns], run)
-        return rounded, np.zeros(2) if echo is None else np.stack([np.vecdot(echo, wanted), np.vecdot(echo, rounded)])
+        return rounded, np.zeros(2) if mixed is None else np.stack([np.vecdot(mixed, one) for one in (wanted, rounded)])
 
     codes, sums = np.empty(steps.shape, form.dtype), []
     results = map_blocks(round_block, zip(blocks, covariances.inputs, covariances.with_errors, strict=True))
@@ -136,7 +134,7 @@ def _round(
         codes[..., columns] = rounded + zero[..., None]
         sums.append(products)
     if corrects_gain:
-        # Clipped weights are too weak, and in a deep network that compounds. This restores each channel's slope.
+        # Clipping shrinks a channel's output, which compounds in a deep network. Restore its regression slope.
         own, shared = np.sum(sums, axis=0).reshape(2, -1)
         gains = np.divide(own, shared, out=np.ones(len(own)), where=shared > 0)
         gains = gains.clip(1 / _MOST_GAIN, _MOST_GAIN**2 if searches else _MOST_GAIN)
@@ -145,7 +143,7 @@ def _round(
 
 
 def _blocks(layer: Layer, taps: int, *, by_position: bool) -> list[Array]:
-    """Runs of input channels, each with all its kernel positions, since those correlate most. No pair is split."""
+    """Split the inputs into runs of channels with all kernel positions, which correlate most. No pair is split."""
     columns = np.arange(layer.weights.size // layer.output_channels).reshape(taps, -1)
     parts = -(-columns.size // _WIDEST_BLOCK)
     if columns.shape[1] % 2 and not by_position:

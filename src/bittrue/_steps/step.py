@@ -1,4 +1,4 @@
-"""The record by which a step tells the effort's loop all that it needs to know."""
+"""The description of a step: its function, and when and how an effort runs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,29 +10,27 @@ from bittrue._data.samples.splits import Splits
 from bittrue._fitting.context import Context
 from bittrue._guard.noise import NoiseMeter
 from bittrue._plan.plan import State
-from bittrue._plan.recipe import Recipe, StepSettings
+from bittrue._plan.recipe import Recipe
+from bittrue._plan.step_settings import StepSettings
 
 
 @dataclass(frozen=True)
 class Step:
-    name: str  # of its stage in a summary, and of its table of settings in a recipe
-    title: str  # while it runs
-    run: Callable[[State, Context], State]  # gives the same state if there is nothing to change
-    efforts: tuple[str, ...]  # that run it unless the recipe says otherwise
+    name: str  # in summaries, and as the key of its settings in a recipe
+    title: str  # shown as progress
+    run: Callable[[State, Context], State]  # returns the same state if there is nothing to change
+    efforts: tuple[str, ...]  # those that run it by default
     applies: Callable[[ir.Model, Context], bool] = lambda model, context: True
-    # Whether the recipe wants it, given its settings. None leaves that to the effort.
+    # Whether its settings turn it on or off. None leaves that to the effort.
     switch: Callable[[StepSettings], bool | None] = lambda settings: settings.enabled
-    # Fails, before any work is done, if something that it needs is missing.
-    check: Callable[[Context], None] = lambda context: None
-    # A model with this SQNR need not pay for the step.
-    enough_db: Callable[[Context, NoiseMeter], float] = lambda context, meter: np.inf
-    # `run` gets a context without the loud samples, and so do the later steps if the guard keeps its result.
-    drops_loud_samples: bool = False
-    # Gives the state that the effort starts from, before its plan is fitted, and the samples that this needs.
+    check: Callable[[Context], None] = lambda context: None  # raises, before any work, if a dependency is missing
+    enough_db: Callable[[Context, NoiseMeter], float] = lambda context, meter: np.inf  # it is skipped above this SQNR
+    drops_loud_samples: bool = False  # it calibrates without the outlier samples, as do later steps if it is kept
+    # Adjusts the effort's initial state and samples, before the first plan is fitted.
     start: Callable[[State, Splits, Context], tuple[State, Splits]] = lambda state, splits, context: (state, splits)
     second_chance: "SecondChance | None" = None
-    keeps_time_budget: bool = False  # the budget is then for this step alone, which spreads it over its work
-    once_per_search: bool = False  # `tune` runs it for the start that all trials share, and not again
+    keeps_time_budget: bool = False  # the time budget applies to this step alone, which schedules its work by it
+    once_per_search: bool = False  # `tune` runs it once for all trials
 
     def is_chosen(self, recipe: Recipe, effort: str) -> bool:
         wanted = self.switch(getattr(recipe.steps, self.name))
@@ -41,7 +39,7 @@ class Step:
 
 @dataclass(frozen=True)
 class SecondChance:
-    """A step's result that was rolled back is judged once more, together with a later step."""
+    """Retry a rolled-back result together with a later step, which may make up for its loss."""
 
     name: str  # of the joint stage
     partner: Step

@@ -1,4 +1,4 @@
-"""Serve loud and ordinary samples at once: the tensors that the loud ones stretch give up their one 8-bit range."""
+"""Keep outlier and ordinary samples accurate at once, with wider formats for the tensors that outliers inflate."""
 
 from dataclasses import replace
 from itertools import compress
@@ -18,14 +18,14 @@ from bittrue._steps.step import Step
 from bittrue._support.errors import InputError
 
 _STRETCHED = 2.0  # times the ordinary samples' peak, which costs them one bit
-_SAMPLES = 32  # of each kind
-_ACCURATE_DB = 30.0
+_SAMPLES = 32  # of each kind, on which peaks are measured
+_ACCURATE_DB = 30.0  # above this SQNR the step is skipped; heuristic
 _REASON = "one 8-bit range cannot hold both the ordinary samples and the loud ones"
 
 
 def widen_stretched_tensors(state: State, context: Context) -> State:
-    """Dynamic ranges or float where the target has them, and else 16 bits."""
-    if context.calibration is None or context.loud is None:  # the ranges already do without them
+    """Use dynamic ranges or float where the target has them, and 16 bits otherwise."""
+    if context.calibration is None or context.loud is None:  # the step `outliers` has dropped them
         return state
     target, ordinary = context.constraints.target, context.calibration.without(context.loud.rows)
     has_float = not target.integer_only or DeviceOptions.of(state.model).float_fallback
@@ -37,9 +37,8 @@ def widen_stretched_tensors(state: State, context: Context) -> State:
         names, fallback = _results_around(state.model, names), Fallback(_REASON, wide=True)
     plan = Plan(fallbacks=dict.fromkeys(sorted(names), fallback) | dict(state.plan.fallbacks))
     # A bias that is corrected for the loud samples' mean would shift all the others.
-    means = collect_statistics(
-        state.model, Request([], [*state.statistics.patches]), ordinary, context.progress
-    ).patches
+    request = Request([], [*state.statistics.patches])
+    means = collect_statistics(state.model, request, ordinary, context.progress).patches
     try:
         widened = fit_plan(State(state.model, plan, replace(state.statistics, patches=means)), context)
         context.backend.lower(widened)
@@ -49,6 +48,7 @@ def widen_stretched_tensors(state: State, context: Context) -> State:
 
 
 def _stretched(state: State, ordinary: Samples, loud: Samples) -> set[str]:
+    """The 8-bit activations whose range the outlier samples inflate, and those that share their scale."""
     plan = state.plan
     names = [
         name
@@ -62,7 +62,7 @@ def _stretched(state: State, ordinary: Samples, loud: Samples) -> set[str]:
 
 
 def _results_around(model: ir.Model, names: set[str]) -> set[str]:
-    """An integer kernel reads the width that it writes, so the readers of a wide tensor must be wide too."""
+    """An integer kernel's input and output have one width, so the readers of a wide tensor must be wide too."""
     found = set[str]()
     for node in model.graph:
         results = {

@@ -1,1 +1,1 @@
-"""Passes over the calibration samples: the statistics collector and the sequential walk."""
+"""Passes over the calibration samples: statistics of the float model, and layer inputs in the quantized one."""

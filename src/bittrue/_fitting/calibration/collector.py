@@ -1,4 +1,4 @@
-"""The statistics collector: one streaming pass of the float model, which yields all that is asked of it."""
+"""Collect calibration statistics (ranges, histograms, moments) in one streaming pass of the float model."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,25 +11,24 @@ import onnx_ir as ir
 from bittrue._data.samples.samples import Batch, Samples
 from bittrue._execution.running import run_batch
 from bittrue._execution.taps import Tapped, Taps
-from bittrue._fitting.calibration.thinned import ThinnedStore
+from bittrue._fitting.calibration.subsamples import SubsampleStore
 from bittrue._graph.core.access import all_nodes, name_of
 from bittrue._graph.patterns.activations import Interval
 from bittrue._graph.patterns.clamps import is_rectifier
 from bittrue._graph.patterns.coupled_channels import channel_axes
 from bittrue._graph.patterns.layers import all_layers
 from bittrue._graph.patterns.patches import Patches
-from bittrue._numerics.statistics import ExactMean, Sketch, Statistics, TensorStatistics, Thinned, channel_sums
+from bittrue._numerics.statistics import ExactMean, Sketch, Statistics, Subsample, TensorStatistics, channel_sums
 from bittrue._support.arrays import Array
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import parallel_map
 
-# Sketches wait until this many values or batches have gathered. These bound memory, and change no result.
+# Sketches are binned once this many values or batches have gathered. These bound memory, and change no result.
 _PENDING_VALUES, _PENDING_BY_TENSOR, _PENDING_BATCHES = 4_000_000, 80_000, 16
-_BOOKKEEPING = 2000  # what an entry weighs besides its values, so that tiny tensors are taken in too
-# A frame's tensors are tiny, and summing each alone took longer than running GTCRN.
-FRAMES_AT_ONCE = 16
+_BOOKKEEPING = 2000  # an entry's overhead, counted in values, so that tiny tensors reach the bound too
+FRAMES_AT_ONCE = 16  # a stream's frames are joined, since reducing each alone took longer than running GTCRN
 
-ThinnedSink = Callable[[str, list[Thinned]], None]
+SubsampleSink = Callable[[str, list[Subsample]], None]
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Request:
     layers: Sequence[str] = ()  # whose mean input patch is wanted
     moments: bool = False  # each channel's mean and mean square, for the tensors whose channel axis is known
     ranges: bool = True
-    rescalable: bool = False  # keep the histograms' values, so that they can be binned again after equalization
+    rescalable: bool = False  # keep the histograms' subsamples, to bin them again after equalization
     limits: Mapping[str, Interval] = field(default_factory=dict)  # by channel; a tensor's moments are taken within them
     exact: bool = False  # for display: true minima after a rectifier, moments of all tensors, no padding samples
 
@@ -53,13 +52,13 @@ def collect_statistics(
     title: str = "Calibrating",
     visit: Callable[[Batch, Tapped], None] | None = None,
 ) -> Statistics:
-    """`visit` sees each batch's tensors too, from several threads."""
-    store = ThinnedStore()
+    """`visit` is also called with each batch's tensors, from several threads."""
+    store = SubsampleStore()
     return store.attach(collect_into(store.add, model, request, samples, progress, title, visit))
 
 
 def collect_into(
-    sink: ThinnedSink,
+    sink: SubsampleSink,
     model: ir.Model,
     request: Request,
     samples: Samples,
@@ -70,13 +69,13 @@ def collect_into(
     observer = _Observer(model, request, visit)
     parts = list(samples.shards(FRAMES_AT_ONCE if samples.is_stream else 1))
     total, pending = Statistics(), _Pending()
-    for count, found in enumerate(progress.track(parallel_map(observer.look, parts), title, len(parts)), start=1):
+    for count, found in enumerate(progress.track(parallel_map(observer.observe, parts), title, len(parts)), start=1):
         pending.extend(found)
         crowded = pending.values > max(_PENDING_VALUES, _PENDING_BY_TENSOR * len(request.tensors))
         if crowded or count % _PENDING_BATCHES == 0 or count == len(parts):
             for name, sketches in pending.sketches.items() if request.rescalable else ():
                 if name in observer.axes:
-                    sink(name, [sketch.thinned for sketch in sketches])
+                    sink(name, [sketch.subsample for sketch in sketches])
             total, pending = total.merge(pending.statistics()), _Pending()
     return total
 
@@ -94,7 +93,7 @@ class _Observer:
                 self._readers.setdefault(name_of(layer.input), []).append((layer.name, Patches(layer)))
         self._taps = Taps(model, self._readers)
 
-    def look(self, part: Samples) -> "_Pending":
+    def observe(self, part: Samples) -> "_Pending":
         seen: Tapped = defaultdict(list)
         for batch in part.batches():
             tapped = run_batch(self._taps.run, batch)
@@ -112,15 +111,15 @@ class _Observer:
                 for array, count in (
                     _joined(arrays, self.axes.get(name)) if part.is_stream else ((a, 1) for a in arrays)
                 ):
-                    self._take(found, name, array, part.rows[0], count)
+                    self._record(found, name, array, part.rows[0], count)
         return found
 
-    def _take(self, found: "_Pending", name: str, array: Array, phase: int, frames: int) -> None:
+    def _record(self, found: "_Pending", name: str, array: Array, phase: int, frames: int) -> None:
         request, axis, sums = self._request, self.axes.get(name), None
         if name in self._observed and request.ranges:
             sketch = Sketch.of(array, axis, phase, frames, rectified=name in self._rectified)
             found.sketches[name].append(sketch)
-            found.values += sketch.thinned.values.size + _BOOKKEEPING
+            found.values += sketch.subsample.values.size + _BOOKKEEPING
         if name in self._observed and request.exact:
             array = np.nan_to_num(array, posinf=0, neginf=0) if not found.sketches[name][-1].finite else array
             found.moments[name].append(channel_sums(array.reshape(1, -1) if axis is None else array, axis or 0))
@@ -137,7 +136,7 @@ class _Observer:
 
 
 def _joined(arrays: list[Array], channel_axis: int | None) -> Iterator[tuple[Array, int]]:
-    """Arrays of one shape as one, and how many they were."""
+    """Join the arrays of each shape into one, and yield it with their number."""
     by_shape = defaultdict(list)
     for array in arrays:
         by_shape[array.shape].append(array)

@@ -1,4 +1,4 @@
-"""Find samples that are far louder than the rest: a sensor's events, a glitch, an image that was not normalized."""
+"""Detect outlier (loud) samples by their peaks: a sensor's events, a glitch, an image that was not normalized."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from bittrue._execution.taps import Taps
 from bittrue._support.arrays import Array
 from bittrue._support.process.progress import Progress
 
-_FEWEST_ORDINARY = 4
+_FEWEST_ORDINARY = 4  # samples, without which none can be called an outlier; heuristic
 
 
 def sample_peaks(model: ir.Model, tensors: Sequence[str], samples: Samples) -> Array:
-    """[sample, tensor]: the largest finite magnitude."""
+    """The largest finite magnitudes, as [sample, tensor]."""
     taps = Taps(model, tensors)
 
     def peaks(batch: Batch) -> Array:
@@ -31,7 +31,7 @@ def sample_peaks(model: ir.Model, tensors: Sequence[str], samples: Samples) -> A
 
 
 def above_a_gap(peaks: Array, ratio: float, share: float) -> Array:
-    """For each sample, whether some tensor has it above a gap of `ratio` that sets at most this share apart."""
+    """Mask the samples whose peak in some tensor is above a gap of `ratio`, if they are at most `share` of all."""
     loud = np.zeros(len(peaks), bool)
     for column in peaks.T:
         live = np.sort(column[column > 0])
@@ -41,8 +41,8 @@ def above_a_gap(peaks: Array, ratio: float, share: float) -> Array:
     return loud if loud.sum() <= math.ceil(share * len(loud)) else np.zeros_like(loud)
 
 
-def far_out(peaks: Array, ratio: float, share: float) -> Array:
-    """For each sample, whether it is `ratio` times louder than all but this share. Events of all sizes leave no gap."""
+def above_a_quantile(peaks: Array, ratio: float, share: float) -> Array:
+    """Mask the samples whose peak is `ratio` times the quantile 1 - `share`, for outliers that leave no gap."""
     loud = np.zeros(len(peaks), bool)
     for column in peaks.T:
         if len(live := column[column > 0]) > _FEWEST_ORDINARY:

@@ -1,4 +1,4 @@
-"""Samples of the rows that matrix products read."""
+"""Sample the input rows (tokens) of matrix products in the float model."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,12 +12,11 @@ from bittrue._execution.taps import Taps
 from bittrue._support.arrays import Tensors
 from bittrue._support.process.progress import Progress
 
-_SAMPLES = 16
-_ROWS = 512
+_SAMPLES, _ROWS = 16, 512  # how many samples are run, and how many rows are kept of them all; heuristic
 
 
 def draw_rows(model: ir.Model, names: Collection[str], samples: Samples, *, only_tokens: bool = False) -> Tensors:
-    """Finite rows without padding. `only_tokens` leaves out tensors with a single row for each sample."""
+    """Draw finite rows that are not padding. `only_tokens` leaves out tensors with a single row per sample."""
     taps, some = Taps(model, names), samples.few(_SAMPLES)
 
     def draw(batch: Batch) -> Tensors:
@@ -38,7 +37,7 @@ def draw_rows(model: ir.Model, names: Collection[str], samples: Samples, *, only
 
 
 def count_rows(model: ir.Model, name: str, samples: Samples) -> int:
-    """In all the samples together, without padding."""
+    """The number of a tensor's rows in all the samples, without padding."""
     taps = Taps(model, [name])
     arrays = (batch.unpadded(array) for batch in samples.batches() for array in run_batch(taps.run, batch)[name])
     return sum(array.size // max(array.shape[-1], 1) for array in arrays)

@@ -1,4 +1,4 @@
-"""Cut a tensor's statistics to the part of its range that the activation after it can tell apart."""
+"""Limit a tensor's calibrated range to where the activation function after it is not saturated."""
 
 from functools import cached_property
 
@@ -13,10 +13,10 @@ from bittrue._numerics.statistics import TensorStatistics
 from bittrue._plan.plan import State
 from bittrue._support.arrays import Array
 
-# For an operand of a rectified sum. Clipped peaks share their sign, so pooling does not average them away. These gain
-# 1.5 dB on ResNet-50 and 0.7 on ResNet-18, and figures three times as far from one do as well.
+# Weights of the clipping errors of an operand of a sum that a ReLU follows. Clipped peaks share their sign, so pooling
+# does not average them out. They gain 1.5 dB on ResNet-50 and 0.7 on ResNet-18, as do values 3 times as far from 1.
 _TROUGH_COST, _PEAK_COST = 0.2, 3.0
-_LEAST_ACTIVITY = 0.02
+_LEAST_ACTIVITY = 0.02  # floor for the share of values that the ReLU passes; heuristic
 
 
 class Saturation:
@@ -28,7 +28,7 @@ class Saturation:
         return seen if limits is None else seen.clipped(*limits)
 
     def limits(self, tensor: str) -> Interval | None:
-        """One pair, or one for each channel. None unless it is quantized, by least error, and passes them."""
+        """The limits, per tensor or per channel. None unless the tensor has an `mse` range and exceeds them."""
         specs, seen = self._state.plan.specs, self._state.statistics.tensors.get(tensor)
         if seen is None or tensor not in specs or specs[self._state.plan.owner(tensor)].method.name != "mse":
             return None
@@ -46,7 +46,7 @@ class Saturation:
         return (low, high) if (seen.low < low).any() or (seen.high > high).any() else None
 
     def clipping_costs(self, tensor: str) -> tuple[float, float]:
-        """The ReLU after a residual sum passes an operand's peaks, but few of its other values and their noise."""
+        """The weights of clipping at the bottom and the top. A ReLU after a residual sum passes mainly peaks."""
         adder = sole_reader(self._values[tensor])
         rectifier = sole_reader(adder.outputs[0]) if adder is not None and has(adder, Trait.ADDS) else None
         if rectifier is None or not is_rectifier(rectifier):

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from bittrue._data.samples.packing import PackedSamples
 from bittrue._data.samples.samples import Samples
 from bittrue._fitting.calibration.collector import FRAMES_AT_ONCE, Request, collect_into
-from bittrue._fitting.calibration.thinned import ThinnedStore
+from bittrue._fitting.calibration.subsamples import SubsampleStore
 from bittrue._graph.core.serial import flesh_out, skeleton
-from bittrue._numerics.statistics import Statistics, Thinned
+from bittrue._numerics.statistics import Statistics, Subsample
 from bittrue._support.arrays import Tensors
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.workers import remote_map
@@ -32,26 +32,18 @@ def collect_in_shards(
 ) -> Statistics:
     graph, lifted = skeleton(model)
     shared = graph.SerializeToString(), {name: tensor.numpy() for name, tensor in lifted.items()}, request
-    parts, total, store = list(samples.shards(_SHARD_BATCHES)), Statistics(), ThinnedStore()
+    parts, total, store = list(samples.shards(_SHARD_BATCHES)), Statistics(), SubsampleStore()
     shards = (_Shard(*shared, PackedSamples.of(part)) for part in parts)
-    for found, thinned in progress.track(remote_map(executor, _collect, shards), "Calibrating", len(parts)):
+    for found, subsamples in progress.track(remote_map(executor, _collect, shards), "Calibrating", len(parts)):
         total = total.merge(found)
-        for name, values in thinned:
+        for name, values in subsamples:
             store.add(name, values)
     return store.attach(total)
 
 
-def _collect(shard: _Shard) -> tuple[Statistics, list[tuple[str, list[Thinned]]]]:
-    model = flesh_out(
-        onnx.load_model_from_string(shard.graph), {name: ir.tensor(array) for name, array in shard.weights.items()}
-    )
-    thinned: list[tuple[str, list[Thinned]]] = []
-    found = collect_into(
-        lambda name, values: thinned.append((name, values)),
-        model,
-        shard.request,
-        shard.samples.unpack(),
-        Progress(),
-        "",
-    )
-    return found, thinned
+def _collect(shard: _Shard) -> tuple[Statistics, list[tuple[str, list[Subsample]]]]:
+    weights = {name: ir.tensor(array) for name, array in shard.weights.items()}
+    model = flesh_out(onnx.load_model_from_string(shard.graph), weights)
+    kept: list[tuple[str, list[Subsample]]] = []
+    samples = shard.samples.unpack()
+    return collect_into(lambda *entry: kept.append(entry), model, shard.request, samples, Progress(), ""), kept

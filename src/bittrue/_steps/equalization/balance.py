@@ -1,6 +1,6 @@
 """The channel factors that leave the least quantization noise in an equalization group.
 
-A shared step grows with the largest scaled channel, and its noise then weighs on every channel by that channel's
+A shared scale grows with the largest scaled channel, and its noise then weighs on every channel by that channel's
 importance. So each source of noise has the form
 
     sum over rows r of (max over c of peaks[r, c] * s[c]**e)**2 * weights[r]  *  sum over c of loads[c] * s[c]**(-2 e)
@@ -17,15 +17,15 @@ import numpy as np
 
 from bittrue._support.arrays import Array
 
-# A soft maximum. It also leaves rescaled channels some room for values beyond the calibrated ones.
+# The maximum is approximated by this p-norm, which also leaves channels some headroom. Heuristic.
 _POWER = 8
-_ITERATIONS = 30
-_WIDEST_FACTOR = 1e8
+_ITERATIONS = 30  # of the multiplicative update; heuristic
+_WIDEST_FACTOR = 1e8  # whose power still fits float64
 
 
 @dataclass(frozen=True)
 class NoiseSource:
-    """Groups are independent, and hold consecutive channels."""
+    """One term of the sum above. Its groups, as in a grouped convolution, hold consecutive channels."""
 
     exponent: int
     peaks: Array  # [group, row, channel]
@@ -42,7 +42,7 @@ class NoiseSource:
         return np.asarray(np.square(self.peaks / self._row_peaks[..., None]) ** (_POWER // 2))
 
     def noise_and_slopes(self, factors: Array) -> tuple[float, Array, Array]:
-        """The noise, and the parts of its slope in log s that rise and that fall with each factor."""
+        """The noise, and the positive and the negative part of its gradient in log s."""
         scaled = factors[self.places].reshape(self.loads.shape) ** self.exponent
         sums = np.maximum(self._powers @ scaled[..., None] ** _POWER, 1e-300)[..., 0]
         steps = self.weights * self._row_peaks**2 * sums ** (2 / _POWER)
@@ -58,7 +58,7 @@ def total_noise(sources: Sequence[NoiseSource], factors: Array) -> float:
 
 
 def balance(sources: Sequence[NoiseSource], channels: int, low: Array | float, high: Array | float) -> Array:
-    """Factors within [low, high]. A channel that nothing depends on keeps a factor of one."""
+    """Minimize the total noise with factors in [low, high]. A channel without any effect keeps a factor of one."""
     factors = np.ones(channels)
     for _ in range(_ITERATIONS):
         rising, falling = np.sum([source.noise_and_slopes(factors)[1:] for source in sources], axis=0)

@@ -15,10 +15,10 @@ from bittrue._steps.equalization.balance import NoiseSource
 from bittrue._steps.equalization.importance import Importance
 from bittrue._support.arrays import Array
 
-# Compensated rounding later removes much of the weights' noise, so it counts for less here.
-_WEIGHT_NOISE_SHARE = 0.3
-_PEAK_MARGIN = 20.0
-_SPEAKING_VALUES = 4.0
+_WEIGHT_NOISE_SHARE = 0.3  # what GPTQ later leaves of the weights' noise; see ROUNDING_GAIN_DB
+# Both heuristic. A channel's peak gets a margin of _PEAK_MARGIN / sqrt(support), and the share of the median peak that
+# is added to it decays over _FEW_VALUES of support.
+_PEAK_MARGIN, _FEW_VALUES = 20.0, 4.0
 # (above + below)**2 is at most 1.5 above**2 + 3 below**2, and equal where below is half of above.
 _SIDE_WEIGHTS = np.array([[1.5, 3.0]])
 
@@ -31,10 +31,10 @@ def channel_peaks(value: ir.Value, group: EqualizationGroup, state: State) -> Ar
 
 
 def expected_peaks(value: ir.Value, group: EqualizationGroup, state: State) -> Array:
-    """How far each channel may reach on fresh data.
+    """Estimate each channel's peak on new data.
 
-    One channel's peak rests on far fewer values than the tensor's. The fewer values carry a channel's energy, the
-    more margin it gets, and a channel that hardly spoke is taken to be as loud as a typical one.
+    The fewer values carry a channel's energy (its support), the more margin it gets. A channel that was hardly ever
+    active is assumed to reach the median peak.
     """
     peaks, moments = channel_peaks(value, group, state), state.statistics.moments.get(name_of(value))
     assert peaks is not None
@@ -43,14 +43,14 @@ def expected_peaks(value: ir.Value, group: EqualizationGroup, state: State) -> A
     energy = moments.count * moments.value[1].reshape(len(peaks), -1).sum(axis=1)
     support = np.maximum(energy / np.maximum(peaks, 1e-30) ** 2, 1)
     guess = peaks * (1 + _PEAK_MARGIN / np.sqrt(support)) + np.median(peaks[peaks > 0]) * np.exp(
-        (1 - support) / _SPEAKING_VALUES
+        (1 - support) / _FEW_VALUES
     )
     return np.asarray(np.minimum(guess, peaks.max()))
 
 
 @dataclass(frozen=True)
 class ChosenFactors:
-    """Those chosen so far, by the name of the layer whose outputs or inputs they scale."""
+    """The factors chosen so far, by the name of the layer whose outputs or inputs they scale."""
 
     outputs: dict[str, Array] = field(default_factory=dict)
     inputs: dict[str, Array] = field(default_factory=dict)
@@ -69,8 +69,8 @@ class ChannelNoise:
     def sources(self, group: EqualizationGroup, chosen: ChosenFactors) -> list[NoiseSource]:
         found = [
             *(self._activation(value, group) for value in group.axes if value.name in self._observed),
-            *(self._reading(layer, group.places[layer.input], chosen) for layer in group.sinks),
-            *(self._writing(layer, group.places[layer.output], chosen) for layer in group.sources),
+            *(self._sink_weights(layer, group.places[layer.input], chosen) for layer in group.sinks),
+            *(self._source_weights(layer, group.places[layer.output], chosen) for layer in group.sources),
         ]
         return [source for source in found if source is not None]
 
@@ -100,29 +100,23 @@ class ChannelNoise:
     def _step_weight(self, layer: Layer) -> float:
         return _WEIGHT_NOISE_SHARE * 4.0 ** (1 - self._state.plan.specs[name_of(layer.weight)].format.bits)
 
-    def _reading(self, layer: Layer, places: Array, chosen: ChosenFactors) -> NoiseSource | None:
+    def _sink_weights(self, layer: Layer, places: Array, chosen: ChosenFactors) -> NoiseSource | None:
         variances = input_variances(layer, self._state.statistics)
         if variances is None:
             return None
         channels, weights = len(places), layer.by_channel(np.abs(layer.weights))
         peaks = weights.max(axis=2).reshape(*weights.shape[:2], channels // layer.groups, -1).max(axis=3)
         loads = weights.shape[2] * variances.reshape(channels, -1).sum(axis=1).reshape(layer.groups, -1)
-        rows = self._step_weight(layer) * self._importance.of(layer.output, layer.output_channels).reshape(
-            layer.groups, -1
-        )
+        importance = self._importance.of(layer.output, layer.output_channels).reshape(layer.groups, -1)
+        rows = self._step_weight(layer) * importance
         if self._state.plan.specs[name_of(layer.weight)].format.axis is not None:
             return NoiseSource(-1, peaks, rows, loads, places)
         outputs = chosen.outputs.get(layer.name, np.ones(layer.output_channels)).reshape(layer.groups, -1)
         loads = loads * (rows / outputs**2).sum(axis=1, keepdims=True)
-        return NoiseSource(
-            -1,
-            (peaks * outputs[..., None]).max(axis=1).reshape(1, 1, -1),
-            np.ones((1, 1)),
-            loads.reshape(1, -1),
-            places,
-        )
+        shared = (peaks * outputs[..., None]).max(axis=1).reshape(1, 1, -1)
+        return NoiseSource(-1, shared, np.ones((1, 1)), loads.reshape(1, -1), places)
 
-    def _writing(self, layer: Layer, places: Array, chosen: ChosenFactors) -> NoiseSource | None:
+    def _source_weights(self, layer: Layer, places: Array, chosen: ChosenFactors) -> NoiseSource | None:
         """With a scale for each output channel, the factors make no difference to the layer that writes."""
         variances = input_variances(layer, self._state.statistics)
         if variances is None or self._state.plan.specs[name_of(layer.weight)].format.axis is not None:

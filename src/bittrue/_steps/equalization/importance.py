@@ -1,4 +1,4 @@
-"""How much noise in each channel matters, traced back from the outputs through the weights."""
+"""Estimate how much noise in each channel reaches the outputs, by propagating backwards through the weights."""
 
 import numpy as np
 import onnx_ir as ir
@@ -17,9 +17,9 @@ _LEAST_SLOPE = 0.02  # squared; SiLU and hard-swish still have about this much j
 
 
 class Importance:
-    """Output noise for each unit of noise variance in a channel, if channels are taken to be independent.
+    """Output noise per unit of noise variance in a channel, assuming independent channels.
 
-    Beyond an open end nothing is known, and every channel counts alike.
+    Beyond an open end nothing is known, so all channels count equally there.
     """
 
     def __init__(self, model: ir.Model, groups: list[EqualizationGroup], statistics: Statistics) -> None:
@@ -50,7 +50,7 @@ class Importance:
             self._of[value] = total
 
     def _routed(self, routes: list[Route], operand: int | None, channels: int) -> Array:
-        """Of an operand of a join, or else of a tensor that is split."""
+        """The importance of an operand of a Concat, or else of a tensor that is split."""
         if operand is not None:
             return np.asarray(self._of[routes[operand].whole][routes[operand].channels])
         return np.asarray(sum(np.bincount(route.channels, self._of[route.part], channels) for route in routes))
@@ -68,7 +68,7 @@ class Importance:
 
 
 def _activity(value: ir.Value, statistics: Statistics) -> Array | float:
-    """Roughly how often a rectifier lets a value through; exact at one half for a centred Gaussian."""
+    """Estimate the share of values that a ReLU passes, from its output's moments. Exact for a centred Gaussian."""
     if (moments := statistics.moments.get(name_of(value))) is None:
         return 1.0
     mean, square = moments.value
@@ -76,9 +76,9 @@ def _activity(value: ir.Value, statistics: Statistics) -> Array | float:
 
 
 def _positive_share(value: ir.Value, statistics: Statistics) -> Array | float:
-    """That of a Gaussian, which is roughly the mean squared slope of a self-gated activation."""
+    """The share of positive values if they were Gaussian: about the mean squared slope of a SiLU or hard-swish."""
     if (moments := statistics.moments.get(name_of(value))) is None:
         return 1.0
     mean, square = moments.value
     deviations = mean / np.sqrt(np.maximum(square - mean**2, 1e-60))
-    return np.asarray(np.maximum((1 + np.tanh(0.85 * deviations)) / 2, _LEAST_SLOPE))
+    return np.asarray(np.maximum((1 + np.tanh(0.85 * deviations)) / 2, _LEAST_SLOPE))  # the normal CDF, within 0.01

@@ -19,12 +19,12 @@ class Rescaled(NamedTuple):
     """What had to be added to the graph."""
 
     equalizers: list[str]  # the constants of the Mul nodes at open ends, which must stay float to be of use
-    # Tensors inside gates, each with the argument that it comes from, and as a function of that before scaling.
+    # For each new tensor inside a gate: the activation's input, and the tensor as a function of that before scaling.
     gated: dict[ir.Value, tuple[ir.Value, Callable[[Array], Array]]]
 
 
 def rescale(editor: Editor, group: EqualizationGroup, factors: Array) -> Rescaled:
-    """An open end, a cap or a gate whose factors are all one stays as it is."""
+    """Edit the graph in place. Open ends, caps and gates whose factors are all one are left as they are."""
     own: dict[ir.Value, Array] = {value: factors[places].astype(np.float32) for value, places in group.places.items()}
     moved = {value for value, found in own.items() if (found != 1).any()}
 
@@ -68,7 +68,7 @@ def rescale(editor: Editor, group: EqualizationGroup, factors: Array) -> Rescale
 
 
 def _restore_gate(editor: Editor, gated: SelfGate, inverse: Array) -> dict[ir.Value, Callable[[Array], Array]]:
-    """Give the gate its argument as it was. A HardSwish is spelt out for that."""
+    """Undo the factors on the gate's input with a Mul. A HardSwish is decomposed for that."""
     product, (first, index) = gated.product, gated.entry
     scaled = first.inputs[index]  # the argument, or the Mul by which that enters the group
     assert scaled is not None

@@ -1,4 +1,4 @@
-"""Move the outliers of a matrix product's input into its weights, with the strength that measures best.
+"""SmoothQuant and AWQ: move the outliers of a matrix product's input into its weights, with the best strength.
 
 Beside quantized activations this is SmoothQuant (Xiao et al. 2022). Beside float ones, the same factors give finer
 steps to the weights that meet the largest inputs, as in AWQ (Lin et al. 2023).
@@ -18,23 +18,23 @@ from bittrue._graph.patterns.layers import Layer, all_layers
 from bittrue._numerics.formats import Format, fit_qparams
 from bittrue._plan.plan import Mode, Plan, State
 from bittrue._steps.equalization.channel_noise import channel_peaks
-from bittrue._steps.equalization.cross_layer import adjustable_groups, is_usable, rescaled
+from bittrue._steps.equalization.groups import adjustable_groups, bound_channels, rescaled
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 from bittrue._support.files.mapping import release
 from bittrue._support.process.threads import parallel_map
 
-_OUTPUTS = 256  # of each layer, on which the error is measured
-_LEAST_GAIN = 1.1
-_LEAST_OPEN_GAIN = 1.5  # an open end costs a float Mul on every run
-_QUIETEST_SHARE = 0.1  # of a typical channel, so that dead ones get no wild factors
+# All heuristic.
+_OUTPUTS = 256  # the error is measured on this many outputs of each layer
+_LEAST_GAIN, _LEAST_OPEN_GAIN = 1.1, 1.5  # by which the error must fall; more where the factors need a float Mul
+_QUIETEST_SHARE = 0.1  # floor, as a share of the median channel, so that dead channels get no extreme factors
 
 
 def smooth_inputs(state: State, context: Context) -> State:
-    assert context.calibration is not None
     model, plan = state.model.clone(), state.plan
-    groups = [one for one in adjustable_groups(model, plan) if _is_smoothable(one) and is_usable(one, plan, context)]
-    drawn = draw_rows(state.model, [name_of(group.sinks[0].input) for group in groups], context.calibration)
+    groups = [one for one in adjustable_groups(model, plan) if _is_smoothable(one)]
+    groups = [group for group in groups if not bound_channels(group, plan, context).any()]
+    drawn = draw_rows(state.model, [name_of(group.sinks[0].input) for group in groups], context.samples)
     groups = [group for group in groups if group.sinks[0].input.name in drawn]
 
     def search(group: EqualizationGroup) -> Array | None:
@@ -47,7 +47,7 @@ def smooth_inputs(state: State, context: Context) -> State:
 
 
 def _is_smoothable(group: EqualizationGroup) -> bool:
-    """Matrix products that all read one tensor, or views of it."""
+    """Whether the group's readers are matrix products that all read one tensor, or views of it."""
     products = group.sinks and not any(layer.is_convolution for layer in group.sinks)
     return bool(products) and not group.flattened and not group.caps and len(group.sources) < 2
 
@@ -62,16 +62,15 @@ def _best_factors(group: EqualizationGroup, rows: Array, state: State, strengths
     one_range = any(_shares_one_range(layer, plan) for layer in group.sinks)
     inputs = _floored(peaks if one_range else np.sqrt(np.square(rows).mean(axis=0)))
     weights = _floored(np.max([np.abs(matrix).max(axis=0) for matrix in matrices], axis=0))
-    # Rows count by their own size, or a few loud tokens would decide for all.
+    # Errors are relative to each row's power, or a few large tokens would dominate.
     shares = 1 / (np.square(rows).mean(axis=1, keepdims=True) + 1e-30)
     wanted = [rows @ matrix.T for matrix in matrices]
 
     def error(factors: Array) -> float:
         total, reach = 0.0, (float(peaks.max() or 1), float((peaks * factors).max() or 1))
         for layer, matrix, result in zip(group.sinks, matrices, wanted, strict=True):
-            found = (
-                _rounded_rows(rows * factors, layer, plan, reach) @ _rounded_weights(matrix / factors, layer, plan).T
-            )
+            rounded = _rounded_weights(matrix / factors, layer, plan)
+            found = _rounded_rows(rows * factors, layer, plan, reach) @ rounded.T
             total += float((shares * np.square(found - result)).sum())
         return total
 
@@ -91,7 +90,7 @@ def _floored(sizes: Array) -> Array:
 
 
 def _rounded_rows(rows: Array, layer: Layer, plan: Plan, reach: tuple[float, float]) -> Array:
-    """`reach` is the input's peak before and after smoothing. The drawn rows often lack the few that set it."""
+    """Quantize rows as the layer would. `reach` is the input's peak before and after smoothing, which they may lack."""
     placement, weights = plan.nodes[layer.name], plan.specs[name_of(layer.weight)].format
     if placement.mode is Mode.INTEGER:
         qparams = plan.reading(name_of(layer.input), layer.name).fitted

@@ -1,4 +1,4 @@
-"""SSD equalization: for each pair of layers, try four sets of channel factors and measure each."""
+"""SSD equalization (Meller et al., "Same, Same But Different"): measure four sets of factors per pair of layers."""
 
 from dataclasses import replace
 
@@ -21,21 +21,22 @@ from bittrue._graph.patterns.layers import Layer, all_layers
 from bittrue._numerics.ranges import choose_qparams
 from bittrue._numerics.statistics import Sketch, TensorStatistics
 from bittrue._plan.plan import Origin, Plan, State
-from bittrue._steps.equalization.cross_layer import adjustable_groups, factor_limits, is_usable
+from bittrue._steps.equalization.groups import adjustable_groups, bound_channels, factor_limits
 from bittrue._steps.equalization.rescaling import rescale
-from bittrue._steps.equalization.ssd_factors import candidate_factors
 from bittrue._steps.step import Step
 from bittrue._support.arrays import Array
 from bittrue._support.process.progress import Progress
 from bittrue._writers.onnx.probe import probe
 
+_TINY = 1e-8
+_QUIETEST_ACTIVATION = 0.01  # floor for a channel's peak; heuristic, as are the limits in `candidate_factors`
+
 
 def equalize_pairs(state: State, context: Context) -> State:
-    assert context.calibration is not None
     settings, model = context.recipe.steps.ssd, state.model.clone()
-    samples, editor = context.calibration.few(settings.samples), Editor(model)
+    samples, editor = context.samples.few(settings.samples), Editor(model)
     pairs = [pair for pair in adjustable_groups(model, state.plan) if _is_pair(pair, model)]
-    limits = {pair: factor_limits(pair, state) for pair in pairs if is_usable(pair, state.plan, context)}
+    limits = {pair: factor_limits(pair, state) for pair in pairs if not bound_channels(pair, state.plan, context).any()}
     applied = {pair: np.ones(pair.channels) for pair in limits}
     changed = False
     for _ in range(settings.iterations):
@@ -55,7 +56,7 @@ def equalize_pairs(state: State, context: Context) -> State:
 
 
 def _is_pair(group: EqualizationGroup, model: ir.Model) -> bool:
-    """One layer writes, and nothing but layers reads."""
+    """Whether one layer writes the group's channels, and only layers read them."""
     if len(group.sources) != 1 or not group.sinks or group.open_sinks or group.open_sources:
         return False
     source = group.sources[0]
@@ -66,7 +67,7 @@ def _is_pair(group: EqualizationGroup, model: ir.Model) -> bool:
 
 
 class _Trial:
-    """A pair cut out of the model, with the inputs that it gets there. Each loss is measured on a copy."""
+    """A pair of layers cut out of the model, with its inputs there. Each loss is measured on a copy."""
 
     def __init__(
         self, model: ir.Model, pair: EqualizationGroup, samples: Samples, plan: Plan, context: Context
@@ -98,11 +99,8 @@ class _Trial:
     def loss(self, factors: Array) -> float:
         """The mean squared error of the pair's outputs, with its ranges and weights fitted afresh."""
         piece, plan = self._piece.clone(), self._plan
-        rescale(
-            Editor(piece),
-            next(found for found in find_equalization_groups(piece) if found.sources and found.sinks),
-            factors,
-        )
+        pair = next(found for found in find_equalization_groups(piece) if found.sources and found.sinks)
+        rescale(Editor(piece), pair, factors)
         layers = all_layers(piece)
         inputs = [name for name in dict.fromkeys(name_of(layer.input) for layer in layers) if name in plan.specs]
         inputs = [name for name in inputs if plan.specs[name].origin not in (Origin.FIXED, Origin.GIVEN)]
@@ -124,6 +122,23 @@ class _Trial:
             return {name: Sketch.of(arrays[0], axes[name]) for name, arrays in tapped.items()}
 
         return list(PieceRunner(piece, "float", axes).map(self._given, self._rows, describe))
+
+
+def candidate_factors(first: Array, second: Array, activations: Array, channel_ratio: float) -> list[Array]:
+    """Four sets of factors, from each channel's largest weight in the first and the second layer, and its peak."""
+
+    def room(peaks: Array) -> Array:
+        floored = np.maximum(peaks, channel_ratio * peaks.max())
+        return np.asarray((floored.max() + _TINY) / (floored + _TINY))
+
+    writing, reading, between = room(first), room(second), room(np.maximum(activations, _QUIETEST_ACTIVATION))
+    two_step = np.minimum(np.minimum(writing, between) / reading, 8)
+    return [
+        np.sqrt((second + _TINY) / (first + _TINY)).clip(0.1, 10),
+        np.minimum(writing, between),
+        (two_step / two_step.min()).clip(1, 2),
+        np.sqrt(between * np.sqrt(writing / reading)).clip(1, 2),
+    ]
 
 
 def _input_peaks(layer: Layer, channels: int) -> Array:

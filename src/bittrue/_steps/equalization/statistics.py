@@ -1,4 +1,4 @@
-"""Equalize a state's graph, and work out the statistics of the result from those of the original."""
+"""Derive the calibration statistics of an equalized graph from the original's, without running it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,24 +10,24 @@ import onnx_ir as ir
 from bittrue._graph.core.access import name_of, values_by_name
 from bittrue._graph.core.editing import Editor
 from bittrue._graph.patterns.coupled_channels import EqualizationGroup, channel_axes
-from bittrue._numerics.statistics import Histogram, Statistics, TensorStatistics, Thinned, ThinnedReader
+from bittrue._numerics.statistics import Histogram, Statistics, Subsample, SubsampleReader, TensorStatistics
 from bittrue._steps.equalization.rescaling import rescale
 from bittrue._support.arrays import Array
 from bittrue._support.process.threads import parallel_map
 
-_Rising = Callable[[Array], Array]  # a function that never falls, so that it maps extremes to extremes
+_Monotone = Callable[[Array], Array]  # a non-decreasing function, which maps extremes to extremes
 
 
 def rescale_with_statistics(
     model: ir.Model, factors: Mapping[EqualizationGroup, Array], statistics: Statistics
 ) -> tuple[list[str], Statistics]:
-    """`model` is changed. Gives the constants that open ends needed, and all statistics that can be derived.
+    """Rescale `model` in place. Returns the constants added at open ends, and the statistics that can be derived.
 
     Calibration collects the others again.
     """
     editor, axes = Editor(model), channel_axes(model)
     added, patches, stale = list[str](), dict(statistics.patches), set[str]()
-    origins: dict[ir.Value, tuple[str, Array, _Rising]] = {}  # of each new or scaled tensor; the name is the earlier
+    origins: dict[ir.Value, tuple[str, Array, _Monotone]] = {}  # the arguments of `_scaled` for each changed tensor
     for group, by_channel in factors.items():
         own = {value: by_channel[places].astype(np.float32) for value, places in group.places.items()}
         names = {value: name_of(value) for value, found in own.items() if (found != 1).any()}
@@ -40,7 +40,7 @@ def rescale_with_statistics(
             if value in alike:
                 origins[scaled] = name, own[value], _same
         origins |= {value: (names[source], np.ones(1, np.float32), how) for value, (source, how) in gated.items()}
-        # Before a separate bias.
+        # The product before a separate bias is scaled too.
         stale.update(name_of(layer.node.outputs[0]) for layer in group.sources if layer.output in names)
         for layer in group.sinks:
             if (patch := patches.get(layer.name)) is not None:
@@ -52,14 +52,14 @@ def rescale_with_statistics(
         {name: seen for name, seen in statistics.tensors.items() if name in valid},
         patches,
         {name: moments for name, moments in statistics.moments.items() if name in valid},
-        {name: read for name, read in statistics.thinned.items() if name in valid},
+        {name: read for name, read in statistics.subsamples.items() if name in valid},
     )
     derived = parallel_map(lambda value: _scaled(statistics, name_of(value), *origins[value]), origins)
     return added, unchanged.merge(*derived)
 
 
 def _equalized(source: ir.Value, constants: list[str]) -> ir.Value:
-    """The product by which an open source enters its group."""
+    """The output of the Mul that was added after an open source."""
     readers = (node for node in source.consumers() if any(one and one.name in constants for one in node.inputs))
     return next(readers).outputs[0]
 
@@ -68,25 +68,25 @@ def _same(values: Array) -> Array:
     return values
 
 
-def _scaled(statistics: Statistics, name: str, earlier: str, factors: Array, then: _Rising) -> Statistics:
-    """Of `then(factors * earlier)`. Moments carry over only where `then` changes nothing."""
+def _scaled(statistics: Statistics, name: str, earlier: str, factors: Array, then: _Monotone) -> Statistics:
+    """The statistics of `then(factors * earlier)`. Moments can be derived only if `then` is the identity."""
     seen, moments = statistics.tensors.get(earlier), statistics.moments.get(earlier)
-    if seen is None or moments is None or earlier not in statistics.thinned or len(seen.high) % len(factors):
+    if seen is None or moments is None or earlier not in statistics.subsamples or len(seen.high) % len(factors):
         return Statistics()
     factors = np.repeat(factors, len(seen.high) // len(factors))  # a flattened tensor has several columns for each
     with np.errstate(over="ignore"):
         low, high = then(seen.low * factors), then(seen.high * factors)
     if not np.isfinite(magnitude := float(max(-low.min(), high.max()))):
         return Statistics()
-    read = partial(_scaled_values, statistics.thinned[earlier], factors, then)
+    read = partial(_scaled_values, statistics.subsamples[earlier], factors, then)
     histogram = reduce(Histogram.merge, (Histogram.of(parts, magnitude) for parts in read()))
     return Statistics(
         {name: TensorStatistics(low, high, histogram, seen.finite)},
         moments={name: moments.scaled(np.stack([factors, np.square(factors, dtype=float)]))} if then is _same else {},
-        thinned={name: read},
+        subsamples={name: read},
     )
 
 
-def _scaled_values(read: ThinnedReader, factors: Array, then: _Rising) -> Iterator[list[Thinned]]:
+def _scaled_values(read: SubsampleReader, factors: Array, then: _Monotone) -> Iterator[list[Subsample]]:
     for parts in read():
         yield [replace(part, values=then(part.values * factors.take(part.channels(len(factors))))) for part in parts]

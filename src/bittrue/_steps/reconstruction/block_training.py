@@ -1,4 +1,4 @@
-"""The work of the step `reconstruction`: learn each block's rounding, scales and biases from the float graph."""
+"""Block reconstruction's training loop: fit each block's rounding, scales and biases to the float graph's outputs."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from bittrue._execution.pieces import PieceRunner, Stored, cut_piece, store_feed
 from bittrue._execution.session import RuntimeRefusalError
 from bittrue._fitting.biases import with_correction
 from bittrue._fitting.context import Context
-from bittrue._fitting.edits import with_qparams
+from bittrue._fitting.plan_edits import with_qparams
 from bittrue._fitting.weights import layer_specs
 from bittrue._graph.core.access import constant, name_of
 from bittrue._graph.patterns.blocks import Block, cut_blocks
@@ -25,9 +25,9 @@ from bittrue._plan.plan import State
 
 # Tried on the four-bit benchmark: ResNet-8, ResNet-18 and the MobileNets.
 _MOST_SAMPLES = 1024
-_ENOUGH_PICTURES = 640
-_JUDGING_SHARE = 8
-_BATCH_VALUES, _SMALLEST_BATCH, _LARGEST_BATCH = 1 << 19, 4, 32
+_ENOUGH_PICTURES = 640  # augmented crops fill up to this number, since a hundred pictures are easily overfitted
+_VALIDATION_STRIDE = 8  # one sample in this many validates a block, and is not trained on
+_BATCH_VALUES, _SMALLEST_BATCH, _LARGEST_BATCH = 1 << 19, 4, 32  # the default batch has about this many input values
 
 
 def reconstruct_blocks(state: State, context: Context) -> State:
@@ -38,10 +38,9 @@ def reconstruct_blocks(state: State, context: Context) -> State:
 
 
 class _Reconstruction:
-    """Inputs come from the quantized graph as it stands, and targets from the float graph. Both wait on disk."""
+    """Inputs come from the quantized graph so far, and targets from the float graph. Both are stored on disk."""
 
     def __init__(self, state: State, context: Context) -> None:
-        assert context.calibration is not None
         self.state, self._context, self._settings = state, context, context.recipe.steps.reconstruction
         self._device = find_device(self._settings.device or "cpu")
         self._deadline = time.perf_counter() + (self._settings.time_budget or np.inf)
@@ -55,17 +54,16 @@ class _Reconstruction:
             [layers[node] for node in block.nodes if node in layers and is_supported(node)] for block in self._blocks
         ]
         self.total_steps = self._settings.steps * sum(map(bool, self._layers))
-        self._exact = store_feeds(state.model, context.calibration.select(context.calibration.rows[:_MOST_SAMPLES]))
+        self._exact = store_feeds(state.model, context.samples.select(context.samples.rows[:_MOST_SAMPLES]))
         first, *others = self._exact.values()
-        self._judging = range(0, len(first), _JUDGING_SHARE)
-        if not others and (sources := [row for row in range(len(first)) if row not in self._judging]):
+        self._validation = range(0, len(first), _VALIDATION_STRIDE)
+        if not others and (sources := [row for row in range(len(first)) if row not in self._validation]):
             for picture in vary_pictures(first, sources, _ENOUGH_PICTURES - len(first), context.seed):
                 first.append(picture)
         self._quantized, self._rows = dict(self._exact), range(len(first))
         size = sum(spool[0].size for spool in self._exact.values())
-        self._batch = self._settings.batch or int(
-            np.clip(_BATCH_VALUES // max(size, 1), _SMALLEST_BATCH, _LARGEST_BATCH)
-        )
+        fitting = int(np.clip(_BATCH_VALUES // max(size, 1), _SMALLEST_BATCH, _LARGEST_BATCH))
+        self._batch = self._settings.batch or fitting
 
     def steps(self) -> Iterator[None]:
         for at, (block, layers) in enumerate(zip(self._blocks, self._layers, strict=True)):
@@ -87,26 +85,20 @@ class _Reconstruction:
             )
 
     def _improve(self, block: Block, layers: Sequence[Layer], wanted: Stored, seconds: float) -> Iterator[None]:
-        """The block is judged with hard rounding, on the runtime, and on samples that it did not train on."""
-        judging = self._judging
-        training = [row for row in self._rows if row not in judging] or judging
+        """Train a block, and keep it if it validates better with hard rounding on the target's runtime."""
+        validation = self._validation
+        training = [row for row in self._rows if row not in validation] or validation
         quantized, exact = (
             {name_of(value): kept[name_of(value)] for value in block.inputs} for kept in (self._quantized, self._exact)
         )
         soft = SoftBlock(block, layers, self.state.plan, self._settings.drop, self._device)
-        yield from train(
-            soft,
-            Examples(quantized, exact, wanted, training),
-            self._settings.steps,
-            self._batch,
-            seconds,
-            self._context.seed,
-        )
+        examples = Examples(quantized, exact, wanted, training)
+        yield from train(soft, examples, self._settings.steps, self._batch, seconds, self._context.seed)
         if not all(parameter.isfinite().all() for parameter in soft.parameters()):
             return
         candidate = _hardened(self.state, soft)
         before, after = (
-            _error(self._run_quantized(one, block, judging), wanted, judging) for one in (self.state, candidate)
+            _error(self._run_quantized(one, block, validation), wanted, validation) for one in (self.state, candidate)
         )
         if after < before:
             self.state = candidate

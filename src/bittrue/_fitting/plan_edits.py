@@ -1,4 +1,4 @@
-"""Change an activation's range or a layer's weights, and whatever follows from them."""
+"""Set an activation's parameters or a layer's weights in a fitted plan, and update all that depends on them."""
 
 from dataclasses import replace
 
@@ -12,13 +12,15 @@ from bittrue._support.arrays import Array
 
 
 def with_qparams(state: State, tensor: str, qparams: QParams) -> State:
+    """Weights are refitted only where the new input scale would overflow the accumulator."""
     specs = state.plan.specs
     group = [tensor, *(name for name, spec in specs.items() if spec.origin is Origin.SHARED and tensor in spec.sources)]
     state = replace(state, plan=state.plan.with_specs({name: replace(specs[name], qparams=qparams) for name in group}))
     for layer in all_layers(state.model):
         if layer.input.name in group and state.plan.mode(layer.name) is Mode.INTEGER:
             plan, spec = state.plan, specs[name_of(layer.weight)]
-            if spec.codes is None or (spec.fitted.scale < accumulator_floor(layer, plan, layer.weights) * 0.999).any():
+            least = accumulator_floor(layer, plan, layer.weights) * 0.999  # allows for rounding to float32
+            if spec.codes is None or (spec.fitted.scale < least).any():
                 state = with_weights(state, layer, layer.weights)
             else:
                 state = replace(state, plan=plan.with_specs(layer_specs(layer, plan, spec.fitted, spec.codes)))

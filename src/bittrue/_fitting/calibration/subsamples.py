@@ -1,4 +1,4 @@
-"""The values behind the histograms, on disk. Equalization can then rescale statistics without running the model."""
+"""Keep the histograms' subsamples on disk, so that equalization can rescale statistics without running the model."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,19 +8,20 @@ from functools import partial
 import numpy as np
 
 from bittrue._data.sources.columns import Spool
-from bittrue._numerics.statistics import Statistics, Thinned
+from bittrue._numerics.statistics import Statistics, Subsample
 
 _MOST_BYTES = 1 << 30  # beyond this nothing is kept, and an equalized model is calibrated again
+_NO_VALUES = np.zeros(0, np.float32)
 
 
-class ThinnedStore:
+class SubsampleStore:
     def __init__(self) -> None:
         self._spool: Spool | None = None
         self._free_bytes = _MOST_BYTES
-        # By tensor: a place in the spool, and for each array in it the size and the rest of its record.
-        self._entries: dict[str, list[tuple[int, list[tuple[int, Thinned]]]]] = defaultdict(list)
+        # By tensor: an index into the spool, and the size and the layout of each subsample that is stored there.
+        self._entries: dict[str, list[tuple[int, list[tuple[int, Subsample]]]]] = defaultdict(list)
 
-    def add(self, name: str, parts: list[Thinned]) -> None:
+    def add(self, name: str, parts: list[Subsample]) -> None:
         self._free_bytes -= sum(part.values.nbytes for part in parts)
         if self._free_bytes < 0:
             self._spool = None
@@ -32,13 +33,10 @@ class ThinnedStore:
         self._entries[name].append((len(self._spool) - 1, layouts))
 
     def attach(self, statistics: Statistics) -> Statistics:
-        return replace(statistics, thinned={name: partial(self._read, name) for name in self._entries})
+        return replace(statistics, subsamples={name: partial(self._read, name) for name in self._entries})
 
-    def _read(self, name: str) -> Iterator[list[Thinned]]:
+    def _read(self, name: str) -> Iterator[list[Subsample]]:
         assert self._spool is not None
         for place, layouts in self._entries[name]:
             arrays = np.split(self._spool[place], np.cumsum([size for size, _ in layouts[:-1]], dtype=int))
             yield [replace(layout, values=values) for (_, layout), values in zip(layouts, arrays, strict=True)]
-
-
-_NO_VALUES = np.zeros(0, np.float32)

@@ -1,7 +1,6 @@
-"""Run a graph one piece at a time over all samples.
+"""Run a graph piece by piece, each piece on all samples, with the tensors in between stored on disk.
 
-A layer can then be fitted to the inputs that it really gets, with the layers before it already changed, and the
-whole walk costs about one pass. The tensors that later pieces need wait on disk.
+A layer can then be fitted to its actual inputs, after the earlier layers were changed, for the cost of one pass.
 """
 
 from collections import Counter
@@ -25,8 +24,8 @@ from bittrue._support.arrays import Array
 _Value = TypeVar("_Value")
 
 
-class Frontier:
-    """`model` may be edited between calls, wherever it has not run yet."""
+class PiecewiseExecutor:
+    """The part of `model` that has not run yet may be edited between calls."""
 
     def __init__(self, model: ir.Model, samples: Samples, optimization: Optimization) -> None:
         self._model, self._optimization = model, optimization
@@ -44,9 +43,9 @@ class Frontier:
     def read(
         self, wanted: Sequence[tuple[ir.Node, ir.Value]], work: Callable[[int, list[list[Array]]], _Value]
     ) -> Iterator[_Value]:
-        """Advance to just before the first node, and look ahead at the values, each of which is near its node.
+        """Run the graph up to the first wanted node, and compute the wanted values without advancing further.
 
-        `work` gets each sample's number, and for each value an array for each time that it was computed.
+        `work` gets each batch's index and, for each value, one array for each time that it was computed.
         """
         graph, tops = self._model.graph, [self._owner.get(node, node) for node, _ in wanted]
         values = [value for _, value in wanted]
@@ -60,21 +59,21 @@ class Frontier:
         given = {name_of(stored): spool for stored, spool in self._stored.items()}
         nodes = ancestors(self._order, outputs, self._stored)
         piece = cut_piece(self._model, nodes, list(dict.fromkeys(outputs)), given)
-        turned = {name_of(one) for one in [*piece.graph.inputs, *piece.graph.outputs]}
-        turned &= {
+        transposed = {name_of(one) for one in [*piece.graph.inputs, *piece.graph.outputs]}
+        transposed &= {
             name_of(one) for one in [*self._stored, *outputs] if self._optimization == "all" and _holds_image_codes(one)
         }
-        _turn_channels_last(piece, turned)
+        _transpose_to_channels_last(piece, transposed)
 
-        def look(index: int, tapped: Tapped) -> _Value:
+        def visit(index: int, tapped: Tapped) -> _Value:
             found = [
-                [np.moveaxis(array, -1, 1) if name in turned else array for array in tapped[name] if array.size]
+                [np.moveaxis(array, -1, 1) if name in transposed else array for array in tapped[name] if array.size]
                 for name in map(name_of, values)
             ]
             return work(index, found)
 
         runner = PieceRunner(piece, self._optimization, [*map(name_of, [*fresh, *values])])
-        yield from runner.map(given, range(self._count), look, {name_of(one): spool for one, spool in fresh.items()})
+        yield from runner.map(given, range(self._count), visit, {name_of(one): spool for one, spool in fresh.items()})
         self._stored = {stored: spool for stored, spool in (self._stored | fresh).items() if self._readers[stored]}
 
     def _kept_reads(self, node: ir.Node) -> Iterator[ir.Value]:
@@ -87,7 +86,7 @@ class Frontier:
 
 
 def _repeated_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """Nodes that run again in each piece: the runtime must see them to fuse, or their results are no arrays."""
+    """Nodes that run again in each piece: the runtime must see them to fuse, or their results are not tensors."""
     constant: set[ir.Node] = set()
     for node in graph:
         if all(value.is_initializer() or value.producer() in constant for value in reads(node)):
@@ -107,7 +106,7 @@ def _holds_image_codes(value: ir.Value) -> bool:
     return rank_of(source) == 4 if has(node, Trait.QUANTIZES) else _holds_image_codes(source)
 
 
-def _turn_channels_last(piece: ir.Model, names: Collection[str]) -> None:
+def _transpose_to_channels_last(piece: ir.Model, names: Collection[str]) -> None:
     """Integer kernels work with channels last, and the runtime cancels these transposes against its own."""
     editor, graph = Editor(piece), piece.graph
     for value in list(graph.outputs):

@@ -1,4 +1,4 @@
-"""Choose the narrowest width at which a tensor keeps the signal-to-noise ratio that the user asked for."""
+"""`min_qsnr`: choose the narrowest bit width at which a tensor keeps the requested signal-to-noise ratio."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +12,8 @@ from bittrue._support.errors import InputError
 _Fitted = TypeVar("_Fitted")
 
 
-def narrowest(name: str, spec: Spec, fit: Callable[[Format], _Fitted], qsnr: Callable[[_Fitted], float]) -> _Fitted:
-    """Without such a setting, this fits the spec's own format."""
+def fit_narrowest(name: str, spec: Spec, fit: Callable[[Format], _Fitted], qsnr: Callable[[_Fitted], float]) -> _Fitted:
+    """Without `min_qsnr`, this fits the spec's own format."""
     if spec.method.min_qsnr is None:
         return fit(spec.format)
     for bits in WIDTHS:

@@ -1,4 +1,4 @@
-"""The sequential walk: go through the quantized graph, refitting each layer to the values that it really sees."""
+"""Go through the quantized graph layer by layer, and refit each layer to the inputs that it actually gets."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
 from bittrue._data.samples.samples import Samples
-from bittrue._fitting.calibration.frontier import Frontier
+from bittrue._fitting.calibration.piecewise import PiecewiseExecutor
 from bittrue._graph.core.access import constant, input_at, name_of, values_by_name
 from bittrue._graph.core.traits import Trait, has
 from bittrue._graph.patterns.layers import Layer
@@ -22,7 +22,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor as the graph holds it: real = (number - zero_point) * scale. Integers are a quarter of the work."""
+    """A tensor as the graph stores it: real = (stored - zero_point) * scale. Integers are cheaper to process."""
 
     node: ir.Node
     value: ir.Value
@@ -30,26 +30,26 @@ class StoredTensor:
     zero_point: int = 0
 
 
-class Walk:
-    """Each layer is read once, in order."""
+class SequentialPass:
+    """Layers must be read in execution order, and each only once."""
 
     def __init__(self, state: State, backend: Backend, samples: Samples, watched: Sequence[str] = ()) -> None:
         self._state = state
         self._lowering = backend.dialect(state, watched)
         self._values = values_by_name(self._lowering.model)
-        self._frontier = Frontier(self._lowering.model, samples, backend.optimization)
-        self.batches = len(self._frontier)
+        self._executor = PiecewiseExecutor(self._lowering.model, samples, backend.optimization)
+        self.batches = len(self._executor)
 
-    def reading(self, layer: Layer, watched: str | None = None) -> StoredTensor:
-        """Of the layer's input, or of a watched tensor that follows the layer."""
+    def stored(self, layer: Layer, watched: str | None = None) -> StoredTensor:
+        """The stored form of the layer's input, or of a watched tensor after the layer."""
         node = self._lowering.nodes[layer.name]
         value = node.inputs[0] if watched is None else self._values[watched]
         assert value is not None
-        restore = value.producer()
+        dq = value.producer()
         placement = self._state.plan.nodes.get(layer.name)  # none in the float graph
         padded = watched is None and placement is not None and placement.padding
-        if restore is not None and has(restore, Trait.DEQUANTIZES) and value.graph is self._lowering.model.graph:
-            codes, scale, zero_point = restore.inputs[0], constant(restore.inputs[1]), constant(input_at(restore, 2))
+        if dq is not None and has(dq, Trait.DEQUANTIZES) and value.graph is self._lowering.model.graph:
+            codes, scale, zero_point = (dq.inputs[0], constant(dq.inputs[1]), constant(input_at(dq, 2)))
             if padded and codes is not None and (pad := codes.producer()) is not None:
                 codes = pad.inputs[0]
             if codes is not None and scale is not None and zero_point is not None and scale.size == 1:
@@ -57,10 +57,10 @@ class Walk:
         return StoredTensor(node, value)
 
     def read(
-        self, readings: Sequence[StoredTensor], work: Callable[[int, list[list[Array]]], _Value]
+        self, tensors: Sequence[StoredTensor], work: Callable[[int, list[list[Array]]], _Value]
     ) -> Iterator[_Value]:
-        """`work` is that of `Frontier.read`. Use the results up before the next call."""
-        return self._frontier.read([(reading.node, reading.value) for reading in readings], work)
+        """See `PiecewiseExecutor.read`. Consume all results before the next call."""
+        return self._executor.read([(tensor.node, tensor.value) for tensor in tensors], work)
 
     def refit(
         self, layers: Sequence[Layer], fit: Callable[[Layer, Plan], Plan], progress: Progress, title: str
