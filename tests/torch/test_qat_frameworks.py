@@ -1,8 +1,9 @@
-"""Prepared modules in the training loops of Lightning and Hugging Face, where those are installed."""
+"""Prepared modules in the training loops of Lightning and Hugging Face."""
 
+import lightning
 import numpy as np
-import pytest
 import torch
+import transformers
 from modules import IMAGES, LABELS, Uneven, file_scores, scores
 from support import sqnr
 from torch.utils.data import DataLoader, TensorDataset
@@ -11,8 +12,6 @@ from bittrue.torch import convert, prepare_qat
 
 
 def test_lightning_trains_saves_and_resumes(tmp_path):
-    lightning = pytest.importorskip("lightning")
-
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -43,8 +42,6 @@ def test_lightning_trains_saves_and_resumes(tmp_path):
 
 
 def test_hugging_faces_trainer_trains_with_labels_and_resumes(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("accelerate")
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=20, **sizes))

@@ -1,14 +1,14 @@
-"""Files, arrays and iterables to samples that fit a model's inputs.
+"""Turn files, arrays and iterables into samples that fit a model's inputs.
 
-A sample goes through these stages, each in the file of its name:
+A sample goes through these stages:
 
-1. `finding`: a path, folder or glob gives a list of files.
-2. `decoding`: the files give a table, with a column of arrays for each input. `sources` does so for Python objects.
-3. `preprocessing`: resizing, cropping and normalization.
-4. `fitting`: each array gets its input's axes and type, and a fixed batch is filled.
-5. `splits`: the samples are divided among calibration, the guard and verification.
-6. `store`: a sample is decoded when it is first used, and later passes read it from a temporary file.
+1. `sources`: a path, folder or glob gives files. Those, or Python objects, give a table with a column for each input.
+2. `decoders`: each kind of file is decoded, and images are resized and cropped.
+3. `samples`: arrays are normalized, get their input's axes and type, and fill a batch. They are split among
+   calibration, the guard and verification.
 
-The store holds an image as resized 8-bit pixels, a quarter of the size of its floats, so every pass repeats the
-normalization and the fitting. `samples` ties the stages together.
+`labels` reads the labels. `streams` has what is special to models that carry state from call to call.
+
+A file is decoded on first use, and later passes read it from a temporary file (`samples.store`). That holds an image as
+resized 8-bit pixels, a quarter of the size of its floats, so every pass repeats the normalization.
 """

@@ -19,10 +19,11 @@ from bittrue._support.arrays import Array
 from bittrue._support.files.mapping import release
 from bittrue._tflite.passthrough import runs_on_litert
 
-_PART_BYTES = 128 << 20  # as floats
+_PART_BYTES = 128 << 20  # of weights in one part, counted as float32
 
 
 def open_model(model: ir.Model, optimization: Optimization = "all") -> Runner:
+    """The runner that suits the graph: split if it has TFLite operators, layerwise if it is huge, else plain."""
     if any(map(runs_on_litert, model.graph)):
         return SplitSession(model, optimization)
     return LayerwiseSession(model, optimization) if is_huge(model) else Session(model, optimization)
@@ -55,7 +56,7 @@ class LayerwiseSession:
         return {name: known[name] for name in self._outputs}
 
     def seconds(self, feeds: Mapping[str, Array]) -> float:
-        """The latency of the whole, as the sum of its parts', each loaded with its weights as a user's would be."""
+        """The model's latency, as the sum over its parts. Each part is loaded with its weights, as in deployment."""
         known, total = dict(feeds), 0.0
         for part in self._parts:
             total += median_seconds([partial(Session(part.model, self._optimization).run, known)], 0)[0]
@@ -70,7 +71,7 @@ class LayerwiseSession:
 
 
 def _cut(model: ir.Model) -> Iterator[ir.Model]:
-    """Only where every tensor that crosses has a known type."""
+    """Split the graph into parts of about `_PART_BYTES`, only where every crossing tensor has a known type."""
     graph = model.graph
     last_read = {value: at for at, node in enumerate(graph) for value in reads(node)}
     last_read |= dict.fromkeys(graph.outputs, len(graph))

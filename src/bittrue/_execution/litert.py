@@ -28,7 +28,7 @@ def load_interpreter(content: bytes) -> Any:
 
 @contextmanager
 def _without_notices() -> Iterator[None]:
-    """LiteRT announces its delegate once on the process's standard error, and has no switch for that."""
+    """Filter LiteRT's one-time notice about its delegate out of standard error. It has no switch for that."""
     with _REDIRECTION, tempfile.TemporaryFile() as log:
         original = os.dup(2)
         os.dup2(log.fileno(), 2)

@@ -1,4 +1,4 @@
-"""Run a graph that holds TFLite operators: those on LiteRT, and the stretches between them on ONNX Runtime."""
+"""Run a graph that holds TFLite operators: those on LiteRT, and the nodes between them on ONNX Runtime."""
 
 import threading
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Run a piece of a graph over many samples, from tensors that wait on disk."""
+"""Run a subgraph over many samples, with its inputs and outputs in temporary files."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -29,7 +29,7 @@ def store_feeds(model: ir.Model, samples: Samples) -> Stored:
 
 
 def cut_piece(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], given: Stored) -> ir.Model:
-    """Its inputs get the types of the arrays that they will be given, which the graph may not know."""
+    """Extract a subgraph. Its inputs get the types of the `given` arrays, which the graph may not know."""
     piece = extract(model, nodes, outputs)
     for value in piece.graph.inputs:
         value.type = ir.TensorType(ir.DataType.from_numpy(given[name_of(value)][0].dtype))

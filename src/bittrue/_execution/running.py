@@ -1,4 +1,4 @@
-"""Run the user's own model, where a refusal by the runtime is the input's fault and not ours."""
+"""Run the user's own model. A failure in the runtime is then reported as an `InputError`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ def run_batch(run: Callable[[Mapping[str, Array]], _Outputs], batch: Batch) -> _
 
 @contextmanager
 def owning_failures(ours: ir.Model, theirs: Callable[[], Runner | None]) -> Iterator[None]:
-    """Where a graph of ours fails on a sample that fits it and that the user's own model runs, that is a bug."""
+    """Turn a sample's failure into an internal error if the sample fits our graph and the user's model runs it."""
     try:
         yield
     except _SampleError as error:

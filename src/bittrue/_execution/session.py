@@ -31,7 +31,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class RuntimeRefusalError(Exception):
-    """The runtime could not load or run a model. Whether that is the user's fault depends on the model."""
+    """The runtime could not load or run a model. The caller knows whether that is the user's fault or a bug."""
 
 
 class Runner(Protocol):
@@ -77,7 +77,7 @@ class Session:
         *,
         frugal: bool = False,
     ) -> None:
-        """A graph gets fixed noise, and a file runs as it is. A `frugal` session frees its memory after each run."""
+        """Random operators of a graph get fixed noise; a file runs as it is. `frugal` frees memory after each run."""
         ort = runtime()
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.logid = 1, OWN_LOG_ID
@@ -136,7 +136,7 @@ def unknown_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def uncomputable(model: ir.Model) -> set[str]:
-    """The tensors that cannot be had without running an unknown node."""
+    """The names of the tensors that depend on a node for which the runtime has no kernel."""
     unknown = set(unknown_nodes(model))
     blocked: set[ir.Value] = set()
     for owner in model.graph if unknown else ():

@@ -18,10 +18,11 @@ _Run = Callable[[Mapping[str, Array]], dict[str, Any]]
 
 
 class Stream:
-    """Each model carries its own state, so that errors build up as they will in use.
+    """Feeds a model its own state from frame to frame, so that errors accumulate as they will in use.
 
-    Where a clip starts or frames are missing, the batch's own state is used. Without state, this does nothing.
-    A file's variables cannot be set from outside, so with `replays` the frames that lead up to a batch are run first.
+    Where a clip starts or frames are missing, the batch's recorded state is used. For a stateless model this does
+    nothing. A TFLite file's variables cannot be set from outside, so with `replays` the frames before a batch are run
+    first.
     """
 
     def __init__(self, run: _Run, samples: Samples, *, replays: bool = False) -> None:
@@ -32,7 +33,7 @@ class Stream:
         self._next_row: int | None = None
 
     def runner(self, batch: Batch) -> _Run:
-        """To be called once, with the batch's feeds."""
+        """The function that runs this batch. Call it once, with the batch's feeds."""
         if not self._samples.is_stream:
             return self._run
         for earlier in self._skipped(batch.rows[0]).batches() if self._replays else ():

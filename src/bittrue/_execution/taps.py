@@ -15,7 +15,7 @@ Tapped = dict[str, list[Array]]
 
 
 class Taps:
-    """A tensor comes as a list: empty if its branch was not taken, and with an entry for each turn of a loop.
+    """Gives a list for each tensor: empty if its branch was not taken, and with an entry for each loop iteration.
 
     A tensor that cannot be reached, inside a Scan or behind an unknown operator, always comes empty.
     """

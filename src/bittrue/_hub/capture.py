@@ -13,6 +13,7 @@ import numpy as np
 from bittrue._data.sources.calls import RecordedCalls
 from bittrue._execution.session import OWN_LOG_ID, runtime
 from bittrue._support.errors import InputError, listing
+from bittrue._support.files.checksums import sha256_of
 from bittrue._support.files.output import StrPath
 from bittrue._support.process.shared_change import SharedChange
 
@@ -25,8 +26,8 @@ class Capture:
     __module__ = "bittrue"
 
     def __init__(self) -> None:
-        self._calls: dict[Path | bytes, RecordedCalls] = {}  # by file, or by the digest of a model in memory
-        self._keys: dict[Any, Path | bytes] = {}  # by what a session was made from
+        self._calls: dict[Path | str, RecordedCalls] = {}  # by file, or by the digest of a model in memory
+        self._keys: dict[Any, Path | str] = {}  # by what a session was made from
         self._lock = threading.Lock()
 
     def __getitem__(self, path: StrPath) -> RecordedCalls:
@@ -49,11 +50,11 @@ class Capture:
         return f"{ran}Run it inside the with block, in this process, by InferenceSession.run and without I/O binding."
 
     def _find(self, path: Path) -> RecordedCalls | None:
-        """A copy of the file counts too, since loaders move models to caches or read them into memory."""
+        """The calls of this file, or of a copy of it, since loaders move models to caches or read them into memory."""
         if not path.is_file() or (path := path.resolve()) in self._calls:
             return self._calls.get(path.resolve())
-        digest, size = _digest(path), path.stat().st_size
-        copies = (key for key in self if key.is_file() and key.stat().st_size == size and _digest(key) == digest)
+        digest, size = sha256_of(path), path.stat().st_size
+        copies = (key for key in self if key.is_file() and key.stat().st_size == size and sha256_of(key) == digest)
         return self._calls.get(next(copies, digest))
 
     def _record(self, session: Any, feeds: Mapping[str, Any]) -> None:
@@ -61,7 +62,9 @@ class Capture:
         source = (Path.cwd(), os.fspath(path)) if path else session._model_bytes
         with self._lock:
             if source not in self._keys:
-                self._keys[source] = Path(*source).resolve() if path else hashlib.sha256(session._model_bytes).digest()
+                self._keys[source] = (
+                    Path(*source).resolve() if path else hashlib.sha256(session._model_bytes).hexdigest()
+                )
             if (key := self._keys[source]) not in self._calls:
                 self._calls[key] = RecordedCalls(Path(path).name if path else "a model in memory")
         arrays = {name: one.numpy() if isinstance(one, runtime().OrtValue) else one for name, one in feeds.items()}
@@ -117,8 +120,3 @@ def _patched_sessions() -> Iterator[None]:
 
 _OPEN: list[Capture] = []
 _RECORDING = SharedChange(_patched_sessions)
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()

@@ -38,7 +38,7 @@ Read = Callable[[str], str]  # the text of a file of the folder
 
 
 def companions(names: Collection[str], models: Collection[str], read: Read) -> list[str]:
-    """`names` are relative paths with forward slashes."""
+    """The files to copy beside the models. `names` are relative paths with forward slashes."""
 
     def content(name: str) -> Any:
         return parse_json(read(name), name) if name in names else None

@@ -1,14 +1,12 @@
-"""What a folder's configuration says about its samples and its generation."""
+"""Read the task, the token limit and the generation settings from a folder's configuration files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bittrue._hub.folder import ModelFolder
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import as_input_error
 from bittrue._support.hugging_face import offline_transformers
 
 
@@ -29,17 +27,14 @@ class GenerationSettings:
 
 
 def task(folder: ModelFolder) -> str | None:
-    """Of the output `logits`, where the architecture tells what the graph alone may not."""
+    """The task of the output `logits`, from the architecture's name. The graph alone may not show it."""
     config = folder.settings("config.json")
     architecture = str(config.get("architectures"))
     if "ForCTC" in architecture:
         return "transcription"
     classifies = "ForSequenceClassification" in architecture or "ForImageClassification" in architecture
-    has_classes = len(config.get("id2label") or ()) != 1 and config.get("problem_type") in (
-        None,
-        "single_label_classification",
-    )
-    return "classification" if classifies and has_classes else None
+    is_single_label = config.get("problem_type") in (None, "single_label_classification")
+    return "classification" if classifies and is_single_label and len(config.get("id2label") or ()) != 1 else None
 
 
 def most_tokens(folder: ModelFolder) -> int | None:
@@ -57,7 +52,8 @@ def most_tokens(folder: ModelFolder) -> int | None:
 
 def generation_settings(folder: ModelFolder) -> GenerationSettings:
     config = folder.settings("config.json")
-    with _blaming(folder, "generation_config.json"):
+    remedy = "Correct it, or record your own pipeline's inputs with bittrue.capture()"
+    with as_input_error(f"Cannot understand generation_config.json in {folder.name}", remedy):
         stated = folder.settings("generation_config.json")
         config = {**_without_nulls(config.get("decoder") or {}), **_without_nulls(config), **_without_nulls(stated)}
 
@@ -101,16 +97,3 @@ def _forced_tokens(config: dict[str, Any]) -> list[int | None]:
 
 def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value is not None}
-
-
-@contextmanager
-def _blaming(folder: ModelFolder, name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"Cannot understand {name} in {folder.name} ({one_line(error)}). "
-            "Correct it, or record your own pipeline's inputs with bittrue.capture()."
-        ) from error

@@ -11,7 +11,7 @@ from typing import Any
 
 from bittrue._hub.companions import companions, parse_json
 from bittrue._hub.layout import float_models, side_files
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import InputError, as_input_error
 from bittrue._support.extras import require
 from bittrue._support.files.reading import read_text
 from bittrue._support.process.progress import Progress
@@ -31,14 +31,14 @@ def names_folder(model: object) -> bool:
 
 
 class ModelFolder:
-    """Stands for its path, so that one that is open already can be given as the model."""
+    """A folder's models and companion files. It is path-like, so an opened one can be passed as the model."""
 
-    def __init__(self, root: Path, name: str, files: Sequence[str], barred: Collection[str] = ()) -> None:
-        """`barred` are hidden folders and links that lead out of the folder, which are never copied."""
-        self.root, self.name, self._files, self._barred = root, name, set(files), set(barred)
+    def __init__(self, root: Path, name: str, files: Sequence[str], never_copied: Collection[str] = ()) -> None:
+        """`never_copied` are the hidden folders, and the links that lead out of the folder."""
+        self.root, self.name, self._files, self._never_copied = root, name, set(files), set(never_copied)
         self.models = float_models(files, name)
         loaded = companions(self._files, self.models, self._text)
-        self.companions = [file for file in loaded if file not in self._barred]
+        self.companions = [file for file in loaded if file not in self._never_copied]
         self._copies: tempfile.TemporaryDirectory[str] | None = None
 
     def __fspath__(self) -> str:
@@ -46,9 +46,9 @@ class ModelFolder:
 
     @property
     def left_out(self) -> list[str]:
-        """The files that a result does not get. A hidden or linked folder stands for all that it holds."""
+        """The files that are not copied to a result. A hidden or linked folder is one entry."""
         weights = [name for model in self.models for name in side_files(model, self._files)]
-        return sorted((self._files | self._barred) - {*self.models, *weights, *self.companions})
+        return sorted((self._files | self._never_copied) - {*self.models, *weights, *self.companions})
 
     def withhold(self, paths: Iterable[Path]) -> None:
         """Keep the user's files and folders of samples out of a result, whatever their names."""
@@ -61,9 +61,9 @@ class ModelFolder:
         self.companions = [name for name in self.companions if not is_own(name)]
 
     def model_file(self, model: str) -> Path:
-        """Weights are not read through a link, and the Hub's cache is made of links. Such a model is copied."""
+        """The model's path. If it has side files and any is a link, as in the Hub's cache, that of a temporary copy."""
         files = [self.root / name for name in (model, *side_files(model, self._files))]
-        for name in self._barred.intersection(side_files(model, self._files)):
+        for name in self._never_copied.intersection(side_files(model, self._files)):
             if (self.root / name).resolve().parent != files[0].resolve().parent:
                 raise InputError(f"{name} is a link that leads out of {self.name}. Put the file itself there.")
         if len(files) == 1 or not any(file.is_symlink() for file in files):
@@ -94,19 +94,19 @@ def open_folder(name: str | os.PathLike[str], progress: Progress) -> ModelFolder
     if not root.is_dir():
         with progress.stage(f"Downloading {root.as_posix()}"):
             return _download(root.as_posix())
-    files, barred = [], []
+    files, never_copied = [], []
     for parent, folders, names in os.walk(root):
         unwalked = [folder for folder in folders if folder.startswith(".") or _is_link(Path(parent, folder))]
         folders[:] = [folder for folder in folders if folder not in unwalked]
         for path in (Path(parent, name) for name in (*names, *unwalked)):
             relative = path.relative_to(root).as_posix()
             files += [relative] if path.is_file() else []
-            barred += [] if path.is_file() and _belongs(path, root) else [relative]
-    return ModelFolder(root, str(root), files, barred)
+            never_copied += [] if path.is_file() and _belongs(path, root) else [relative]
+    return ModelFolder(root, str(root), files, never_copied)
 
 
 def _is_link(folder: Path) -> bool:
-    """Also of a junction on Windows."""
+    """Whether it is a symbolic link, or a junction on Windows."""
     return folder.resolve() != folder.parent.resolve() / folder.name
 
 
@@ -123,9 +123,10 @@ def _belongs(file: Path, root: Path) -> bool:
 
 
 def _download(name: str) -> ModelFolder:
-    """All files come from one commit, and stay in the library's cache."""
+    """Download the needed files, all from one commit, into the cache of `huggingface_hub`."""
     hub = require("huggingface_hub", "text", "Fetching a model")
-    try:
+    failure = f"There is no file or folder {name}, and the Hugging Face Hub gave no model of that name"
+    with as_input_error(failure, "Check the name and the connection, or give a downloaded folder", 200):
         repository = hub.model_info(name)
         files = [file.rfilename for file in repository.siblings]
 
@@ -137,11 +138,4 @@ def _download(name: str) -> ModelFolder:
         loaded = companions(files, models, lambda file: read_text(fetch(file), "a configuration"))
         needed = [*models, *(side for one in models for side in side_files(one, files)), *loaded]
         paths = [*map(fetch, needed)]
-    except InputError:
-        raise
-    except Exception as error:  # those of its HTTP client share no narrower base
-        raise InputError(
-            f"There is no file or folder {name}, and the Hugging Face Hub gave no model of that name: "
-            f"{one_line(error, 200)}. Check the name and the connection, or give a downloaded folder."
-        ) from error
     return ModelFolder(paths[0].parents[needed[0].count("/")], name, files)

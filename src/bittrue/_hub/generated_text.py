@@ -1,4 +1,4 @@
-"""Judge a folder's models together, by what they generate."""
+"""Verify a folder's models together, by the text that they generate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from bittrue._verification.verdict import Finding, findings_of
 
 @dataclass(frozen=True)
 class GeneratedText:
-    """Of greedy generation by the written files, against that of the float ones."""
+    """How greedy generation with the quantized files compares with that of the float ones."""
 
     samples: int
     identical: int

@@ -1,4 +1,4 @@
-"""Greedy generation with a folder's encoder and decoders, whose calls are then the decoders' samples."""
+"""Greedy generation with a folder's encoder and decoders. Its calls are the decoders' calibration samples."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ Interfaces = Mapping[str, Sequence[ModelInput]]  # the inputs of each model of a
 
 _ENCODED = "encoder_hidden_states"
 _ENCODER_MASK = "encoder_attention_mask"
-_MOST_NEW_TOKENS = 64
+_MOST_NEW_TOKENS = 64  # bounds the time of a generation, and reaches the last of the recorded steps
 _NEW_TOKENS_AFTER_TEXT = 5  # a text is its own calibration, and needs only some calls with a cache
 _RECORDED_STEPS = (1, 4, 16, 48)  # few of each sample, with short caches and long ones
 
@@ -41,7 +41,7 @@ class Generation:
 
 
 def find_roles(interfaces: Interfaces) -> Roles | None:
-    """None unless some model needs inputs that only another call can give."""
+    """Which model is the encoder and which are decoders. None if samples can feed every model directly."""
 
     def takes(model: str, name: str) -> bool:
         return any(one.name == name for one in interfaces[model])
@@ -86,7 +86,7 @@ class Generator:
         return self._continued(run, _MOST_NEW_TOKENS)
 
     def calls(self, run: Generation, decoder: str) -> list[Tensors]:
-        """One with all the tokens, where the decoder can do without a cache, and some with one token and a cache."""
+        """The decoder's feeds from a generation: one call with all tokens if it can, and some with a cache."""
         inputs = self._interfaces[decoder]
         whole = decoder == self._first or not _has_cache(inputs)
         calls = [self._feeds(inputs, run, 0, len(run.tokens), {})] if whole else []
@@ -126,7 +126,7 @@ class Generator:
 
 
 def next_token(scores: Array, run: Generation, settings: GenerationSettings) -> int:
-    """The best one that the settings allow, as in transformers' greedy search."""
+    """The highest-scoring token that the settings allow, as in transformers' greedy search."""
     tokens, step, scores = run.tokens, len(run.tokens) - run.prompt, scores.copy()
     seen = [token for token in tokens if token < len(scores)]
     scores[seen] *= settings.repetition_penalty ** -np.sign(scores[seen])

@@ -15,7 +15,7 @@ _MODEL_FOLDERS = (".", "onnx")
 
 
 def float_models(names: Collection[str], where: str) -> list[str]:
-    """`names` are relative paths with forward slashes."""
+    """The float ONNX files to quantize. `names` are relative paths with forward slashes."""
     found = sorted(PurePosixPath(name) for name in names if name.lower().endswith(".onnx"))
     if not found:
         if any(name.endswith(_TRAINING_WEIGHTS) for name in names):

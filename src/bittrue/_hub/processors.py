@@ -16,10 +16,10 @@ from bittrue._data.sources.columns import Column
 from bittrue._hub.folder import ModelFolder
 from bittrue._support import limits
 from bittrue._support.arrays import Array, Tensors, shape_text
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import InputError, as_input_error
 from bittrue._support.hugging_face import LOCAL_ONLY, offline_transformers
 
-_OWN_WAY = "prepare the samples yourself with --preprocess FILE.py:FUNCTION"
+_USE_PREPROCESS = "prepare the samples yourself with --preprocess FILE.py:FUNCTION"
 _GEOMETRY_SWITCHES = ("do_resize", "do_center_crop", "do_pad", "do_thumbnail", "do_align_long_axis", "do_crop_margin")
 # What transformers.js reads from a configuration that names no class, by the switch that each setting turns on.
 _GENERIC_SWITCHES = {"do_resize": "size", "do_center_crop": "crop_size", "do_normalize": "image_mean"}
@@ -31,7 +31,7 @@ _GENERIC_KEYS = {
     "rescale_factor",
     "resample",
 }
-_ROWS_KEPT = 8  # each input of the model reads the same row in turn, and threads work on several rows
+_CACHED_ROWS = 8  # each input of the model reads the same row in turn, and threads work on several rows
 
 
 class Processor:
@@ -45,13 +45,15 @@ class Processor:
         self.instance, self._call, self.decoding = instance, call, decoding
 
     def __call__(self, decoded: Array, sample_name: str) -> Tensors:
-        with _blaming(f"The folder's {self.name} fails on {sample_name}", f"Remove that sample, or {_OWN_WAY}"):
+        with as_input_error(
+            f"The folder's {self.name} fails on {sample_name}", f"Remove that sample, or {_USE_PREPROCESS}"
+        ):
             outputs = {name: np.asarray(value) for name, value in self._call(decoded).items()}
         return {name: array[0] if array.shape[:1] == (1,) else array for name, array in outputs.items()}
 
     def columns(self, decoded: Column, main_input: ModelInput, inputs: Sequence[ModelInput]) -> dict[str, Column]:
-        """One for `main_input`, and one for each of `inputs` that has the name of another output."""
-        outputs = functools.lru_cache(_ROWS_KEPT)(lambda row: self(decoded.read(row), decoded.name(row)))
+        """A column for `main_input`, and one for each of `inputs` that is named like another output."""
+        outputs = functools.lru_cache(_CACHED_ROWS)(lambda row: self(decoded.read(row), decoded.name(row)))
 
         def column(model_input: ModelInput, output: str) -> Column:
             def read(row: int) -> Array:
@@ -63,7 +65,7 @@ class Processor:
                 raise InputError(
                     f"The folder's {self.name} turns {decoded.name(row)} into {shape_text(array.shape)}, which does "
                     f"not fit the model's {model_input}. Export the model with dynamic sizes, "
-                    f"{'give its size with --size, ' if decoded.images else ''}or {_OWN_WAY}."
+                    f"{'give its size with --size, ' if decoded.images else ''}or {_USE_PREPROCESS}."
                 )
 
             return replace(decoded, read=read, finite=False)
@@ -75,8 +77,8 @@ class Processor:
 
 
 def image_processor(folder: ModelFolder, own: Preprocessing) -> Processor | None:
-    """None if the folder has none, or if it cannot be loaded and the user's options `own` leave nothing to it."""
-    stated = _stated(folder, "image_processor")
+    """The folder's image processor. None if it has none, or if loading fails and the options `own` replace it."""
+    stated = _settings_of(folder, "image_processor")
     if not stated and "pretrained_cfg" not in folder.settings("config.json"):  # as timm has it
         return None
     try:
@@ -93,7 +95,9 @@ def image_processor(folder: ModelFolder, own: Preprocessing) -> Processor | None
             return instance(images=Image.fromarray(pixels), return_tensors="np")
         return instance(images=pixels, input_data_format="channels_last", return_tensors="np")
 
-    with _blaming(f"Cannot use the image processor of {folder.name}", f"Correct its settings, or {_OWN_WAY}"):
+    with as_input_error(
+        f"Cannot use the image processor of {folder.name}", f"Correct its settings, or {_USE_PREPROCESS}"
+    ):
         _overrule_values(instance, own)
         decoding = _overrule_geometry(instance, own)
         sides = Preprocessing.parse(**size_and_crop(instance)).size or ()  # which refuses what is past the limit
@@ -104,7 +108,7 @@ def image_processor(folder: ModelFolder, own: Preprocessing) -> Processor | None
 
 
 def feature_extractor(folder: ModelFolder, own: Preprocessing, *, with_mask: bool) -> Processor:
-    remedy = f"Correct or install what is named, or {_OWN_WAY}"
+    remedy = f"Correct or install what is named, or {_USE_PREPROCESS}"
     with _loading(f"Cannot load the feature extractor of {folder.name}", remedy) as library:
         instance = _load(library.AutoFeatureExtractor, folder, stated_extractor(folder))
         rate = int(instance.sampling_rate)
@@ -117,11 +121,11 @@ def feature_extractor(folder: ModelFolder, own: Preprocessing, *, with_mask: boo
 
 
 def stated_extractor(folder: ModelFolder) -> dict[str, Any]:
-    return _stated(folder, "feature_extractor", "audio_processor")
+    return _settings_of(folder, "feature_extractor", "audio_processor")
 
 
 def size_and_crop(instance: Any) -> dict[str, Any]:
-    """An image processor's settings of those names, as options."""
+    """The image processor's size and crop settings, as preprocessing options."""
     settings, options = instance.to_dict(), dict[str, Any]()
     if "merge_size" in settings:  # the sizes of Qwen2-VL and its relatives are areas
         return options
@@ -132,15 +136,15 @@ def size_and_crop(instance: Any) -> dict[str, Any]:
     return options
 
 
-def _stated(folder: ModelFolder, *keys: str) -> dict[str, Any]:
-    """Since transformers 5, the parts of a processor share one file."""
+def _settings_of(folder: ModelFolder, *keys: str) -> dict[str, Any]:
+    """One processor's settings: from the file that all share since transformers 5, or else from its own."""
     shared = folder.settings("processor_config.json")
     nested = next((shared[key] for key in keys if isinstance(shared.get(key), dict)), None)
     return nested or folder.settings("preprocessor_config.json")
 
 
 def _load_image_processor(folder: ModelFolder, stated: dict[str, Any]) -> Any:
-    remedy = f"Correct or install what is named, give all of --size, --divisor, --mean and --std, or {_OWN_WAY}"
+    remedy = f"Correct or install what is named, give all of --size, --divisor, --mean and --std, or {_USE_PREPROCESS}"
     with _loading(f"Cannot load the image processor of {folder.name}", remedy) as library:
         if stated and stated.keys() <= _GENERIC_KEYS and "model_type" not in folder.settings("config.json"):
             switches = {switch: key in stated for switch, key in _GENERIC_SWITCHES.items()}
@@ -149,7 +153,7 @@ def _load_image_processor(folder: ModelFolder, stated: dict[str, Any]) -> Any:
 
 
 def _load(auto_class: Any, folder: ModelFolder, stated: dict[str, Any], **choices: str) -> Any:
-    """Where transformers lacks the class that is named, it takes the usual one of the model's type without a word."""
+    """Load the class that the folder names. Where it is missing, transformers would silently take another."""
     code = {**folder.settings("config.json").get("auto_map", {}), **stated.get("auto_map", {})}
     if custom := code.get(auto_class.__name__) or code.get("AutoFeatureExtractor"):
         raise ValueError(f"it is the custom code {custom}, and Bittrue runs no code from a folder")
@@ -180,7 +184,7 @@ def _overrule_values(instance: Any, own: Preprocessing) -> None:
 
 
 def _overrule_geometry(instance: Any, own: Preprocessing) -> Preprocessing:
-    """`size` means another thing to each processor, so with such an option Bittrue resizes, and it does not."""
+    """If the user gives a size, crop or letterbox, Bittrue resizes, since processors differ in what `size` means."""
     decoding = replace(own, divisor=None, offset=None, mean=None, std=None)
     if own.size is None and own.crop is None and own.letterbox is None:
         return decoding
@@ -194,15 +198,5 @@ def _overrule_geometry(instance: Any, own: Preprocessing) -> Preprocessing:
 
 @contextmanager
 def _loading(failure: str, remedy: str) -> Iterator[Any]:
-    with offline_transformers("A folder's processor") as library, _blaming(failure, remedy):
+    with offline_transformers("A folder's processor") as library, as_input_error(failure, remedy):
         yield library
-
-
-@contextmanager
-def _blaming(failure: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # each processor has its own
-        raise InputError(f"{failure}: {one_line(error)}. {remedy}.") from error

@@ -16,11 +16,11 @@ from bittrue._support.errors import InputError, listing
 from bittrue._support.files.output import StrPath
 from bittrue._verification.verdict import GRADES, Finding
 
-_MOST_LISTED = 20
+_MOST_LISTED = 20  # of the files that were left out
 
 
 class FolderResult(Result):
-    """A result for each model of a folder. `summary` and `formats` are those of the model that fared worst."""
+    """A result for each model of a folder. `summary` and `formats` are those of the model with the worst verdict."""
 
     def __init__(self, folder: ModelFolder, parts: Mapping[str, Result], lacks: Mapping[str, str]) -> None:
         """`lacks` says why a model had no samples."""
@@ -39,7 +39,7 @@ class FolderResult(Result):
         return dict(self._parts)
 
     def _add_generation(self, generated: GeneratedText, finding: Finding | None) -> None:
-        """A finding that can tell overrules those of the single models, whose outputs nobody uses alone."""
+        """Add the comparison of generated text. If it is conclusive, it overrules the single models' verdicts."""
         self._generated = generated
         if finding is not None and finding.grade != "unknown":
             verdict = verdict_of(finding, None, None)

@@ -53,7 +53,7 @@ def feed_models(
     seed: int,
     progress: Progress,
 ) -> tuple[dict[str, ModelData], FloatGeneration | None]:
-    """`sources` are the data and the eval data. It is enough if they suit one of the models."""
+    """Each model's samples, and the float generation if any. `sources` are data and eval data for some model."""
     roles = None if any(isinstance(source, Capture) for source in sources) else find_roles(interfaces)
     generates = roles is not None and any(source is not None for source in sources)
     direct = {
@@ -111,7 +111,7 @@ def _fed_by_generation(
     seed: int,
     progress: Progress,
 ) -> tuple[dict[str, ModelData], FloatGeneration]:
-    """The samples are split before their calls are made, since the calls of one sample are much alike."""
+    """Record the decoders' calls. Samples are split first, since the calls of one sample are much alike."""
     splits = split_samples(opened[0], opened[1], seed, lambda samples: samples)
     assert splits is not None
     calibration, verification = splits.calibration, splits.verification

@@ -1,21 +1,20 @@
 """Read the user's data for one model of a folder, with the folder's own tokenizer and processors."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, cast
 
 import numpy as np
 
 from bittrue._data.decoders.audio import AUDIO_SUFFIXES
-from bittrue._data.decoders.images import IMAGE_SUFFIXES
+from bittrue._data.decoders.image_files import IMAGE_SUFFIXES
 from bittrue._data.decoders.text import TEXT_SUFFIXES
 from bittrue._data.decoders.tokenizer import has_vocabulary
 from bittrue._data.labels.annotations import holds_annotations
 from bittrue._data.samples.inputs import ModelInput
-from bittrue._data.sources.finding import find_files
+from bittrue._data.sources.finding import find_files, paths_in
 from bittrue._data.sources.reader import SourceReader
 from bittrue._data.sources.tables import Table
 from bittrue._data.streams.decoder_feeds import token_input
@@ -60,7 +59,7 @@ class FolderReader:
         return _joined([*tables, reader.read(source, where)])
 
     def remaining_options(self) -> DataOptions:
-        """For the tables that were read: without what the image processor has applied, and with where labels lie."""
+        """The options still to apply: without those that the image processor has applied, and with its geometry."""
         if self.used is None or self.used.reads_sound:
             return self.options
         applied = {
@@ -118,31 +117,26 @@ class FolderReader:
 
 
 def _by_input(source: Any, inputs: Sequence[ModelInput]) -> dict[str, Any]:
-    """Empty if it is arrays alone."""
+    """The source's parts by input name. Empty if it is neither a dict nor paths."""
     if isinstance(source, Mapping):
         return dict(source)
     parts: dict[str, Any] = {}
-    for path in _paths(source):
+    for path in paths_in(source):
         name = next((one.name for one in inputs if isinstance(path, str) and path.startswith(f"{one.name}=")), _UNNAMED)
-        parts.setdefault(name, []).append(path.removeprefix(f"{name}=") if name else path)
+        parts.setdefault(name, []).append(str(path).removeprefix(f"{name}=") if name else path)
     return parts
 
 
-def _paths(source: Any) -> list[Any]:
-    paths = list(source) if isinstance(source, list | tuple) else [source]
-    return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
-
-
 def _suffix(source: Any, *, texts: bool) -> str | None:
-    """Of the files that it names. What is wrong with it is told when it is read."""
+    """The suffix of the source's files. Errors are ignored here, and reported when the source is read."""
     with suppress(InputError):
-        if paths := _paths(source):
+        if paths := paths_in(source):
             return find_files(paths, texts=texts).files[0].suffix.lower()
     return None
 
 
 def _main_input(processor: Processor, name: str, inputs: Sequence[ModelInput]) -> ModelInput | None:
-    """The one with the name of the processor's main output, or else the only one that the files can be for."""
+    """The input named like the processor's main output, or else the only one that the files can be for."""
     candidates = [one for one in inputs if one.name == processor.main_output]
     candidates = candidates or [one for one in inputs if one.dtype.kind == "f"] or list(inputs)
     candidates = [one for one in candidates if name in (one.name, _UNNAMED)]
@@ -150,8 +144,4 @@ def _main_input(processor: Processor, name: str, inputs: Sequence[ModelInput]) -
 
 
 def _joined(tables: Sequence[Table]) -> Table:
-    whole = tables[-1]
-    for table in tables[:-1]:
-        columns, remarks = table.columns | whole.columns, table.remarks.merge(whole.remarks)
-        whole = replace(whole, columns=columns, files=table.files or whole.files, remarks=remarks)
-    return whole
+    return reduce(lambda whole, table: table.joined(whole), tables[:-1], tables[-1])

@@ -1,4 +1,4 @@
-"""Write a result folder whole or not at all, and replace only the files of an earlier result that nobody edited."""
+"""Write a result folder atomically. Only the unedited files of an earlier result are replaced."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from bittrue._hub import migration
 from bittrue._hub.folder import ModelFolder
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files.checksums import sha256_of
@@ -19,7 +20,7 @@ _VERSION = 2
 
 
 def check_folder_output(path: Path, source: ModelFolder, protected: Iterable[Path], *, force: bool) -> set[str]:
-    """Gives the files in it that Bittrue wrote. Without `force`, there may be no others."""
+    """Refuse an unsuitable output folder, and return its files that Bittrue wrote. `force` allows others."""
     try:
         if source.root.resolve().is_relative_to(path.resolve()):
             raise InputError(f"Cannot write {path}: the float model is in that folder. Choose another name.")
@@ -76,7 +77,7 @@ def replacing_folder(
 
 
 def _files_in(folder: Path) -> set[str]:
-    """Without the drafts that a killed run left."""
+    """The folder's files as relative paths, without the drafts that a killed run left."""
     files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_symlink() or not file.is_dir())
     return {file.as_posix() for file in files if not file.parts[0].startswith(".bittrue-")}
 
@@ -85,25 +86,13 @@ def _unedited_files(folder: Path, source: ModelFolder) -> set[str]:
     held = {name for name in _files_in(folder) if (folder / name).is_file()}
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # the manifest is missing or not ours
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if "version" not in manifest and manifest["files"]:
-            return _unedited_in_version_1(folder, held, manifest["files"], source)
+        if (files := migration.unedited_files(manifest, folder, held, source)) is not None:
+            return files | {MANIFEST}
         stated = manifest["sha256"]
         found = {name: sha256_of(folder / name) for name in held & stated.keys()}
         found[MANIFEST] = _checksum_of_manifest(manifest)
         return {name for name, checksum in found.items() if stated[name] == checksum}
     return set()
-
-
-def _unedited_in_version_1(folder: Path, held: set[str], summaries: Mapping[str, Any], source: ModelFolder) -> set[str]:
-    """It had no checksums. A model must have the size in its summary, and a copy must equal its original."""
-    ours = {name for name in held if (source.root / name).is_file()}
-    ours = {name for name in ours if sha256_of(folder / name) == sha256_of(source.root / name)}
-    for model, summary in summaries.items():
-        files = held & {model, f"{model}.data"}
-        sizes = [(folder / name).stat().st_size for name in files]
-        # The size was measured under another name, which a model with a side file holds once for each weight.
-        ours |= files if len(files) > 1 or sizes == [summary["size"]["quantized_bytes"]] else set()
-    return ours | {MANIFEST}
 
 
 def _checksum_of_manifest(manifest: Mapping[str, Any]) -> str:

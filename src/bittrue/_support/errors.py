@@ -1,7 +1,8 @@
-"""The one error that blames the input, and helpers to word it."""
+"""`InputError`, for faults in what the user gave, and helpers to word messages."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -11,7 +12,7 @@ class InputError(ValueError):
 
 
 class DataWarning(UserWarning):
-    """Files were passed over or cut. A summary has this among its warnings; other results have no place for it."""
+    """Sample files were skipped or truncated. It is raised where there is no summary to list that."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -39,7 +40,18 @@ def percent(share: float) -> str:
 
 
 def one_line(error: BaseException, limit: int = 400) -> str:
-    """Another library's message, cut down to fit inside one of ours."""
+    """Another library's error message on one line, shortened to fit inside one of ours."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     text = " ".join(text.split()).rstrip(".") or type(error).__name__
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+@contextmanager
+def as_input_error(failure: str, remedy: str, limit: int = 400) -> Iterator[None]:
+    """Report any exception as "failure: its message. remedy.", for libraries whose errors share no narrower base."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{failure}: {one_line(error, limit)}. {remedy}.") from error

@@ -15,9 +15,9 @@ _SWITCHING = threading.RLock()
 
 @contextmanager
 def offline_transformers(purpose: str) -> Iterator[Any]:
-    """Some processors, such as OneFormer's, download files in spite of `local_files_only`.
+    """Import transformers, and keep it offline and quiet within the block.
 
-    The library's advice, on models and on PyTorch, is silenced too.
+    Some processors, such as OneFormer's, download files in spite of `local_files_only`.
     """
     constants = require("huggingface_hub.constants", "text", purpose)
     # Before 1.0, the client reads the switch only when it opens a session.

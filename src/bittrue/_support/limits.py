@@ -1,4 +1,4 @@
-"""Limits on what is read. They lie far above real files, and stop a small one from taking all time or memory."""
+"""Limits on input sizes. They are far above real files, and stop a crafted one from taking all time or memory."""
 
 NODES = 1_000_000  # of a model, with its functions inlined
 UNROLLED_NODES = 5000  # of one loop, on a device

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Parse sizes such as 500kB and 512KiB."""
 
 import re
 

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,9 +14,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from bittrue._data.sources.columns import ArrayReader
+from bittrue._data.sources.columns import ArrayReader, cannot_store
 from bittrue._support.arrays import Array, Tensors
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import as_input_error
 from bittrue._support.files.output import replacing
 from bittrue._support.files.reading import check_unpacked_size, member_offset
 
@@ -25,9 +25,9 @@ ARRAY_SUFFIXES = (".npy", ".npz")
 
 @dataclass(eq=False)
 class StoredArray:
-    """Nothing is read until rows are asked for."""
+    """An array in a file. Nothing is read until rows are asked for."""
 
-    path: Path  # to blame
+    path: Path  # for messages
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
     locate: Callable[[], tuple[ArrayReader, int]]  # opens the file, and gives where the array starts in it
@@ -57,7 +57,7 @@ class StoredArray:
 
     @cached_property
     def _opened(self) -> tuple[ArrayReader, int]:
-        with _blaming(self.path):
+        with _reading(self.path):
             if self.dtype.hasobject:
                 raise ValueError("it holds Python objects, and loading those could run code")
             reader, offset = self.locate()
@@ -77,7 +77,7 @@ def _from_header(
 
 
 def store_rows(rows: Iterable[Array], path: Path) -> StoredArray:
-    """Rows of one shape and type, which come from `path`, in a temporary file."""
+    """Write rows of one shape and type to a temporary file. `path` is where they came from, for messages."""
     stream, count, row = tempfile.TemporaryFile(prefix="bittrue-"), 0, np.empty(0)  # noqa: SIM115 (the reader closes it)
     reader = ArrayReader(stream)
     try:
@@ -86,15 +86,12 @@ def store_rows(rows: Iterable[Array], path: Path) -> StoredArray:
             count += 1
         stream.flush()
     except OSError as error:
-        raise InputError(
-            f"Cannot store the samples of {path} in {tempfile.gettempdir()}: {one_line(error)}. "
-            "Free some space, point TMPDIR elsewhere, or give fewer samples."
-        ) from error
+        raise cannot_store(f"the samples of {path}", error) from error
     return StoredArray(path, (count, *row.shape), row.dtype, lambda: (reader, 0))
 
 
 def open_npy(path: Path) -> StoredArray:
-    with _blaming(path), path.open("rb") as header:
+    with _reading(path), path.open("rb") as header:
         return _from_header(path, header, path.stat().st_size, lambda: (ArrayReader(path.open("rb")), 0))
 
 
@@ -111,7 +108,7 @@ def open_npz(path: Path) -> dict[str, StoredArray]:
             return ArrayReader(unpacked), 0
 
     arrays = {}
-    with _blaming(path), zipfile.ZipFile(path) as archive:
+    with _reading(path), zipfile.ZipFile(path) as archive:
         check_unpacked_size(archive.infolist())
         for member in archive.infolist():
             if member.filename.endswith(".npy"):
@@ -122,25 +119,20 @@ def open_npz(path: Path) -> dict[str, StoredArray]:
 
 
 def read_members(path: Path, keys: Iterable[str]) -> Iterator[Array]:
-    """Whole arrays of a `.npz`, one after the other. However many they are, they take one open file."""
-    with _blaming(path), np.load(path, allow_pickle=False) as archive:
+    """Yield whole arrays of a `.npz` one at a time, with only one file open."""
+    with _reading(path), np.load(path, allow_pickle=False) as archive:
         yield from map(archive.__getitem__, keys)
 
 
 def write_npz(path: Path, arrays: Tensors) -> None:
-    """`numpy.savez` takes names as keyword arguments, so it cannot store one called "file"."""
+    """Like `numpy.savez`, which cannot store an array named "file" since it takes names as keywords."""
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
-        raise InputError(
-            f"Cannot read arrays from {path}: {one_line(error, 200)}. "
-            "Save arrays of numbers with numpy.save or numpy.savez."
-        ) from error
+def _reading(path: Path) -> AbstractContextManager[None]:
+    return as_input_error(
+        f"Cannot read arrays from {path}", "Save arrays of numbers with numpy.save or numpy.savez", 200
+    )

@@ -1,9 +1,9 @@
-"""Sound files, as samples in [-1, 1) whatever their bit depth."""
+"""Decode sound files to samples in [-1, 1), whatever their bit depth."""
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +12,20 @@ from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.sources.columns import Column
 from bittrue._support import limits
 from bittrue._support.arrays import Array
-from bittrue._support.errors import InputError, counted, one_line
+from bittrue._support.errors import InputError, as_input_error, counted
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
-_MOST_CHANNELS = 8
+_MOST_CHANNELS = 8  # as in 7.1 surround. An input with more is taken for features
 _USUAL_RATE = 16000  # of nearly all models for speech and sound events
 _SHORTEST_CLIP = _USUAL_RATE // 10  # a shorter input is a frame, whose length says nothing of the rate
-_FILLS = 0.05  # how far a clip may be from the input's length and still be made for it: YAMNet takes 0.975 s
+_LENGTH_TOLERANCE = 0.05  # of a clip's length from the input's: YAMNet takes 0.975 s of clips of 1 s
 _FILTER_SECONDS = 0.25  # read beyond the cut, so that the resampler's filter sees the true sound there
 
 
 def audio_column(
     paths: Sequence[Path], model_input: ModelInput, sample_rate: int | None, *, in_frames: bool
 ) -> tuple[Column, tuple[str, ...]]:
-    """Also gives warnings. `in_frames` cuts each clip into frames of the input's length, for a streaming model."""
+    """The clips as a column, and warnings. `in_frames` cuts them to the input's length, for a streaming model."""
     seconds, rate = _durations(paths, sample_rate)
     sizes = model_input.sizes if len(model_input.sizes) == 1 else model_input.sizes[1:] or (None,)
     time_axis = max(range(len(sizes)), key=lambda axis: math.inf if sizes[axis] is None else sizes[axis] or 0)
@@ -76,13 +76,13 @@ def audio_column(
 
 
 def _durations(paths: Sequence[Path], sample_rate: int | None) -> tuple[list[float], int]:
-    """In seconds; and the given sample rate, or else the clips' own."""
+    """Each clip's length in seconds, and the sample rate: the given one, or else the clips' own."""
     import soundfile
 
     first_of_rate: dict[int, Path] = {}
     durations = []
     for path in paths:
-        with _blaming(path):
+        with _reading(path):
             info = soundfile.info(path)
         first_of_rate.setdefault(info.samplerate, path)
         durations.append(info.frames / info.samplerate)
@@ -93,18 +93,18 @@ def _durations(paths: Sequence[Path], sample_rate: int | None) -> tuple[list[flo
 
 
 def _refuse_doubtful_rate(paths: Sequence[Path], seconds: Sequence[float], rate: int, length: int) -> None:
-    """A model does not state its rate, but clips that fit its fixed length badly may be at another one."""
+    """Refuse clips whose length fits the model's input so badly that the model probably has another rate."""
     longest, typical = max(seconds), float(np.median(seconds))
 
     def fill(at_rate: int) -> bool:
-        return any(abs(one * at_rate / length - 1) <= _FILLS for one in (longest, typical))
+        return any(abs(one * at_rate / length - 1) <= _LENGTH_TOLERANCE for one in (longest, typical))
 
     if fill(_USUAL_RATE) and not fill(rate):
         raise InputError(
             f"{paths[0]} is at {rate} Hz, but the clips would fill the model's {length:,} samples at {_USUAL_RATE} Hz. "
             f"Give the model's rate: --sample-rate {_USUAL_RATE} resamples them, and {rate} cuts or pads them."
         )
-    if rate > _USUAL_RATE and typical * rate > (1 + _FILLS) * length:
+    if rate > _USUAL_RATE and typical * rate > (1 + _LENGTH_TOLERANCE) * length:
         raise InputError(
             f"{paths[seconds.index(longest)]} lasts {longest:.3g} s at {rate} Hz, and the model's {length:,} samples "
             f"would hold only {length / rate:.3g} s of it. Give the model's rate with --sample-rate, such as "
@@ -117,7 +117,7 @@ def _decode(path: Path, rate: int, most: int | None) -> Array:
     import soundfile
     import soxr
 
-    with _blaming(path):
+    with _reading(path):
         info = soundfile.info(path)
         frames = min(info.frames, math.ceil((most / rate + _FILTER_SECONDS) * info.samplerate) if most else info.frames)
         if frames * info.channels * max(1, rate / info.samplerate) > limits.INPUT_VALUES:
@@ -133,7 +133,7 @@ def _decode(path: Path, rate: int, most: int | None) -> Array:
 
 def _cut_warnings(paths: Sequence[Path], durations: Sequence[int], length: int, rate: int) -> Iterator[str]:
     clips = zip(paths, durations, strict=True)
-    if cut := [(path, duration) for path, duration in clips if duration > (1 + _FILLS) * length]:
+    if cut := [(path, duration) for path, duration in clips if duration > (1 + _LENGTH_TOLERANCE) * length]:
         yield (
             f"The end is cut from {counted(len(cut), 'clip')}: the model takes {length:,} samples, and "
             f"{cut[0][0]} has {cut[0][1]:,} at {rate} Hz. If the model expects a lower rate, give it with "
@@ -141,10 +141,5 @@ def _cut_warnings(paths: Sequence[Path], durations: Sequence[int], length: int, 
         )
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        kind = path.suffix[1:].upper()
-        raise InputError(f"Cannot read {path} as a {kind} file: {one_line(error)}. Replace or remove it.") from error
+def _reading(path: Path) -> AbstractContextManager[None]:
+    return as_input_error(f"Cannot read {path} as a {path.suffix[1:].upper()} file", "Replace or remove it")

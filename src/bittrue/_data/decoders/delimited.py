@@ -1,4 +1,4 @@
-"""The one reader of CSV, TSV and the like. The `csv` module parses them, a row at a time."""
+"""Read CSV, TSV and similar files, and detect their separator and header. The `csv` module parses the rows."""
 
 import csv
 import inspect
@@ -33,7 +33,7 @@ class DelimitedFile:
 
     @property
     def names(self) -> list[str]:
-        """Of the columns, in lower case. R leaves its column of row names without a cell in the header."""
+        """The column names, in lower case. R writes no header cell for its column of row names."""
         if self.header is None:
             return []
         names = [cell.removeprefix("#").strip().lower() for cell in self.head[self.header]]
@@ -42,7 +42,7 @@ class DelimitedFile:
         return ["", *names] if below and has_row_names else names
 
     def rows(self, start: int = 0, widths: Collection[int] = ()) -> Iterator[list[str]]:
-        """Those that are not empty, with cells stripped of spaces. Each must have one of `widths`, if any are given."""
+        """The non-empty rows, with cells stripped of spaces. If `widths` are given, each row must have one of them."""
         most, rows = max(widths, default=None), _parse(self.path, self.what, self.separator, self.quoted)
         try:
             for number, row in enumerate(islice(rows, start, None), start=1):
@@ -59,7 +59,7 @@ class DelimitedFile:
 
 
 def open_delimited(path: Path, what: str, known: Collection[str], marks: str = _SEPARATORS) -> DelimitedFile:
-    """The separator is the one of `marks` that gives a `known` column, and the most rows of one length."""
+    """Choose the separator among `marks` that gives a `known` column name, and the most rows of equal length."""
     file = max(
         (_open(path, what, known, mark, quoted=True) for mark in marks),
         key=lambda one: (one.is_known, one.width > 1, [*map(len, one.head)].count(one.width) / (len(one.head) or 1)),
@@ -95,7 +95,7 @@ def _open(path: Path, what: str, known: Collection[str], separator: str, *, quot
 
 
 def _numbers_columns(rows: Sequence[Sequence[str]]) -> bool:
-    """pandas heads the columns of an array 0, 1, 2 and so on, and no sample is likely to be just that."""
+    """Whether the first row is the header 0, 1, 2 and so on that pandas gives to the columns of an array."""
     cells = [cell for cell in rows[0] if cell not in ("", "y")]
     has_fractions = not all(cell.isdecimal() for row in rows[1:] for cell in row if cell)
     is_unlikely = len(cells) > 3 or not rows[0][0] or has_fractions
@@ -103,7 +103,7 @@ def _numbers_columns(rows: Sequence[Sequence[str]]) -> bool:
 
 
 def _is_literal(file: DelimitedFile) -> bool:
-    """Tab-separated corpora leave quotation marks as they are. Taken for quoting, those break or join rows."""
+    """Whether a TSV's quotation marks are plain text, as in many corpora. As quoting they would break rows."""
     try:
         rows = csv.reader(read_lines(file.path, file.what), delimiter="\t", strict=True)
         joined = (lines for row in rows if len(lines := "\t".join(row).split("\n")) > 1)

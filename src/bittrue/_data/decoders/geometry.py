@@ -1,4 +1,4 @@
-"""Where a picture lies in the model's input, once it is resized and cropped or padded."""
+"""Where an image lies in the model's input after resizing, and cropping or letterboxing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

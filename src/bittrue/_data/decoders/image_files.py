@@ -1,4 +1,4 @@
-"""Decode image files: upright, with every page and every bit that they store."""
+"""Decode image files with their EXIF orientation, all their pages and their full bit depth."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from bittrue._support import limits
 from bittrue._support.arrays import Array
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import InputError, as_input_error
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 _PNG_SUFFIXES = (".png", ".apng")
@@ -23,13 +23,13 @@ IMAGE_SUFFIXES = (*_PAGED_SUFFIXES, ".jpg", ".jpeg", ".jfif", ".jpe", ".bmp", ".
 _PREVIEW_OR_MASK = 0b101  # the bits of a TIFF's NewSubfileType for pages that only repeat another
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as in Pillow
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
-# Dropping alpha loses a drawing if this share of it has the colour of the transparent ground, to within a tenth.
+# Dropping alpha loses a drawing if this share of it has the colour of the transparent background, to within a tenth.
 _LOST_SHARE, _SAME_COLOUR = 0.25, 0.1
 
 
 @dataclass(frozen=True)
 class ImageFrame:
-    """One picture of a file."""
+    """One page of a TIFF, one frame of an animation, or a whole still image."""
 
     pixels: Array  # [row, column, band], as stored
     white: int | None  # None for floats and signed integers, which have no nominal range
@@ -42,18 +42,13 @@ class ImageFrame:
 
 @contextmanager
 def reading_image(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as file:
-            file.filename = ""  # else Pillow maps an uncompressed TIFF, and scrambles one that is stored on its side
-            yield file
-    except InputError:
-        raise
-    except Exception as error:  # each of Pillow's decoders has its own
-        raise InputError(f"Cannot read {path} as an image: {one_line(error)}. Replace or remove it.") from error
+    with as_input_error(f"Cannot read {path} as an image", "Replace or remove it"), Image.open(path) as file:
+        file.filename = ""  # else Pillow maps an uncompressed TIFF, and scrambles one that is stored on its side
+        yield file
 
 
 def page_numbers(path: Path) -> list[int]:
-    """Of a TIFF's pages, or of an animation's frames."""
+    """The numbers of a TIFF's pages or of an animation's frames, without previews."""
     suffix = path.suffix.lower()
     if suffix in _PNG_SUFFIXES:
         # Most are still. One that is damaged, or of another format, is left to the decoder.
@@ -88,7 +83,7 @@ def read_pages(path: Path, numbers: Sequence[int], mode: str) -> Iterator[ImageF
 
 
 def _stored(file: Any, path: Path) -> ImageFrame:
-    """Grey or RGB, with or without alpha."""
+    """The current page at its stored depth: grey or RGB, with or without alpha."""
     arguments = file.tile[0].args if file.tile else None
     raw_mode = str(arguments[0] if isinstance(arguments, tuple) else arguments)
     if file.format == "PPM" and file.mode != "F" and isinstance(arguments, tuple) and arguments[-1] > 255:
@@ -108,7 +103,7 @@ def _stored(file: Any, path: Path) -> ImageFrame:
 
 
 def netpbm_values(file: Any, path: Path) -> Array:
-    """Those of a PGM or PPM file with a maximum of its own, which Pillow would stretch to its full range."""
+    """The raw values of a PGM or PPM file with its own maximum, which Pillow would stretch to the full range."""
     tile, shape = file.tile[0], (file.height, file.width, len(file.getbands()))
     content = path.read_bytes()[tile.offset :]
     if tile.codec_name == "ppm_plain":
@@ -119,7 +114,7 @@ def netpbm_values(file: Any, path: Path) -> Array:
 
 
 def _deep_colours(file: Any, path: Path, bands: str, order: str) -> Array:
-    """Pillow keeps only the high byte of a 16-bit colour. Told the opposite byte order, it keeps the low one."""
+    """Decode 16-bit colour. Pillow keeps only the high byte, so the file is read again in the other byte order."""
 
     def decoded(image: Any, raw_mode: str) -> Array:
         image.tile = [
@@ -157,14 +152,14 @@ def _in_mode(page: ImageFrame, mode: str) -> ImageFrame:
 
 
 def _without_alpha(colours: Array, alpha: Array, white: int) -> Array:
-    """Alpha is dropped, as in training. But a drawing that only alpha tells from its ground is laid on paper."""
-    is_ground = alpha[..., 0] == alpha.min()
-    if is_ground.all():
+    """Drop alpha, as training does. If only alpha sets a drawing off from its background, composite it instead."""
+    is_background = alpha[..., 0] == alpha.min()
+    if is_background.all():
         return colours
-    ground = colours[np.unravel_index(is_ground.argmax(), is_ground.shape)].astype(np.float32)
-    like_ground = np.abs(colours - ground).max(axis=-1) <= _SAME_COLOUR * white
-    if not like_ground[is_ground].all() or like_ground[~is_ground].mean() < _LOST_SHARE:
+    background = colours[np.unravel_index(is_background.argmax(), is_background.shape)].astype(np.float32)
+    like_background = np.abs(colours - background).max(axis=-1) <= _SAME_COLOUR * white
+    if not like_background[is_background].all() or like_background[~is_background].mean() < _LOST_SHARE:
         return colours
-    paper = 0 if ground.min() > white / 2 else white  # pale ink needs a dark one
+    backdrop = 0 if background.min() > white / 2 else white  # pale ink needs a dark one
     opacity = alpha / np.float32(white)
-    return np.asarray(np.rint(colours * opacity + paper * (1 - opacity)), colours.dtype)
+    return np.asarray(np.rint(colours * opacity + backdrop * (1 - opacity)), colours.dtype)

@@ -1,4 +1,4 @@
-"""Image files, brought to the size, colours and layout of a model's input."""
+"""Convert image files to the size, colours and layout of a model's input."""
 
 import functools
 import threading
@@ -23,7 +23,7 @@ _SENSOR_BITS = 14  # cameras and scanners save counts of 10, 12 or 14 bits in fi
 
 
 def image_column(paths: Sequence[Path], model_input: ModelInput, options: Preprocessing) -> tuple[Column, list[Path]]:
-    """Each page or frame is a sample, unless the pages are the input's channels. Also gives each sample's file."""
+    """The images as a column, and each sample's file. Each page is a sample, unless the pages are the channels."""
     sizes, axis = model_input.sizes, model_input.colour_axis
     flattened = len(sizes) == 2
     area: Sequence[int | None]
@@ -40,7 +40,7 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
 
     @functools.cache
     def hold_counts() -> bool:
-        """Whether every deep picture stays so far below white that it must hold a sensor's counts."""
+        """Whether all 16-bit images use so few bits that they must hold a sensor's raw counts."""
         every = (page for path, numbers in pages.items() for page in read_pages(path, numbers, "RGB"))
         return all(page.white == 65535 and page.pixels.max() < 1 << _SENSOR_BITS for page in every if page.is_deep)
 
@@ -79,20 +79,17 @@ def image_column(paths: Sequence[Path], model_input: ModelInput, options: Prepro
 
 
 def _paged(decode: Callable[[Path], Iterator[Array]], count: Callable[[Path], int]) -> Callable[[Path, int], Array]:
-    """A frame is drawn over those before it, so a file of several is decoded once, into a temporary file."""
-    spool, starts, lock = functools.cache(Spool), dict[Path, int](), threading.Lock()
+    """Read pages by number. Animation frames build on each other, so a file of several is decoded once, to disk."""
+    spool, places, lock = functools.cache(Spool), dict[Path, list[int]](), threading.Lock()
 
     def read(path: Path, at: int) -> Array:
         if count(path) == 1:
             (pixels,) = decode(path)
             return pixels
         with lock:
-            if path not in starts:
-                start = len(spool())
-                for pixels in decode(path):
-                    spool().append(pixels)
-                starts[path] = start
-        return spool()[starts[path] + at]
+            if path not in places:
+                places[path] = [*map(spool().append, decode(path))]
+        return spool()[places[path][at]]
 
     return read
 
@@ -104,7 +101,7 @@ def _stack(pages: Sequence[Array], path: Path) -> Array:
 
 
 def _takes_stored_values(model_input: ModelInput, options: Preprocessing, hold_counts: Callable[[], bool]) -> bool:
-    """Whether pixels of over 8 bits are meant as stored, rather than from 0 to 255 as all others are."""
+    """Whether pixels of over 8 bits are fed as stored, rather than scaled to the range 0 to 255."""
     if options.divisor is not None:
         return options.divisor == 1 or options.divisor > 256
     is_wide = model_input.dtype.kind in "iu" and model_input.dtype.itemsize > 1 and model_input.qparams is None
@@ -113,7 +110,7 @@ def _takes_stored_values(model_input: ModelInput, options: Preprocessing, hold_c
 
 
 def _typed(values: Array, page: ImageFrame, model_input: ModelInput, options: Preprocessing, path: Path) -> Array:
-    """Scaling and resizing give fractions, which an input of raw pixels cannot take."""
+    """Round the fractions from scaling and resizing, if the input takes integer pixels."""
     is_raw = model_input.real_dtype.kind in "iu" or (model_input.dtype == np.uint8 and not options.normalizes)
     if not is_raw or values.dtype.kind != "f" or page.pixels.dtype.kind == "f":
         return values
@@ -128,7 +125,7 @@ def _typed(values: Array, page: ImageFrame, model_input: ModelInput, options: Pr
 
 
 def _fitted_pixels(pixels: Array, area: Sequence[int | None], options: Preprocessing, path: Path) -> Array:
-    """Pillow has colours only in 8 bits, so deeper ones go band by band."""
+    """Resize and crop. Pillow handles colour only in 8 bits, so deeper images go band by band."""
     parts = [pixels] if pixels.dtype == np.uint8 else np.dsplit(pixels.astype(np.float32), pixels.shape[-1])
     images = (Image.fromarray(part[..., 0] if part.shape[-1] == 1 else part) for part in parts)
     return np.dstack([np.asarray(_fitted(image, area, options, path)) for image in images])

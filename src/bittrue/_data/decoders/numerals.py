@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them: with decimal commas, separators of thousands, and words for a missing one."""
+"""Parse numbers as spreadsheets write them: decimal commas, thousands separators, and words for missing values."""
 
 import math
 import re
@@ -19,7 +19,7 @@ def is_numeral(cell: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[str], path: Path) -> str:
-    """That of the first number which has a mark where it cannot separate thousands."""
+    """The file's decimal mark, from the first number that has a mark where it cannot separate thousands."""
     doubtful = None
     for cell in filter(is_numeral, cells):
         for mark in ".,":
@@ -35,7 +35,7 @@ def decimal_mark(cells: Iterable[str], path: Path) -> str:
 
 
 def to_number(cell: str, decimal: str) -> float | None:
-    """NaN for a missing one, and None for anything else that is no number with this decimal mark."""
+    """The cell's value. NaN if it is missing, and None if it is no number with this decimal mark."""
     text, grouping = cell.translate(_SPACING).lower(), ".,".replace(decimal, "")
     if grouping in text and not _GROUPED[grouping].fullmatch(text):
         return None

@@ -23,7 +23,7 @@ FeatureNames = tuple[Path, list[str]]  # a file, and its columns that fed an inp
 
 
 class _NumericTable:
-    """Columns go by their numbers. Empty ones are left out, and so is the nameless index that pandas and R write."""
+    """Columns are indexed by position. Empty ones are left out, and so is the unnamed index of pandas and R."""
 
     def __init__(self, path: Path, inputs: Sequence[ModelInput]) -> None:
         known = [*(one.name.lower() for one in inputs), *TABLE_LABEL_KEYS[:-1]]  # a y is also a yes
@@ -71,9 +71,10 @@ class _NumericTable:
 
 
 def table_arrays(path: Path, inputs: Sequence[ModelInput], earlier: dict[str, FeatureNames]) -> dict[str, Rows]:
-    """By input name, and `labels` if there are any. A column named after an input feeds it; the rest feed one more.
+    """The table's arrays by input name, and `labels` if it has any.
 
-    Those are taken in the order that `earlier` has from another file. The first file adds its own.
+    A column named after an input feeds that input, and the remaining columns feed one more. Their order comes from
+    `earlier`, to which the first file adds its own.
     """
     table, fed = _NumericTable(path, inputs), dict[ModelInput, list[int]]()
     for one in inputs:
@@ -102,7 +103,7 @@ def table_arrays(path: Path, inputs: Sequence[ModelInput], earlier: dict[str, Fe
 
 
 def _features(table: _NumericTable, label: int | None, model_input: ModelInput) -> list[int]:
-    """Never an id or the labels. Dates, remarks and a count of the rows are set aside if the rest then fit."""
+    """The feature columns: never an id or the labels. Dates, text and row counters go too, if the rest then fit."""
     names, widths = table.names, _widths(model_input)
     plain = [at for at in table.columns if not is_id(names[at])]
     numeric = {at for at in plain if model_input.takes_text or any(map(is_numeral, table.head[at]))}
@@ -127,6 +128,7 @@ def _features(table: _NumericTable, label: int | None, model_input: ModelInput) 
 
 
 def _by_name(table: _NumericTable, first: Path, names: list[str]) -> list[int]:
+    """The columns with these names, in the order that the first file has them."""
     wanted = Counter(names)
     found = [at for at in table.columns if table.names[at] in wanted]
     if [table.names[at] for at in found] == names:
@@ -141,7 +143,7 @@ def _by_name(table: _NumericTable, first: Path, names: list[str]) -> list[int]:
 
 
 def _widths(model_input: ModelInput) -> list[int]:
-    """A row is a whole sample, or one step of a file that is a single sample."""
+    """The row widths that fit the input: a whole sample, or one time step if the file is a single sample."""
     sizes = model_input.sizes if len(model_input.sizes) == 1 else model_input.sizes[1:]
     whole = [] if None in sizes or not sizes else [math.prod(filter(None, sizes))]
     return whole + [size for size in sizes[-1:] if size and len(sizes) > 1]

@@ -1,4 +1,4 @@
-"""The user's own function from a file's path to a sample, for whatever the options cannot say."""
+"""`--preprocess`: load and call the user's function from a file's path to a sample."""
 
 import importlib.util
 import sys
@@ -16,7 +16,7 @@ _MODULE = "bittrue_preprocess"
 
 
 def preprocessed(option: PreprocessOption, files: Sequence[Path]) -> Iterator[tuple[str, Any]]:
-    """Each file's name and sample. The function need not be thread-safe, since files go through it one at a time."""
+    """Yield a name and a sample for each file. The function is called on one thread, so need not be thread-safe."""
     if callable(option):
         yield from _results(option, files)
         return
@@ -58,7 +58,7 @@ def _load(option: str) -> Callable[[str], Any]:
 
 
 def _described(error: BaseException) -> str:
-    """With the first line of the user's own code on the way to it."""
+    """The error's type and message, and the line of the user's code where it started."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<frozen")]
     place = f" (line {own[0].lineno} of {Path(own[0].filename).name})" if own else ""
     return f"{type(error).__name__}: {one_line(error, 200)}{place}"

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from bittrue._data.decoders.array_files import ARRAY_SUFFIXES
 from bittrue._data.decoders.audio import AUDIO_SUFFIXES, audio_column
-from bittrue._data.decoders.images import IMAGE_SUFFIXES, image_column
+from bittrue._data.decoders.image_files import IMAGE_SUFFIXES
+from bittrue._data.decoders.images import image_column
 from bittrue._data.decoders.text import TEXT_SUFFIXES
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.preprocessing import Preprocessing

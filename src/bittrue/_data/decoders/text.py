@@ -73,7 +73,7 @@ def text_table(
 
 
 def string_table(files: Sequence[Path], model_input: ModelInput, classes: dict[str, int] | None) -> Table:
-    """For a model that has its tokenizer inside."""
+    """The texts as strings, for a model that has its tokenizer inside."""
     column, labels = _read_texts(
         files, model_input.name.lower(), lambda rows: (np.array([row.text]) for row in rows), classes
     )
@@ -86,7 +86,7 @@ def _read_texts(
     convert: Callable[[list[_Row]], Iterator[Array]],
     classes: dict[str, int] | None,
 ) -> tuple[Column, Array | None]:
-    """The converted texts, in a temporary file, and their labels. A column named `key` has them, if there is one."""
+    """The converted texts, in a temporary file, and their labels. A column named `key` is preferred for the texts."""
     spool, labels, starts = Spool(), [], []
     for file in files:
         starts.append(len(spool))
@@ -106,7 +106,7 @@ def _read_texts(
 
 
 def _labels(labels: list[Any], classes: dict[str, int] | None, where: str) -> Array | None:
-    """Names are labels only with `classes`."""
+    """The labels as an array, or None if they are unusable. Class names need `classes`."""
     if all(isinstance(label, list) for label in labels):
         with suppress(ValueError):  # lists of unequal length, such as a tag for each word
             return as_targets(labels, classes, where)
@@ -137,7 +137,7 @@ def _rows(path: Path, key: str | None) -> Iterator[_Row]:
 def _roles(
     keys: Collection[str], text_keys: Sequence[str], label_keys: Sequence[str], path: Path
 ) -> tuple[str, str | None, str | None]:
-    """The columns of the text, the second of a pair, and the label."""
+    """The names of the columns that hold the text, the second text of a pair, and the label."""
     label, second = (next((key for key in known if key in keys), None) for known in (label_keys, _SECOND_KEYS))
     if "question" in keys and "sentence" in keys:  # as in QNLI
         return "question", "sentence", label
@@ -148,7 +148,7 @@ def _roles(
 
 
 def _json_records(path: Path) -> Iterator[dict[str, Any]]:
-    """One with nothing but nulls is an empty row. Python's `json` writes a missing number as NaN."""
+    """The objects of a JSONL file, without those that have only nulls. NaN, which Python writes, counts as null."""
     for number, line in enumerate(read_lines(path, "a text file"), start=1):
         try:
             found = json.loads(line, parse_constant=lambda _: None) if line.strip() else {}

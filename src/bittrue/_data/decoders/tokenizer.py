@@ -1,4 +1,4 @@
-"""Tokenizers from a folder or Hugging Face: of transformers where a configuration names one, else of `tokenizers`."""
+"""Load and run tokenizers: with transformers if a folder's configuration names one, else with `tokenizers`."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bittrue._support.errors import InputError, one_line
+from bittrue._support.errors import as_input_error
 from bittrue._support.extras import require
 from bittrue._support.files.output import StrPath
 from bittrue._support.hugging_face import LOCAL_ONLY, offline_transformers
@@ -35,19 +35,13 @@ def has_vocabulary(folder: Path) -> bool:
 def open_tokenizer(name: StrPath) -> Any:
     """A name that is no file or folder is fetched from Hugging Face."""
     library, path = _library(), Path(name)
-    try:
+    remedy = "Give a folder with tokenizer.json, or a model's name and a connection to Hugging Face"
+    with as_input_error(f"Cannot load the tokenizer {name}", remedy, 200):
         if path.is_file():
             return library.Tokenizer.from_file(str(path))
         if path.is_dir() and (configured := _configured(path)) is not None:
             return configured
         return _load((lambda file: path / file if (path / file).exists() else None) if path.is_dir() else _hub(name))
-    except InputError:
-        raise
-    except Exception as error:  # the library raises plain exceptions
-        raise InputError(
-            f"Cannot load the tokenizer {name}: {one_line(error, 200)}. "
-            "Give a folder with tokenizer.json, or a model's name and a connection to Hugging Face."
-        ) from error
 
 
 def padding_token(tokenizer: Any) -> int:
@@ -58,9 +52,9 @@ def padding_token(tokenizer: Any) -> int:
 
 
 def encode(tokenizer: Any, texts: Sequence[str | tuple[str, str]], longest: int) -> list[Any]:
-    """Cuts and never pads. The tokenizer keeps its own settings."""
+    """Tokenize with truncation and without padding. The tokenizer's own settings are not changed."""
     library = _library()
-    try:
+    with as_input_error("The tokenizer cannot encode these texts", "Give the model's own", 200):
         if callable(tokenizer):
             return [_encoded(tokenizer, text, longest) for text in texts]
         if hasattr(tokenizer, "compile"):
@@ -69,10 +63,6 @@ def encode(tokenizer: Any, texts: Sequence[str | tuple[str, str]], longest: int)
         copy.no_padding()
         copy.enable_truncation(longest)
         return list(copy.encode_batch(texts))
-    except Exception as error:
-        raise InputError(
-            f"The tokenizer cannot encode these texts: {one_line(error, 200)}. Give the model's own."
-        ) from error
 
 
 def decode(tokenizer: Any, rows: Sequence[Sequence[int]]) -> list[str]:
@@ -90,7 +80,7 @@ def _encoded(tokenizer: Any, text: str | tuple[str, str], longest: int) -> _Enco
 
 
 def _configured(folder: Path) -> Any:
-    """The tokenizer of the class that the folder names, with all its settings. None if its files must speak alone."""
+    """Load the tokenizer class that the folder names. None means that its vocabulary files are used directly."""
 
     def states(file: str, key: str) -> bool:
         return (folder / file).is_file() and key in json.loads((folder / file).read_bytes())
@@ -132,7 +122,7 @@ def _load(fetch: Callable[[str], Path | None]) -> Any:
 
 
 def _word_pieces(vocabulary: Path, *, lowercase: bool) -> Any:
-    """Older BERT models ship only their vocabulary. It is described as a file, which every version reads."""
+    """Build BERT's tokenizer from `vocab.txt`, through the JSON form that every version of `tokenizers` reads."""
     lines = vocabulary.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
     numbers = {token: number for number, token in enumerate(lines)}
     description = {

@@ -15,7 +15,7 @@ _NARROWEST_EMBEDDING = 64  # face and speaker embeddings have 128 values or more
 
 
 def check_classes(classes: Mapping[str, int] | None, model: ir.Model) -> None:
-    """A title in the list would shift every class by one."""
+    """Refuse more class names than the model has classes: a title in the list would shift every class by one."""
     shape, *others = (list(value.shape or ()) for value in model.graph.outputs)
     named = max((classes or {}).values(), default=0) + 1
     if classes and not others and len(shape) == 2 and isinstance(count := shape[-1], int) and 1 < count < named:
@@ -26,7 +26,10 @@ def check_classes(classes: Mapping[str, int] | None, model: ir.Model) -> None:
 
 
 def check_labels(samples: Samples, model: ir.Model, *, stated: bool) -> None:
-    """Labels that were not `stated`, but came with the samples, can also be a regression's targets or identities."""
+    """Refuse labels beyond the model's classes, or drop them if they may be identities beside an embedding.
+
+    `stated` means that the user gave them as labels. Others came with the samples, and may be a regression's targets.
+    """
     count = _most_classes(model)
     if samples.labels is None or not are_classes(samples.labels) or count is None or (count == 1 and not stated):
         return
@@ -44,7 +47,7 @@ def check_labels(samples: Samples, model: ir.Model, *, stated: bool) -> None:
 
 
 def _most_classes(model: ir.Model) -> int | None:
-    """The values that its largest output has for one sample. None if they are not known, or are class numbers."""
+    """The size of the largest output for one sample. None if a size is unknown, or an output is an integer."""
     counts = []
     for value in model.graph.outputs:
         sizes = list(value.shape or [None])

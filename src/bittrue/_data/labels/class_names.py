@@ -75,7 +75,7 @@ def _structured(content: Any) -> dict[int, list[str]]:
 
 
 def _by_name(classes: Mapping[int, Sequence[str]]) -> dict[str, int]:
-    """A synset also goes by its number and by each of its words, unless another class has those too."""
+    """Class numbers by name. A synset is also found by its id and by each synonym that no other class has."""
     short = defaultdict(set)
     for number, names in classes.items():
         for name in names:

@@ -1,7 +1,6 @@
 """Class labels, from arrays, label files and class folders."""
 
 import os
-import unicodedata
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -14,6 +13,7 @@ from bittrue._data.decoders.delimited import open_delimited
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.files.output import StrPath
+from bittrue._support.files.reading import folded_name
 
 LabelsOption = StrPath | Sequence[int] | Array | None
 LABEL_KEYS = ("y", "labels", "label")
@@ -40,10 +40,9 @@ def as_labels(values: Any, classes: dict[str, int] | None, where: str) -> Array 
 
 
 def as_targets(values: Any, classes: dict[str, int] | None, where: str) -> Array | None:
-    """Class indices; or else a zero or a one for each of several labels; or masks of class numbers."""
-    if (labels := as_labels(values, classes, where)) is not None or (
-        array := np.asarray(values)
-    ).dtype.kind not in "iufb":
+    """Class indices, multi-label rows of booleans, or segmentation masks. None if the values are none of these."""
+    array = np.asarray(values)
+    if (labels := as_labels(array, classes, where)) is not None or array.dtype.kind not in "iufb":
         return labels
     if array.ndim == 2 and array.size and np.isin(array, (0, 1)).all():
         return array.astype(bool)
@@ -138,12 +137,11 @@ def _by_file(rows: list[list[str]], labels: list[str], files: Sequence[Path], pa
 
 
 def _folded(name: str) -> str:
-    """File systems differ in letter case, and in how they store accents."""
-    return unicodedata.normalize("NFC", name).casefold().removeprefix("./")
+    return folded_name(name).removeprefix("./")
 
 
 def class_number(text: str) -> int | None:
-    """Spreadsheets may write it as 3.0, and NumPy as 3.0e+00."""
+    """Parse a class number, or return None. Spreadsheets may write 3.0, and NumPy 3.0e+00."""
     try:
         number = float(text)
     except ValueError:

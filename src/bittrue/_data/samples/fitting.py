@@ -40,7 +40,7 @@ def fill_batch(
 
 
 def _inputs_to_normalize(inputs: Sequence[ModelInput]) -> Sequence[ModelInput]:
-    """Of several inputs, the images if there are any; never masks, token numbers or scalars."""
+    """The image inputs if there are any, else all float inputs but scalars, else the first numeric one."""
     floats = [model_input for model_input in inputs if model_input.real_dtype.kind == "f" and model_input.shape != ()]
     return (
         [model_input for model_input in floats if len(model_input.sizes) == 4]

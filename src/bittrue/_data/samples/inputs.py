@@ -41,7 +41,7 @@ class ModelInput:
 
     @property
     def real_dtype(self) -> np.dtype[np.generic]:
-        """Of the values that samples give."""
+        """The type of the samples' values: float32 for a quantized input."""
         return self.dtype if self.qparams is None else np.dtype(np.float32)
 
     @property
@@ -75,7 +75,7 @@ class ModelInput:
         return dtype.kind in ("USO" if self.takes_text else "iufb")
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
-        """A single row also passes for a fixed batch; `Samples` fills the batch up."""
+        """Whether an array of this shape can be fed. One row also passes for a fixed batch, which `Samples` fills."""
         if self.shape is None:
             return True
         if len(shape) != len(self.sizes):
@@ -84,7 +84,7 @@ class ModelInput:
         return all(size is None or size == actual for size, actual in zip(wanted, shape, strict=True))
 
     def arrange(self, sample: Array) -> Array | None:
-        """One sample with the input's axes. Only axes of length one, and the place of the channels, change."""
+        """The sample with the input's axes, or None. Only axes of length one and the channels' place change."""
         if self.shape is None:
             return sample[None]
         rank = len(self.sizes)
@@ -108,6 +108,7 @@ class ModelInput:
         return arranged
 
     def convert(self, values: Array, sample_name: str) -> Array:
+        """Cast or quantize to the input's type. Values that an integer type cannot hold are refused."""
         if self.takes_text:
             return values.astype(str)
         if self.qparams is not None and values.dtype != self.dtype:
@@ -129,7 +130,7 @@ class ModelInput:
 def with_caches(
     inputs: Sequence[ModelInput], all_inputs: Sequence[ModelInput], keys: Container[str]
 ) -> list[ModelInput]:
-    """A decoder's cache is empty, unless the samples have it by name."""
+    """`inputs`, and the decoder caches that the samples give by name. Other caches stay empty."""
     return [*inputs, *(one for one in all_inputs if one.is_cache and one.name in keys and one not in inputs)]
 
 

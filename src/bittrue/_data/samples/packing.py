@@ -13,7 +13,7 @@ from bittrue._support.arrays import Array
 
 @dataclass(frozen=True)
 class PackedSamples:
-    """Rows keep their numbers, which seed what is drawn from each."""
+    """Rows keep their numbers, since those seed the random draws from each sample."""
 
     inputs: Sequence[ModelInput]
     arrays: Mapping[str, Mapping[int, Array]]

@@ -1,9 +1,8 @@
 """Samples, ready to feed to a model."""
 
 import copy
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,14 +17,15 @@ from bittrue._data.samples.store import stored_columns
 from bittrue._data.sources.columns import Column
 from bittrue._data.sources.reader import SourceReader
 from bittrue._data.sources.remarks import Remarks
+from bittrue._data.streams.frames import even_stretches, unbroken_stretches
 from bittrue._data.streams.state import empty_cache, zero_state
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import parallel_map
 
+_Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
-_FRAMES_PER_STRETCH = 16  # consecutive frames of a stream that count as one sample in `few`
 _RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
 
 
@@ -49,6 +49,7 @@ class Batch:
         return array[self.mask.ravel()] if array.ndim == 2 and len(array) == self.mask.size else array
 
     def trim(self, output: Array) -> Array:
+        """The output without the rows of the repeated samples that filled the batch."""
         padded = self.padding and output.shape[:1] == (len(self.rows) + self.padding,)
         return output[: len(self.rows)] if padded else output
 
@@ -70,8 +71,8 @@ class Samples:
         self.guessed_labels = False  # from the names of folders, which need not be the model's classes
         self.recorded: Container[int] = ()  # the frames whose state is known, whichever are selected
         self.inputs, self.columns, self.labels, self.preprocessing = inputs, columns, labels, preprocessing
-        framed = [model_input for model_input in inputs if model_input.name not in state_map.values()]
-        varying = [model_input for model_input in framed if columns[model_input.name].length is not None] or framed
+        stateless = [one for one in inputs if one.name not in state_map.values()]
+        varying = [one for one in stateless if columns[one.name].length is not None] or stateless
         self._lead = columns[varying[0].name]
         self.rows: Sequence[int] = range(1 if self._lead.length is None else self._lead.length)
         self._fitter = Fitter(preprocessing, varying)
@@ -91,6 +92,11 @@ class Samples:
         """Whether the model carries state from call to call, so that samples are frames in time order."""
         return bool(self.state_map)
 
+    @property
+    def state_outputs(self) -> Collection[str]:
+        """The outputs that only carry state to the next call, and are no result."""
+        return self.state_map.keys()
+
     def name(self, row: int) -> str:
         return self._lead.name(row)
 
@@ -100,11 +106,12 @@ class Samples:
         return selection
 
     def few(self, count: int) -> Self:
-        """About `count` samples. Frames say less each, so of a stream this gives as many short stretches."""
-        if not self.is_stream or len(self) <= count * _FRAMES_PER_STRETCH:
-            return self.select(self.rows[: None if self.is_stream else count])
-        starts = np.linspace(0, len(self) - _FRAMES_PER_STRETCH, count).astype(int)
-        return self.select([row for start in starts for row in self.rows[start : start + _FRAMES_PER_STRETCH]])
+        """The first `count` samples. Of a stream, that many short stretches from all over it."""
+        return self.select(even_stretches(self.rows, count) if self.is_stream else self.rows[:count])
+
+    def thinned(self, most: int) -> Self:
+        """At most so many samples, at even distances. A stream stays whole, since its frames depend on each other."""
+        return self if self.is_stream else self.select(self.rows[:: -(-len(self) // most)])
 
     def without(self, rows: Iterable[int]) -> Self:
         dropped = set(rows)
@@ -125,23 +132,19 @@ class Samples:
 
     def stretches(self) -> Iterator[Self]:
         """The smallest parts that can run apart: single batches, or the unbroken runs of a stream's frames."""
-        if not self.is_stream:
-            return self.shards(1)
-        starts = [
-            at for at, row in enumerate(self.rows) if not at or row != self.rows[at - 1] + 1 or self.starts_clip(row)
-        ]
-        return (self.select(self.rows[start:end]) for start, end in pairwise([*starts, len(self)]))
+        return map(self.select, unbroken_stretches(self.rows, self._lead.starts) if self.is_stream else self._groups())
 
     def batches(self) -> Iterator[Batch]:
         return map(self._batch, self._groups())
 
     def map(self, work: Callable[[Batch], _Value], progress: Progress, title: str) -> Iterator[_Value]:
-        """Load and work on the batches in parallel, unless they are frames, and give the results in order."""
+        """Load each batch and call `work` on it, as `ordered_map` does, with a progress bar."""
         groups = self._groups()
-        results = (
-            map(work, self.batches()) if self.is_stream else parallel_map(lambda rows: work(self._batch(rows)), groups)
-        )
-        return progress.track(results, title, len(groups))
+        return progress.track(self.ordered_map(lambda rows: work(self._batch(rows)), groups), title, len(groups))
+
+    def ordered_map(self, work: Callable[[_Item], _Value], items: Iterable[_Item]) -> Iterator[_Value]:
+        """`map` for items that stand for the batches: in parallel, but one at a time for the frames of a stream."""
+        return map(work, items) if self.is_stream else parallel_map(work, items)
 
     def non_finite_rows(self) -> list[int]:
         checked = [one for one in self.inputs if not (self.columns[one.name].finite or one.takes_text)]

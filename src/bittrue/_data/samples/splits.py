@@ -1,4 +1,4 @@
-"""Share samples out between their uses. Verification samples influence no decision."""
+"""Split samples among calibration, the guard and verification. Verification samples influence no decision."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from bittrue._data.samples.samples import Samples
 from bittrue._data.sources.remarks import Remarks
+from bittrue._data.streams.frames import random_stretches
 from bittrue._support.errors import InputError
 from bittrue._support.process.threads import parallel_map
 
@@ -20,7 +21,6 @@ _FEWEST_TO_GUARD = 4 * _GUARD_SHARE
 # Neighbouring frames of a stream are alike, so the guard needs more of them and calibration misses them less.
 # The benchmark's streams are GTCRN and Silero VAD.
 _GUARD_SHARE_OF_FRAMES, _MOST_FRAMES_FOR_GUARD = 4, 256
-_SHORTEST_STRETCH = 24  # frames, over which an error in the state can build up
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Splits:
     guard: Samples | None = None
     guard_held_out: bool = False
     shared: int = 0  # verification samples of which --data has a copy, so that they are not held out after all
-    # Far louder than the rest, and so judged apart: of the data, and of the verification samples.
+    # Outliers, whose peaks are far above the rest. They are scored apart: those of the data, and of verification.
     loud: Samples | None = None
     loud_verified: Samples | None = None
 
@@ -65,7 +65,7 @@ def split_samples(
 
 
 def with_loud_rows(splits: Splits, calibrating: Sequence[int], verifying: Sequence[int]) -> Splits:
-    """A range cannot hold what it never saw, so loud samples that were held out change places with ordinary ones.
+    """Record the outlier rows, and swap those that were held out for ordinary ones, so that ranges cover them.
 
     Those of --eval stay. The loud ones come last, since some steps look only at the first few samples.
     """
@@ -93,7 +93,7 @@ def with_loud_rows(splits: Splits, calibrating: Sequence[int], verifying: Sequen
 
 
 def draw_guard_samples(splits: Splits, seed: int) -> Splits:
-    """With too few samples to spare any, the guard judges on the calibration samples."""
+    """Hold some calibration samples out for the guard. With too few to spare, it uses all of them."""
     assert splits.calibration is not None
     ordinary = splits.calibration.without(splits.loud.rows if splits.loud else ())
     if len(ordinary) < _FEWEST_TO_GUARD:
@@ -106,31 +106,25 @@ def draw_guard_samples(splits: Splits, seed: int) -> Splits:
 
 
 def _draw(samples: Samples, count: int, seed: int) -> Samples:
-    """Frames are drawn in stretches, over which state is carried, and from all parts of the stream."""
-    if not samples.is_stream:
-        return samples.select(_shuffled(samples, seed).rows[:count])
-    rng, rows, stretches = np.random.default_rng(seed), list[int](), max(1, count // _SHORTEST_STRETCH)
-    for part in np.array_split(samples.rows, stretches):
-        start = rng.integers(len(part) - count // stretches + 1)
-        rows += part[start : start + count // stretches].tolist()
+    rows = random_stretches(samples.rows, count, seed) if samples.is_stream else _shuffled(samples, seed).rows[:count]
     return samples.select(rows)
 
 
 def _shuffled(samples: Samples, seed: int) -> Samples:
-    """Folders come sorted by class, and some steps look only at the first few samples."""
+    """Shuffle all but streams: folders come sorted by class, and some steps use only the first few samples."""
     if samples.is_stream:
         return samples
     return samples.select(np.random.default_rng(seed).permutation(np.asarray(samples.rows)).tolist())
 
 
 def _count_shared(data: Samples, evaluation: Samples) -> int:
-    """By what the model is fed, so that copies count too, under any name and in any format."""
+    """Count the evaluation samples that are also in the data. Feeds are compared, so renamed copies count too."""
     known = set(_digests(data)) - {None}
     return sum(digest in known for digest in _digests(evaluation))
 
 
 def _digests(samples: Samples) -> Iterator[bytes | None]:
-    """None for a stream's frame that never changes its value, since any two recordings may share silence."""
+    """A hash of each sample's feeds. None for a constant frame of a stream, since recordings may share silence."""
 
     def digest(row: int) -> bytes | None:
         arrays = next(samples.select([row]).batches()).feeds.values()

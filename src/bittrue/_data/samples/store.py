@@ -11,14 +11,14 @@ _LOCKS = 64  # far more than there are worker threads, so that different rows ra
 
 
 class SampleStore:
-    """Samples beyond `limits.STORED_BYTES` are decoded again on each pass. The file goes with the last column."""
+    """Samples beyond `limits.STORED_BYTES` are decoded again on each pass. The file lives as long as its columns."""
 
     def __init__(self) -> None:
         self._spool = Spool()
         self._free_bytes = limits.STORED_BYTES
         self._writing = threading.Lock()
 
-    def backing(self, column: Column) -> Column:
+    def cached(self, column: Column) -> Column:
         """The same column, which decodes a row on its first read and takes it from the store afterwards."""
         places: dict[int, int] = {}
         locks = [threading.Lock() for _ in range(_LOCKS)]
@@ -38,14 +38,13 @@ class SampleStore:
         with self._writing:
             if sample.nbytes > self._free_bytes:
                 return None
-            self._spool.append(sample)
             self._free_bytes -= sample.nbytes
-            return len(self._spool) - 1
+            return self._spool.append(sample)
 
 
 def stored_columns(columns: dict[str, Column]) -> dict[str, Column]:
-    """Arrays and tokens are as cheap to read as the store is, so only the columns that decode files go into it."""
+    """Cache the columns that decode files. Arrays and tokens are already as cheap to read as the store is."""
     if not any(column.decodes for column in columns.values()):
         return columns
     store = SampleStore()
-    return {name: store.backing(column) if column.decodes else column for name, column in columns.items()}
+    return {name: store.cached(column) if column.decodes else column for name, column in columns.items()}

@@ -1,4 +1,4 @@
-"""Whole calls of a model, as some other code made them."""
+"""Recorded calls of a model, as a source of samples."""
 
 import hashlib
 import threading
@@ -18,7 +18,7 @@ _FEWEST_CALLS = 32  # kept however large they are, so that some can be held out
 
 
 class RecordedCalls:
-    """An even random draw from all the calls that were added, in a temporary file."""
+    """A uniform random sample (reservoir sampling) of the calls that were added, kept in a temporary file."""
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
@@ -68,6 +68,5 @@ class RecordedCalls:
     def _store(self, array: Array) -> int:
         key = hashlib.sha256(array.tobytes()).digest(), array.shape, array.dtype.str
         if key not in self._places:
-            self._spool.append(array)
-            self._places[key] = len(self._spool) - 1
+            self._places[key] = self._spool.append(array)
         return self._places[key]

@@ -52,7 +52,7 @@ class ArrayReader:
 
 
 class Spool:
-    """Arrays in a temporary file, which the system removes however the process ends."""
+    """An append-only list of arrays in a temporary file, which the system removes however the process ends."""
 
     def __init__(self) -> None:
         self._stream = tempfile.TemporaryFile(prefix="bittrue-")  # noqa: SIM115 (the reader closes it)
@@ -68,7 +68,8 @@ class Spool:
     def shape(self, index: int) -> tuple[int, ...]:
         return self._entries[index][1]
 
-    def append(self, array: Array) -> None:
+    def append(self, array: Array) -> int:
+        """Returns its index."""
         array = array.astype(str) if array.dtype.hasobject else array  # as the runtime gives strings
         try:
             with self._reader.lock:
@@ -76,8 +77,13 @@ class Spool:
                 self._stream.write(array.tobytes())
                 self._stream.flush()
                 self._entries.append((offset, array.shape, array.dtype))
+                return len(self._entries) - 1
         except OSError as error:
-            raise InputError(
-                f"Cannot store samples in {tempfile.gettempdir()}: {one_line(error)}. "
-                "Free some space, point TMPDIR elsewhere, or give fewer samples."
-            ) from error
+            raise cannot_store("samples", error) from error
+
+
+def cannot_store(what: str, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot store {what} in {tempfile.gettempdir()}: {one_line(error)}. "
+        "Free some space, point TMPDIR elsewhere, or give fewer samples."
+    )

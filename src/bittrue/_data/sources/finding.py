@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue._data.decoders.images import IMAGE_SUFFIXES
+from bittrue._data.decoders.image_files import IMAGE_SUFFIXES
 from bittrue._data.decoders.numeric_tables import TABLE_SUFFIXES
 from bittrue._data.decoders.registry import KIND_OF_SUFFIX
 from bittrue._data.decoders.text import TEXT_SUFFIXES
@@ -22,12 +22,18 @@ _ANNOTATIONS_NAME = re.compile(r".*(annotations|instances|coco).*\.json|classes\
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFiles:
     files: list[Path]  # of one kind, each source's in natural order (2 before 10), so that several inputs pair up
     passed_over: dict[str, str]  # the reason, by file
 
 
-def find_files(sources: list[StrPath], *, texts: bool = False, any_kind: bool = False) -> Found:
+def paths_in(source: object) -> list[StrPath]:
+    """The source as a list of paths. Empty unless it is one path, or a list or tuple of nothing else."""
+    paths = list(source) if isinstance(source, list | tuple) else [source]
+    return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
+
+
+def find_files(sources: list[StrPath], *, texts: bool = False, any_kind: bool = False) -> FoundFiles:
     """With `texts`, text files are samples too. With `any_kind`, the user's own function reads the files."""
     parts = [_find(os.fspath(source), texts=texts, any_kind=any_kind) for source in sources]
     files = [file for part in parts for file in part.files]
@@ -38,10 +44,10 @@ def find_files(sources: list[StrPath], *, texts: bool = False, any_kind: bool = 
         found = " and ".join(f"{kind} ({file})" for kind, file in first_of_kind.items())
         raise InputError(f"The samples mix {found}. Pick one kind with a glob, such as 'folder/*.png'.")
     refuse_pointer(files[0])
-    return Found(files, {file: reason for part in parts for file, reason in part.passed_over.items()})
+    return FoundFiles(files, {file: reason for part in parts for file, reason in part.passed_over.items()})
 
 
-def _find(source: str, *, texts: bool, any_kind: bool) -> Found:
+def _find(source: str, *, texts: bool, any_kind: bool) -> FoundFiles:
     path = Path(source).expanduser()
     if not source:
         matches = []
@@ -69,7 +75,7 @@ def _find(source: str, *, texts: bool, any_kind: bool) -> Found:
             f"{', '.join(KIND_OF_SUFFIX)}; texts need --tokenizer, and other kinds --preprocess."
         )
     taken, other_kind = set(files), f"not {_kind(files[0])}"
-    return Found(files, {str(file): reasons[file] or other_kind for file in ordered if file not in taken})
+    return FoundFiles(files, {str(file): reasons[file] or other_kind for file in ordered if file not in taken})
 
 
 def _annotations(files: list[Path]) -> list[Path]:
@@ -84,7 +90,7 @@ def _annotations(files: list[Path]) -> list[Path]:
 
 
 def _readable(files: list[Path], *, texts: bool) -> list[Path]:
-    """Without a tokenizer, a text is a stray file, and a table beside other samples holds their labels."""
+    """The files that can be samples. Texts count only with `texts`, and tables only if there is nothing else."""
     suffixes = KIND_OF_SUFFIX.keys() - (() if texts else TEXT_SUFFIXES)
     found = [file for file in files if file.suffix.lower() in suffixes]
     return found or [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
@@ -95,7 +101,7 @@ def _kind(file: Path) -> str:
 
 
 def _pattern(path: Path) -> str:
-    """Brackets in the name of a folder that exists are part of that name."""
+    """The glob pattern, with the folders that exist escaped, since their names may hold brackets."""
     folder = next((parent for parent in path.parents if os.path.isdir(parent)), Path())  # noqa: PTH112
     return str(Path(glob.escape(str(folder)), path.relative_to(folder)))
 

@@ -1,4 +1,4 @@
-"""A first look at the data, for a model that cannot say what its inputs are until it has been traced."""
+"""Get example inputs from the data, for a PyTorch module whose inputs are unknown until it is exported."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,10 +13,11 @@ from bittrue._data.decoders.array_files import open_npz
 from bittrue._data.labels.classes import LABEL_KEYS
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.preprocessing import Preprocessing
+from bittrue._data.sources.finding import paths_in
+from bittrue._data.sources.iterables import iterate
 from bittrue._data.sources.reader import SourceReader
 from bittrue._data.sources.tables import to_array
 from bittrue._support.arrays import Tensors
-from bittrue._support.errors import InputError
 
 
 def example_feeds(example: Any, required: Sequence[str], optional: Sequence[str]) -> Tensors:
@@ -35,23 +36,16 @@ def first_sample(
     preprocessing: Preprocessing,
     collate: Callable[[Any], Any] | None,
 ) -> tuple[list[Tensors], Any]:
-    """Ways to feed the first sample, the likeliest first; and the data, whole even if it can be read only once."""
+    """Candidate feeds for the first sample, likeliest first, and the data, intact even if it is an iterator."""
     head = data
     if isinstance(data, Iterator) or not (_is_stored(data) or hasattr(data, "__array__")):
-        try:
-            rest = iter(data)
-        except TypeError as error:
-            raise InputError(
-                f"Expected a path, an array, a dict or an iterable as data, but got {type(data).__name__}."
-            ) from error
+        rest = iterate(data, "the data")
         head = list(islice(rest, 1))
         data = chain(head, rest)
         head = [collate(item) for item in head] if collate else head
     keys = _keys(head[0] if isinstance(head, list) and head else head)
-    names = [*required, *(name for name in optional if name in keys and name not in LABEL_KEYS)] or [
-        *optional,
-        "input",
-    ][:1]
+    names = [*required, *(name for name in optional if name in keys and name not in LABEL_KEYS)]
+    names = names or [*optional, "input"][:1]
     reader = SourceReader([ModelInput(name, np.dtype(np.float32), None) for name in names], preprocessing)
     columns = reader.read(head, "the data").columns
     rows = {name: np.asarray(column.read(0)) for name, column in columns.items()}
@@ -60,24 +54,21 @@ def first_sample(
             name: np.concatenate([column.read(at) for at in range(column.length or 1)])
             for name, column in columns.items()
         }
-        forms = [
-            rows,
-            *({name: array[axes] for name, array in wholes.items()} for axes in (np.s_[None], np.s_[None, None])),
-        ]
-        return forms, data
-    forms = [{name: row[axes] for name, row in rows.items()} for axes in (np.s_[None], np.s_[None, None], np.s_[...])]
+        return [rows, _with_new_axes(wholes, 1), _with_new_axes(wholes, 2)], data
+    forms = [_with_new_axes(rows, 1), _with_new_axes(rows, 2), rows]
     if any(column.images for column in columns.values()) and preprocessing.channels is None:
         forms += first_sample(data, required, optional, replace(preprocessing, channels="gray"), collate)[0]
-    return [
-        *forms,
-        {name: np.moveaxis(row[None], -1, 1) if row.ndim == 3 else row[None] for name, row in rows.items()},
-    ], data
+    moved = {name: np.moveaxis(row, -1, 0) if row.ndim == 3 else row for name, row in rows.items()}
+    return [*forms, _with_new_axes(moved, 1)], data
+
+
+def _with_new_axes(arrays: Tensors, count: int) -> Tensors:
+    return {name: array[(None,) * count] for name, array in arrays.items()}
 
 
 def _is_stored(data: Any) -> bool:
     """Whether it can be opened twice at no cost."""
-    paths = isinstance(data, list) and all(isinstance(part, str | os.PathLike) for part in data)
-    return paths or isinstance(data, str | os.PathLike | Mapping | tuple)
+    return isinstance(data, Mapping | tuple) or bool(paths_in(data))
 
 
 def _keys(source: Any) -> Sequence[str]:

@@ -1,6 +1,6 @@
-"""Samples that come one item at a time. They are read once and spooled, so a generator serves every pass."""
+"""Read samples from an iterable. They are stored in a temporary file, so a generator serves every pass."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,15 @@ from bittrue._data.sources.columns import Column, Spool
 from bittrue._data.sources.tables import Rows, Table, label_key, match_arrays, require_type, to_array
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
+
+
+def iterate(source: Any, where: str) -> Iterator[Any]:
+    try:
+        return iter(source)  # type: ignore[no-any-return]
+    except TypeError as error:
+        raise InputError(
+            f"Expected a path, an array, a dict or an iterable as {where}, but got {type(source).__name__}."
+        ) from error
 
 
 def spool_items(
@@ -80,7 +89,7 @@ def _is_structured(value: Any) -> bool:
 
 
 def _is_wanted(value: Any) -> bool:
-    """Items often carry extras, such as lists of boxes, which are neither inputs nor labels."""
+    """Whether it could be an input or a label. Items often carry extras, such as lists of boxes."""
     return not isinstance(value, Mapping | None) and not (isinstance(value, list) and any(map(_is_structured, value)))
 
 

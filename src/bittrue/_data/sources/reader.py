@@ -18,8 +18,8 @@ from bittrue._data.samples.inputs import ModelInput, with_caches
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._data.sources.calls import RecordedCalls
 from bittrue._data.sources.columns import constant_column
-from bittrue._data.sources.finding import find_files
-from bittrue._data.sources.iterables import spool_items
+from bittrue._data.sources.finding import find_files, paths_in
+from bittrue._data.sources.iterables import iterate, spool_items
 from bittrue._data.sources.remarks import Remarks
 from bittrue._data.sources.tables import (
     Rows,
@@ -47,25 +47,19 @@ class SourceReader:
     feature_names: dict[str, FeatureNames] = field(default_factory=dict)
 
     @property
-    def _framed(self) -> list[ModelInput]:
-        """State needs no samples. It takes a first value only where one is given by name."""
-        return [
-            model_input
-            for model_input in self.inputs
-            if model_input.name not in self.state_map.values() and not model_input.is_cache
-        ]
+    def _sample_inputs(self) -> list[ModelInput]:
+        """The inputs that need samples. State and caches get an initial value only where one is given by name."""
+        return [one for one in self.inputs if one.name not in self.state_map.values() and not one.is_cache]
 
     def read(self, source: Any, where: str) -> Table:
         """The table may lack some inputs. `where` names the source in messages."""
         if isinstance(source, Table | RecordedCalls):
             return replace(source) if isinstance(source, Table) else source.table(self.inputs)
-        if _is_path(source):
-            return self._from_arguments([source])
-        if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
-            return self._from_arguments(source)
+        if paths := paths_in(source):
+            return self._from_arguments(paths)
         if isinstance(source, Mapping):
             return self._from_mapping(source, where)
-        return self._read_for(source, self._framed, where)
+        return self._read_for(source, self._sample_inputs, where)
 
     def _from_arguments(self, arguments: Sequence[Any]) -> Table:
         """Sources as the command line has them: `SOURCE` or `NAME=SOURCE`."""
@@ -85,36 +79,34 @@ class SourceReader:
         table = Table()
         for model_input in self.inputs:
             if model_input.name in named:
-                _join(table, self._read_for(named[model_input.name], [model_input], model_input.name))
-        rest = [model_input for model_input in self._framed if model_input.name not in named]
+                table = table.joined(self._read_for(named[model_input.name], [model_input], model_input.name))
+        rest = [model_input for model_input in self._sample_inputs if model_input.name not in named]
         if unnamed and not rest:
             raise InputError(f"Every input has its samples, so {unnamed[0]} is left over. Remove it.")
-        if unnamed:
-            _join(table, self._from_files(unnamed, rest))
-        return table
+        return table.joined(self._from_files(unnamed, rest)) if unnamed else table
 
     def _from_mapping(self, source: Mapping[str, Any], where: str) -> Table:
         table, arrays = Table(), {}
         by_name = {model_input.name: model_input for model_input in self.inputs}
         for key, value in source.items():
             if key in by_name and not _is_array(value):
-                _join(table, self._read_for(value, [by_name[key]], f"{key!r} in {where}"))
-            elif _is_path(value):
+                table = table.joined(self._read_for(value, [by_name[key]], f"{key!r} in {where}"))
+            elif isinstance(value, str | os.PathLike):
                 raise InputError(f"The model has no input {key!r}. {suggest(key, by_name)}")
             else:
                 arrays[key] = to_array(value, f"{key!r} in {where}")
         rest = [
-            one for one in self.inputs if one.name not in table.columns and (one in self._framed or one.name in arrays)
+            one
+            for one in self.inputs
+            if one.name not in table.columns and (one in self._sample_inputs or one.name in arrays)
         ]
-        _join(table, self._from_arrays(arrays, rest, where))
-        return table
+        return table.joined(self._from_arrays(arrays, rest, where))
 
     def _read_for(self, source: Any, inputs: Sequence[ModelInput], where: str) -> Table:
-        paths = [source] if _is_path(source) else source
-        if isinstance(paths, list | tuple) and paths and all(map(_is_path, paths)):
+        if paths := paths_in(source):
             if len(paths) == 1 and (number := _as_number(paths[0])) is not None:
                 return Table({_only(inputs, where).name: constant_column(np.asarray(number), f"{where}={paths[0]}")})
-            return self._from_files(list(paths), inputs)
+            return self._from_files(paths, inputs)
         if _is_array(source):
             model_input = _only(inputs, where)
             return Table({model_input.name: array_column(to_array(source, where), model_input, where)})
@@ -122,14 +114,8 @@ class SourceReader:
             keys = [*(model_input.name for model_input in inputs), "labels"]
             arrays = {key: to_array(part, where) for key, part in zip(keys, source, strict=False)}
             return self._from_arrays(arrays, inputs, where)
-        try:
-            iterator = iter(source)
-        except TypeError as error:
-            raise InputError(
-                f"Expected a path, an array, a dict or an iterable as {where}, but got {type(source).__name__}."
-            ) from error
         collate = self.collate or (lambda item: item)
-        items = ((f"item {index} of {where}", collate(item)) for index, item in enumerate(iterator))
+        items = ((f"item {index} of {where}", collate(item)) for index, item in enumerate(iterate(source, where)))
         return spool_items(items, inputs, self.inputs, self.classes)
 
     def _from_arrays(self, arrays: Mapping[str, Rows], inputs: Sequence[ModelInput], where: str) -> Table:
@@ -194,13 +180,6 @@ def _array_items(file: Path, inputs: Sequence[ModelInput]) -> Iterator[tuple[str
             yield f"{keys[at]!r} in {file}", (batch, None if labels is None else labels[at])
 
 
-def _join(table: Table, other: Table) -> None:
-    table.columns.update(other.columns)
-    table.labels = other.labels if table.labels is None else table.labels
-    table.files = table.files or other.files
-    table.remarks = table.remarks.merge(other.remarks)
-
-
 def _only(inputs: Sequence[ModelInput], where: str) -> ModelInput:
     if len(inputs) != 1:
         raise InputError(
@@ -208,10 +187,6 @@ def _only(inputs: Sequence[ModelInput], where: str) -> ModelInput:
             "Give NAME=SOURCE for each input, or a .npz or dict keyed by input name."
         )
     return inputs[0]
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
 
 
 def _is_array(value: Any) -> bool:
@@ -222,12 +197,9 @@ def _holds_columns(parts: tuple[Any, ...], inputs: Sequence[ModelInput]) -> bool
     """Whether a tuple is `(x, y)` or `(x1, x2)` for all samples at once, rather than a few samples."""
     if not all(map(_is_array, parts)) or len(parts) - len(inputs) not in (0, 1):
         return False
-    return (
-        len(inputs) > 1
-        or len(parts) == 1
-        or np.ndim(parts[0]) != np.ndim(parts[1])
-        or np.shape(parts[0])[1:] != np.shape(parts[1])[1:]
-    )
+    if len(inputs) > 1 or len(parts) == 1:
+        return True
+    return np.ndim(parts[0]) != np.ndim(parts[1]) or np.shape(parts[0])[1:] != np.shape(parts[1])[1:]
 
 
 def _as_number(text: Any) -> float | None:

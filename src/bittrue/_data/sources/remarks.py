@@ -1,4 +1,4 @@
-"""What the user should know about how their files were read."""
+"""Skipped files and other notes on how the data was read, for the summary."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

@@ -25,6 +25,11 @@ class Table:
     files: Sequence[Path] = ()  # one for each sample, where the samples are files
     remarks: Remarks = field(default_factory=Remarks)
 
+    def joined(self, other: "Table") -> "Table":
+        """With the columns of both. Labels and files are this table's, if it has any."""
+        labels = other.labels if self.labels is None else self.labels
+        return Table(self.columns | other.columns, labels, self.files or other.files, self.remarks.merge(other.remarks))
+
 
 def to_array(value: Any, where: str) -> Rows:
     if isinstance(value, StoredArray):
@@ -50,8 +55,7 @@ def array_column(array: Rows, model_input: ModelInput, where: str) -> Column:
     if array.shape[:1] == (0,):
         raise InputError(f"Expected samples in {where}, but there are none. Give about 100.")
     if array.ndim == 0 or (not _row_fits(array, model_input) and _fits(array.shape, model_input)):
-        whole = np.asarray(array)
-        return constant_column(whole, where)
+        return constant_column(np.asarray(array), where)
     model_input.require(np.asarray(array[0]), f"sample 0 of {where}")
     return Column(array.shape[0], lambda row: np.asarray(array[row]), lambda row: f"sample {row} of {where}")
 
@@ -71,13 +75,13 @@ def match_arrays(arrays: Mapping[str, Rows], inputs: Sequence[ModelInput], where
         ]
         if len(candidates) > 1 or rivals:
             raise InputError(
-                f"In {where}, the shapes do not tell which of {describe_arrays(arrays)} is for the model's "
+                f"In {where}, the shapes do not tell which of {_described(arrays)} is for the model's "
                 f"{model_input}. Name each array after its input."
             )
         if candidates:
             keys[model_input.name] = candidates[0]
     if not keys:
-        found = describe_arrays(arrays) or "no arrays"
+        found = _described(arrays) or "no arrays"
         raise InputError(
             f"Expected samples for the model's {' and '.join(map(str, inputs))}, but {where} holds {found}. "
             "Give arrays of numbers with samples of that shape along axis 0."
@@ -116,7 +120,7 @@ def label_key(arrays: Mapping[str, object], used: Mapping[str, str]) -> str | No
     return next((key for key in LABEL_KEYS if key in arrays and key not in used.values()), None)
 
 
-def describe_arrays(arrays: Mapping[str, Rows]) -> str:
+def _described(arrays: Mapping[str, Rows]) -> str:
     return ", ".join(f"{key!r} ({shape_text(array.shape)}, {array.dtype})" for key, array in arrays.items())
 
 

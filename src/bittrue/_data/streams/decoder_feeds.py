@@ -18,7 +18,7 @@ def token_input(inputs: Sequence[ModelInput]) -> ModelInput | None:
 
 
 def token_feeds(inputs: Sequence[ModelInput], tokens: Array, earlier: int) -> Tensors:
-    """For `tokens`, [batch, token], which follow `earlier` ones that are in the cache."""
+    """The tokens, mask and positions for `tokens`, [batch, token], which follow `earlier` cached ones."""
     batch, count = tokens.shape
     positions, feeds = np.arange(earlier, earlier + count), {}
     for one in inputs:
@@ -37,7 +37,7 @@ def token_feeds(inputs: Sequence[ModelInput], tokens: Array, earlier: int) -> Te
 
 
 def filled_caches(inputs: Sequence[ModelInput], outputs: Mapping[str, Array]) -> Tensors:
-    """The cache inputs that a call's outputs give. A merged decoder gives an empty one for a cache that stays."""
+    """The next call's cache inputs, from this call's outputs. An empty output leaves its cache unchanged."""
     given = {_CACHE_PREFIX.sub("", name): array for name, array in outputs.items() if _CACHE_PREFIX.match(name)}
     found = {one.name: given.get(_CACHE_PREFIX.sub("", one.name)) for one in inputs if _CACHE_PREFIX.match(one.name)}
     return {name: array for name, array in found.items() if array is not None and array.size}

@@ -13,7 +13,7 @@ StateOption = Mapping[str, str] | Sequence[str] | str | None
 
 
 def read_state_map(option: StateOption, inputs: Collection[str], outputs: Collection[str]) -> dict[str, str]:
-    """Inputs by output, from a dict or from `OUTPUT=INPUT` texts. The model's own variables need no option."""
+    """The input that each state output feeds, from a dict or `OUTPUT=INPUT` texts, and from the model's variables."""
     if isinstance(option, Mapping):
         pairs = list(option.items())
     else:

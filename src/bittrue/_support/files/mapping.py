@@ -1,4 +1,4 @@
-"""Arrays that live in files, so that a model need not fit in memory."""
+"""Memory-mapped arrays, so that a model need not fit in memory."""
 
 import mmap
 import shutil
@@ -18,7 +18,7 @@ def mapping_of(array: Array | None) -> mmap.mmap | None:
 
 
 def release(*arrays: Array | None) -> None:
-    """Let go of the pages that were read from these arrays' files. They come back when they are read again."""
+    """Drop these mapped arrays' pages from memory. They are read from the file again when needed."""
     for mapping in {mapping_of(array) for array in arrays}:
         # Dropping the pages of a user's own copy-on-write array would lose what was written to them.
         if mapping is not None and hasattr(mmap, "MADV_DONTNEED") and memoryview(mapping).readonly:
@@ -26,7 +26,7 @@ def release(*arrays: Array | None) -> None:
 
 
 def spilled(array: Array) -> Array:
-    """The same values in a temporary file, which the system removes however the process ends."""
+    """A read-only copy, mapped from a temporary file that the system removes however the process ends."""
     with tempfile.TemporaryFile(prefix="bittrue-") as file:
         file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         file.flush()
@@ -34,7 +34,7 @@ def spilled(array: Array) -> Array:
 
 
 def mapped_copy(stream: BinaryIO) -> mmap.mmap:
-    """A file's bytes, in a temporary file. The original stays free to be replaced, which Windows refuses if mapped."""
+    """Map a temporary copy of the file. Windows would refuse to replace the original while that is mapped."""
     with tempfile.TemporaryFile(prefix="bittrue-") as file:
         stream.seek(0)
         shutil.copyfileobj(stream, file)

@@ -1,4 +1,4 @@
-"""Output files: written whole or not at all, and never over an input or another program's file."""
+"""Write output files atomically, and never over an input or another program's file."""
 
 import os
 import secrets
@@ -43,7 +43,7 @@ def check_output(path: Path, suffixes: tuple[str, ...] = (), protected: Iterable
 
 
 def check_output_folder(path: Path) -> None:
-    """Likewise for a folder that will be created with its parents."""
+    """Refuse an output folder that could not be created with its parents."""
     try:
         nearest = next(folder for folder in (path, *path.absolute().parents) if folder.is_symlink() or folder.exists())
         tempfile.TemporaryFile(dir=nearest).close()
@@ -57,7 +57,7 @@ def unwritable(path: Path, cause: OSError) -> InputError:
 
 @dataclass
 class Drafts:
-    """Finished files that wait to move into place."""
+    """Finished temporary files, which are moved into place together."""
 
     folders: ExitStack
     moves: list[tuple[Path, Path]] = field(default_factory=list)
@@ -91,7 +91,7 @@ _DRAFTS: ContextVar[Drafts | None] = ContextVar("drafts", default=None)
 
 @contextmanager
 def together() -> Iterator[Drafts]:
-    """Files that are replaced within the block move into place at its end, all or none."""
+    """Make all file replacements within the block take effect at its end, or none if it fails."""
     if (outer := _DRAFTS.get()) is not None:
         yield outer
         return
@@ -136,7 +136,7 @@ def _link_target(path: Path) -> Path:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C, a polite kill and a closed terminal wait until the block is done."""
+    """Defer SIGINT, SIGTERM and SIGHUP until the end of the block."""
     caught: list[int] = []
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}

@@ -1,7 +1,8 @@
-"""Chores that every reader of a user's files shares."""
+"""Helpers for reading the user's files: existence, size limits, encodings and names."""
 
 import io
 import struct
+import unicodedata
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ _POINTER, _POINTER_BYTES = b"version https://git-lfs", 1024
 
 
 def check_unpacked_size(members: Sequence[zipfile.ZipInfo]) -> None:
+    """Raise `ValueError` for a zip bomb."""
     packed = [member for member in members if member.compress_type != zipfile.ZIP_STORED]
     size = sum(member.file_size for member in packed)
     if size > max(limits.UNPACKED_BYTES, limits.UNPACKING_RATIO * sum(member.compress_size for member in packed)):
@@ -30,7 +32,7 @@ def require_file(path: Path, what: str) -> None:
 
 
 def refuse_pointer(path: Path) -> None:
-    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    """Refuse a Git LFS pointer, which a clone without LFS has in place of each large file."""
     with suppress(OSError):  # whoever reads the file says so
         if path.is_file() and path.stat().st_size < _POINTER_BYTES and path.read_bytes().startswith(_POINTER):
             raise InputError(
@@ -44,7 +46,7 @@ def read_text(path: Path, what: str, limit: int = limits.TEXT_BYTES) -> str:
 
 
 def read_lines(path: Path, what: str, limit: int = limits.TEXT_BYTES) -> Iterator[str]:
-    """A text file as editors and spreadsheets save it: UTF-8, or UTF-16 with its mark. Lines keep their ends."""
+    """Yield the lines with their endings. The file is UTF-8, or UTF-16 with a byte-order mark."""
     require_file(path, what)
     if path.stat().st_size > limit:
         raise InputError(f"{path} is too large for {what}: the limit is {limit >> 20} MB. Give a part of it.")
@@ -62,3 +64,8 @@ def member_offset(archive: BinaryIO, member: zipfile.ZipInfo) -> int:
     archive.seek(member.header_offset + 26)
     name_length, extra_length = struct.unpack("<HH", archive.read(4))
     return archive.tell() + int(name_length) + int(extra_length)
+
+
+def folded_name(name: str) -> str:
+    """For comparing file names: file systems differ in letter case, and in how they store accents."""
+    return unicodedata.normalize("NFC", name).casefold()

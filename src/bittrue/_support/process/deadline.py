@@ -1,4 +1,4 @@
-"""Give up work that can be done without, once its time is over."""
+"""Deadlines for optional work. Loops call `check_time`, which raises once the time is over."""
 
 import time
 from collections.abc import Iterator

@@ -13,11 +13,11 @@ _Item = TypeVar("_Item")
 
 _QUIET_SECONDS = 1.0  # a log names only the stages that last longer
 _TELLING_SECONDS = 15.0  # between a log's lines about one loop
-_SILENT_SECONDS = 30.0
+_SILENT_SECONDS = 30.0  # without a line, after which a log is told that the stage still runs
 
 
 class Progress:
-    """A terminal shows a line for each stage and each loop inside it. A log gets titles, and the time left."""
+    """On a terminal, a bar for each stage and each loop in it. In a log, their titles and the time left."""
 
     def __init__(self, enabled: bool = False) -> None:
         self.enabled = enabled
@@ -32,25 +32,21 @@ class Progress:
             for done, item in enumerate(items, start=1):
                 yield item
                 check_time()
-                if (
-                    task is None
-                    and self.enabled
-                    and done < total
-                    and (now := time.perf_counter()) > told + _TELLING_SECONDS
-                ):
+                is_logging = task is None and self.enabled
+                if is_logging and done < total and (now := time.perf_counter()) > told + _TELLING_SECONDS:
                     left, told = (now - started) * (total - done) / done, now
                     self._tell(f"{title}: {done} of {total}, about {left:.0f} s left")
                 if task is not None and self._bars is not None:
                     self._bars.advance(task)
 
     def announce(self, title: str) -> None:
-        """For work that shows its own progress."""
+        """Print a title, for work that shows its own progress."""
         if self.enabled:
             self._tell(title)
 
     @contextmanager
     def stage(self, title: str) -> Iterator[None]:
-        """For work whose length is not known."""
+        """Show a title during work of unknown length."""
         with self._task(title, None):
             yield
 
@@ -81,7 +77,7 @@ class Progress:
 
     @contextmanager
     def _reminding(self, title: str) -> Iterator[None]:
-        """The innermost stage says that it still runs, whenever a log has been silent for long."""
+        """Log that the innermost stage is still running, whenever nothing has been logged for a while."""
         started, over = time.perf_counter(), threading.Event()
 
         def remind() -> None:

@@ -27,7 +27,7 @@ _scratch: Path | None = None  # the temporary folder of a supervised child
 
 
 def exit_on_signals() -> None:
-    """An exception, unlike a signal's default, lets temporary files be removed. A second one would cut that short."""
+    """Raise `SystemExit` on the first stop signal, so that temporary files are removed, and ignore later ones."""
     numbers = _heeded_signals()
 
     def stop(number: int, _: object) -> NoReturn:
@@ -40,7 +40,7 @@ def exit_on_signals() -> None:
 
 
 def remove_if_killed(folder: Path) -> None:
-    """For a temporary folder outside of the temporary directory, before it is made."""
+    """Have the parent remove this folder after a kill. Call it before making one outside the temporary directory."""
     if _scratch is not None:
         with suppress(OSError), (_scratch / _FOLDER_LIST).open("ab") as listed:
             listed.write(os.fsencode(folder.absolute()) + b"\0")
@@ -52,7 +52,7 @@ def lasting_temporary_directory() -> Path:
 
 
 def supervise() -> None:
-    """Returns in the child. Call it before any thread starts. Windows has no fork, and there it does nothing."""
+    """Fork, and return only in the child. Call it before any thread starts. On Windows it does nothing."""
     global _scratch
     if sys.platform == "win32":
         return
@@ -73,12 +73,12 @@ def supervise() -> None:
 
 
 def _heeded_signals() -> list[int]:
-    """nohup ignores SIGHUP, and a script's background job SIGINT."""
+    """The stop signals that are not ignored. nohup ignores SIGHUP, and a script's background job SIGINT."""
     return [number for number in STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
 
 
 def _end_with(parent: int, pipe: int) -> None:
-    """SIGKILL cannot be passed on. Only the parent holds the pipe's other end."""
+    """Make the child end when the parent does, since SIGKILL cannot be passed on. The parent holds the pipe."""
 
     def watch() -> None:
         os.read(pipe, 1)
@@ -93,6 +93,7 @@ def _end_with(parent: int, pipe: int) -> None:
 
 
 def _watch(child: int, numbers: list[int], mask: set[Any]) -> NoReturn:
+    """In the parent: pass signals on, kill the child after the grace period, clean up, and exit as it did."""
     received: list[int] = []
     helpers: list[Any] = []
 
@@ -135,7 +136,7 @@ def _descendants(child: int) -> list[Any]:
 
 
 def _terminate(processes: list[Any]) -> None:
-    """Not SIGKILL: multiprocessing's resource tracker outlives this signal, to remove the semaphores of the others."""
+    """Send SIGTERM. Unlike SIGKILL, multiprocessing's resource tracker survives it and removes the semaphores."""
     for process in processes:
         with suppress(Exception):  # it has ended
             process.terminate()
@@ -151,7 +152,7 @@ def _remove_temporary_folders() -> None:
 
 
 def _die_of(number: int) -> NoReturn:
-    """So that the caller sees a crash or a kill for memory as what it was."""
+    """End with the child's signal, so that the caller sees a crash or an out-of-memory kill as such."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it would replace the child's core file

@@ -35,7 +35,7 @@ def worker_count() -> int:
 
 @functools.cache
 def cpu_quota(root: Path = Path("/")) -> int | None:
-    """The cores' worth of time that Linux allows a container. It sees all of the host's cores all the same."""
+    """The cgroup's CPU limit in cores, if there is one. A container still sees all of the host's cores."""
     groups, quotas = [""], []
     with suppress(OSError):
         groups += [line.split(":", 2)[-1] for line in (root / "proc/self/cgroup").read_text().splitlines()]
@@ -58,7 +58,7 @@ def parallel_map(function: Callable[[_Item], _Value], items: Iterable[_Item]) ->
 
 @contextmanager
 def closing_loops() -> Iterator[None]:
-    """Around a public function. A notebook keeps its last error, whose frames would keep BLAS at one thread."""
+    """Close unfinished `parallel_map`s on exit. A notebook keeps its last traceback, and so BLAS at one thread."""
     token = _LOOPS.set(loops := WeakSet[Generator[Any, None, None]]())
     try:
         yield
@@ -93,7 +93,7 @@ def meanwhile(work: Callable[[], _Value]) -> Iterator[Future[_Value]]:
 
 
 def first_call_alone(function: Callable[_Arguments, _Value]) -> Callable[_Arguments, _Value]:
-    """Calls take turns until one has succeeded.
+    """Serialize calls of the function until one has succeeded.
 
     A runtime's bindings fill C++ statics on first use, and may release the interpreter lock while they do. A second
     thread then waits for the static with that lock in hand, and neither ever goes on. OpenVINO does this.
@@ -115,7 +115,7 @@ def first_call_alone(function: Callable[_Arguments, _Value]) -> Callable[_Argume
 
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
-    """threadpoolctl 3.8 heeds only the thread that set OpenBLAS's limit until it lets go. Another may end this."""
+    """Limit BLAS to one thread. Another thread may end the block, so threadpoolctl 3.8's ownership is cleared."""
 
     def let_go() -> None:
         for library in _blas().lib_controllers:

@@ -1,4 +1,4 @@
-"""Work on other processes or machines. They get all they need in their arguments."""
+"""Run tasks in worker processes or on a Dask cluster. A task gets all it needs in its arguments."""
 
 import multiprocessing
 import os
@@ -22,7 +22,7 @@ _IN_FLIGHT = 16  # tasks hold their samples, so they are made only as needed
 
 
 def remote_map(executor: Executor, work: Callable[[_Task], _Value], tasks: Iterable[_Task]) -> Iterator[_Value]:
-    """In order. A task that is lost with its worker is done here, and so is the rest if the executor breaks."""
+    """An ordered `map`. A task whose worker dies is run locally, and so are the rest if the executor breaks."""
     pending: deque[tuple[_Task, Future[_Value] | None]] = deque()
 
     def finished() -> _Value:
@@ -48,7 +48,7 @@ def remote_map(executor: Executor, work: Callable[[_Task], _Value], tasks: Itera
 
 
 def _losses() -> tuple[type[Exception], ...]:
-    """How executors tell that a worker died, as opposed to an error in the work itself."""
+    """The exceptions that mean that a worker died, as opposed to an error in the task itself."""
     dask = sys.modules.get("distributed")
     return BrokenExecutor, CancelledError, *((dask.KilledWorker,) if dask else ())
 
@@ -85,7 +85,7 @@ def open_executor(workers: int | None, scheduler: str | None) -> Iterator[tuple[
 
 @contextmanager
 def _hangup_blocked() -> Iterator[None]:
-    """A pool starts multiprocessing's resource tracker, which inherits this, and must outlive a closed terminal."""
+    """Block SIGHUP. The pool's resource tracker inherits that, and must outlive a closed terminal."""
     with ExitStack() as stack:
         if sys.platform != "win32":
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
@@ -94,7 +94,7 @@ def _hangup_blocked() -> Iterator[None]:
 
 
 def _end_with_parent() -> None:
-    """A parent that is killed cannot stop its pool, whose workers would wait for tasks for ever."""
+    """Make a worker exit when its parent is killed. It would otherwise wait for tasks for ever."""
 
     def watch() -> None:
         if (parent := multiprocessing.parent_process()) is not None:
@@ -107,7 +107,7 @@ def _end_with_parent() -> None:
 
 
 class _Cluster(Executor):
-    """Dask's executor waits for ever when the last worker is gone. This one breaks, as a process pool does."""
+    """Dask's executor, but it breaks as a process pool does when no worker is left, instead of waiting for ever."""
 
     def __init__(self, client: Any) -> None:
         self._client, self._executor = client, client.get_executor(pure=False)

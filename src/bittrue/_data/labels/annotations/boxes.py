@@ -1,4 +1,4 @@
-"""A picture's boxes, whichever format they came in."""
+"""An image's ground-truth boxes, independent of the label format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -39,7 +39,7 @@ class BoxLabels:
 
 @dataclass(frozen=True)
 class DrawnBoxes:
-    """As a label file has them."""
+    """The boxes as a label file states them."""
 
     rows: Sequence[Sequence[float]]  # left, top, right, bottom, class, and whether it is a crowd
     size: Size | None = None  # of the picture when it was labelled, if the file says
@@ -47,7 +47,7 @@ class DrawnBoxes:
 
 
 def stated_size(height: object, width: object) -> Size | None:
-    """Converters that do not know the size write zeros, or nothing."""
+    """The image size in a label file, or None if a converter wrote zeros or nothing."""
     size = round(float(str(height or 0))), round(float(str(width or 0)))
     return size if min(size) > 0 else None
 
@@ -58,7 +58,7 @@ def class_named(name: str, classes: Mapping[str, int]) -> int | None:
 
 
 def box_labels(drawn: Sequence[DrawnBoxes], files: Sequence[Path], options: Preprocessing) -> list[BoxLabels]:
-    """The boxes on the pictures as they are now, which may have been resized or turned since."""
+    """Map the boxes to the images as they are now, which may have been resized or rotated since labelling."""
     for file, following in pairwise(files):
         if file == following:
             raise InputError(f"{file} has several pages, and its boxes are for one. Save each as a file of its own.")

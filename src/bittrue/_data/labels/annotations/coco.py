@@ -1,7 +1,6 @@
 """Boxes from COCO's JSON files."""
 
 import json
-import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 from bittrue._data.labels.annotations.boxes import BoxLabels, DrawnBoxes, box_labels, class_named, stated_size
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._support.errors import InputError, one_line
-from bittrue._support.files.reading import read_text
+from bittrue._support.files.reading import folded_name, read_text
 
 _MOST_JSON_BYTES = 1 << 30  # COCO's training set takes half of this
 
@@ -22,19 +21,19 @@ class _CocoFile:
     categories: tuple[int, ...]  # the id of each class
 
     def boxes_of(self, file: Path) -> DrawnBoxes | None:
-        """A picture may have been saved in another format since."""
-        path = _folded(file.absolute().as_posix())
+        """Find an image by its stem, since it may have been saved in another format after labelling."""
+        path = folded_name(file.absolute().as_posix())
 
         def likeness(image: tuple[str, DrawnBoxes]) -> tuple[bool, bool]:
-            return path.endswith(f"/{image[0]}"), PurePosixPath(image[0]).name == _folded(file.name)
+            return path.endswith(f"/{image[0]}"), PurePosixPath(image[0]).name == folded_name(file.name)
 
-        return max(self.images.get(_folded(file.stem), ()), key=likeness, default=("", None))[1]
+        return max(self.images.get(folded_name(file.stem), ()), key=likeness, default=("", None))[1]
 
 
 def coco_labels(
     paths: Sequence[Path], files: Sequence[Path], options: Preprocessing, classes: Mapping[str, int] | None
 ) -> list[BoxLabels]:
-    """Each picture goes by the first of the JSON files that lists it: that beside it, or else the likeliest."""
+    """Each image takes its boxes from the first JSON file that lists it. Files beside the image come first."""
     opened: dict[Path, _CocoFile | InputError] = {}
 
     def preference(path: Path, folder: Path) -> tuple[bool, ...]:
@@ -74,7 +73,7 @@ def _read(path: Path, classes: Mapping[str, int] | None) -> _CocoFile:
             rows[_image_key(one["image_id"])].append([left, top, left + width, top + height, number, is_crowd])
         images, names = defaultdict(list), dict[object, str]()
         for image in content["images"]:
-            key, name = _image_key(image["id"]), _folded(str(image["file_name"]).replace("\\", "/"))
+            key, name = _image_key(image["id"]), folded_name(str(image["file_name"]).replace("\\", "/"))
             if names.setdefault(key, name) != name:
                 raise ValueError(f"two images have the id {image['id']!r}")
             size = stated_size(image.get("height"), image.get("width"))
@@ -103,9 +102,5 @@ def _class_numbers(content: Any, classes: Mapping[str, int] | None) -> tuple[dic
 
 
 def _image_key(image_id: object) -> object:
-    """Converters write one id as 7, "7" or "000007", even within a file."""
+    """Normalize an image id. Converters write the same one as 7, "7" or "000007", even within a file."""
     return int(image_id) if isinstance(image_id, str) and image_id.strip().isdecimal() else image_id
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

@@ -1,6 +1,5 @@
 """Find the pictures' label files, and the reader for their format."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from bittrue._data.labels.annotations.yolo import yolo_labels
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
-from bittrue._support.files.reading import require_file
+from bittrue._support.files.reading import folded_name, require_file
 
 
 def holds_annotations(option: object) -> bool:
@@ -46,13 +45,13 @@ def _labels(
     samples = {file.resolve() for file in files}
     found = [file for file in sorted(path.rglob("*")) or [path] if file.is_file() and file.resolve() not in samples]
     found = [file for file in found if not file.name.startswith("._")]  # macOS leaves these beside each file
-    if any(texts := _partners(files, found, (".txt",))):
+    if any(texts := _label_files(files, found, (".txt",))):
         return yolo_labels(texts, files, options)
     if path.is_file() and len(files) > 1:
         raise InputError(f"A VOC file such as {path} labels one picture. Give the folder that has one for each.")
-    if any(documents := _partners(files, found, (".xml",))):
+    if any(documents := _label_files(files, found, (".xml",))):
         return voc_labels(documents, files, options, classes)
-    masks = _partners(files, found, MASK_SUFFIXES)
+    masks = _label_files(files, found, MASK_SUFFIXES)
     if all(masks):
         return mask_labels([mask for mask in masks if mask], files, options)
     if not any(masks) and (lists := [file for file in found if file.suffix.lower() == ".json"]):
@@ -63,21 +62,18 @@ def _labels(
     )
 
 
-def _partners(files: Sequence[Path], found: Sequence[Path], suffixes: Sequence[str]) -> list[Path | None]:
-    """Of several with a sample's name, the one whose folders are most like the sample's, as in `val/labels`."""
-
-    def name(file: Path) -> str:
-        return unicodedata.normalize("NFC", file.stem).casefold()
+def _label_files(files: Sequence[Path], found: Sequence[Path], suffixes: Sequence[str]) -> list[Path | None]:
+    """Each sample's label file, by stem. Of several, the one whose path is most like the sample's is taken."""
 
     by_name = defaultdict(list)
     for file in found:
         if file.suffix.lower() in suffixes:
-            by_name[name(file)].append(file)
+            by_name[folded_name(file.stem)].append(file)
 
-    def partner(sample: Path) -> Path | None:
+    def label_file(sample: Path) -> Path | None:
         def likeness(file: Path) -> tuple[bool, int]:
             return file.parent.name == sample.parent.name, len({*file.absolute().parts} & {*sample.absolute().parts})
 
-        return max(by_name.get(name(sample), ()), key=likeness, default=None)
+        return max(by_name.get(folded_name(sample.stem), ()), key=likeness, default=None)
 
-    return [*map(partner, files)]
+    return [*map(label_file, files)]

@@ -1,4 +1,4 @@
-"""Masks of class numbers, from pictures."""
+"""Segmentation masks, read from images of class numbers."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""How a picture is turned by its EXIF tag, and whether its labels were drawn before or after that."""
+"""EXIF orientation, and whether an image's labels were drawn before or after it was applied."""
 
 import math
 from collections.abc import Sequence
@@ -49,9 +49,10 @@ def picture_of(path: Path) -> Picture:
 
 
 def drawn_before_turning(pictures: Sequence[Picture], sizes: Sequence[Size | None], *, default: bool) -> list[bool]:
-    """For each picture, whether labels of this size lie on its pixels as they are stored.
+    """For each image, whether its labels refer to the stored pixels rather than to the upright image.
 
-    Proportions show it where the sides swap. Squares and pictures on their head go with those, or else by `default`.
+    Where the rotation swaps the sides, the labels' aspect ratio tells. Other images follow the majority of those, or
+    else `default`.
     """
 
     def shown(picture: Picture, size: Size | None) -> bool | None:
@@ -74,7 +75,7 @@ def turn_mask(mask: Array, orientation: int) -> Array:
 
 
 def turn_corners(corners: Array, orientation: int) -> Array:
-    """[box, 4], as shares of the picture."""
+    """Apply the orientation to [box, 4] corners, given as fractions of the image's sides."""
     swap, across, down = _TURNS.get(orientation, (0, 0, 0))
     points = corners.reshape(-1, 2, 2)[..., :: -1 if swap else 1]
     return np.sort(np.where([across, down], 1 - points, points), axis=1).reshape(-1, 4)

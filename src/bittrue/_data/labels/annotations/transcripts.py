@@ -1,4 +1,4 @@
-"""Texts as labels."""
+"""Reference transcripts, the labels of speech recognition and OCR."""
 
 import os
 import re

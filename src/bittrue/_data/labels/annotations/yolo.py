@@ -14,6 +14,10 @@ from bittrue._support.files.reading import read_text
 _MOST_CLASSES = 10**6
 _LONGEST_BOX_LINE = 6  # the class, the box, and a score or a track's number
 _MARGIN = 0.02  # of the picture, by which a box may leave it, or a keypoint its box
+# A polygon can pass for a box with its keypoints by chance, but hardly on every one of this many lines.
+_CONVINCING_LINES = 20
+# Otherwise, the shares of the lines whose points must lie inside the box, and on all sides of its centre.
+_FRAMED_SHARE, _CENTRED_SHARE = 0.8, 0.5
 
 
 def yolo_labels(paths: Sequence[Path | None], files: Sequence[Path], options: Preprocessing) -> list[BoxLabels]:
@@ -55,7 +59,7 @@ def _box(line: Array, number: int, path: Path | None, *, is_pose: bool) -> list[
 
 
 def _are_poses(lines: Sequence[Array]) -> bool:
-    """A box with keypoints can have as many values as a polygon, so all the long lines decide together."""
+    """Whether the long lines are boxes with keypoints rather than polygons. All decide together, as both can fit."""
     if len({len(line) for line in lines}) != 1:
         return False
     table = np.array(lines)
@@ -67,7 +71,7 @@ def _are_poses(lines: Sequence[Array]) -> bool:
 
 
 def _are_keypoints(points: Array, centres: Array, sizes: Array) -> bool:
-    """[line, point, value]. A polygon's first two corners, read as a box, do not frame its others in this way."""
+    """Whether [line, point, value] has visibility flags or lies inside the boxes, which a polygon's would not."""
     if points.shape[-1] == 3 and np.isin(points[..., 2], (0, 1, 2)).all() and points[..., 2].any():
         return True  # whether each is visible
     offsets, is_marked = points[..., :2] - centres, (points[..., :2] > 0).any(axis=-1, keepdims=True)
@@ -76,8 +80,9 @@ def _are_keypoints(points: Array, centres: Array, sizes: Array) -> bool:
     marked = np.where(is_marked, offsets, 0)
     around_centre = np.all((marked.min(axis=1) < 0) & (marked.max(axis=1) > 0), axis=1)
     framed = in_picture & in_box
-    # Polygons are framed now and then by chance, but not twenty in a row.
-    return bool((framed.all() and len(framed) >= 20) or (framed.mean() > 0.8 and around_centre.mean() >= 0.5))
+    if framed.all() and len(framed) >= _CONVINCING_LINES:
+        return True
+    return bool(framed.mean() > _FRAMED_SHARE and around_centre.mean() >= _CENTRED_SHARE)
 
 
 def _no_box(number: int, path: Path | None) -> InputError:
