@@ -63,5 +63,50 @@ class Net:
         return path
 
 
+def variable(net, *shape):
+    index = net.tensor(shape)
+    net.graph.tensors[index].isVariable = True
+    return index
+
+
+def handle(net):
+    index = net.op("VAR_HANDLE", [], (), "VarHandle", container="", sharedName="memory")
+    net.graph.tensors[index].type = schema.TensorType.RESOURCE
+    return index
+
+
+def assign(net, *inputs):
+    net.op("ASSIGN_VARIABLE", inputs, (1,))
+    net.graph.operators[-1].outputs = []
+
+
+def averager(first):
+    """Its memory spans about ten frames, so a stretch that started afresh would be far off."""
+    net = Net()
+    main, net.graph = net.graph, schema.SubGraphT([], [], [], [])
+    net.model.subgraphs.append(net.graph)
+    assign(net, handle(net), np.full((1, 7, 6, 4), first))
+    net.graph.outputs, net.graph = [], main
+    net.op("CALL_ONCE", [], (1,), "CallOnce", initSubgraphIndex=1)
+    main.operators[-1].outputs = []
+    memory, shape = handle(net), (1, 7, 6, 4)
+    kept = net.op("MUL", [net.op("READ_VARIABLE", [memory], shape), [0.9]], shape, "Mul")
+    assign(net, memory, total := net.op("ADD", [kept, net.x], shape, "Add"))
+    net.conv(total, (1, 7, 6, 2), weights(2, 1, 1, 4))
+    return net
+
+
+def lstm(steps, *, time_major=False):
+    net, width = Net(), 168 // steps
+    leading = (steps, 1) if time_major else (1, steps)
+    rows = net.op("RESHAPE", [net.x, [*leading, width]], (*leading, width))
+    matrices = [weights(size, 8, seed=gate).T.copy() for size in (width, 8) for gate in range(4)]
+    biases, state = [weights(8, seed=gate) for gate in range(4)], [variable(net, 1, 8) for _ in range(2)]
+    inputs = [rows, *matrices, *[-1] * 3, *biases, -1, -1, *state, *[-1] * 4]
+    options = {"fusedActivationFunction": TANH, "cellClip": 10.0, "timeMajor": time_major}
+    net.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, (*leading, 8), "UnidirectionalSequenceLSTM", **options)
+    return net
+
+
 IMAGE, STRIDES = (1, 7, 6, 4), {"strideH": 2, "strideW": 2}
 DATA = normal(40, 7, 6, 3)

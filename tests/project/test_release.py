@@ -1,21 +1,29 @@
 """What a release offered keeps working, and what it stored keeps opening. Each has a folder in `samples`."""
 
+import io
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
 
+import flatbuffers
 import numpy as np
+import onnx
 import pytest
 import stored_samples
 import surface
 import torch
+from ai_edge_litert import schema_py_generated as schema
 from support import normal, sqnr
 
 import bittrue
 import bittrue.torch
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("samples/*/surface.json"))
+EXPORTS = sorted(path for release in RELEASES for path in release.glob("exports/*") if path.suffix != ".bittrue")
+# Release 69469b0 leaked these internal metadata keys into the files that it wrote.
+LEAKED = {"bittrue.device", "bittrue.fixed_shapes", "bittrue.fixed_switches"}
 # Integers are exact. Float kernels differ between CPUs, and can flip a code.
 SAME_DB = 40
 
@@ -41,11 +49,19 @@ def test_every_call_that_was_valid_still_is(release, part):
         assert not [key for key, form in present[name].items() if key not in parameters and form[1] == "required"]
 
 
-def test_json_keys_and_exit_codes(release):
-    present = surface.json_keys()
+@pytest.fixture(scope="module")
+def printed_now():
+    return surface.json_keys()
+
+
+def test_json_keys_and_exit_codes(release, printed_now):
     for command, printed in pinned(release, "json").items():
-        assert present[command]["status"] == printed["status"], command
-        assert set(printed["keys"]) - set(present[command]["keys"]) == set(), command
+        assert printed_now[command]["status"] == printed["status"], command
+        missing = set(printed["keys"]) - set(printed_now[command]["keys"])
+        if command in ("quantize to C", "show a program"):
+            # In 69469b0 these described the TFLite file. A run for C now measures only the C, so they are null.
+            missing = {key for key in missing if not re.search(r"\.(speed[.:]|minimum_runtime:)", key)}
+        assert missing == set(), command
 
 
 def test_targets_lose_nothing(release):
@@ -76,6 +92,37 @@ def test_a_run_file_opens_whole_and_can_be_saved_again(release, name, tmp_path):
         found = bittrue.run(opened, stored_samples.RUNS[name][1][:4])["y"]
         assert sqnr(expected(release, name), found) > (SAME_DB if found.dtype.kind == "f" else 1e6)
         assert opened.formats() == result.formats()
+
+
+@pytest.mark.parametrize("written", EXPORTS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
+def test_a_run_file_exports_what_its_release_did(written, tmp_path):
+    result = bittrue.load(written.with_suffix(".bittrue"))
+    result.save(tmp_path / "again.bittrue")
+    content = {".onnx": onnx_content, ".tflite": tflite_content}[written.suffix]
+    for number, opened in enumerate((result, bittrue.load(tmp_path / "again.bittrue"))):
+        opened.export(path := tmp_path / f"{number}{written.suffix}")
+        assert content(path.read_bytes(), ()) == content(written.read_bytes(), LEAKED)
+    assert (tmp_path / "1_vela.tflite").exists() == (written.stem == "ethos-u")
+
+
+def onnx_content(content, dropped):
+    model = onnx.load_from_string(content)
+    for entry in [entry for entry in model.metadata_props if entry.key in dropped]:
+        model.metadata_props.remove(entry)
+    return model.SerializeToString(deterministic=True)
+
+
+def tflite_content(content, dropped):
+    """The model without its metadata, the metadata by name, and the packed files."""
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    metadata = {entry.name.decode(): bytes(model.buffers[entry.buffer].data) for entry in model.metadata or ()}
+    model.buffers = model.buffers[: 1 + max(tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)]
+    model.metadata, builder, files = None, flatbuffers.Builder(0), {}
+    builder.Finish(model.Pack(builder))
+    if zipfile.is_zipfile(stream := io.BytesIO(content)):
+        with zipfile.ZipFile(stream) as archive:
+            files = {name: archive.read(name) for name in archive.namelist()}
+    return builder.Output(), {name: one for name, one in metadata.items() if name not in dropped}, files
 
 
 def holds(present, stored):
