@@ -200,7 +200,7 @@ def test_a_cluster_finishes_with_a_worker_killed_midway(tmp_path):
             search = background.submit(
                 tune, scheduler=address, workdir=tmp_path / "work", strategy="exhaustive", max_trials=6
             )
-            while not search.done() and sum("fill" in str(keys) for keys in client.processing().values()) < 2:
+            while not search.done() and sum("on_worker" in str(keys) for keys in client.processing().values()) < 2:
                 time.sleep(0.02)
             assert not search.done(), search.result()
             processes[1].kill()

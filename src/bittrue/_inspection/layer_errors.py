@@ -60,16 +60,11 @@ def layer_errors(
     pairs = [pair for pair in pairs if pair.layer.name in sums]
     gains = {name_of(pair.result): _gains(sums[pair.layer.name]) for pair in pairs if pair.rescaled}
     own = _sensitivities(pairing, pairs, gains, samples, progress)
-    return [
-        _error(
-            pair,
-            sums[pair.layer.name],
-            np.concatenate(kept[pair.layer.name], axis=1),
-            gains.get(name_of(pair.result)),
-            own.get(pair.layer.name),
-        )
-        for pair in pairs
-    ]
+    errors = []
+    for pair in pairs:
+        name, gain = pair.layer.name, gains.get(name_of(pair.result))
+        errors.append(_error(pair, sums[name], np.concatenate(kept[name], axis=1), gain, own.get(name)))
+    return errors
 
 
 def _sums(pair: LayerPair, wanted: Array, actual: Array, quota: int, rng: np.random.Generator) -> tuple[Array, Array]:

@@ -97,14 +97,8 @@ def model_statistics(
         found, sums = _observe(model, list(owners), layers, samples, progress)
         for name, seen in found.items():
             names, (low, high) = {"layer": owners[name], "name": name}, sums.get(owners[name], (None, None))
-            activations.append(
-                {
-                    **names,
-                    **seen.row(min_qsnr, may_clip=not owners[name]),
-                    "accumulator_min": low,
-                    "accumulator_max": high,
-                }
-            )
+            row = seen.row(min_qsnr, may_clip=not owners[name])
+            activations.append({**names, **row, "accumulator_min": low, "accumulator_max": high})
             channels += [names | row for row in seen.channel_rows()]
     return parameters, activations, channels
 
@@ -131,10 +125,8 @@ def _observe(
     model: ir.Model, names: list[str], layers: Sequence[Layer], samples: Samples, progress: Progress
 ) -> tuple[dict[str, _TensorStatistics], dict[str, tuple[float, float]]]:
     """Collect ranges and moments, and in the same pass values for quantiles and accumulator ranges."""
-    geometry, places = (
-        {layer.name: Patches(layer) for layer in layers},
-        {row: at for at, row in enumerate(samples.rows)},
-    )
+    geometry = {layer.name: Patches(layer) for layer in layers}
+    places = {row: at for at, row in enumerate(samples.rows)}
     kept: dict[str, dict[int, list[Array]]] = {name: {} for name in names}  # by row, since threads come in any order
     sizes: dict[str, set[int]] = {name: set() for name in names}
     ends: dict[str, list[float]] = {layer.name: [] for layer in layers}

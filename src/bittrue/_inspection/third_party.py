@@ -60,16 +60,8 @@ def pair_graphs(reference: ir.Model, quantized: ir.Model, optimization: Optimiza
         result, qparams = _dequantized_output(other)
         formats = stored.zero_point.dtype.name if stored else "float", source.format.name if source else "float"
         saturates = optimization == "all" and _saturates(other, stored, source)
-        pairs.append(
-            LayerPair(
-                layer,
-                name_of(result),
-                qparams,
-                restored.get(name_of(other.weight), " x ".join(formats)),
-                bool(rescaled),
-                saturates,
-            )
-        )
+        form = restored.get(name_of(other.weight), " x ".join(formats))
+        pairs.append(LayerPair(layer, name_of(result), qparams, form, bool(rescaled), saturates))
     results = {pair.result for pair in pairs}
     return Pairing(reference, quantized, optimization, pairs, partial(_isolate, reference, quantized_layers, results))
 

@@ -23,6 +23,8 @@ _DESCRIPTION = [
     ReportColumn("bytes", "Bytes", ","),
 ]
 _LAYER, _NAME = ReportColumn("layer", "Layer"), ReportColumn("name", "Tensor")
+_CHANNEL, _PRECISION = ReportColumn("channel", "Channel"), ReportColumn("precision", "Precision", ".2f")
+_CHANNEL_COLUMNS = [_LAYER, _NAME, _CHANNEL, *_MOMENTS, _PRECISION]
 
 
 def statistics_report(
@@ -33,18 +35,7 @@ def statistics_report(
     tables = [
         ReportTable("weights", "Weights", [_LAYER, ReportColumn("role", "Role"), *_DESCRIPTION], weights),
         ReportTable("activations", "Activations", [_LAYER, *_DESCRIPTION, *sums], labelled),
-        ReportTable(
-            "channels",
-            "Channels",
-            [
-                _LAYER,
-                _NAME,
-                ReportColumn("channel", "Channel"),
-                *_MOMENTS,
-                ReportColumn("precision", "Precision", ".2f"),
-            ],
-            channels,
-        ),
+        ReportTable("channels", "Channels", _CHANNEL_COLUMNS, channels),
     ]
     totals, findings = {}, []
     for table in (table for table in tables[:2] if table.rows):

@@ -94,11 +94,9 @@ class Keypoints(Task[Points]):
         return np.asarray(np.linalg.norm(wanted.positions - actual.positions, axis=2) <= tolerance)
 
     def blind_spot(self, sums: Array) -> str | None:
-        return (
-            None
-            if sums[1]
-            else "the float model finds no keypoints. Check the preprocessing, and what the samples show"
-        )
+        if sums[1]:
+            return None
+        return "the float model finds no keypoints. Check the preprocessing, and what the samples show"
 
     def draw(self, batch: Batch, own: Points, other: Points, wanted: Points) -> Panel:
         picture, frame = canvas(batch), find_image_input(batch.feeds)

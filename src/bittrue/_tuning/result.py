@@ -56,6 +56,5 @@ def changed_layers(before: State, after: State) -> tuple[list[str], list[str]]:
         }
 
     old, new = widths(before), widths(after)
-    return [name for name in new if new[name] > old.get(name, new[name])], [
-        name for name in new if new[name] < old.get(name, new[name])
-    ]
+    raised = [name for name in new if new[name] > old.get(name, new[name])]
+    return raised, [name for name in new if new[name] < old.get(name, new[name])]

@@ -113,14 +113,12 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
         weight, size = name_of(layer.weight), layer.weights.size
         bits = plan.specs[weight].format.bits
         if lowered is not None and _LOWERED_BITS < bits <= 8:
-            yield (
-                Upgrade("restore", [name], [name], {"weights": {"format": f"int{_LOWERED_BITS}"}}, 0, 0, size / 2),
-                lowered,
-                [weight],
-            )
+            narrow = {"weights": {"format": f"int{_LOWERED_BITS}"}}
+            yield Upgrade("restore", [name], [name], narrow, 0, 0, size / 2), lowered, [weight]
         if bits < 8:
+            added_bytes = size / 2 * (bits <= 4)
             yield (
-                Upgrade("weights", [name], [name], {"weights": {"format": "int8"}}, 0, 0, size / 2 * (bits <= 4)),
+                Upgrade("weights", [name], [name], {"weights": {"format": "int8"}}, 0, 0, added_bytes),
                 state,
                 [weight],
             )
@@ -144,16 +142,5 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
         ):
             raised = [name for name in users if name in layers]
             cost = sum(map(work.__getitem__, raised)) * (spec.format.bits >= 8)
-            yield (
-                Upgrade(
-                    "activations",
-                    users,
-                    raised,
-                    {"activations": wide if spec.format.bits >= 8 else {"format": "int8"}},
-                    0,
-                    cost,
-                    0,
-                ),
-                state,
-                list(group),
-            )
+            wider = {"activations": wide if spec.format.bits >= 8 else {"format": "int8"}}
+            yield Upgrade("activations", users, raised, wider, 0, cost, 0), state, list(group)

@@ -26,11 +26,8 @@ def stored_start(job: Job, workdir: Workdir, reference: Runner) -> Outcome | Non
         return None
     splits = split_job(job, lambda: reference)
     assert splits is not None
-    assert job.data is not None
     constraints = starting_point(job.source, job.recipe, job.backend, splits.calibration)[1]
-    splits = known.restore(splits)
-    workdir.history.start = Start.of(splits, job.data, known.stages, known.fallback_stages)
-    return Outcome(job.source, constraints, job.effort, splits, state, known.stages, {})
+    return Outcome(job.source, constraints, job.effort, known.restore(splits), state, known.stages, {})
 
 
 def fresh_start(given: Job, job: Job, workdir: Workdir, time_budget: float | None) -> Outcome:

@@ -75,13 +75,8 @@ def _build_on_worker(request: _TrialRequest) -> tuple[bytes, list[Stage], Array 
         read_recipe(request.recipe), find_backend(request.target).target, request.quantizers, calibration.state_map
     )
     splits = Splits(calibration, calibration, False, guard=request.guard.unpack())
-    built = _build(
-        start,
-        splits,
-        Context(constraints, calibration, Progress(), request.seed, tasks=request.tasks),
-        request.effort,
-        request.tables,
-    )
+    context = Context(constraints, calibration, Progress(), request.seed, tasks=request.tasks)
+    built = _build(start, splits, context, request.effort, request.tables)
     if request.metric is not None and request.evaluation is not None:
         with find_backend(request.target).build(built.state) as written:
             scores = request.metric.scores(

@@ -66,7 +66,7 @@ class _StaleHistoryError(Exception):
 
 class Tuner:
     def __init__(self, job: Job, options: SearchOptions) -> None:
-        # The search decides which layers to raise, so the mixed-precision step is off.
+        # The search decides which layers to raise, so the mixed-precision step is off unless the user asked for it.
         recipe = job.recipe if job.recipe.steps.care.enabled else extended(job.recipe, mixed_precision(enabled=False))
         self._given, self._job, self._calls = job, replace(job, recipe=recipe), 0
         self._deadline = None if options.time_budget is None else job.started + options.time_budget
@@ -74,16 +74,10 @@ class Tuner:
             job.source.loadable, job.source.name
         )
         if job.evaluation is not None:
-            hints, samples = (
-                TaskHints(job.source.model, job.tasks),
-                job.evaluation.without(job.evaluation.non_finite_rows()),
-            )
-            options = replace(
-                options,
-                metric=options.metric.for_model(
-                    hints, self._reference, samples or job.evaluation, has_goal=options.goal.is_stated
-                ),
-            )
+            samples = job.evaluation.without(job.evaluation.non_finite_rows()) or job.evaluation
+            hints = TaskHints(job.source.model, job.tasks)
+            metric = options.metric.for_model(hints, self._reference, samples, has_goal=options.goal.is_stated)
+            options = replace(options, metric=metric)
         self._options = options
 
     def run(self) -> Result:
@@ -231,16 +225,8 @@ class Tuner:
             seconds = median_seconds([deployed.timed(feeds)], _TIMING_SECONDS)[0] if deployed.timed else None
         score, interval = self._score_and_interval(scores)
         drop = metric.sign * (float(self._baseline.mean()) - score) + 0.0
-        trial = Trial(
-            len(history.trials) + 1,
-            tables,
-            score,
-            drop,
-            interval,
-            written.bytes,
-            seconds and 1000 * seconds,
-            sqnr_db=sqnr,
-        )
+        latency_ms = seconds and 1000 * seconds
+        trial = Trial(len(history.trials) + 1, tables, score, drop, interval, written.bytes, latency_ms, sqnr_db=sqnr)
         history.trials.append(trial)
         history.stages[trial.number] = built.stages
         if self._best().number != trial.number:
@@ -260,9 +246,8 @@ class Tuner:
         return score, float(_NORMAL_95 * np.std(scores - self._baseline, ddof=1) / math.sqrt(scores.size))
 
     def _sqnr(self, model: Runner) -> float:
-        return score_in_decibels(
-            float(TuningMetric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES)))
-        )
+        score = TuningMetric("sqnr").scores(model, self._reference, self._samples.few(_TIE_SAMPLES))
+        return score_in_decibels(float(score))
 
     def _judged(self) -> list[Trial]:
         return [self._options.goal.judged(trial, self._allowed) for trial in self._history.trials]

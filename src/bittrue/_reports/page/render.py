@@ -79,12 +79,8 @@ class Page:
         """The headline cards, each with a label, a figure and a line of detail."""
         size, speed, accuracy = self.size, self.speed, self.accuracy
         if accuracy is not None:
-            change = 100 * (accuracy.quantized_top1 - accuracy.float_top1)
-            yield (
-                "Accuracy",
-                f"{accuracy.quantized_top1:.1%}",
-                f"{change:+.1f} points against {accuracy.float_top1:.1%} in float",
-            )
+            before, after = accuracy.float_top1, accuracy.quantized_top1
+            yield "Accuracy", f"{after:.1%}", f"{100 * (after - before):+.1f} points against {before:.1%} in float"
         judged = {(one.task, one.metric.text()): (name, one) for name, one in self.outputs.items() if one.metric}
         for name, quality in list(judged.values())[:_MOST_METRICS]:
             assert quality.metric is not None
@@ -92,23 +88,14 @@ class Page:
             value, low, high = (metric_text(metric.name, one) for one in (metric.value, metric.low, metric.high))
             yield f"{quality.task}".capitalize(), value, f"{metric.name} of {name} against float; {low} to {high}"
             if score is not None and accuracy is None:
-                yield (
-                    "With labels",
-                    f"{score.quantized_value:.3f}",
-                    f"{score.name}, against {score.float_value:.3f} in float",
-                )
+                detail = f"{score.name}, against {score.float_value:.3f} in float"
+                yield "With labels", f"{score.quantized_value:.3f}", detail
         if self.outputs and not judged:
             name, worst = min(self.outputs.items(), key=lambda item: item[1].sqnr_db)
             agreement = "" if worst.top1_agreement is None else f"; top-1 agreement {worst.top1_agreement:.1%}"
             yield "Fidelity", f"{worst.sqnr_db:.1f} dB", f"SQNR of {name}{agreement}"
-        yield (
-            "Size",
-            ratio_text(size.float_bytes / size.quantized_bytes, "smaller", "larger"),
-            f"{bytes_text(size.float_bytes)} to {bytes_text(size.quantized_bytes)}",
-        )
+        change = ratio_text(size.float_bytes / size.quantized_bytes, "smaller", "larger")
+        yield "Size", change, f"{bytes_text(size.float_bytes)} to {bytes_text(size.quantized_bytes)}"
         if speed is not None:
-            yield (
-                "Speed",
-                ratio_text(speed.speedup, "faster", "slower"),
-                f"{speed.float_ms:.3g} ms to {speed.quantized_ms:.3g} ms on one thread",
-            )
+            times = f"{speed.float_ms:.3g} ms to {speed.quantized_ms:.3g} ms on one thread"
+            yield "Speed", ratio_text(speed.speedup, "faster", "slower"), times
