@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bittrue
-from bittrue._tasks import TASK_NAMES
+from bittrue._support.task_names import TASK_NAMES
 from bittrue._tasks.common.top1 import top1_agreement
 from bittrue._tasks.registry import TASKS, task_of_config
 
@@ -62,7 +62,7 @@ def test_every_task_module_is_registered():
 
 
 def test_the_names_are_listed_without_importing_numpy():
-    code = "import sys; from bittrue._tasks import TASK_NAMES; sys.exit('numpy' in sys.modules)"
+    code = "import sys; from bittrue._support.task_names import TASK_NAMES; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -15,7 +15,7 @@ from bittrue._graph.core.access import name_of
 from bittrue._graph.patterns.watched_tensors import cache_outputs
 from bittrue._support.arrays import Array, Tensors, shape_text
 from bittrue._support.errors import InputError, suggest
-from bittrue._tasks import TASK_NAMES
+from bittrue._support.task_names import TASK_NAMES
 from bittrue._tasks.common.evidence import Evidence
 from bittrue._tasks.task import Task
 
