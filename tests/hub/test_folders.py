@@ -9,7 +9,7 @@ import onnx
 import pytest
 from PIL import Image
 from support import build, session, small_cnn, sqnr, weights
-from tiny_folders import speech_folder, text_encoder, write_clips, write_folder, write_texts
+from tiny_folders import WIDTH, WORDS, speech_folder, text_encoder, write_clips, write_folder, write_texts
 
 import bittrue
 from bittrue._data.samples.inputs import model_inputs
@@ -139,7 +139,9 @@ def test_images_follow_the_processor_and_a_model_that_they_do_not_feed_is_quanti
     vision, text = files["vision_model.onnx"].summary, files["text_model.onnx"].summary
     assert vision.preprocessing == {"preprocess": "BitImageProcessor", "std": [0.25]}
     assert [*vision.left_in_float.values()] == [["head"]]
-    assert text.size.integer_weight_share == 1
+    rows = len(WORDS) + 16  # of the two embedding tables, which have a float scale for each
+    integers = rows * WIDTH + 2 * WIDTH**2
+    assert text.size.integer_weight_share == pytest.approx(integers / (integers + rows))
     assert "do not feed this model" in text.warnings[0]
     assert str(tmp_path) not in text.warnings[0]
 

@@ -26,7 +26,7 @@ def test_a_terminal_shows_every_stage(capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     bittrue.quantize(small_cnn(), normal(40, 3, 8, 8), progress=True)
     shown = capsys.readouterr().err
-    for title in ("Calibrating", "Equalizing channels", "sensitive layers", "Clipping", "Rounding", "biases"):
+    for title in ("Calibrating", "Equalizing channels", "mixed precision", "Clipping", "Rounding", "biases"):
         assert title in shown
 
 

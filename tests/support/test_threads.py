@@ -26,7 +26,7 @@ target, path = sys.argv[1], Path(sys.argv[2])
 if target == "onnxruntime":
     model, owner, entry = session.Session(path), session.runtime().InferenceSession, "run"
 elif target == "openvino":
-    model, owner, entry = openvino.Compiled(path, ["y"]), openvino.openvino().InferRequest, "infer"
+    model, owner, entry = openvino.OpenVinoModel(path, ["y"]), openvino.openvino().InferRequest, "infer"
 else:
     model = litert.Interpreter(path.read_bytes(), ["x"])
     owner, entry = sys.modules["ai_edge_litert.interpreter"].Interpreter, "invoke"

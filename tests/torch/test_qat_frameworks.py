@@ -2,6 +2,7 @@
 
 import lightning
 import numpy as np
+import pytest
 import torch
 import transformers
 from modules import IMAGES, LABELS, Uneven, file_scores, scores
@@ -11,7 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from bittrue.torch import convert, prepare_qat
 
 
-def test_lightning_trains_saves_and_resumes(tmp_path):
+@pytest.mark.parametrize("whole", [True, False], ids=["the task", "a module within it"])
+def test_lightning_trains_saves_and_resumes(whole, tmp_path):
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -29,14 +31,20 @@ def test_lightning_trains_saves_and_resumes(tmp_path):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.01)
 
-    options = {"weights": "int4", "activations": "int4", "activation_range": "lsq"}
-    prepared, loader = prepare_qat(Task(), IMAGES[:64], **options), DataLoader(TensorDataset(IMAGES, LABELS), 32)
+    def prepared_task(example):
+        task, options = Task(), {"weights": "int4", "activations": "int4", "activation_range": "lsq"}
+        if whole:
+            return prepare_qat(task, example, **options)
+        task.net = prepare_qat(task.net, example, **options)
+        return task
+
+    prepared, loader = prepared_task(IMAGES[:64]), DataLoader(TensorDataset(IMAGES, LABELS), 32)
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, default_root_dir=tmp_path, logger=False)
     trainer.fit(prepared, loader, loader)
     assert trainer.callback_metrics["hits"] > 0.7
-    assert all(quantizer.stretch != 0 for quantizer in prepared.quantizers.children())
+    assert all(quantizer.stretch != 0 for quantizer in (prepared if whole else prepared.net).quantizers.children())
     assert sqnr(scores(prepared), file_scores(convert(prepared))) > 35
-    resumed = prepare_qat(Task(), IMAGES[64:96], **options)
+    resumed = prepared_task(IMAGES[64:96])
     trainer.validate(resumed, loader, ckpt_path=trainer.checkpoint_callback.best_model_path)
     assert np.array_equal(scores(resumed), scores(prepared))
 
@@ -56,5 +64,8 @@ def test_hugging_faces_trainer_trains_with_labels_and_resumes(tmp_path):
     assert prepared.eval()(**batch).loss < model.eval()(**batch).loss / 2
     transformers.Trainer(resumed, settings, train_dataset=rows).train(resume_from_checkpoint=tmp_path / "checkpoint-30")
     torch.testing.assert_close(resumed.eval()(**batch).logits, prepared(**batch).logits)
+    outputs = resumed.train()(**batch)
+    own_loss = torch.nn.functional.cross_entropy(outputs.logits, batch["labels"])
+    assert outputs.loss == own_loss + resumed.distillation_loss() > own_loss
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
     assert convert(prepared, inputs).summary.outputs["logits"].sqnr_db > 35

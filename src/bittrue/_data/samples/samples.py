@@ -1,7 +1,7 @@
 """Samples, ready to feed to a model."""
 
 import copy
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -93,7 +93,7 @@ class Samples:
         return bool(self.state_map)
 
     @property
-    def state_outputs(self) -> Collection[str]:
+    def state_outputs(self) -> Set[str]:
         """The outputs that only carry state to the next call, and are no result."""
         return self.state_map.keys()
 
@@ -109,8 +109,8 @@ class Samples:
         """The first `count` samples. Of a stream, that many short stretches from all over it."""
         return self.select(even_stretches(self.rows, count) if self.is_stream else self.rows[:count])
 
-    def thinned(self, most: int) -> Self:
-        """At most so many samples, at even distances. A stream stays whole, since its frames depend on each other."""
+    def at_most(self, most: int) -> Self:
+        """Samples at even distances. A stream stays whole, since its frames depend on each other."""
         return self if self.is_stream else self.select(self.rows[:: -(-len(self) // most)])
 
     def without(self, rows: Iterable[int]) -> Self:

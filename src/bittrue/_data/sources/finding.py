@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bittrue._data.decoders.image_files import IMAGE_SUFFIXES
 from bittrue._data.decoders.numeric_tables import TABLE_SUFFIXES
@@ -29,7 +30,7 @@ class FoundFiles:
 
 def paths_in(source: object) -> list[StrPath]:
     """The source as a list of paths. Empty unless it is one path, or a list or tuple of nothing else."""
-    paths = list(source) if isinstance(source, list | tuple) else [source]
+    paths: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     return paths if all(isinstance(path, str | os.PathLike) for path in paths) else []
 
 
