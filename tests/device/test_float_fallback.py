@@ -132,10 +132,10 @@ def unusual_cnn():
 
 
 def test_an_operator_without_an_integer_kernel_stays_float_and_is_named():
-    data = normal(24, 3, 8, 8)
+    data = normal(24, 3, 8, 8) / 2  # at full size, rounding Sinh's heavy-tailed output alone would leave under 29 dB
     result = bittrue.quantize(model := unusual_cnn(), data, target="litert", effort="fast")
     content, summary = tflite_bytes(result), result.summary
-    assert sqnr(outputs(model, data)[0], real_outputs(content, [data.transpose(0, 2, 3, 1)])[0]) > 25
+    assert sqnr(outputs(model, data)[0], real_outputs(content, [data.transpose(0, 2, 3, 1)])[0]) > 32
     assert summary.left_in_float["no integer kernel for Sinh"] == ["wave"]
     assert (summary.kernels.integer_layers, summary.kernels.conversions) == (3, 2)
     assert any("0% of its multiply-accumulates" in warning for warning in summary.warnings)

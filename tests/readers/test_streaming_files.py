@@ -103,13 +103,15 @@ def test_a_stream_is_judged_and_written_with_its_state(name, tmp_path):
 def test_held_out_frames_are_reached_with_the_state_that_leads_to_them(target, tmp_path):
     source = averager(2.0).save(tmp_path / "float.tflite")
     result = bittrue.quantize(source, FRAMES, target=target, effort="fast", seed=1)
-    assert next(iter(result.summary.outputs.values())).sqnr_db > 22
+    # The loop rounds twice a frame and accumulates those errors. With exact arithmetic and the same two scales, that
+    # alone leaves 26.5 dB. A stretch that started from the first state would have 4 dB or less.
+    assert next(iter(result.summary.outputs.values())).sqnr_db > 25
 
     result.save(tmp_path / "run.bittrue")
     bittrue.load(tmp_path / "run.bittrue").export(file := tmp_path / "model.tflite")
     (wanted,), (found,) = on_litert(source.read_bytes(), [FRAMES[:3]]), bittrue.run(file, FRAMES[:3]).values()
     assert sqnr(wanted, real(result, found)) > 25
-    assert bittrue.compare(source, file, FRAMES).to_dict()["outputs"][0]["sqnr_db"] > 22
+    assert bittrue.compare(source, file, FRAMES).to_dict()["outputs"][0]["sqnr_db"] > 25
 
 
 @pytest.mark.parametrize(("target", "time_major"), [("litert", False), ("tflite-micro", True)])

@@ -197,3 +197,49 @@ def test_pooling_indices_are_accurate_whichever_samples_are_held_out(seed):
     written = exported(bittrue.quantize(model, normal(48, 3, 12, 12), seed=seed))
     assert worst_sqnr(model, written, normal(100, 3, 12, 12, seed=1)) > 30
     assert integer_share(written) > 0.5
+
+
+ONLY_MIXED_PRECISION = dict.fromkeys(["outliers", "equalization", "clipping", "rounding", "bias_correction"], False)
+
+
+def with_a_useless_feature(size, *, stream=False):
+    """A model and its samples. The model ignores the first feature, whose size sets the input's scale."""
+    ports, end = "(float[N,16] x) => (float[N,8] y)", "y = Gemm(r, w1)"
+    if stream:
+        ports = "(float[1,16] x, float[1,8] h) => (float[1,8] y, float[1,8] g)"
+        end = "b = Gemm(r, w1) k = Mul(h, decay) y = Add(b, k) g = Identity(y)"
+    first, data = weights(16, 32), normal(200, 16)
+    first[0], data[:, 0] = 0, np.random.default_rng(0).permutation(np.linspace(-size, size, 200))
+    constants = {"w0": first, "w1": weights(32, 8)} | ({"decay": 0.1} if stream else {})
+    return build(f"{ports} {{ a = Gemm(x, w0) r = Relu(a) {end} }}", **constants), {"x": data}
+
+
+@pytest.mark.parametrize(("size", "integer_db", "falls_back"), [(38, 19.5, False), (65, 14.7, True)])
+def test_on_a_device_only_a_ruined_model_gets_float_operators_unasked(size, integer_db, falls_back):
+    result = bittrue.quantize(*with_a_useless_feature(size), target="litert", recipe={"steps": ONLY_MIXED_PRECISION})
+    (stage,) = result.summary.stages
+    assert -10 * np.log10(stage.error_before) == pytest.approx(integer_db, abs=1)
+    assert stage.kept == bool(result.summary.kernels.float) == falls_back
+
+
+@pytest.mark.parametrize(("settings", "falls_back"), [({}, True), ({"sqnr": 25}, False)])
+def test_a_stream_aims_higher_unless_the_recipe_states_the_goal(settings, falls_back):
+    recipe = {"steps": ONLY_MIXED_PRECISION | {"care": settings}}
+    result = bittrue.quantize(*with_a_useless_feature(15, stream=True), state={"g": "h"}, recipe=recipe)
+    (stage,) = result.summary.stages
+    assert 25.5 < -10 * np.log10(stage.error_before) < 28
+    assert (result.summary.outputs["y"].sqnr_db > 33) == falls_back
+
+
+def test_a_first_activation_goes_float_for_less_than_half_of_the_noise():
+    """Rotations pass all noise on unchanged, so the SiLU's three tensors cause about 40% of it."""
+    rotations = {name: np.linalg.qr(normal(16, 16, seed=seed))[0] for name, seed in (("w", 20), ("v", 0), ("u", 21))}
+    model = build(
+        """(float[N,16,6,6] x) => (float[N,16,6,6] y) {
+            a = Conv(x, w) g = Sigmoid(a) m = Mul(a, g) t = Conv(m, v) y = Conv(t, u)
+        }""",
+        **{name: matrix[..., None, None] for name, matrix in rotations.items()},
+    )
+    result = bittrue.quantize(model, normal(48, 16, 6, 6), effort="fast", recipe={"steps": {"care": {"sqnr": 34}}})
+    assert set(result._state.plan.fallbacks) == {"a", "g", "m"}
+    assert result.summary.outputs["y"].sqnr_db > 33.5

@@ -151,3 +151,19 @@ def test_a_refitted_layer_cancels_the_mean_error_of_its_inputs():
     written, fresh = quantized(model, normal(100, 8, 8, 8), weights="int4", recipe=recipe), normal(100, 8, 8, 8, seed=1)
     errors = outputs(written, fresh)[0] - outputs(model, fresh)[0]
     assert np.abs(errors.mean(axis=(0, 2, 3))).max() < 0.05 * errors.std()
+
+
+def test_a_few_huge_tokens_do_not_decide_the_rounding_for_all():
+    model = build("(float[N,16,64] x) => (float[N,16,32] y) { y = MatMul(x, w) }", w=weights(64, 32))
+    mixing = normal(64, 64) * np.geomspace(1, 0.01, 64, dtype=np.float32)[:, None]
+    data, fresh = normal(40, 16, 64) @ mixing, normal(10, 16, 64, seed=1) @ mixing
+    data[:, 0] = 100 * normal(40, 64)
+    options = {"weights": "int4", "activations": "float", "effort": "fast"}
+    nearest, compensated = (
+        sqnr(
+            outputs(model, fresh)[0],
+            outputs(exported(bittrue.quantize(model, data, recipe=recipe, **options)), fresh)[0],
+        )
+        for recipe in ({}, {"steps": {"rounding": True}})
+    )
+    assert compensated > nearest + 4
