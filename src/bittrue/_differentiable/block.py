@@ -129,14 +129,11 @@ class SoftBlock(nn.Module):
             if spec.role is Role.ACTIVATION and spec.format.bits <= coarsest
         }
         self._owners = {name: owner for name, owner in owners.items() if name in written}
-        self.steps = {
-            owner: SoftStep(
-                plan.specs[owner],
-                learns=plan.specs[owner].origin is Origin.OBSERVED
-                and all(name in written for name in owners if owners[name] == owner),
-            )
-            for owner in dict.fromkeys(self._owners.values())
-        }
+        self.steps: dict[str, SoftStep] = {}
+        for owner in dict.fromkeys(self._owners.values()):
+            is_inside = all(name in written for name in owners if owners[name] == owner)
+            learns = is_inside and plan.specs[owner].origin is Origin.OBSERVED
+            self.steps[owner] = SoftStep(plan.specs[owner], learns=learns)
         self._bounds = {
             name: (float(spec.fitted.bounds()[0]), float(spec.fitted.bounds()[1]))
             for name in written - self._owners.keys()
@@ -179,6 +176,5 @@ class SoftBlock(nn.Module):
         """QDrop (Wei et al. 2022): leave some values unquantized, so that weights do not fit one pattern of noise."""
         if not self._drop:
             return quantized
-        return torch.where(
-            torch.rand(exact.shape, generator=self._generator, device=exact.device) < self._drop, exact, quantized
-        )
+        draws = torch.rand(exact.shape, generator=self._generator, device=exact.device)
+        return torch.where(draws < self._drop, exact, quantized)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_Sizes = Sequence[int] | None
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _SAMPLINGS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
@@ -57,18 +56,11 @@ def convolution(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, group
 
 
 def transposed_convolution(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    *,
-    group: int = 1,
-    output_padding: _Sizes = None,
-    **attributes: Any,
+    x: Tensor, weights: Tensor, bias: Tensor | None = None, *, group: int = 1, **attributes: Any
 ) -> Tensor:
     sides, run = _sides(x, weights.shape[2:], attributes), getattr(functional, f"conv_transpose{x.ndim - 2}d")
-    whole = run(
-        x, weights, bias, attributes.get("strides", 1), 0, output_padding or 0, group, attributes.get("dilations", 1)
-    )
+    strides, dilations = attributes.get("strides", 1), attributes.get("dilations", 1)
+    whole = run(x, weights, bias, strides, 0, attributes.get("output_padding") or 0, group, dilations)
     return _padded(whole, [(-before, -after) for before, after in sides])
 
 
@@ -106,10 +98,8 @@ def average_pool(x: Tensor, **attributes: Any) -> Tensor:
 def resize(
     x: Tensor, _: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    sampling, rounding = (
-        attributes.get("coordinate_transformation_mode", "half_pixel"),
-        attributes.get("nearest_mode", "round_prefer_floor"),
-    )
+    sampling = attributes.get("coordinate_transformation_mode", "half_pixel")
+    rounding = attributes.get("nearest_mode", "round_prefer_floor")
     for at, axis in enumerate(attributes.get("axes") or range(x.ndim)):
         old = x.shape[axis]
         if sizes is not None and sizes.numel():

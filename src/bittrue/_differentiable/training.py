@@ -90,9 +90,8 @@ def _batches(examples: Examples, size: int, seed: int) -> Iterator[list[int]]:
     """Endless random batches of rows, each with samples of one shape."""
     by_shape, rng = defaultdict(list), np.random.default_rng(seed)
     for row in examples.rows:
-        by_shape[tuple(spool.shape(row) for spool in (*examples.quantized.values(), *examples.wanted.values()))].append(
-            row
-        )
+        shapes = tuple(spool.shape(row) for spool in (*examples.quantized.values(), *examples.wanted.values()))
+        by_shape[shapes].append(row)
     alike = [rows for rows in by_shape.values() for _ in rows]
     while True:
         rows = alike[rng.integers(len(alike))]

@@ -23,14 +23,7 @@ _USE_PREPROCESS = "prepare the samples yourself with --preprocess FILE.py:FUNCTI
 _GEOMETRY_SWITCHES = ("do_resize", "do_center_crop", "do_pad", "do_thumbnail", "do_align_long_axis", "do_crop_margin")
 # What transformers.js reads from a configuration that names no class, by the switch that each setting turns on.
 _GENERIC_SWITCHES = {"do_resize": "size", "do_center_crop": "crop_size", "do_normalize": "image_mean"}
-_GENERIC_KEYS = {
-    *_GENERIC_SWITCHES,
-    *_GENERIC_SWITCHES.values(),
-    "image_std",
-    "do_rescale",
-    "rescale_factor",
-    "resample",
-}
+_GENERIC_KEYS = {"image_std", "do_rescale", "rescale_factor", "resample"}.union(*_GENERIC_SWITCHES.items())
 _CACHED_ROWS = 8  # each input of the model reads the same row in turn, and threads work on several rows
 
 
@@ -174,13 +167,9 @@ def _overrule_values(instance: Any, own: Preprocessing) -> None:
     if own.channels is not None:
         instance.do_flip_channel_order = False
     if getattr(instance, "do_normalize", False) and (own.offset or own.mean or own.std):
-        mean, std = (
-            np.ravel(own.mean or instance.image_mean) - (own.offset or 0),
-            np.ravel(own.std or instance.image_std),
-        )
-        instance.image_mean, instance.image_std = (
-            one.tolist() if one.size > 1 else float(one[0]) for one in (mean, std)
-        )
+        mean = np.ravel(own.mean or instance.image_mean) - (own.offset or 0)
+        for name, values in (("image_mean", mean), ("image_std", np.ravel(own.std or instance.image_std))):
+            setattr(instance, name, values.tolist() if values.size > 1 else float(values[0]))
 
 
 def _overrule_geometry(instance: Any, own: Preprocessing) -> Preprocessing:

@@ -62,10 +62,8 @@ class FolderReader:
         """The options still to apply: without those that the image processor has applied, and with its geometry."""
         if self.used is None or self.used.reads_sound:
             return self.options
-        applied = {
-            "divisor",
-            *(("offset", "mean", "std") if getattr(self.used.instance, "do_normalize", False) else ()),
-        }
+        normalizes = getattr(self.used.instance, "do_normalize", False)
+        applied = {"divisor", "offset", "mean", "std"} if normalizes else {"divisor"}
         if self._read_other_samples and (given := sorted(applied & self.options.keys())):
             raise InputError(
                 f"--{given[0]} changes the folder's image processor, and some samples are no image files. "

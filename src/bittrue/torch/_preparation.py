@@ -168,12 +168,8 @@ def _recipe_for_training(
     tables["activations"] = {**tables.get("activations", {}), "granularity": "tensor"}
     tables["weights"] = {**tables.get("weights", {}), "block": 0}
     present = {node.op_type for node in source.model.graph}
-    left_out = [
-        kind
-        for name, kinds in _LAYER_TYPES.items()
-        if operators is not None and name not in operators
-        for kind in kinds
-    ]
+    excluded = [name for name in _LAYER_TYPES if operators is not None and name not in operators]
+    left_out = [kind for name in excluded for kind in _LAYER_TYPES[name]]
     left_out += sorted({node.op_type for node in source.model.graph if is_embedding(node)})  # those train in float
     tables["rule"] = [*tables.get("rule", []), *({"op": kind, "skip": True} for kind in left_out if kind in present)]
     return read_recipe(tables)

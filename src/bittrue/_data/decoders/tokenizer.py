@@ -11,15 +11,8 @@ from bittrue._support.extras import require
 from bittrue._support.files.output import StrPath
 from bittrue._support.hugging_face import LOCAL_ONLY, offline_transformers
 
-_VOCABULARIES = (
-    "tokenizer.json",
-    "vocab.txt",
-    "vocab.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece*.model",
-    "spm*.model",
-)
+_SENTENCEPIECE_MODELS = ("tokenizer.model", "spiece.model", "sentencepiece*.model", "spm*.model")
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", *_SENTENCEPIECE_MODELS)
 
 
 class _Encoding(NamedTuple):

@@ -41,12 +41,9 @@ def fill_batch(
 
 def _inputs_to_normalize(inputs: Sequence[ModelInput]) -> Sequence[ModelInput]:
     """The image inputs if there are any, else all float inputs but scalars, else the first numeric one."""
-    floats = [model_input for model_input in inputs if model_input.real_dtype.kind == "f" and model_input.shape != ()]
-    return (
-        [model_input for model_input in floats if len(model_input.sizes) == 4]
-        or floats
-        or [one for one in inputs if not one.takes_text][:1]
-    )
+    floats = [one for one in inputs if one.real_dtype.kind == "f" and one.shape != ()]
+    images = [one for one in floats if len(one.sizes) == 4]
+    return images or floats or [one for one in inputs if not one.takes_text][:1]
 
 
 def _stack(singles: Sequence[Tensors], model_input: ModelInput, name: str) -> Array:

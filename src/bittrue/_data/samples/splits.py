@@ -72,13 +72,10 @@ def with_loud_rows(splits: Splits, calibrating: Sequence[int], verifying: Sequen
     calibration, verification = splits.calibration, splits.verification
     assert calibration is not None
     ordinary = list(calibration.without(calibrating).rows)
+    can_swap = 0 < len(verifying) < len(verification if calibration.is_stream else ordinary)
     if not splits.held_out:
         verifying = calibrating
-    elif (
-        verifying
-        and not splits.has_own_evaluation
-        and len(verifying) < len(verification if calibration.is_stream else ordinary)
-    ):
+    elif can_swap and not splits.has_own_evaluation:
         swapped = 0 if calibration.is_stream else len(verifying)  # a stream's stretches stay unbroken
         verification = verification.select([*verification.without(verifying).rows, *ordinary[:swapped]])
         ordinary, calibrating, verifying = ordinary[swapped:], [*calibrating, *verifying], []

@@ -64,9 +64,8 @@ def _find(source: str, *, texts: bool, any_kind: bool) -> FoundFiles:
     ordered = sorted(reasons, key=_natural_order)
     candidates = [file for file in ordered if not reasons[file]]
     if any_kind:
-        kind = max(
-            counts := Counter(map(_kind, candidates)), key=lambda kind: (counts[kind], kind != "texts"), default=""
-        )
+        counts = Counter(map(_kind, candidates))
+        kind = max(counts, key=lambda kind: (counts[kind], kind != "texts"), default="")
         files = [file for file in candidates if _kind(file) == kind]
     else:
         files = _readable(candidates, texts=texts or path.is_file())

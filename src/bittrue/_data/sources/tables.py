@@ -65,14 +65,10 @@ def match_arrays(arrays: Mapping[str, Rows], inputs: Sequence[ModelInput], where
     keys = {model_input.name: model_input.name for model_input in inputs if model_input.name in arrays}
     spare = [key for key in arrays if key not in keys and key not in LABEL_KEYS]
     waiting = [model_input for model_input in inputs if model_input.name not in keys]
-    fitting = {
-        model_input.name: [key for key in spare if _could_feed(arrays[key], model_input)] for model_input in waiting
-    }
+    fitting = {one.name: [key for key in spare if _could_feed(arrays[key], one)] for one in waiting}
     for model_input in waiting:
         candidates = fitting[model_input.name]
-        rivals = [
-            name for name, others in fitting.items() if name != model_input.name and set(others) & set(candidates)
-        ]
+        rivals = [name for name, others in fitting.items() if name != model_input.name and {*others} & {*candidates}]
         if len(candidates) > 1 or rivals:
             raise InputError(
                 f"In {where}, the shapes do not tell which of {_described(arrays)} is for the model's "

@@ -85,11 +85,8 @@ class ActivationAssembly:
         name = name_of(value)
         if value.is_graph_input():
             for number, call in enumerate(self._calls):
-                places = [at for at, source in enumerate(call.sources) if source == name and call.nodes]
-                for at in places:
-                    self._registry.operation(number).inputs.append(
-                        (at, AppliedQuantizer(self._quantizer_of(name), None))
-                    )
+                for at in [at for at, source in enumerate(call.sources) if source == name and call.nodes]:
+                    self._quantize_input(number, at, self._quantizer_of(name))
             return
         # The last nodes of a call may only reshape or rescale its result.
         result = value
@@ -104,9 +101,10 @@ class ActivationAssembly:
         for reader, index in value.uses():
             if (found := self._locate_input(reader, index)) is not None:
                 number, at, factors = found
-                self._registry.operation(number).inputs.append(
-                    (at, AppliedQuantizer(self._quantizer_of(name), self._factor_buffer(name, factors)))
-                )
+                self._quantize_input(number, at, self._quantizer_of(name), self._factor_buffer(name, factors))
+
+    def _quantize_input(self, number: int, place: int, quantizer: Quantizer, factors: BufferRef | None = None) -> None:
+        self._registry.operation(number).inputs.append((place, AppliedQuantizer(quantizer, factors)))
 
     def _only_rescales(self, node: ir.Node) -> bool:
         is_new = name_of(node) not in self._originals
@@ -128,9 +126,7 @@ class ActivationAssembly:
             if spec is not None and (found := self._locate_input(node, index)) is not None:
                 own = replace(style, estimator=style.estimator._replace(kind="abs_max")) if is_dynamic else style
                 quantizer = self._simulation.per_reader[name, reader] = self._new(f"{name}:{reader}", spec, own)
-                self._registry.operation(found[0]).inputs.append(
-                    (found[1], AppliedQuantizer(quantizer, self._factor_buffer(name, found[2])))
-                )
+                self._quantize_input(found[0], found[1], quantizer, self._factor_buffer(name, found[2]))
         if (layer := as_layer(node)) is not None and reader in self._simulation.layers:
             name = name_of(layer.input)
             group = self._groups.get(self._plan.owner(name)) if name in self._plan.specs else None
@@ -146,9 +142,7 @@ class ActivationAssembly:
             if self._calls[number].sources[at] is None and tensor.numel() == array.size:
                 own = on_host(tensor).numpy()
                 if np.allclose(own.ravel(), array.ravel(), atol=1e-12):
-                    self._registry.operation(number).inputs.append(
-                        (at, AppliedQuantizer(self._quantizer_of(name_of(value)), None))
-                    )
+                    self._quantize_input(number, at, self._quantizer_of(name_of(value)))
                     return
 
     def _locate_input(self, node: ir.Node, index: int) -> tuple[int, int, Array] | None:

@@ -116,11 +116,9 @@ def _trained_state(simulation: Simulation, trained: State, context: Context) -> 
     per_reader = {key: quantizer.qparams() for key, quantizer in simulation.per_reader.items()}
 
     def trained_spec(spec: Spec, qparams: QParams | None) -> Spec:
-        return (
-            spec
-            if qparams is None or spec.origin is Origin.GIVEN
-            else replace(spec, format=qparams.format, qparams=qparams)
-        )
+        if qparams is None or spec.origin is Origin.GIVEN:
+            return spec
+        return replace(spec, format=qparams.format, qparams=qparams)
 
     specs = {name: trained_spec(spec, by_owner.get(plan.owner(name))) for name, spec in plan.specs.items()}
     overrides = {key: trained_spec(spec, per_reader.get(key)) for key, spec in plan.overrides.items()}
@@ -189,9 +187,8 @@ def _activation_qparams(simulation: Simulation, model: ir.Model) -> dict[str, QP
         qparams, limits = _exported(quantizer)
         found[name] = qparams
         if qparams.quantize(limits).tolist() != [qparams.format.lowest, qparams.format.highest]:
-            ends = [
-                editor.constant(f"{name}_limit", np.asarray(end, np.float32)) for end in limits.clip(*qparams.bounds())
-            ]
+            limits = limits.clip(*qparams.bounds())
+            ends = [editor.constant(f"{name}_limit", np.asarray(end, np.float32)) for end in limits]
             clip = editor.append_to(values[name], "Clip", *ends)
             found |= dict.fromkeys((name_of(clip.outputs[0]), name_of(values[name])), qparams)
     return found

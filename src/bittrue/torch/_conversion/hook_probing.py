@@ -56,22 +56,17 @@ def activation_qparams_of(quantizer: Quantizer) -> tuple[QParams, float, float]:
     levels = 1 + int(np.count_nonzero(np.abs(np.diff(found)) > _FLOAT_NOISE * ramp[-1]))
     scale = (high - low) / max(levels - 1, 1)
     zero_point = form.middle if form.symmetric else form.lowest - min(round(low / (scale or 1)), 0)
-    if (
-        scale > 0
-        and form.lowest <= zero_point <= form.highest
-        and (not form.power_of_two or np.frexp(np.float32(scale))[0] == 0.5)
-    ):
+    if scale > 0 and form.lowest <= zero_point <= form.highest and _is_allowed(np.asarray(scale, np.float32), form):
         qparams = QParams(form, np.asarray(scale, np.float32), np.asarray(zero_point, form.dtype))
-        if (
-            np.mean(np.abs(qparams.dequantize(qparams.quantize(ramp.clip(low, high))) - found) > _TOLERANCE * scale)
-            < _MOST_MISMATCHES
-        ):
+        errors = np.abs(qparams.dequantize(qparams.quantize(ramp.clip(low, high))) - found)
+        if np.mean(errors > _TOLERANCE * scale) < _MOST_MISMATCHES:
             return qparams, low, high
-    raise _refusal(
-        quantizer.replacement,
-        quantizer,
-        f"it must round to the nearest of evenly spaced values that {form.name} holds on this target",
-    )
+    why = f"it must round to the nearest of evenly spaced values that {form.name} holds on this target"
+    raise _refusal(quantizer.replacement, quantizer, why)
+
+
+def _is_allowed(scale: Array, form: Format) -> Array | bool:
+    return not form.power_of_two or np.frexp(scale)[0] == 0.5
 
 
 def weight_qparams_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QParams:
@@ -79,30 +74,24 @@ def weight_qparams_of(quantizer: Quantizer, layer: Layer, weights: Array) -> QPa
     assert quantizer.replacement is not None
     form = quantizer.format
     peaks = form.reduce(np.maximum, np.abs(weights))
-    scale = np.where(peaks > 0, 0, EMPTY_RANGE_SCALE).astype(np.float32)
+    scale, zeros = np.where(peaks > 0, 0, EMPTY_RANGE_SCALE).astype(np.float32), np.zeros(peaks.shape, form.dtype)
     for largest in range(form.highest + 1, 0, -1):  # the finest first, since it leaves the bias most room
-        trial = QParams(
-            form, np.asarray(np.maximum(peaks / largest, 1e-30), np.float32), np.zeros(peaks.shape, form.dtype)
-        )
+        trial = QParams(form, np.asarray(np.maximum(peaks / largest, 1e-30), np.float32), zeros)
         errors = form.reduce(np.maximum, np.abs(trial.dequantize(trial.quantize(weights)) - weights))
-        fits = (errors <= _TOLERANCE * trial.scale) & (not form.power_of_two or np.frexp(trial.scale)[0] == 0.5)
+        fits = (errors <= _TOLERANCE * trial.scale) & _is_allowed(trial.scale, form)
         scale = np.where((scale == 0) & fits, trial.scale, scale)
     if not scale.all() or not form.symmetric:
         raise _refusal(
             quantizer.replacement, quantizer, f"its weights must be integer multiples of a scale, within {form.name}"
         )
-    qparams = QParams(form, scale, np.zeros(scale.shape, form.dtype))
-    return _unsigned_if_saturating(qparams, layer, weights)
+    return _unsigned_if_saturating(QParams(form, scale, zeros), layer, weights)
 
 
 def _unsigned_if_saturating(qparams: QParams, layer: Layer, weights: Array) -> QParams:
     """Switch to uint8 if pairs of weights would saturate the int8 kernel, since trained values must not change."""
-    form: Format = qparams.format
-    if (
-        form.pair_limit is None
-        or worst_pair(layer.in_pairs(qparams.quantize(weights), by_position=form.pairs_by_position)).max()
-        <= form.pair_limit
-    ):
+    form, codes = qparams.format, qparams.quantize(weights)
+    limit = form.pair_limit
+    if limit is None or worst_pair(layer.in_pairs(codes, by_position=form.pairs_by_position)).max() <= limit:
         return qparams
     return QParams(
         replace(form, signed=False, pair_limit=None), qparams.scale, np.full(qparams.scale.shape, 128, np.uint8)

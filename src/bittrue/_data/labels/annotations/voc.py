@@ -41,14 +41,10 @@ def _read(path: Path) -> tuple[list[_Object], Size | None]:
         root = ElementTree.fromstring(text.strip())
         if root.tag.lower() != "annotation":
             raise ValueError(f"it starts with <{root.tag}>")
-        objects = [
-            (
-                _text(one, "name"),
-                [float(_text(one, f"bndbox/{side}")) for side in _SIDES],
-                one.findtext("difficult", "").strip().lower() in ("1", "true"),
-            )
-            for one in root.findall("object")
-        ]
+        objects = []
+        for one in root.findall("object"):
+            name, corners = _text(one, "name"), [float(_text(one, f"bndbox/{side}")) for side in _SIDES]
+            objects.append((name, corners, one.findtext("difficult", "").strip().lower() in ("1", "true")))
         return objects, stated_size(*(root.findtext(f"size/{side}", "").strip() for side in ("height", "width")))
     except (ElementTree.ParseError, ValueError, OverflowError) as error:
         raise InputError(
