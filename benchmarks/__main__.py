@@ -25,11 +25,10 @@ from benchmarks import (
     verdicts,
 )
 from benchmarks.headline import headline_table
-from benchmarks.pages import markdown, write_table
+from benchmarks.pages import markdown, page_of, write_table
 from benchmarks.subjects import CLASSIFIERS, OTHERS, ROOT, TRANSFORMERS
 
 SECTIONS = {
-    "cost": (tables.quantization_cost, [*CLASSIFIERS, *OTHERS, *TRANSFORMERS]),
     "classifiers": (tables.side_by_side, list(CLASSIFIERS)),
     "others": (tables.side_by_side, list(OTHERS)),
     "transformers": (tables.side_by_side, list(TRANSFORMERS)),
@@ -54,7 +53,7 @@ SECTIONS = {
     "help": (speed.help_time, ["help"]),
     "ranges": (tables.memory_by_samples, ["resnet18", "mobilenet-v2"]),
 }
-WITH_TOOLS = ("cost", "classifiers", "others", "transformers", "hub")
+WITH_TOOLS = ("classifiers", "others", "transformers", "hub")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -93,7 +92,7 @@ def main() -> None:
                 measured = list(measure_rows(name, Path(folder), arguments.repeats))
             print(markdown(measured), flush=True)
             rows += measured
-        if rows and (arguments.write or not (arguments.models or arguments.tools)):
+        if rows and page_of(section) and (arguments.write or not (arguments.models or arguments.tools)):
             write_table(section, f"{markdown(rows)}\n{measured_on}")
             write_table("headline", headline_table())
 

@@ -14,10 +14,10 @@ def markdown(rows: list[Row]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def page_of(section: str) -> Path:
+def page_of(section: str) -> Path | None:
+    """None for a table that is only printed."""
     pages = [ROOT / "README.md", *(ROOT / "docs/benchmarks").glob("*.md")]
-    (page,) = (page for page in pages if f"<!-- {section} -->\n" in page.read_text(encoding="utf-8"))
-    return page
+    return next((page for page in pages if f"<!-- {section} -->\n" in page.read_text(encoding="utf-8")), None)
 
 
 def read_table(page: str, section: str) -> tuple[list[Row], str]:

@@ -17,19 +17,6 @@ from benchmarks.subjects import TRANSFORMERS
 
 PER_TENSOR = 'weights.granularity = "tensor"\n'
 DEFAULT_TOOL = "Bittrue standard"
-_COST_TOOLS = (DEFAULT_TOOL, "ORT u8", "NNCF")
-_TRANSFORMER_COST_TOOLS = (DEFAULT_TOOL, "ORT dynamic, 7-bit", "NNCF, transformer mode")
-
-
-def quantization_cost(name: str, folder: Path, repeats: int, patterns: Sequence[str] = ()) -> Iterator[Row]:
-    """The default effort beside one setting of each peer, with the ratio of their times."""
-    usual = _TRANSFORMER_COST_TOOLS if name in TRANSFORMERS else _COST_TOOLS
-    rows = list(side_by_side(name, folder, repeats, patterns or usual))
-    ours = next((row for row in rows if row["Tool"] == DEFAULT_TOOL and "Tool s" in row), None)
-    for row in rows:
-        shown = {key: row.get(key, "") for key in ("Model", "Tool", "SQNR dB", "Latency ms", "Tool s", "Tool CPU s")}
-        ratio = f"{float(ours['Tool s']) / float(row['Tool s']):.2f}" if ours and "Tool s" in row else ""
-        yield shown | {"Bittrue's time over this": ratio, "Tool peak MB": row.get("Tool peak MB", "")}
 
 
 def side_by_side(name: str, folder: Path, repeats: int, patterns: Sequence[str] = ()) -> Iterator[Row]:
