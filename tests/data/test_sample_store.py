@@ -18,7 +18,7 @@ import bittrue
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.samples import open_samples
 from bittrue._data.sources.reader import SourceReader
-from bittrue._tuning.settings import samples_digest
+from bittrue._tuning.history.settings import samples_digest
 
 COUNT, SAMPLE_BYTES = 40, 3 * 8 * 8
 PIXELS = np.random.default_rng(0).integers(256, size=(COUNT, 8, 8, 3), dtype=np.uint8)

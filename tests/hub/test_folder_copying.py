@@ -7,7 +7,7 @@ import pytest
 from tiny_folders import text_encoder, write_folder, write_texts
 
 import bittrue
-from bittrue._hub.folder import open_folder
+from bittrue._hub.folder.model_folder import open_folder
 from bittrue._support.process.progress import Progress
 
 LOADED = {

@@ -16,10 +16,10 @@ import bittrue
 from bittrue._data.decoders.geometry import placement
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.preprocessing import Preprocessing
-from bittrue._hub import configuration
-from bittrue._hub.folder import open_folder
-from bittrue._hub.generation import Generation, next_token
-from bittrue._hub.samples import feed_models
+from bittrue._hub.folder import configuration
+from bittrue._hub.folder.model_folder import open_folder
+from bittrue._hub.generation.greedy import Generation, next_token
+from bittrue._hub.samples.model_data import feed_models
 from bittrue._support.process.progress import Progress
 
 SQUARE = {"height": 32, "width": 32}

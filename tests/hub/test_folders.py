@@ -13,11 +13,11 @@ from tiny_folders import WIDTH, WORDS, speech_folder, text_encoder, write_clips,
 
 import bittrue
 from bittrue._data.samples.inputs import model_inputs
-from bittrue._hub import configuration
-from bittrue._hub.companions import companions
-from bittrue._hub.folder import names_folder, open_folder
-from bittrue._hub.generation import Generator, find_roles
-from bittrue._hub.layout import float_models
+from bittrue._hub.folder import configuration
+from bittrue._hub.folder.companions import companions
+from bittrue._hub.folder.layout import float_models
+from bittrue._hub.folder.model_folder import names_folder, open_folder
+from bittrue._hub.generation.greedy import Generator, find_roles
 from bittrue._readers.models import read_model
 from bittrue._support.process.progress import Progress
 

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from support import build, session
 
 from bittrue._numerics.formats import Format, QParams, fit_qparams
-from bittrue._numerics.metrics import Energy, top_classes
+from bittrue._numerics.metrics import Energy
 from bittrue._numerics.pairs import bound_pairs, worst_pair
 from bittrue._numerics.ranges import RangeMethod, choose_qparams
 from bittrue._numerics.rounding import Rounding, round_values
@@ -209,9 +209,3 @@ def test_sqnr_of_worked_values():
     assert Energy.between(np.array([3.0, -np.inf]), np.array([3.3, -np.inf])).sqnr_db == pytest.approx(20)
     assert Energy.between(np.ones(2), np.array([1, np.nan])).sqnr_db == 0
     assert Energy.between(np.ones(2), np.ones(3)).sqnr_db == 0
-
-
-def test_only_class_scores_have_a_top_class():
-    assert top_classes(np.float32([[0, 2, 1]]).reshape(1, 3, 1, 1)).tolist() == [1]
-    assert top_classes(np.zeros((1, 3, 4, 4), np.float32)) is None
-    assert top_classes(np.zeros((4, 1), np.float32)) is None

@@ -124,6 +124,14 @@ def test_the_version_2_run_file_still_opens():
     assert sqnr(outputs(PRODUCTS, TOKENS)[0], outputs(exported(bittrue.load(path)), TOKENS)[0]) > 30
 
 
+def test_the_version_3_run_file_still_opens(tmp_path):
+    """It is the run `extras` of `stored_samples`."""
+    index = run_index(path := SAMPLES / "run-v3.bittrue")
+    assert (index["version"], index["annotations"].keys()) == (3, {"model", "nodes"})
+    bittrue.load(path).export(written := tmp_path / "out.tflite")
+    assert written.read_bytes() == (SAMPLES / "69469b0/exports/extras.tflite").read_bytes()
+
+
 def test_the_version_1_recipe_still_opens():
     result = bittrue.quantize(small_cnn(), normal(30, 3, 8, 8), recipe=SAMPLES / "recipe-v1.toml")
     assert [row["format"] for row in result.formats() if row["role"] == "weight"] == ["int8", "int4", "float"]

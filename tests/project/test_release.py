@@ -23,7 +23,7 @@ import bittrue.torch
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("samples/*/surface.json"))
 EXPORTS = sorted(path for release in RELEASES for path in release.glob("exports/*") if path.suffix != ".bittrue")
 # Release 69469b0 leaked these internal metadata keys into the files that it wrote.
-LEAKED = {"bittrue.device", "bittrue.fixed_shapes", "bittrue.fixed_switches"}
+LEAKED = {"bittrue.accelerator", "bittrue.device", "bittrue.fixed_shapes", "bittrue.fixed_switches"}
 # Integers are exact. Float kernels differ between CPUs, and can flip a code.
 SAME_DB = 40
 

@@ -2,59 +2,13 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 from devices import as_c, differing, needs_compiler, on_litert, on_micro, program_of
 from support import CORPUS, needs_corpus, normal, sqnr, weights
-from tflite_nets import RELU, TANH, Net
+from tflite_nets import RELU, Net, averager, lstm, variable
 
 import bittrue
 from bittrue._readers.models import read_model
 from bittrue._tflite.objects import pack, unpack
-
-
-def variable(net, *shape):
-    index = net.tensor(shape)
-    net.graph.tensors[index].isVariable = True
-    return index
-
-
-def handle(net):
-    index = net.op("VAR_HANDLE", [], (), "VarHandle", container="", sharedName="memory")
-    net.graph.tensors[index].type = schema.TensorType.RESOURCE
-    return index
-
-
-def assign(net, *inputs):
-    net.op("ASSIGN_VARIABLE", inputs, (1,))
-    net.graph.operators[-1].outputs = []
-
-
-def averager(first):
-    """Its memory spans about ten frames, so a stretch that started afresh would be far off."""
-    net = Net()
-    main, net.graph = net.graph, schema.SubGraphT([], [], [], [])
-    net.model.subgraphs.append(net.graph)
-    assign(net, handle(net), np.full((1, 7, 6, 4), first))
-    net.graph.outputs, net.graph = [], main
-    net.op("CALL_ONCE", [], (1,), "CallOnce", initSubgraphIndex=1)
-    main.operators[-1].outputs = []
-    memory, shape = handle(net), (1, 7, 6, 4)
-    kept = net.op("MUL", [net.op("READ_VARIABLE", [memory], shape), [0.9]], shape, "Mul")
-    assign(net, memory, total := net.op("ADD", [kept, net.x], shape, "Add"))
-    net.conv(total, (1, 7, 6, 2), weights(2, 1, 1, 4))
-    return net
-
-
-def lstm(steps, *, time_major=False):
-    net, width = Net(), 168 // steps
-    leading = (steps, 1) if time_major else (1, steps)
-    rows = net.op("RESHAPE", [net.x, [*leading, width]], (*leading, width))
-    matrices = [weights(size, 8, seed=gate).T.copy() for size in (width, 8) for gate in range(4)]
-    biases, state = [weights(8, seed=gate) for gate in range(4)], [variable(net, 1, 8) for _ in range(2)]
-    inputs = [rows, *matrices, *[-1] * 3, *biases, -1, -1, *state, *[-1] * 4]
-    options = {"fusedActivationFunction": TANH, "cellClip": 10.0, "timeMajor": time_major}
-    net.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, (*leading, 8), "UnidirectionalSequenceLSTM", **options)
-    return net
 
 
 def svdf(rank):
@@ -84,6 +38,7 @@ def codes_of(result, frames):
 
 @needs_compiler
 @pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.usefixtures("builds_own_c")
 def test_a_stream_is_judged_and_written_with_its_state(name, tmp_path):
     source, file, fresh = STREAMS[name]().save(tmp_path / "float.tflite"), tmp_path / "model.tflite", FRAMES[::-1]
     result = bittrue.quantize(source, FRAMES, eval=fresh, target="tflite-micro", effort="fast")
@@ -129,6 +84,7 @@ def test_an_lstm_over_several_steps_takes_each_sample_by_itself(target, time_maj
 
 @needs_compiler
 @pytest.mark.parametrize("net", [lambda: averager(2.0), lambda: lstm(1), lambda: lstm(7)])
+@pytest.mark.usefixtures("builds_own_c")
 def test_an_integer_file_becomes_c_without_samples(net, tmp_path):
     first = bittrue.quantize(net().save(tmp_path / "float.tflite"), FRAMES, target="tflite-micro", effort="fast")
     first.export(file := tmp_path / "integer.tflite")
@@ -155,6 +111,7 @@ def test_first_values_that_are_computed_are_refused(tmp_path):
 @needs_corpus
 @needs_compiler
 @pytest.mark.parametrize("name", ["okay_nabu", "dtln_noise_suppression"])
+@pytest.mark.usefixtures("builds_own_c")
 def test_real_streaming_models_in_c_equal_tflite_micro(name, tmp_path, rng):
     model = unpack((CORPUS / f"models/devices/{name}.tflite").read_bytes())
     graph, source = model.subgraphs[0], tmp_path / "logits.tflite"

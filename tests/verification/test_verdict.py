@@ -68,7 +68,7 @@ def test_an_offset_hides_no_error_and_the_advice_holds():
 
 
 def test_a_remedy_that_does_not_help_is_not_advised():
-    summary = fast(dense(), DATA / 30, target="tflite-micro", task="regression").summary
+    summary = fast(dense(), DATA / 30, target="tflite-micro", budget_for="tflite", task="regression").summary
     assert (summary.verdict, summary.verified_by) == ("broken", "file" if has_micro() else "reference")
     assert "int16" not in summary.verdict_reason
     assert "wider formats are not enough" in summary.verdict_reason

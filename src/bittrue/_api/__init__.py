@@ -9,7 +9,7 @@ from bittrue._api.targets import targets
 from bittrue._api.tune import tune
 from bittrue._hub.capture import capture
 from bittrue._pipeline.result import Result, load
-from bittrue._reports.report import Report
+from bittrue._reports.tabular.report import Report
 from bittrue._steps.custom import Draft
 
 __all__ = [

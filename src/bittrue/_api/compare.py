@@ -23,15 +23,15 @@ from bittrue._pipeline.inputs.opening import DataOptions, finite_samples, loaded
 from bittrue._pipeline.result import Result
 from bittrue._readers.models import ModelSource, read_model
 from bittrue._readers.source import SourceModel
-from bittrue._reports.comparison import comparison_report
-from bittrue._reports.report import Report
 from bittrue._reports.summary import Size
+from bittrue._reports.tabular.comparison import comparison_report
+from bittrue._reports.tabular.report import Report
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import closing_loops
 from bittrue._tasks.registry import TaskOption, read_task_option
 from bittrue._verification.judging import TaskHints
-from bittrue._verification.preprocessing_check import unlike_training
+from bittrue._verification.preprocessing_check import preprocessing_problem
 from bittrue._verification.verification import verify
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def compare_result(
     reference = _reference(source, backend)
     samples = with_float_state(samples, reference, progress)
     errors = layer_errors(pair_state(result._state, backend), samples, dict, progress)
-    with backend.build(result._state) as written:
+    with backend.output_spec(result._recipe).file_format.build(result._state) as written:
         verification = verify(
             written.deploy(), reference, reference, samples, TaskHints(source.model, tasks), progress, keep_worst=True
         )
@@ -97,9 +97,9 @@ def compare_result(
         verification,
         summary.size,
         summary,
-        integer_only=backend.target.integer_only,
+        precise_format=backend.target.precise_format,
         own_verdict=own_verdict,
-        odd_samples=None if own_verdict else unlike_training(lambda: canonicalize(source.model), samples),
+        odd_samples=None if own_verdict else preprocessing_problem(lambda: canonicalize(source.model), samples),
     )
 
 
@@ -135,8 +135,8 @@ def _compare_file(
         verification,
         size,
         None,
-        integer_only=backend.target.integer_only,
-        odd_samples=unlike_training(lambda: canonical, samples),
+        precise_format=backend.target.precise_format,
+        odd_samples=preprocessing_problem(lambda: canonical, samples),
     )
 
 

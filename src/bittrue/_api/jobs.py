@@ -5,7 +5,6 @@ from pathlib import Path
 
 from bittrue._api.compare import compare_result
 from bittrue._backends.registry import find_backend
-from bittrue._data.labels.class_names import read_class_names
 from bittrue._graph.core.traits import Trait, has
 from bittrue._pipeline.inputs.opening import open_inputs
 from bittrue._pipeline.request import RunRequest
@@ -30,16 +29,13 @@ def open_job(model: object, request: RunRequest) -> Job:
     if recipe.device.accelerator is not None:
         backend.check_accelerator(recipe.device.accelerator)
     opened = open_inputs(model, data, request.evaluation, options)
-    if ".c" in backend.target.suffixes:
-        recipe = recipe.with_device(class_names=read_class_names(options.get("classes")))
-    elif recipe.device.cpu is not None:
-        raise InputError(f"--cpu runs generated C, which the target {target} does not write. Write a .c file.")
+    recipe = backend.with_class_names(recipe, options.get("classes"))
     backend.check_job(opened.source.model, recipe)
     came_quantized = any(has(node, Trait.QUANTIZES) for node in opened.source.model.graph)
-    if data is None and recipe.widest_activations and not (backend.target.integer_only and came_quantized):
+    if data is None and recipe.widest_activations and not (backend.target.reuses_preset_quantizers and came_quantized):
         raise InputError(
             "Quantizing activations needs samples. Give about 100 typical inputs with --data"
-            f"{'' if backend.target.integer_only else ', or do without them: --activations dynamic or float'}."
+            f"{', or do without them: --activations dynamic or float' if backend.target.has_cheap_float else ''}."
         )
     recipe = with_training_options(recipe, None, recipe.steps.reconstruction.device or opened.device)
     return Job(
@@ -64,6 +60,6 @@ def finish(result: Result, job: Job, request: RunRequest) -> Result:
     result._inputs = request.input_files(job.source.files)
     if (path := request.report) is not None and (samples := job.evaluation or job.data) is not None:
         samples = samples.without(samples.non_finite_rows())
-        some = samples.select(samples.rows[:: 1 if samples.is_stream else -(-len(samples) // _REPORT_SAMPLES)])
+        some = samples.at_most(_REPORT_SAMPLES)
         compare_result(job.source, result, some, job.progress, job.tasks, own_verdict=True).save(path)
     return result

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from bittrue._api.jobs import finish, open_job
-from bittrue._hub.folder import names_folder, open_folder
+from bittrue._hub.folder.model_folder import names_folder, open_folder
 from bittrue._hub.quantize import quantize_folder
 from bittrue._options.table import check_options
 from bittrue._pipeline.budgets import run_within_budget

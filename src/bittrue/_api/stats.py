@@ -11,8 +11,8 @@ from bittrue._pipeline.inputs.files import InputFiles
 from bittrue._pipeline.inputs.opening import DataOptions, open_inputs, usable_samples
 from bittrue._plan.rules import named_nodes
 from bittrue._readers.models import ModelSource
-from bittrue._reports.report import Report
-from bittrue._reports.statistics import statistics_report
+from bittrue._reports.tabular.report import Report
+from bittrue._reports.tabular.statistics import statistics_report
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import closing_loops
 

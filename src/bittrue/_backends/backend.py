@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Artifact, Deployment, Kernels, MemoryUse, Runnable
+from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable
 from bittrue._backends.file_format import FileFormat, OutputSpec
 from bittrue._backends.onnxruntime.releases import require_release
 from bittrue._data.labels.class_names import read_class_names
@@ -88,9 +88,6 @@ class Backend(ABC):
     def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, PresetQuantizer]:
         """Fold the samples' preprocessing into the prepared graph, and return the quantizers that this needs."""
         return {}
-
-    def memory_use(self, state: State, form: str) -> MemoryUse:
-        return self.formats.get(f".{form}", self._default_format).memory_use(state)
 
     def lower(self, state: State, watched: Sequence[str] = ()) -> ir.Model:
         """The state as a QDQ graph, in which the `watched` tensors keep their names."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import bittrue
 from bittrue._cli.printing import Printer
-from bittrue._hub.folder import open_folder
-from bittrue._hub.result import FolderResult, require_one_model
-from bittrue._hub.writing import check_folder_output
+from bittrue._hub.folder.model_folder import open_folder
+from bittrue._hub.output.result import FolderResult, require_one_model
+from bittrue._hub.output.writing import check_folder_output
 from bittrue._pipeline.inputs.files import InputFiles
 from bittrue._pipeline.result import RUN_SUFFIX
 from bittrue._support.errors import InputError

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bittrue._cli.printing import Printer
-from bittrue._reports.report import Report
+from bittrue._reports.tabular.report import Report
 from bittrue._support.files.output import check_output, replacing, together
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ def quantize_to_file(
     recipe = read_recipe(options.get("recipe")).with_device(accelerator=options.get("accelerator"))
     check_export(output, backend, recipe, lambda: source().model, inputs, force=force)
     source.cache_clear()
-    if len(backend.target.suffixes) > 1:
-        options["recipe"] = recipe.with_device(file_format=output.suffix.lower().removeprefix(".")).to_dict()
+    if len(backend.formats) > 1:
+        options["recipe"] = recipe.with_device(file_format=backend.format_of(output).name).to_dict()
     if save is not None:
         check_output(save, (RUN_SUFFIX,), inputs)
     if report is not None:

@@ -52,7 +52,7 @@ def calibrate(state: State, context: Context) -> State:
         # A layer in a branch may read an outer tensor, so only its output shows whether it ever ran.
         nested = _branch_nodes(model, plan) if context.calibration is not None else {}
         wanted = [*(source for spec in _observed(plan) for source in spec.sources), *nested.values()]
-        wanted += joined_parts(model, plan) if target.integer_only else []
+        wanted += joined_parts(model, plan) if target.quantizes_every_tensor else []
         if context.thorough:
             wanted += [name_of(layer.input) for layer in layers]
             wanted += [effect.tensor for effect in effects(layers).values()]
@@ -68,7 +68,7 @@ def calibrate(state: State, context: Context) -> State:
             state = replace(state, plan=_with_qparams(state))
             state = replace(state, plan=with_exact_offsets(state))
             state = replace(state, plan=target.legalize_scales(state))
-            discovered = mixed_output_fallbacks(state, target) if target.integer_only else _masked_sums(state)
+            discovered = mixed_output_fallbacks(state, target) if target.quantizes_every_tensor else _masked_sums(state)
             if not discovered:
                 return state
         fallbacks.update(discovered)

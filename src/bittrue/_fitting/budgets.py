@@ -22,7 +22,9 @@ def narrowing_rules(state: State, context: Context, spare_flash: int = 0) -> lis
     budget, rules = context.recipe.device, list[Rule]()
 
     def use(more: Sequence[Rule]) -> MemoryUse:
-        return context.backend.memory_use(_refitted(state, context, [*rules, *more]), budget.budget_format)
+        return context.backend.output_spec(context.recipe).budget_format.memory_use(
+            _refitted(state, context, [*rules, *more])
+        )
 
     if budget.max_ram is not None and use(()).ram_bytes > budget.max_ram:
         choices = _activation_rules(state)

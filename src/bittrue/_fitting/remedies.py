@@ -12,7 +12,6 @@ from bittrue._fitting.plan import fit_plan
 from bittrue._graph.core.serial import constant_bytes
 from bittrue._plan.plan import State
 from bittrue._support.errors import InputError
-from bittrue._support.process.threads import parallel_map
 from bittrue._tasks.registry import task_outputs
 from bittrue._tasks.task import Task
 from bittrue._verification.judging import Run
@@ -35,10 +34,6 @@ class Remedy:
     samples: int
     helps: bool
 
-    @property
-    def options(self) -> str:
-        return " ".join(f"--{option} {name}" for option, name in self.formats.items())
-
 
 def try_remedies(
     state: State, context: Context, task: Task[Any], runs: Sequence[Run], samples: Samples
@@ -55,7 +50,7 @@ def try_remedies(
         except InputError:  # the target has no such kernels for this model
             continue
         assert after is not None
-        is_milder = task.harm(after.value) <= _HELPFUL_SHARE * task.harm(before.value)
+        is_milder = task.error(after.value) <= _HELPFUL_SHARE * task.error(before.value)
         grade = grade_of(task, after.value)
         helps = grade == "good" or (is_milder and grade != "broken")
         tried.append(Remedy(formats, before.value, after.value, sum(len(run.batch.rows) for run in runs), helps))
@@ -71,9 +66,9 @@ def _wider_formats(context: Context) -> Iterator[_Formats]:
         yield weights | {"activations": "int8"}
     elif weights:
         yield weights
-    if not target.integer_only and recipe.activations.format != "float":
+    if target.precise_format == "float" and recipe.activations.format != "float":
         yield weights | {"activations": "float"}
-    elif target.integer_only and (recipe.activations.bits or 16) < 16 <= target.widest_bits:
+    elif target.precise_format == "int16" and (recipe.activations.bits or 16) < 16 <= target.widest_bits:
         yield weights | {"activations": "int16"}
 
 
@@ -84,4 +79,4 @@ def _rerun(state: State, context: Context, runs: Sequence[Run], samples: Samples
         def rerun(run: Run) -> Run:
             return run._replace(actual=task_outputs(run_batch(stream.runner(run.batch), run.batch), run.batch))
 
-        return list(map(rerun, runs) if samples.is_stream else parallel_map(rerun, runs))
+        return list(samples.ordered_map(rerun, runs))

@@ -19,7 +19,7 @@ from bittrue._plan.plan import State
 from bittrue._support.arrays import Array
 from bittrue._tasks.task import Task
 from bittrue._verification.judging import TaskHints
-from bittrue._verification.scoring import CONFIDENCE, chance_of_less_harm, resampled
+from bittrue._verification.scoring import CONFIDENCE, probability_of_less_error, resampled
 from bittrue._verification.verdict import FEWEST_SAMPLES, grade_of
 
 # The thresholds are heuristic, unless a reason is given.
@@ -69,7 +69,7 @@ class CandidateEvaluator:
         self, hints: TaskHints, watched: Sequence[str], samples: Samples, seed: int, tasks: Sequence[Task[Any]] | None
     ) -> None:
         """If `tasks` is None, they are detected from the float model's outputs."""
-        self._tasks, ignored = TaskMeter(samples), {*samples.state_map, *cache_outputs(hints.model)}
+        self._tasks, ignored = TaskMeter(samples), {*samples.state_outputs, *cache_outputs(hints.model)}
         names = [
             name for name in map(name_of, hints.model.graph.outputs) if name not in ignored or name in hints.chosen
         ]
@@ -118,7 +118,7 @@ class Guard:
         if _worst(self._loud_noise) > _ACCEPTABLE_NOISE:
             return True
         for task, tallies in zip(self._evaluator.tasks, self._measurements[0].tallies, strict=True):
-            if len(tallies) >= FEWEST_SAMPLES and task.blind_spot(tallies.sum(axis=0)) is None:
+            if len(tallies) >= FEWEST_SAMPLES and task.why_uninformative(tallies.sum(axis=0)) is None:
                 best = task.sign * np.quantile(task.sign * resampled(task, tallies), CONFIDENCE)
                 if grade_of(task, best) != "good":
                     return True
@@ -172,9 +172,9 @@ class Guard:
             parts = [[one.tallies[at] for one in side if len(one.tallies[at])] for side in sides]
             if sum(map(len, parts[0])) >= FEWEST_SAMPLES:
                 before, after = map(np.concatenate, parts)
-                if chance_of_less_harm(task, after, before, 1 / min(tolerance, 1)) >= CONFIDENCE:
+                if probability_of_less_error(task, after, before, 1 / min(tolerance, 1)) >= CONFIDENCE:
                     return False, task.metric, True
-                chances.append(chance := chance_of_less_harm(task, before, after, tolerance))
+                chances.append(chance := probability_of_less_error(task, before, after, tolerance))
                 winner = winner or (task.metric if chance >= CONFIDENCE else None)
         if winner is not None:
             return True, winner, True

@@ -141,7 +141,7 @@ class NoiseMeter:
         """A runner that returns the watched tensors. A given runner must do so already."""
         if not isinstance(model, ir.Model):
             return model
-        taps = Taps(model, [*self.watched, *self._samples.state_map, *(hook.outputs if hook else ())], optimization)
+        taps = Taps(model, [*self.watched, *self._samples.state_outputs, *(hook.outputs if hook else ())], optimization)
         return FunctionRunner(lambda feeds: {name: found[-1] for name, found in taps.run(feeds).items() if found})
 
     def _map(

@@ -11,10 +11,10 @@ import numpy as np
 from bittrue._data.samples.samples import Batch, Samples
 from bittrue._data.sources.columns import Spool
 from bittrue._support.arrays import Array, Tensors
-from bittrue._tasks.registry import MOST_EVIDENCE, has_nan, task_outputs
+from bittrue._tasks.registry import RECOGNITION_BATCHES, has_nan, task_outputs
 from bittrue._tasks.task import Task
 from bittrue._verification.judging import Run, TaskHints, tasks_of
-from bittrue._verification.scoring import FRAMES_PER_BLOCK, readable
+from bittrue._verification.scoring import FRAMES_PER_BLOCK, sanitized_outputs
 
 _MOST_KEPT_BYTES = 128 << 20  # of the float outputs; a language model's fill this with a few texts
 
@@ -43,10 +43,10 @@ class TaskMeter:
         """Detect the tasks unless they are given. Those whose metric is a noise ratio are left to the noise meter."""
         loaded = (self._recorded.pop(place)[1]() for place in sorted(self._recorded))
         runs = (run for run in loaded if run.wanted and not any(map(has_nan, run.wanted.values())))
-        first = list(islice(runs, MOST_EVIDENCE))
+        first = list(islice(runs, RECOGNITION_BATCHES))
         if tasks is None:
             found = tasks_of(hints, first, self._samples) if first else []
-            tasks = [task.thinned() for task in found if task.is_decoded and not task.is_noise_ratio]
+            tasks = [task.subsampled() for task in found if task.is_decoded and not task.is_noise_ratio]
         self.tasks = list(tasks)
         for batch, wanted, _ in chain(first, runs) if tasks else ():
             self._shapes[batch.rows[0]] = {name: array.shape for name, array in wanted.items()}
@@ -57,7 +57,7 @@ class TaskMeter:
     def tally(self, batch: Batch, outputs: Tensors, into: dict[int, list[Array]]) -> None:
         row, actual = batch.rows[0], task_outputs(outputs, batch)
         for task, wanted in zip(self.tasks, self._wanted.get(row, ()), strict=False):
-            usable, _ = readable(task, {name: self._shapes[row][name] for name in task.outputs}, actual)
+            usable, _ = sanitized_outputs(task, {name: self._shapes[row][name] for name in task.outputs}, actual)
             with np.errstate(all="ignore"):
                 tally = np.nan_to_num(task.tally(wanted, task.decode(usable, batch)), posinf=1e200)
             into.setdefault(row, []).append(tally)

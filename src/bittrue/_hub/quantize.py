@@ -15,13 +15,13 @@ from bittrue._data.decoders.tokenizer import has_vocabulary, open_tokenizer
 from bittrue._data.samples.inputs import ModelInput, model_inputs
 from bittrue._data.sources.tables import Table
 from bittrue._execution.running import run_batch
-from bittrue._hub import configuration
-from bittrue._hub.folder import ModelFolder
-from bittrue._hub.generated_text import compare_generations
-from bittrue._hub.generation import Generator
-from bittrue._hub.result import FolderResult
-from bittrue._hub.samples import feed_models
-from bittrue._hub.sources import SOUND_INPUTS, FolderReader
+from bittrue._hub.folder import configuration
+from bittrue._hub.folder.model_folder import ModelFolder
+from bittrue._hub.generation.comparison import compare_generations
+from bittrue._hub.generation.greedy import Generator
+from bittrue._hub.output.result import FolderResult
+from bittrue._hub.samples.model_data import feed_models
+from bittrue._hub.samples.reader import SOUND_INPUTS, FolderReader
 from bittrue._pipeline.inputs.files import InputFiles
 from bittrue._pipeline.inputs.opening import DataOptions, preprocessing_of
 from bittrue._pipeline.request import RunRequest
@@ -31,6 +31,7 @@ from bittrue._readers.models import read_model
 from bittrue._support.errors import InputError
 from bittrue._support.files.private_paths import without_folders
 from bittrue._support.process.progress import Progress
+from bittrue._tasks.registry import task_of_config
 
 
 def quantize_folder(
@@ -47,7 +48,7 @@ def quantize_folder(
         model = read_model(folder.model_file(name)).model
         interfaces[name], skips[name] = model_inputs(model), [one for one in patterns if _matches(model, one)]
         if task is None and len(folder.models) == 1 and [value.name for value in model.graph.outputs] == ["logits"]:
-            task = configuration.task(folder)
+            task = task_of_config(folder.settings("config.json"))
     unmatched = [one for one in patterns if not any(one in found for found in skips.values())]
     sources = request.data, request.evaluation
     folder.withhold(_own_paths(sources, options))

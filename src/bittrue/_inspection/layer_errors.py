@@ -109,6 +109,6 @@ def _sensitivities(
 ) -> dict[str, float]:
     count = max(_FEWEST_SAMPLES, _PASSES * len(samples) // max(len(pairs), 1))
     some = samples.few(count) if samples.is_stream else samples.select(samples.rows[:: max(1, len(samples) // count)])
-    watched = before_softmax(pairing.reference, smooth_outputs(pairing.reference, samples.state_map))
+    watched = before_softmax(pairing.reference, smooth_outputs(pairing.reference, samples.state_outputs))
     probes = {pair.layer.name: partial(pairing.isolate, pair, gains) for pair in pairs}
     return scan_each(NoiseMeter(pairing.reference, watched, some, 0), probes, progress, "Isolating layers")

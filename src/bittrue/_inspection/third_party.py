@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._backends.onnxruntime.channel_padding import without_padded_channels
+from bittrue._backends.onnxruntime.rewrites.channel_padding import without_padded_channels
 from bittrue._execution.session import Optimization
 from bittrue._graph.core.access import constant, input_at, name_of, sole_reader, values_by_name
 from bittrue._graph.core.editing import Editor, set_constant

@@ -42,12 +42,3 @@ class Energy:
         if self.noise == 0 or self.signal == 0:
             return -SQNR_LIMIT_DB if self.noise else SQNR_LIMIT_DB
         return max(-SQNR_LIMIT_DB, min(SQNR_LIMIT_DB, 10 * math.log10(self.signal / self.noise)))
-
-
-def top_classes(scores: Array) -> Array | None:
-    """The best class of each row, if the tensor looks like class scores: NxC, NxCx1x1 or NxTxC."""
-    if scores.ndim > 2 and math.prod(scores.shape[2:]) == 1:
-        scores = scores.reshape(scores.shape[:2])
-    if scores.dtype.kind != "f" or not 1 <= scores.ndim <= 3 or scores.shape[-1] < 2:
-        return None
-    return np.asarray(scores.argmax(axis=-1)).reshape(-1)

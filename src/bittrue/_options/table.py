@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from bittrue._options.option import Option
+from bittrue._support.task_names import TASK_NAMES
 
 _QUANTIZE, _TUNE, _COMPARE, _STATS, _RUN = ("quantize",), ("tune",), ("compare",), ("stats",), ("run",)
 _QUANTIZING = _QUANTIZE + _TUNE
@@ -17,9 +18,7 @@ _SOURCES = (
 )
 _CALIBRATION = "Calibration samples: about 100 typical inputs."
 _MODEL_FILE = "The quantized model to write: .onnx, .tflite, .c or .cc."
-_TASKS = (
-    "classification, detection, segmentation, keypoints, embedding, language, transcription, audio, image or regression"
-)
+_TASKS = ", ".join(sorted(TASK_NAMES))
 
 
 def _data(purpose: str, commands: tuple[str, ...], *, required: bool) -> Option:

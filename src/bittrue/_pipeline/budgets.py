@@ -9,7 +9,7 @@ from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outpu
 from bittrue._pipeline.run import Job, run_steps
 from bittrue._plan.recipe import Rule
 from bittrue._reports.budget import Budget
-from bittrue._reports.outcome import Outcome
+from bittrue._reports.run.outcome import Outcome
 
 _ATTEMPTS = 3  # a step can add a few constants, which the first choice knew nothing of
 
@@ -21,7 +21,7 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
         return job, *run_steps(job), None
     draft, _ = run_steps(replace(job, effort="fast", own_steps=()))
     calibration = draft.splits.calibration if draft.splits else None
-    outputs = smooth_outputs(draft.state.model, calibration.state_map if calibration else ())
+    outputs = smooth_outputs(draft.state.model, calibration.state_outputs if calibration else ())
     watched = tuple(before_softmax(draft.state.model, outputs))
     context = Context(draft.constraints, calibration, job.progress, job.seed, watched=watched, outputs=watched)
     spare, tried = 0, list[list[Rule]]()

@@ -43,7 +43,7 @@ def run_effort(
     if splits is None or splits.calibration is None or not (steps or own_steps):
         with context.progress.stage(_FITTING):
             return fit_plan(state, context), splits, []
-    outputs = watched or smooth_outputs(model, splits.calibration.state_map)
+    outputs = watched or smooth_outputs(model, splits.calibration.state_outputs)
     watched = watched or before_softmax(model, outputs)
     loud = splits.loud.rows if splits.loud else ()
     guarded = splits if splits.guard is not None else draw_guard_samples(splits, context.seed)

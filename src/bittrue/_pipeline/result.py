@@ -17,8 +17,8 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, read_recipe
 from bittrue._plan.runfile import damaged_run, read_run, write_run
 from bittrue._readers.onnx.checks import check_size, check_structure, external_tensors
-from bittrue._reports.formats import tensor_formats
 from bittrue._reports.summary import Summary
+from bittrue._reports.tabular.formats import tensor_formats
 from bittrue._support.errors import InputError
 from bittrue._support.files.checksums import Fingerprint
 from bittrue._support.files.output import StrPath, check_output, replacing

@@ -26,18 +26,18 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.specs import PlanConstraints
 from bittrue._readers.source import SourceModel
-from bittrue._reports.outcome import Outcome, Written, summarize
+from bittrue._reports.run.outcome import Outcome, Written, summarize
+from bittrue._reports.run.verdict import decisive_finding
 from bittrue._reports.summary import Summary
-from bittrue._reports.verdict import decisive_finding
 from bittrue._steps.custom import UserStep
 from bittrue._steps.registry import EFFORTS
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import meanwhile
 from bittrue._verification.equivalence import changed_outputs
-from bittrue._verification.every_sample import SERVE_BOTH, overlooked_findings
 from bittrue._verification.judging import TaskHints
-from bittrue._verification.preprocessing_check import unlike_training
-from bittrue._verification.verdict import Finding
+from bittrue._verification.per_sample import per_sample_findings
+from bittrue._verification.preprocessing_check import preprocessing_problem
+from bittrue._verification.verdict import Cause, Finding
 from bittrue._verification.verification import Verification, verify
 
 
@@ -88,7 +88,7 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
                 state, splits, stages = run_effort(State(model), splits, context, job.effort, job.own_steps)
         finally:
             reference = loading.result()  # if the model is invalid, the runtime says best why
-    odd_samples = unlike_training(lambda: model, splits.verification) if splits and reference else None
+    odd_samples = preprocessing_problem(lambda: model, splits.verification) if splits and reference else None
     return Outcome(
         source, constraints, job.effort, splits, state, stages, checking.result(), job.tasks, odd_samples
     ), reference
@@ -140,7 +140,7 @@ def conclude(
             deployed = artifact.deploy()
             verification = verify(deployed, reference, baseline or reference, samples, hints, progress)
             if outcome.splits and (judgement := verification.judgement):
-                overlooked = overlooked_findings(judgement, outcome.splits, reference, deployed.runner, progress)
+                overlooked = per_sample_findings(judgement, outcome.splits, reference, deployed.runner, progress)
             del deployed  # its session holds the file open, and as much memory as the model
         portability = artifact.portability()
         share = artifact.weight_share() if artifact.weight_share else integer_weight_share(backend.lower(outcome.state))
@@ -157,8 +157,8 @@ def conclude(
         verification, overlooked, calibration_alike=is_calibrated and _are_identical(calibration)
     )
     remedies = _remedies(outcome, verification, finding, progress) if advise else []
-    if outcome.splits and outcome.splits.loud and not finding.advice and not any(one.helps for one in remedies):
-        finding = replace(finding, advice=SERVE_BOTH)
+    if outcome.splits and outcome.splits.loud and not finding.cause and not any(one.helps for one in remedies):
+        finding = replace(finding, cause=Cause.LOUD_AND_QUIET)
     written = Written(
         artifact.bytes,
         verification,

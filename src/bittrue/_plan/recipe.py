@@ -123,15 +123,6 @@ class DeviceSettings(SettingsTable):
     budget_for: Literal["c", "tflite"] = "c"  # the form of the model that the two budgets are for
     file_format: Literal["c", "tflite", "cc"] | None = None  # that will be written; it overrules `budget_for`
 
-    @property
-    def stated_format(self) -> str | None:
-        return self.file_format or (self.budget_for if "budget_for" in self.model_fields_set else None)
-
-    @property
-    def budget_format(self) -> str:
-        """A .cc file holds a .tflite file."""
-        return "c" if self.stated_format in ("c", None) else "tflite"
-
 
 class Recipe(SettingsTable):
     version: int = RECIPE_VERSION

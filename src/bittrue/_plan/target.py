@@ -52,10 +52,6 @@ class Target:
         """Whether operators of this prepared graph may stay float."""
         return Mode.FLOAT in self.modes or DeviceOptions.of(model).float_fallback
 
-    @property
-    def integer_only(self) -> bool:
-        return Mode.FLOAT not in self.modes
-
     def activation_format(self, settings: Activations, node: str) -> Format:
         settings = self._conformed(settings, "activations", node)
         bits = self._bits(settings, "activations", self.widest_bits, node)

@@ -97,7 +97,7 @@ class Tuning:
         return f"{score_in_decibels(score):.1f} dB" if self.in_decibels else f"{score:.4g}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     """What was measured on the written file. `print` it, or read its fields; None means not measured."""
 
@@ -117,15 +117,15 @@ class Summary:
     left_in_float: dict[str, list[str]]  # operator names, by reason
     warnings: list[str]
     seconds: float
-    stages: list[Stage] = field(default_factory=list)
-    footprint: Footprint | None = None
+    stages: list[Stage]
+    footprint: Footprint | None
     tuning: Tuning | None = None
     budget: Budget | None = None
-    verdict: Grade = "unknown"
-    verdict_reason: str = "This run was saved before Bittrue gave verdicts. Run bittrue compare on it."
-    verified_by: VerifiedBy | None = None
-    minimum_runtime: str | None = None
-    npu: Npu | None = None
+    verdict: Grade
+    verdict_reason: str
+    verified_by: VerifiedBy | None
+    minimum_runtime: str | None
+    npu: Npu | None
     formats_run: list[str] | None = None  # for a target that writes both "c" and "tflite"
 
     def to_dict(self) -> dict[str, Any]:

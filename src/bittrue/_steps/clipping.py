@@ -97,7 +97,9 @@ def _improves(after: Array, before: Array) -> bool:
 
 
 def _enough_db(context: Context, meter: NoiseMeter) -> float:
-    return context.recipe.steps.clipping.sqnr or (np.inf if context.constraints.target.integer_only else _ACCURATE_DB)
+    return context.recipe.steps.clipping.sqnr or (
+        _ACCURATE_DB if context.constraints.target.has_cheap_float else np.inf
+    )
 
 
 STEP = Step("clipping", "Clipping ranges", clip_by_output_error, ("standard", "max"), enough_db=_enough_db)

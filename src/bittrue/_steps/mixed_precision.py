@@ -12,7 +12,6 @@ from bittrue._graph.core.traits import Trait, has
 from bittrue._graph.patterns.activations import as_self_gate
 from bittrue._guard.noise import NoiseMeter
 from bittrue._guard.sensitivity import ROUNDING_GAIN_DB, Bisection, TensorGroup, tensor_groups, worst_sqnr
-from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
 from bittrue._steps.equalization.groups import with_float_gates
 from bittrue._steps.step import Step
@@ -70,7 +69,7 @@ def keep_sensitive_tensors_float(state: State, context: Context) -> State:
 def _goal(model: ir.Model, context: Context) -> float:
     """The SQNR to reach: higher where noise can make a stream's state diverge, or a MaxPool pick another index."""
     care = context.recipe.steps.care
-    if "sqnr" in care.model_fields_set or context.constraints.target.integer_only:
+    if "sqnr" in care.model_fields_set or not context.constraints.target.has_cheap_float:
         return care.sqnr
     indices = [value for node in all_nodes(model.graph) if has(node, Trait.POOLS) for value in node.outputs[1:]]
     return care.sqnr + _BURST_MARGIN_DB * (context.constraints.is_stream or any(value.uses() for value in indices))
@@ -119,7 +118,7 @@ def _reason(plan: Plan, name: str) -> str:
 
 def _enough_db(context: Context, meter: NoiseMeter) -> float:
     """The guard measures the mean of the watched tensors, and this step the worst output, so the parts are counted."""
-    if context.constraints.target.integer_only and context.recipe.steps.care.enabled is None:
+    if not context.constraints.target.has_cheap_float and context.recipe.steps.care.enabled is None:
         return _DEVICE_DB
     if context.watched != context.outputs:
         return np.inf
@@ -131,8 +130,6 @@ STEP = Step(
     "Choosing mixed precision",
     keep_sensitive_tensors_float,
     ("standard", "max"),
-    applies=lambda model, context: (
-        not context.constraints.target.integer_only or DeviceOptions.of(model).float_fallback
-    ),
+    applies=lambda model, context: context.constraints.target.allows_float(model),
     enough_db=_enough_db,
 )

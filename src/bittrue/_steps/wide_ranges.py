@@ -12,7 +12,6 @@ from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
 from bittrue._graph.core.access import name_of, reads
 from bittrue._graph.patterns.clamps import clamps_after
-from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, State
 from bittrue._steps.step import Step
 from bittrue._support.errors import InputError
@@ -28,11 +27,11 @@ def widen_stretched_tensors(state: State, context: Context) -> State:
     if context.calibration is None or context.loud is None:  # the step `outliers` has dropped them
         return state
     target, ordinary = context.constraints.target, context.calibration.without(context.loud.rows)
-    has_float = not target.integer_only or DeviceOptions.of(state.model).float_fallback
+    has_float = target.allows_float(state.model)
     if not (has_float or target.widest_bits >= 16) or not (names := _stretched(state, ordinary, context.loud)):
         return state
     if has_float:
-        fallback = Fallback(_REASON, dynamic=not target.integer_only and Mode.DYNAMIC in target.modes)
+        fallback = Fallback(_REASON, dynamic=Mode.DYNAMIC in target.modes)
     else:
         names, fallback = _results_around(state.model, names), Fallback(_REASON, wide=True)
     plan = Plan(fallbacks=dict.fromkeys(sorted(names), fallback) | dict(state.plan.fallbacks))

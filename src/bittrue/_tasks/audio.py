@@ -70,7 +70,7 @@ class Audio(Task[Array]):
     def value(self, sums: Array) -> Array:
         return decibels(sums[..., 0], sums[..., 1])
 
-    def blind_spot(self, sums: Array) -> str | None:
+    def why_uninformative(self, sums: Array) -> str | None:
         return None if sums[0] else "the float model gives only silence. Check the preprocessing, and the samples"
 
     def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:

@@ -123,7 +123,7 @@ class Classification(Task[Array]):
     def bad_score_is_conclusive(self) -> bool:
         return True
 
-    def blind_spot(self, sums: Array) -> str | None:
+    def why_uninformative(self, sums: Array) -> str | None:
         if sums[2]:
             return None
         return "the float model gives every sample the same class. Check the preprocessing, and give samples of several"

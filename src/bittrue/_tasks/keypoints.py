@@ -93,7 +93,7 @@ class Keypoints(Task[Points]):
         tolerance = np.maximum(_TOLERANCE * diagonals, 0 if wanted.extent is None else _LEAST_TOLERANCE)
         return np.asarray(np.linalg.norm(wanted.positions - actual.positions, axis=2) <= tolerance)
 
-    def blind_spot(self, sums: Array) -> str | None:
+    def why_uninformative(self, sums: Array) -> str | None:
         if sums[1]:
             return None
         return "the float model finds no keypoints. Check the preprocessing, and what the samples show"

@@ -75,7 +75,7 @@ class Language(Task[Predictions]):
     def extra_metrics(self, sums: Array, records: Sequence[Array]) -> dict[str, float]:
         return {"perplexity_ratio": float(np.exp(sums[2] / sums[3]))} if sums[3] else {}
 
-    def thinned(self) -> Self:
+    def subsampled(self) -> Self:
         return replace(self, most_scores=_MOST_SCORES_THINNED)
 
 

@@ -33,7 +33,10 @@ _FALLBACK = TASKS[TASK_NAMES[-1]]
 TaskOption = str | Sequence[str] | Mapping[str, str] | None
 
 _EVERY_OUTPUT = ""
-MOST_EVIDENCE, _MOST_EVIDENCE_BYTES = 16, 64 << 20  # batches, and their outputs' bytes, kept in memory for recognition
+RECOGNITION_BATCHES, _RECOGNITION_BYTES = (
+    16,
+    64 << 20,
+)  # batches, and their outputs' bytes, kept in memory for recognition
 
 
 def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
@@ -66,7 +69,7 @@ def task_outputs(outputs: Mapping[str, Any], batch: Batch) -> Tensors:
 def enough_evidence(outputs: Iterable[Tensors], count: int) -> bool:
     """Whether the outputs of these `count` batches are as many, or as large, as `recognise` needs."""
     size = sum(array.nbytes for found in outputs for array in found.values())
-    return count >= MOST_EVIDENCE or size >= _MOST_EVIDENCE_BYTES
+    return count >= RECOGNITION_BATCHES or size >= _RECOGNITION_BYTES
 
 
 def recognise(

@@ -73,7 +73,7 @@ class Segmentation(Task[Array]):
         counted = union > _STRAY_SHARE * foreground
         return ratio((ratio(both, union) * counted).sum(axis=-1), counted.sum(axis=-1))
 
-    def blind_spot(self, sums: Array) -> str | None:
+    def why_uninformative(self, sums: Array) -> str | None:
         if np.count_nonzero(np.split(sums, 3)[1]) > 1:
             return None
         return "the float model's masks are empty. Check the preprocessing, and give samples that show its classes"

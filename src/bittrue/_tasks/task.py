@@ -65,7 +65,7 @@ class Task(ABC, Generic[Decoded]):
         """False if the outputs are known to be for this task, but their format is not."""
         return True
 
-    def thinned(self) -> Self:
+    def subsampled(self) -> Self:
         """The same task with a smaller decoded form, for callers that keep it for many samples."""
         return self
 
@@ -84,7 +84,7 @@ class Task(ABC, Generic[Decoded]):
         """1 if a higher metric is better, and else -1."""
         return 1 if self.good > self.broken else -1
 
-    def harm(self, value: _Values) -> _Values:
+    def error(self, value: _Values) -> _Values:
         """Turn a value of the metric into an error: zero if nothing differs, and larger for a worse model."""
         if self.metric.endswith("_db"):
             return 10 ** (-value / 10)
@@ -92,7 +92,7 @@ class Task(ABC, Generic[Decoded]):
 
     def batch_error(self, tally: Array) -> float:
         """The key by which the worst samples are picked. With `counts_hits`, it is the number of errors."""
-        return self.harm(float(self.value(tally))) * (float(tally[1]) if self.counts_hits else 1)
+        return self.error(float(self.value(tally))) * (float(tally[1]) if self.counts_hits else 1)
 
     def energy(self, tally: Array) -> Energy | None:
         """One batch's signal and noise, if the metric pools them, so that loud batches can hide errors in others."""
@@ -111,13 +111,13 @@ class Task(ABC, Generic[Decoded]):
         """Further tasks to score loud samples by, if the metric would not notice that the outputs are clipped."""
         return []
 
-    def blind_spot(self, sums: Array) -> str | None:
+    def why_uninformative(self, sums: Array) -> str | None:
         """Why these samples cannot show an error, and what to do about it. None if they can."""
         return None
 
     @property
     def bad_score_is_conclusive(self) -> bool:
-        """Whether a bad metric counts even where `blind_spot` gives a reason."""
+        """Whether a bad metric counts even where `why_uninformative` gives a reason."""
         return False
 
     def batch_record(self, wanted: Decoded, actual: Decoded) -> Array | None:

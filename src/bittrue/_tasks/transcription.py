@@ -64,7 +64,7 @@ class Transcription(Task[list[Array]]):
     def tally(self, wanted: list[Array], actual: list[Array]) -> Array:
         return np.array([sum(map(edit_distance, wanted, actual)), sum(map(len, wanted))], np.float64)
 
-    def blind_spot(self, sums: Array) -> str | None:
+    def why_uninformative(self, sums: Array) -> str | None:
         return None if sums[1] else "the float model reads no text. Check the preprocessing, and what the samples hold"
 
     def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:

@@ -1,17 +1,21 @@
-"""What a TFLite file holds besides its graph. It rides in the ONNX model's metadata, and so through run files too."""
+"""What a TFLite file holds besides its graph: signatures, metadata and packed files, as an annotation."""
 
 import base64
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
 
-_ENTRY, _FILE = "tflite.metadata.", "tflite.file."
-_TABLES = {"tflite.signatures": "signatures", "tflite.subgraphs": "subgraphs", "tflite.types": "types"}
+import onnx_ir as ir
+
+from bittrue._graph.core.annotations import Annotation
+
 RUNTIME_METADATA = "bittrue_runtime"  # names the runtime that a file is for, unless that is LiteRT
 MEDIAPIPE_METADATA = "TFLITE_METADATA"
 # In the `meta` of a converted graph: the file's name for each value that is one of its tensors.
 FILE_NAMES = "tflite.names"
+
+# The metadata keys under which a written ONNX file keeps the extras, by field.
+_BINARY_PREFIXES = {"metadata": "tflite.metadata.", "files": "tflite.file."}
+_JSON_KEYS = {"signatures": "tflite.signatures", "subgraphs": "tflite.subgraphs", "types": "tflite.types"}
 
 Ports = list[tuple[str, str]]  # each one's name in the graph, and in the subgraph that it came from
 
@@ -25,21 +29,38 @@ class Extras:
     subgraphs: dict[str, tuple[str, Ports, Ports]] = field(default_factory=dict)
     types: dict[str, str] = field(default_factory=dict)  # of the file's inputs and outputs
 
-    def to_properties(self) -> dict[str, str]:
-        binary = {_ENTRY + name: content for name, content in self.metadata.items()}
-        binary |= {_FILE + name: content for name, content in self.files.items()}
-        texts = {key: base64.b64encode(content).decode() for key, content in binary.items()}
-        return texts | {key: json.dumps(table) for key, name in _TABLES.items() if (table := getattr(self, name))}
+    @staticmethod
+    def of(model: ir.Model) -> "Extras":
+        """An ONNX model's own metadata becomes further entries, as UTF-8."""
+        extras, own = _EXTRAS.get(model) or Extras(), model.metadata_props
+        return replace(extras, metadata=extras.metadata | {key: text.encode() for key, text in own.items()})
 
-    @classmethod
-    def from_properties(cls, properties: Mapping[str, str]) -> Self:
-        """An ONNX model's own properties become metadata entries, as UTF-8."""
-        extras = cls(**{name: json.loads(properties.get(key, "{}")) for key, name in _TABLES.items()})
-        for key, text in properties.items():
-            if key.startswith(_ENTRY):
-                extras.metadata[key.removeprefix(_ENTRY)] = base64.b64decode(text)
-            elif key.startswith(_FILE):
-                extras.files[key.removeprefix(_FILE)] = base64.b64decode(text)
-            elif key not in _TABLES:
-                extras.metadata[key] = text.encode()
-        return extras
+    def attach(self, model: ir.Model) -> None:
+        _EXTRAS.set(model, self)
+
+
+_EXTRAS = Annotation("tflite", Extras)
+
+
+def extras_to_onnx_metadata(model: ir.Model) -> None:
+    """Copy the extras into the model's metadata, before it is written as ONNX."""
+    extras = _EXTRAS.get(model) or Extras()
+    for name, prefix in _BINARY_PREFIXES.items():
+        for key, content in getattr(extras, name).items():
+            model.metadata_props[prefix + key] = base64.b64encode(content).decode()
+    for name, key in _JSON_KEYS.items():
+        if table := getattr(extras, name):
+            model.metadata_props[key] = json.dumps(table)
+
+
+def extras_from_onnx_metadata(model: ir.Model) -> None:
+    """Undo `extras_to_onnx_metadata`, after the model was read."""
+    texts = model.metadata_props
+    fields = {name: json.loads(texts.pop(key)) for name, key in _JSON_KEYS.items() if key in texts}
+    for name, prefix in _BINARY_PREFIXES.items():
+        for key in [key for key in texts if key.startswith(prefix)]:
+            fields.setdefault(name, {})[key.removeprefix(prefix)] = base64.b64decode(texts.pop(key))
+    for key, (name, *sides) in fields.get("subgraphs", {}).items():  # JSON has no tuples
+        fields["subgraphs"][key] = (name, *([*map(tuple, side)] for side in sides))
+    if fields:
+        Extras(**fields).attach(model)

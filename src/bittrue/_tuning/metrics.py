@@ -92,7 +92,7 @@ class TuningMetric:
     @property
     def good_drop(self) -> float | None:
         """The drop up to which the verdict is good, if this is the tasks' own metric."""
-        return self.tasks[0].harm(self.tasks[0].good) if self.tasks and self.name != "top1" else None
+        return self.tasks[0].error(self.tasks[0].good) if self.tasks and self.name != "top1" else None
 
     @property
     def identity(self) -> str:
@@ -118,7 +118,7 @@ class TuningMetric:
             return np.concatenate([self._hits(*result) for result in results])
         energies: dict[str, Energy] = {}
         for _, wanted, actual in results:
-            for name in wanted.keys() - samples.state_map.keys():
+            for name in wanted.keys() - samples.state_outputs:
                 energies[name] = energies.get(name, Energy()) + Energy.between(wanted[name], actual[name])
         return np.asarray(1 - 10 ** (-min(energy.sqnr_db for energy in energies.values() or [Energy()]) / 10))
 
@@ -134,12 +134,12 @@ class TuningMetric:
             for scorer in scorers:
                 scorer.add(run[0].name, score_batch(scorer.task, *run))
         shares = [
-            one.task.harm(float(one.task.value(one.sums))) / one.task.harm(one.task.good)
+            one.task.error(float(one.task.value(one.sums))) / one.task.error(one.task.good)
             for one in scorers
             if one.batches and not one.is_exact
         ]
-        harm = max(shares, default=0.0) * (self.good_drop or 0)
-        return np.asarray(1 - harm if self.higher_is_better else harm)
+        error = max(shares, default=0.0) * (self.good_drop or 0)
+        return np.asarray(1 - error if self.higher_is_better else error)
 
     def _hits(self, batch: Batch, wanted: Tensors, actual: Tensors) -> Array:
         for name, scores in actual.items():
@@ -162,7 +162,7 @@ def _is_uninformative(task: Task[Any], runs: Sequence[Run]) -> bool:
     scorer = Scorer(task)
     for batch, wanted, _ in runs:
         scorer.add(batch.name, score_batch(task, batch, wanted, wanted))
-    return not scorer.batches or task.blind_spot(scorer.sums) is not None
+    return not scorer.batches or task.why_uninformative(scorer.sums) is not None
 
 
 def _plain_runner(model: Runner, like: Samples) -> Callable[[Any], Any]:

@@ -8,7 +8,7 @@ from bittrue._graph.core.access import name_of
 from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import Job, conclude
 from bittrue._plan.plan import Mode, State
-from bittrue._reports.outcome import Outcome
+from bittrue._reports.run.outcome import Outcome
 from bittrue._reports.summary import Tuning
 from bittrue._tuning.space import extended
 from bittrue._tuning.trials import BuiltTrial

@@ -79,7 +79,7 @@ def extended(recipe: Recipe, tables: dict[str, Any]) -> Recipe:
 def measure_space(state: State, context: Context, *, may_lower: bool) -> Space:
     """Measure each tensor's sensitivity alone, on a few samples, without the user's metric."""
     assert context.calibration is not None
-    watched = before_softmax(state.model, smooth_outputs(state.model, context.calibration.state_map))
+    watched = before_softmax(state.model, smooth_outputs(state.model, context.calibration.state_outputs))
     meter = NoiseMeter(state.model, watched, context.calibration.few(_SAMPLES), context.seed)
 
     def refitted(tables: dict[str, Any]) -> State:
@@ -92,7 +92,7 @@ def measure_space(state: State, context: Context, *, may_lower: bool) -> Space:
     others = [] if "range" in context.recipe.activations.model_fields_set else _RANGE_METHODS[1:]
     errors = {"": error_of(meter, context.backend, refitted({})) / _CLEAR_GAIN}
     errors |= {name: error_of(meter, context.backend, refitted({"activations": {"range": name}})) for name in others}
-    packs = may_lower and not context.constraints.target.integer_only
+    packs = may_lower and context.constraints.target.narrow_weights_save_bytes
     lowered = refitted({"rule": [{"name": "*", "weights": {"format": f"int{_LOWERED_BITS}"}}]}) if packs else None
     candidates = list(_candidates(state, lowered, context.constraints.target))
     probes = {at: partial(probe, source, tensors) for at, (_, source, tensors) in enumerate(candidates)}
@@ -108,7 +108,7 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
         name: layer.weights.size * (patches[name].count if name in patches else 1) for name, layer in layers.items()
     }
     work = {name: count / sum(macs.values()) for name, count in macs.items()}
-    wide = {"format": "int16" if target.integer_only else "float"}
+    wide = {"format": target.precise_format}
     for name, layer in layers.items():
         weight, size = name_of(layer.weight), layer.weights.size
         bits = plan.specs[weight].format.bits
@@ -123,7 +123,7 @@ def _candidates(state: State, lowered: State | None, target: Target) -> Iterator
                 [weight],
             )
         elif bits < min(target.widest_weight_bits, 16):
-            settings = {"weights": {"format": "int16"}} | ({} if target.integer_only else {"activations": wide})
+            settings = {"weights": {"format": "int16"}} | ({"activations": wide} if target.has_cheap_float else {})
             yield Upgrade("weights", [name], [name], settings, 0, work[name], size), state, [weight]
     touched = {
         name_of(node): {

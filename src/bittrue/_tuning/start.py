@@ -6,7 +6,7 @@ from typing import Any
 
 from bittrue._execution.session import Runner
 from bittrue._pipeline.run import Job, run_steps, split_job, starting_point
-from bittrue._reports.outcome import Outcome
+from bittrue._reports.run.outcome import Outcome
 from bittrue._steps.mixed_precision import STEP as MIXED_PRECISION
 from bittrue._support.process.deadline import OutOfTimeError, until
 from bittrue._tuning.history.schema import QUANTIZED, START, TIME_BUDGET, Start

@@ -20,7 +20,7 @@ from bittrue._plan.plan import Plan, State
 from bittrue._plan.recipe import read_recipe
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._plan.specs import PlanConstraints
-from bittrue._reports.outcome import Outcome
+from bittrue._reports.run.outcome import Outcome
 from bittrue._steps.registry import STEPS
 from bittrue._support.arrays import Array
 from bittrue._support.process.progress import Progress

@@ -26,10 +26,10 @@ from bittrue._support.process.deadline import OutOfTimeError, check_time, until
 from bittrue._tuning.goal import Goal
 from bittrue._tuning.history.migration import ResumingSearch
 from bittrue._tuning.history.schema import trial_role
+from bittrue._tuning.history.settings import search_settings
 from bittrue._tuning.history.workdir import Workdir, locked
 from bittrue._tuning.metrics import TuningMetric
 from bittrue._tuning.result import changed_layers, search_result
-from bittrue._tuning.settings import search_settings
 from bittrue._tuning.space import Space, extended, measure_space
 from bittrue._tuning.start import fresh_start, mixed_precision, stored_start
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
@@ -133,7 +133,9 @@ class Tuner:
         goal, (first,) = self._options.goal, self._trials([{}])
         sized = goal.objective == "size" or (goal.max_bytes or math.inf) < first.bytes
         # Every change makes the model slower, so a first trial that meets the goal is the fastest.
-        if (sized and not self._job.backend.target.integer_only) or not goal.judged(first, self._allowed).meets_goal:
+        if (sized and self._job.backend.target.narrow_weights_save_bytes) or not goal.judged(
+            first, self._allowed
+        ).meets_goal:
             space = self._space(may_lower=sized)
 
             def run(candidates: Sequence[Candidate]) -> list[Trial]:
@@ -170,7 +172,7 @@ class Tuner:
         metric, state = self._options.metric, self._workdir.load(trial_role(trial.number))
         state = state or next(self._builder.build([trial.recipe])).state
         if trial.number in self._from_earlier_runs:
-            with self._job.backend.build(state) as written:
+            with self._job.output.file_format.build(state) as written:
                 runner = written.deploy().runner
                 if trial.sqnr_db is not None and abs(self._sqnr(runner) - trial.sqnr_db) > _SAME_DB:
                     raise _StaleHistoryError("best trial's model")
@@ -216,7 +218,7 @@ class Tuner:
         """Score a trial and add it to the history. Latency is always measured in this process, so trials compare."""
         metric, history, feeds = self._options.metric, self._history, next(self._samples.batches()).feeds
         self._calls += 1
-        with self._job.backend.build(built.state) as written:
+        with self._job.output.file_format.build(built.state) as written:
             deployed = written.deploy()
             scores = (
                 metric.scores(deployed.runner, self._reference, self._samples) if built.scores is None else built.scores

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from bittrue._data.samples.samples import Batch, Samples
 from bittrue._support.arrays import Tensors
 from bittrue._tasks.common.label_scorer import LabelScorer
-from bittrue._tasks.registry import MOST_EVIDENCE, enough_evidence, recognise
+from bittrue._tasks.registry import RECOGNITION_BATCHES, enough_evidence, recognise
 from bittrue._tasks.task import Task
-from bittrue._verification.scoring import Scorer, readable, score_batch
+from bittrue._verification.scoring import Scorer, sanitized_outputs, score_batch
 from bittrue._verification.verdict import Finding, findings_of
 
 _WORST_PICTURES = 4
@@ -37,9 +37,9 @@ class TaskHints:
 
 def spread(samples: Samples) -> Samples:
     """Reorder the samples so that the first few come from all over, since folders are sorted by class."""
-    if samples.is_stream or len(samples) <= MOST_EVIDENCE:
+    if samples.is_stream or len(samples) <= RECOGNITION_BATCHES:
         return samples
-    first = [samples.rows[at] for at in np.linspace(0, len(samples) - 1, MOST_EVIDENCE).astype(int)]
+    first = [samples.rows[at] for at in np.linspace(0, len(samples) - 1, RECOGNITION_BATCHES).astype(int)]
     return samples.select([*first, *samples.without(first).rows])
 
 
@@ -55,7 +55,7 @@ def first_runs(runs: Iterator[Run]) -> list[Run]:
 
 def tasks_of(hints: TaskHints, first: Sequence[Run], samples: Samples) -> list[Task[Any]]:
     return recognise(
-        hints.model, [run.batch for run in first], [run.wanted for run in first], hints.chosen, samples.state_map
+        hints.model, [run.batch for run in first], [run.wanted for run in first], hints.chosen, samples.state_outputs
     )
 
 
@@ -85,9 +85,9 @@ class Judgement:
                 continue
             shapes = {name: run.wanted[name].shape for name in task.outputs}
             if self.labelled is not None and self.labelled_task is task:
-                self.labelled.add(run.batch, run.wanted, readable(task, shapes, run.actual)[0])
+                self.labelled.add(run.batch, run.wanted, sanitized_outputs(task, shapes, run.actual)[0])
             if self.worst:
-                usable = run._replace(actual=readable(task, shapes, run.actual)[0])
+                usable = run._replace(actual=sanitized_outputs(task, shapes, run.actual)[0])
                 kept = self.worst[at][1]
                 more = [*kept, (task.batch_error(scored.tally), usable)]
                 kept[:] = sorted(more, key=lambda item: -item[0])[:_WORST_PICTURES]

@@ -32,7 +32,7 @@ class _Response(NamedTuple):
     bias: float
 
 
-def unlike_training(canonical: Callable[[], ir.Model], samples: Samples) -> str | None:
+def preprocessing_problem(canonical: Callable[[], ir.Model], samples: Samples) -> str | None:
     """Say what seems wrong with the preprocessing, or None. `canonical` gives the model with folded batch norms."""
     some = samples.select(samples.rows[:: max(1, len(samples) // _SAMPLES)][:_SAMPLES])
     batches = list(some.batches())

@@ -58,7 +58,7 @@ def score_batch(task: Task[Any], batch: Batch, wanted: Mapping[str, Array], actu
         fingerprint = zlib.crc32(np.ascontiguousarray(wanted[name]).data, fingerprint)
     if any(has_nan(wanted[name]) for name in task.outputs):
         return Scored(None, fingerprint)
-    usable, fault = readable(task, {name: wanted[name].shape for name in task.outputs}, actual)
+    usable, fault = sanitized_outputs(task, {name: wanted[name].shape for name in task.outputs}, actual)
     with np.errstate(all="ignore"):
         pair = task.decode(wanted, batch), task.decode(usable, batch)
         is_exact = all(np.array_equal(wanted[name], usable[name]) for name in task.outputs)
@@ -67,7 +67,7 @@ def score_batch(task: Task[Any], batch: Batch, wanted: Mapping[str, Array], actu
         )
 
 
-def readable(
+def sanitized_outputs(
     task: Task[Any], shapes: Mapping[str, tuple[int, ...]], actual: Mapping[str, Array]
 ) -> tuple[dict[str, Array], str | None]:
     """Replace outputs that are not finite, or have the wrong shape, with zeros. Also returns the fault, if any."""
@@ -157,7 +157,7 @@ def resampled(task: Task[Any], tallies: Array) -> Array:
     return task.value(sums)
 
 
-def chance_of_less_harm(task: Task[Any], before: Array, after: Array, tolerance: float) -> float:
+def probability_of_less_error(task: Task[Any], before: Array, after: Array, tolerance: float) -> float:
     """The probability that `after` has less error than `before` by the factor `tolerance`, by a paired bootstrap.
 
     Counts of hits get half a sample in favour of each model, or a single flip would seem certain.
@@ -170,7 +170,7 @@ def chance_of_less_harm(task: Task[Any], before: Array, after: Array, tolerance:
         for side, flip in zip(sums, flips, strict=True):
             side[:, 0] += flip
             side[:, 1] += flips.sum(axis=0)
-    old, new = (task.harm(task.value(side)) for side in sums)
+    old, new = (task.error(task.value(side)) for side in sums)
     return float(np.mean(tolerance * new < old) + np.mean(tolerance * new == old) / 2)
 
 

@@ -29,7 +29,7 @@ class Finding:
     text: str  # without a full stop; for `unknown`, it ends with what to try
     task: Task[Any] | None = None
     needs_samples: bool = False
-    advice: Cause | None = None
+    cause: Cause | None = None
     threshold: str = ""  # the end of `text`, if that says where `good` starts
 
 
@@ -95,14 +95,16 @@ def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
     figure = (
         f"{where} {'has' if len(task.outputs) == 1 else 'have'} {metric.name} {metric_text(metric.name, metric.value)}"
     )
-    blind_spot = task.blind_spot(scorer.sums)
+    why_uninformative = task.why_uninformative(scorer.sums)
     # Uninformative samples can hide an error, but one that shows even on them is real.
-    is_surely_bad = "good" not in ends and scorer.batches > 1 and (blind_spot is None or task.bad_score_is_conclusive)
+    is_surely_bad = (
+        "good" not in ends and scorer.batches > 1 and (why_uninformative is None or task.bad_score_is_conclusive)
+    )
     if not is_surely_bad:
         if scorer.not_finite is not None:
             return not_finite
-        if blind_spot is not None and (samples >= FEWEST_SAMPLES or not task.is_decoded):
-            return unknown(f"{where} cannot be judged: {blind_spot}")
+        if why_uninformative is not None and (samples >= FEWEST_SAMPLES or not task.is_decoded):
+            return unknown(f"{where} cannot be judged: {why_uninformative}")
         if samples < FEWEST_SAMPLES or ends == {"good", "broken"}:
             cause = f"{figure}, but {counted(samples, 'sample')} {'is' if samples == 1 else 'are'} too few to tell"
             return unknown(f"{cause}. {_MORE_SAMPLES}", needs_samples=True)

@@ -79,7 +79,7 @@ class DeviceBackend(Backend):
 
     def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:
         outputs = {name_of(value) for value in state.model.graph.outputs}
-        if variable_names(state.model) or Extras.from_properties(state.model.metadata_props).subgraphs:
+        if variable_names(state.model) or Extras.of(state.model).subgraphs:
             return None
         if set(tensors) - outputs - state.plan.specs.keys() or (model := with_outputs(state.model, tensors)) is None:
             return None

@@ -22,21 +22,13 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import DeviceSettings
 from bittrue._support.errors import InputError, listing
 from bittrue._support.extras import tflite_schema
-from bittrue._writers.tflite import tflite_bytes
-from bittrue._writers.tflite.flatbuffer import TfliteDialect
 
-_ACCELERATOR_ENTRY = "bittrue.accelerator"  # in the written file's metadata
 _LONGEST_POOL_SIDE = 256
 
 
 class EthosU(DeviceRuntime):
     def require(self) -> None:
         tflite_schema()
-
-    def tflite(self, program: Program, state: State) -> bytes:
-        accelerator = DeviceOptions.of(state.model).accelerator
-        metadata = {_ACCELERATOR_ENTRY: accelerator.encode()} if accelerator else {}
-        return tflite_bytes(program, state.model, TfliteDialect(metadata=metadata))
 
 
 class VelaFile(TfliteFile):

@@ -58,7 +58,7 @@ class LiteRt(DeviceRuntime):
         return tflite_bytes(program, state.model, self.tflite_dialect, resized.program if resized else None)
 
     def load(self, program: Program, state: State) -> Device:
-        resized, extras = self._resized(program, state), Extras.from_properties(state.model.metadata_props)
+        resized, extras = self._resized(program, state), Extras.of(state.model)
         content = self.tflite(program, state)
         engine = (
             Signatures(content, extras.signatures) if extras.subgraphs else Interpreter(content, *program.port_names)

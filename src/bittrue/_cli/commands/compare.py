@@ -8,7 +8,7 @@ from typer import Argument
 import bittrue
 from bittrue._cli.printing import Printer, exit_unless_good
 from bittrue._cli.writing import write_report
-from bittrue._reports.report import check_report
+from bittrue._reports.tabular.report import check_report
 from bittrue._support.files.output import check_output
 
 

@@ -25,7 +25,7 @@ def quantize(
     Example: bittrue quantize model.onnx --data images/ --divisor 255 -o model.int8.onnx
     """
     from bittrue._cli.folders import quantize_to_folder
-    from bittrue._hub.folder import names_folder
+    from bittrue._hub.folder.model_folder import names_folder
 
     result = (
         quantize_to_folder(printer, model, output, **options)

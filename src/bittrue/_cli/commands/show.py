@@ -9,7 +9,7 @@ from bittrue._cli.printing import Printer
 
 def show(printer: Printer, run_file: RunFile) -> None:
     """Print each tensor's type, scale and zero point from a saved run, then its summary."""
-    from bittrue._reports.formats import formats_table, layers_table
+    from bittrue._reports.tabular.formats import formats_table, layers_table
 
     result = bittrue.load(run_file)
     rows, layers = result.formats(), result._layers()

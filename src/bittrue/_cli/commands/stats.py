@@ -7,7 +7,7 @@ import bittrue
 from bittrue._cli.flags import Model
 from bittrue._cli.printing import Printer
 from bittrue._cli.writing import write_report
-from bittrue._reports.report import check_report
+from bittrue._reports.tabular.report import check_report
 
 
 def stats(

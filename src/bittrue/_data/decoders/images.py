@@ -9,15 +9,13 @@ import numpy as np
 from PIL import Image
 
 from bittrue._data.decoders.geometry import letterbox, placement
-from bittrue._data.decoders.image_files import IMAGE_SUFFIXES, TIFF_SUFFIXES, ImageFrame, page_numbers, read_pages
+from bittrue._data.decoders.image_files import TIFF_SUFFIXES, ImageFrame, page_numbers, read_pages
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._data.sources.columns import Column, Spool
 from bittrue._support import limits
 from bittrue._support.arrays import Array, shape_text
 from bittrue._support.errors import InputError
-
-__all__ = ["IMAGE_SUFFIXES", "image_column"]
 
 _SENSOR_BITS = 14  # cameras and scanners save counts of 10, 12 or 14 bits in files of 16
 

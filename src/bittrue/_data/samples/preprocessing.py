@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -31,11 +31,10 @@ class Preprocessing:
     offset: float | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    # Not in the repr, from which a tuning history that began without them has its digest.
-    letterbox: int | None = field(default=None, repr=False)
-    letterbox_align: str | None = field(default=None, repr=False)
-    sample_rate: int | None = field(default=None, repr=False)
-    preprocess: PreprocessOption = field(default=None, repr=False)
+    letterbox: int | None = None
+    letterbox_align: str | None = None
+    sample_rate: int | None = None
+    preprocess: PreprocessOption = None
 
     @classmethod
     def parse(

@@ -39,7 +39,7 @@ def port_types(model: ir.Model, wanted: DeviceSettings, *, keep_own: bool) -> di
     `keep_own` keeps the types of the user's TFLite file where an app relies on them: MediaPipe Tasks takes only uint8
     and float32, and its metadata describes the types that the file had.
     """
-    extras, hidden, types = Extras.from_properties(model.metadata_props), variable_names(model), {}
+    extras, hidden, types = Extras.of(model), variable_names(model), {}
     for ports, stated in ((model.graph.inputs, wanted.input_type), (model.graph.outputs, wanted.output_type)):
         for port in (port for port in ports if port.name not in hidden):
             own = extras.types.get(name_of(port)) if keep_own else None

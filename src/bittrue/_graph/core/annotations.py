@@ -35,7 +35,7 @@ class Annotation(Generic[T]):
 
     def get(self, item: Annotatable) -> T | None:
         meta = _meta(item)
-        if (entry := meta.get(self.name) or _mirrored(item, self.name)) is None:
+        if (entry := meta.get(self.name)) is None:
             return None
         if isinstance(entry, _Restored):
             entry = meta[self.name] = _Typed(self, self._parse(entry.stored))
@@ -44,7 +44,6 @@ class Annotation(Generic[T]):
 
     def set(self, item: Annotatable, value: T) -> None:
         _meta(item)[self.name] = _Typed(self, value)
-        _mirror(item, self.name)
 
     def _parse(self, stored: Any) -> T:
         try:
@@ -79,7 +78,6 @@ class _Restored:
 
 def dump_annotations(model: ir.Model) -> dict[str, Any]:
     """As JSON: `{"model" | "nodes" | "values": {item's name: {annotation's name: value}}}`. Names must be unique."""
-    model = without_mirror(model)  # temporary
     dumped: dict[str, Any] = {}
     for group, name, item in annotatable_items(model):
         for key, entry in _meta(item).items():
@@ -92,7 +90,6 @@ def restore_annotations(model: ir.Model, dumped: Mapping[str, Any]) -> None:
     for group, name, item in annotatable_items(model):
         for key, stored in dumped.get(group, {}).get(name, {}).items():
             _meta(item)[key] = _Restored(stored)
-            _mirror(item, key)
 
 
 def annotatable_items(model: ir.Model) -> Iterator[tuple[str, str, Annotatable]]:
@@ -105,28 +102,3 @@ def annotatable_items(model: ir.Model) -> Iterator[tuple[str, str, Annotatable]]
 def _meta(item: Annotatable) -> Any:
     """`Model.clone` keeps only the graph's `meta`, not the model's."""
     return item.graph.meta if isinstance(item, ir.Model) else item.meta
-
-
-# Temporary: training checkpoints still serialize a graph without `dump_annotations`, so each value is mirrored.
-_MIRROR = "annotation:"
-
-
-def _properties(item: Annotatable) -> dict[str, str]:
-    return (item.graph if isinstance(item, ir.Model) else item).metadata_props
-
-
-def _mirror(item: Annotatable, name: str) -> None:
-    _properties(item)[_MIRROR + name] = json.dumps(_meta(item)[name].stored)
-
-
-def _mirrored(item: Annotatable, name: str) -> _Restored | None:
-    text = _properties(item).get(_MIRROR + name)
-    return None if text is None else _Restored(json.loads(text))
-
-
-def without_mirror(model: ir.Model) -> ir.Model:
-    model = model.clone()
-    for _, _, item in annotatable_items(model):
-        for key in [key for key in _properties(item) if key.startswith(_MIRROR)]:
-            _meta(item).setdefault(key.removeprefix(_MIRROR), _Restored(json.loads(_properties(item).pop(key))))
-    return model

@@ -160,10 +160,6 @@ def op_types(node: ir.Node) -> list[str]:
     return [node.op_type, _FORMER_TYPE.get(node) or node.op_type]
 
 
-def forget_history(node: ir.Node) -> None:
-    """Temporary: annotations never reach a file, so callers can drop this."""
-
-
 def prune(graph: ir.Graph, spared: Sequence[ir.Value] = ()) -> None:
     """Remove the nodes and constants that neither a graph output nor one of `spared` depends on."""
     needed = {*graph.outputs, *spared}

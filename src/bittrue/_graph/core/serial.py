@@ -5,7 +5,6 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from bittrue._graph.core.annotations import without_mirror
 from bittrue._graph.core.protos import from_proto, graph_protos, restore_maps
 from bittrue._graph.core.traits import RUNTIME_DOMAIN
 
@@ -28,7 +27,7 @@ def is_huge(model: ir.Model) -> bool:
 
 def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
     """The model with its large constants turned into inputs, and those constants by name."""
-    light = without_mirror(model)
+    light = model.clone()
     lifted = {}
     for name, value in list(light.graph.initializers.items()):
         tensor = value.const_value
@@ -59,16 +58,14 @@ def save(model: ir.Model, path: Path, *, side_file: bool = False) -> None:
     """Write one file, or a file and `<name>.data` where asked for or where one cannot hold the weights."""
     if side_file or constant_bytes(model) > _SINGLE_FILE_BYTES:
         threshold = SMALL_CONSTANT_BYTES + 1
-        ir.save(
-            without_mirror(model), path, "protobuf", external_data=f"{path.name}.data", size_threshold_bytes=threshold
-        )
+        ir.save(model, path, "protobuf", external_data=f"{path.name}.data", size_threshold_bytes=threshold)
         path.write_bytes(_finished(_read(path)))
     else:
         path.write_bytes(to_bytes(model))
 
 
 def to_bytes(model: ir.Model) -> bytes:
-    return _finished(ir.serde.serialize_model(without_mirror(model)))
+    return _finished(ir.serde.serialize_model(model))
 
 
 def load(path: Path) -> ir.Model:

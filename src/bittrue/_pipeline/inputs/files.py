@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from bittrue._data.decoders.images import IMAGE_SUFFIXES
+from bittrue._data.decoders.image_files import IMAGE_SUFFIXES
 from bittrue._data.sources.finding import find_files
 from bittrue._support.errors import InputError
 

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from bittrue._graph.core.annotations import annotatable_items
+from bittrue._tflite.extras import RUNTIME_METADATA, extras_from_onnx_metadata
 
 _DYNAMIC_REASON = "no one range suits all of its inputs"
 _NO_VERDICT = "This run was saved before Bittrue gave verdicts. Run bittrue compare on it."
@@ -44,6 +45,7 @@ def _to_version_2(index: dict[str, Any]) -> None:
 def _to_version_3(index: dict[str, Any], model: ir.Model) -> None:
     """Version 2 knew the float model only by its size. Its `examples` were real samples, which are ignored."""
     index["annotations"] = annotations_from_metadata(model)
+    extras_from_onnx_metadata(model)
     _complete_plan(index["plan"])
     if "summary" in index:  # the run files in a tuning history have none
         index["float_files"] = [{"bytes": index["summary"]["size"]["float_bytes"], "sha256": None}]
@@ -89,6 +91,7 @@ def annotations_from_metadata(model: ir.Model) -> dict[str, Any]:
 
 def _upgrade_device_options(device: dict[str, Any], model: ir.Model) -> None:
     """The target now implies `for_apps`, and the recipe has `file_format`. Two other options had keys of their own."""
+    model.metadata_props.pop(RUNTIME_METADATA, None)  # the back end now adds it when it writes
     device.pop("for_apps", None)
     device.pop("file_format", None)
     device["accelerator"] = model.metadata_props.pop("bittrue.accelerator", None)

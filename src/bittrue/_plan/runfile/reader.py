@@ -46,7 +46,6 @@ def read_run(path: Path) -> tuple[State, dict[str, Any]]:
             reader = _ArchiveReader(archive, stream)
             weights = {name: ir.tensor(reader.array(entry)) for name, entry in index["weights"].items()}
             model = flesh_out(onnx.load_model_from_string(archive.read("graph.onnx")), weights)
-            index["version"] = index["version"] if "annotations" in index else min(index["version"], 2)  # temporary
             migrate(index, model)
             restore_annotations(model, index["annotations"])
             return State(model, reader.plan(index["plan"]), reader.statistics(index["statistics"])), index

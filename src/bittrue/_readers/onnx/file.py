@@ -19,6 +19,7 @@ from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.files.mapping import mapping_of
 from bittrue._support.files.reading import refuse_pointer
+from bittrue._tflite.extras import extras_from_onnx_metadata
 
 
 def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
@@ -32,6 +33,7 @@ def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
         model.graph.sort()
         side_files = _load_constants(model, name)
         check_structure(model)
+        extras_from_onnx_metadata(model)
     except InputError:
         raise
     except Exception as error:  # protobuf and onnx_ir raise many types on damaged input

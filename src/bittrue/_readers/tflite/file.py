@@ -50,7 +50,7 @@ def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = (
         prune(model.graph)
         _describe_ports(flat, builder, extras)
         model.doc_string = text(flat.description) or None
-        model.metadata_props.update(extras.to_properties())
+        extras.attach(model)
     except InputError:
         raise
     except Exception as error:  # flatbuffers checks nothing, so damage shows as any kind of error

@@ -8,10 +8,10 @@ from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.page.charts import Axis, Histograms
 from bittrue._reports.page.pictures import worst_pictures
+from bittrue._reports.run.verdict import Verdict
 from bittrue._reports.summary import Accuracy, OutputQuality, Size, Speed, Summary
-from bittrue._reports.tables import ReportTable
+from bittrue._reports.tabular.tables import ReportTable
 from bittrue._reports.text import bytes_text, printable, ratio_text, stage_label
-from bittrue._reports.verdict import Verdict
 from bittrue._verification.judging import Judgement
 from bittrue._verification.scoring import metric_text
 

@@ -70,7 +70,7 @@ def bound_channels(group: EqualizationGroup, plan: Plan, context: Context) -> Ar
         beyond = [node for node, _ in group.outer_uses(value)] if value in open_sinks else []
         beyond += filter(None, [value.producer()] if value in group.open_sources else [])
         is_open = value in open_sinks or value in group.open_sources
-        if is_open and (context.constraints.target.integer_only or value in group.flattened):
+        if is_open and (context.constraints.target.quantizes_every_tensor or value in group.flattened):
             return True
         return any(plan.mode(name_of(node)) is Mode.INTEGER for node in beyond)
 

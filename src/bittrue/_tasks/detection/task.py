@@ -64,7 +64,7 @@ class Detection(Task[list[Boxes]]):
     def is_decoded(self) -> bool:
         return self.head is not None
 
-    def blind_spot(self, sums: Array) -> str | None:
+    def why_uninformative(self, sums: Array) -> str | None:
         if self.head is None:
             return (
                 "it looks like a detector's head, in a form that cannot be decoded. Export the model with its box "

@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 
 from bittrue._graph.core import serial
 from bittrue._graph.core.access import all_nodes, constant, name_of, values_by_name
-from bittrue._graph.core.editing import Editor, become, forget_history, hand_over, prune, remove, set_constant
+from bittrue._graph.core.editing import Editor, become, hand_over, prune, remove, set_constant
 from bittrue._graph.core.traits import Kind, data_inputs_by_position, kind_of, traits_of
 from bittrue._graph.patterns.clamps import clamp_limits, clamps_after
 from bittrue._graph.patterns.layers import is_embedding, weight_inputs
@@ -17,6 +17,7 @@ from bittrue._numerics.formats import QParams
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Mode, Origin, Placement, Plan, Role, Spec, State
 from bittrue._support.arrays import Array
+from bittrue._tflite.extras import extras_to_onnx_metadata
 
 WIDEST_QUANTIZER = 16
 
@@ -25,7 +26,6 @@ def write_onnx(model: ir.Model, path: Path, *, side_file: bool) -> None:
     """Save a lowered model, which is changed in place."""
     common.DeduplicateHashedInitializersPass()(model)  # tied weights, and the many equal zero points
     for node in all_nodes(model.graph):
-        forget_history(node)
         for value in node.outputs:
             # The runtime infers these again, except past an operator from another domain.
             if node.domain == "" and not value.is_graph_output():
@@ -33,6 +33,7 @@ def write_onnx(model: ir.Model, path: Path, *, side_file: bool) -> None:
     for value in model.graph.initializers.values():
         if not value.is_graph_output():
             value.type = value.shape = None
+    extras_to_onnx_metadata(model)
     serial.save(model, path, side_file=side_file)
 
 

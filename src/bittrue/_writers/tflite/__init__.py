@@ -26,7 +26,7 @@ def tflite_bytes(
     program: Program, model: ir.Model, dialect: TfliteDialect = _MICRO, resized: Program | None = None
 ) -> bytes:
     """The file's content. `model` supplies signatures and metadata. `resized` shows which sizes are dynamic."""
-    options, extras = DeviceOptions.of(model), Extras.from_properties(model.metadata_props)
+    options, extras = DeviceOptions.of(model), Extras.of(model)
 
     def written(part: Callable[[Program], Program]) -> Any:
         flat = flat_model(part(program), options, dialect)

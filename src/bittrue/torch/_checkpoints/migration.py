@@ -1,21 +1,33 @@
 """Load the checkpoints of earlier releases. No other module knows their form.
 
-Their prepared module was a traced graph: each layer held its batch norm, and no step such as equalization had run.
+In the oldest, the prepared module was a traced graph: each layer held its batch norm, and no step had run.
 """
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from bittrue._graph.patterns.layers import as_layer
+from bittrue._plan.runfile.migrations import annotations_from_metadata
 from bittrue._support.errors import InputError
 from bittrue.torch._assembly.assemble import reassemble
 from bittrue.torch._assembly.layers import folded_norm, record_arguments
 from bittrue.torch._quantizers.weights import gains_of
 from bittrue.torch._simulation.operations import LAYER_FUNCTIONS, ArgumentRecorder, LayerCall, layer_parameters
+from bittrue.torch._simulation.rescaling import Rescaling
 from bittrue.torch._simulation.simulation import Simulation
 
 _TRACED_LAYER = ".norm_frozen"  # every layer of such a checkpoint has this key
+
+
+def upgraded_rescaling(rescaling: Rescaling) -> Rescaling:
+    """Version 1 kept the graph's annotations as text in its metadata."""
+    about, graph, vectors = rescaling.parts()
+    if about["version"] > 1:
+        return rescaling
+    model = ir.serde.deserialize_model(onnx.load_from_string(graph))
+    return Rescaling.packed(about | {"annotations": annotations_from_metadata(model)}, model, vectors)
 
 
 def is_old(entries: dict[str, Tensor]) -> bool:

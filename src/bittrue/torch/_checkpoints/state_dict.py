@@ -31,6 +31,7 @@ def prepare_loading(module: nn.Module, simulation: Simulation, state_dict: dict[
         state_dict.update({prefix + key: value for key, value in entries.items()})
     if _RESCALING in entries:
         rescaling = Rescaling(state_dict.pop(prefix + _RESCALING).to("cpu", torch.uint8).numpy().tobytes())
+        rescaling = migration.upgraded_rescaling(rescaling)
         if rescaling != simulation.rescaling:
             reassemble(module, simulation, entries, rescaling)
         simulation.freeze_norms(bool(state_dict.pop(prefix + _NORMS_FROZEN, False)))

@@ -29,7 +29,7 @@ from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import conclude
 from bittrue._plan.plan import Origin, Plan, Spec, State
 from bittrue._readers.pytorch.module import device_of, evaluating
-from bittrue._reports.outcome import Outcome
+from bittrue._reports.run.outcome import Outcome
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress

@@ -8,20 +8,21 @@ import io
 import json
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.core.annotations import dump_annotations, restore_annotations
 from bittrue._graph.core.editing import set_constant
 from bittrue._graph.patterns.layers import Layer, all_layers, weight_values
 from bittrue._plan.plan import Fallback, Plan, State
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 
-_VERSION = 1
+_VERSION = 2
 _NEARLY_ZERO = np.float32(1e-20)
 _SWEEPS = 20  # only weights that hold zeros and have no bias need more than two
 _SAME = 1e-5  # a ratio this close to one is one
@@ -57,7 +58,14 @@ class Rescaling:
         for name, ratio in ratios.items():
             set_constant(model.graph.initializers[name], ratio)
         fallbacks = {name: astuple(fallback) for name, fallback in state.plan.fallbacks.items()}
-        about = {"version": _VERSION, "scaled": list(ratios), "fallbacks": fallbacks, "vectors": list(arrays)}
+        return cls.packed(
+            {"scaled": list(ratios), "fallbacks": fallbacks, "annotations": dump_annotations(model)}, model, arrays
+        )
+
+    @classmethod
+    def packed(cls, about: dict[str, Any], model: ir.Model, arrays: dict[str, Array]) -> Self:
+        """The inverse of `parts`, in the current version."""
+        about = about | {"version": _VERSION, "vectors": list(arrays)}
         parts = [json.dumps(about).encode(), ir.serde.serialize_model(model).SerializeToString()]
         buffer = io.BytesIO()
         for array in (*(np.frombuffer(part, np.uint8) for part in parts), *arrays.values()):
@@ -66,8 +74,9 @@ class Rescaling:
 
     def applied_to(self, start: ir.Model) -> State:
         """Rescale the constants of `start`, which may have been trained since. The plan has only the fallbacks."""
-        about, graph, vectors = self._parts()
+        about, graph, vectors = self.parts()
         model = ir.serde.deserialize_model(onnx.load_from_string(graph))
+        restore_annotations(model, about["annotations"])
         for name in about["scaled"]:
             if (array := constant(start.graph.initializers.get(name))) is None:
                 raise InputError(
@@ -85,15 +94,16 @@ class Rescaling:
 
     def factors(self) -> dict[str, tuple[Array, Array]]:
         """The factors of the output channels and of the input channels, by the name of each rescaled weight."""
-        vectors = self._parts()[2]
+        vectors = self.parts()[2]
         names = [key.removeprefix("outputs ") for key in vectors if key.startswith("outputs ")]
         return {name: (vectors[f"outputs {name}"], vectors[f"inputs {name}"]) for name in names}
 
-    def _parts(self) -> tuple[dict, bytes, dict[str, Array]]:  # type: ignore[type-arg]
+    def parts(self) -> tuple[dict[str, Any], bytes, dict[str, Array]]:
+        """The JSON, the serialized graph, and the vectors by name."""
         buffer = io.BytesIO(self.stored)
         try:
             about, graph = json.loads(np.load(buffer).tobytes()), np.load(buffer).tobytes()
-            if about["version"] == _VERSION:
+            if about["version"] <= _VERSION:
                 return about, graph, {name: np.load(buffer) for name in about["vectors"]}
         except (ValueError, EOFError, KeyError) as error:
             raise InputError("The checkpoint's quantizers.rescaling is damaged. Load another checkpoint.") from error

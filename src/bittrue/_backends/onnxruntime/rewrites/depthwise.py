@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from bittrue._backends.onnxruntime.channel_padding import channel_spans, pad_channels
+from bittrue._backends.onnxruntime.rewrites.channel_padding import channel_spans, pad_channels
 from bittrue._graph.core.editing import Editor
 
 _KERNEL_WIDTH = 16

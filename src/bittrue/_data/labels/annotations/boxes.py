@@ -1,7 +1,7 @@
 """An image's ground-truth boxes, independent of the label format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
@@ -25,8 +25,8 @@ class BoxLabels:
     picture: Size
     preprocessing: Preprocessing
     categories: tuple[int, ...] = ()  # COCO's id of each class
-    # False if the classes are names in an order of our own. Not in the repr, from which tuning has its digest.
-    numbered: bool = field(default=True, repr=False)
+    # False if the classes are names in an order of our own.
+    numbered: bool = True
 
     def placed(self, height: int, width: int) -> Self:
         """In pixels of a model's input of this size. Boxes that a crop leaves out are dropped."""

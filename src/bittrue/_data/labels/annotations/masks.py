@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,9 @@ MASK_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".pgm", ".gif")
 class MaskLabel:
     path: Path
     preprocessing: Preprocessing
-    # Not in the repr, from which tuning has its digest.
-    page: int = field(default=0, repr=False)
-    picture: Size | None = field(default=None, repr=False)  # which the mask covers, whatever its own size
-    orientation: int = field(default=1, repr=False)  # the picture's, if the mask has to be turned with it
+    page: int = 0
+    picture: Size | None = None  # which the mask covers, whatever its own size
+    orientation: int = 1  # the picture's, if the mask has to be turned with it
 
     def read(self, height: int, width: int) -> Array:
         """Class numbers for a model's input of this size, and -1 where that is padding."""

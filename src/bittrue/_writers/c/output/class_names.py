@@ -9,7 +9,7 @@ from bittrue._tflite.extras import Extras
 
 def class_names(model: ir.Model, program: Program) -> list[str]:
     """The user's, or else those in a TFLite file's metadata: a text file with a line for each value of an output."""
-    sizes, files = {port.tensor.size for port in program.outputs}, Extras.from_properties(model.metadata_props).files
+    sizes, files = {port.tensor.size for port in program.outputs}, Extras.of(model).files
     texts = (content.decode("utf-8-sig", "replace") for name, content in files.items() if name.endswith(".txt"))
     listed = (lines for text in texts if len(lines := text.strip().splitlines()) in sizes)
     return DeviceOptions.of(model).class_names or next(listed, [])

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from bittrue._hub.folder import ModelFolder
+from bittrue._hub.folder.model_folder import ModelFolder
 from bittrue._support.files.checksums import sha256_of
 
 

@@ -11,9 +11,9 @@ from bittrue._guard.noise import Stage
 from bittrue._plan.plan import Origin, State
 from bittrue._plan.specs import PlanConstraints
 from bittrue._readers.source import SourceModel
-from bittrue._reports import figures, warnings
+from bittrue._reports.run import figures, warnings
+from bittrue._reports.run.verdict import labels_confirm_preprocessing, verdict_of
 from bittrue._reports.summary import SampleCounts, Size, Summary
-from bittrue._reports.verdict import verdict_of, works_in_float
 from bittrue._support.errors import counted
 from bittrue._support.files.private_paths import distinct_bare_names, without_folders
 from bittrue._verification.verdict import Finding
@@ -68,7 +68,7 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
             distinct_bare_names([*map(splits.loud.name, splits.loud.rows)] if splits.loud else []),
         )
     size = Size(run.source.size, written.bytes, written.integer_weight_share)
-    odd_samples = None if works_in_float(verification) else run.odd_samples
+    odd_samples = None if labels_confirm_preprocessing(verification) else run.odd_samples
     verdict, outputs = (
         verdict_of(written.finding, written.remedies, odd_samples),
         figures.output_qualities(verification),
@@ -146,5 +146,5 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
     if verification is not None and size.integer_weight_share:
         yield from warnings.verification_warnings(run.state, verification)
         integer = verification.kernels.integer_layers > 0
-        if specs and not run.constraints.target.integer_only:  # a phone's speed cannot be told from this machine's
+        if specs and run.constraints.target.runs_on_host:
             yield from warnings.benefit_warnings(size, figures.speed_of(verification), computes_in_integer=integer)

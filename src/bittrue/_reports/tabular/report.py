@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bittrue._reports.tables import ReportTable, csv_text, escape_markdown, write_xlsx
+from bittrue._reports.tabular.tables import ReportTable, csv_text, escape_markdown, write_xlsx
 from bittrue._reports.text import printable
 from bittrue._support.extras import require
 from bittrue._support.files.output import StrPath, check_output, replacing

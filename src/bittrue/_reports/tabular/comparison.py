@@ -6,13 +6,13 @@ from typing import Any
 
 from bittrue._inspection.layer_errors import LayerError
 from bittrue._numerics.metrics import Energy
-from bittrue._reports import figures, warnings
 from bittrue._reports.page.render import Page
-from bittrue._reports.report import Report
+from bittrue._reports.run import figures, warnings
+from bittrue._reports.run.verdict import Verdict, decisive_finding, labels_confirm_preprocessing, verdict_of
 from bittrue._reports.summary import OutputQuality, Size, Summary
 from bittrue._reports.summary_text import verified_text
-from bittrue._reports.tables import ReportColumn, ReportTable
-from bittrue._reports.verdict import Verdict, decisive_finding, verdict_of, works_in_float
+from bittrue._reports.tabular.report import Report
+from bittrue._reports.tabular.tables import ReportColumn, ReportTable
 from bittrue._support.errors import counted, listing
 from bittrue._support.files.private_paths import distinct_bare_names, without_folders
 from bittrue._verification.verification import Verification
@@ -39,7 +39,7 @@ def comparison_report(
     size: Size,
     summary: Summary | None,
     *,
-    integer_only: bool,
+    precise_format: str,
     own_verdict: bool = False,
     odd_samples: str | None = None,
 ) -> Report:
@@ -69,12 +69,12 @@ def comparison_report(
         ),
         ReportTable("samples", "Samples with the largest error", [ReportColumn("sample", "Sample"), sqnr], samples),
     ]
-    findings = list(_findings(rows, errors, verification, integer_only=integer_only))
+    findings = list(_findings(rows, errors, verification, precise_format=precise_format))
     accuracy, speed = figures.accuracy_of(qualities), figures.speed_of(verification)
     parts = {"accuracy": accuracy, "size": size, "speed": speed, "kernels": verification.kernels}
     fields = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
     finding = decisive_finding(verification)
-    verdict = verdict_of(finding, None, None if works_in_float(verification) else odd_samples)
+    verdict = verdict_of(finding, None, None if labels_confirm_preprocessing(verification) else odd_samples)
     verdict = Verdict(verdict.grade, without_folders(verdict.reason))
     headline = {"verdict": verdict.grade, "verdict_reason": verdict.reason, "verified_by": verification.verified_by}
     if own_verdict and summary is not None:
@@ -113,12 +113,14 @@ def _rows(errors: Sequence[LayerError]) -> Iterator[dict[str, Any]]:
 
 
 def _findings(
-    rows: list[dict[str, Any]], errors: Sequence[LayerError], verification: Verification, *, integer_only: bool
+    rows: list[dict[str, Any]], errors: Sequence[LayerError], verification: Verification, *, precise_format: str
 ) -> Iterator[str]:
     if not rows:
         yield "No layer of the quantized model matches the float model. Check that it was made from this one."
     elif (share := rows[0]["own_share"] or 0) > max(_DOMINANT_SHARE, 2 / len(rows)):
-        remedy = "Give it int16 activations in a recipe" if integer_only else "Keep it in float with --skip"
+        remedy = (
+            "Keep it in float with --skip" if precise_format == "float" else "Give it int16 activations in a recipe"
+        )
         yield f"{rows[0]['layer']} alone causes {share:.0%} of the layers' noise. {remedy}, or let bittrue tune decide."
     elif share:
         yield (

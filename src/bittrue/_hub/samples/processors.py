@@ -13,7 +13,7 @@ from PIL import Image
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._data.sources.columns import Column
-from bittrue._hub.folder import ModelFolder
+from bittrue._hub.folder.model_folder import ModelFolder
 from bittrue._support import limits
 from bittrue._support.arrays import Array, Tensors, shape_text
 from bittrue._support.errors import InputError, as_input_error

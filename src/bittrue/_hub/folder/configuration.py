@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._hub.folder import ModelFolder
+from bittrue._hub.folder.model_folder import ModelFolder
 from bittrue._support.errors import as_input_error
 from bittrue._support.hugging_face import offline_transformers
 
@@ -24,17 +24,6 @@ class GenerationSettings:
     repetition_penalty: float = 1.0
     least_length: int = 0  # with the start
     least_new: int = 0
-
-
-def task(folder: ModelFolder) -> str | None:
-    """The task of the output `logits`, from the architecture's name. The graph alone may not show it."""
-    config = folder.settings("config.json")
-    architecture = str(config.get("architectures"))
-    if "ForCTC" in architecture:
-        return "transcription"
-    classifies = "ForSequenceClassification" in architecture or "ForImageClassification" in architecture
-    is_single_label = config.get("problem_type") in (None, "single_label_classification")
-    return "classification" if classifies and is_single_label and len(config.get("id2label") or ()) != 1 else None
 
 
 def most_tokens(folder: ModelFolder) -> int | None:

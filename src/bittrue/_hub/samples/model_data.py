@@ -12,11 +12,11 @@ from bittrue._data.sources.calls import RecordedCalls
 from bittrue._data.sources.tables import Table
 from bittrue._data.streams.decoder_feeds import CACHE_SWITCH
 from bittrue._execution.running import run_batch
-from bittrue._hub import configuration
 from bittrue._hub.capture import Capture
-from bittrue._hub.folder import ModelFolder
-from bittrue._hub.generation import Generation, Generator, Interfaces, Roles, find_roles
-from bittrue._hub.sources import FolderReader
+from bittrue._hub.folder import configuration
+from bittrue._hub.folder.model_folder import ModelFolder
+from bittrue._hub.generation.greedy import Generation, Generator, Interfaces, Roles, find_roles
+from bittrue._hub.samples.reader import FolderReader
 from bittrue._pipeline.inputs.opening import DataOptions, sample_reader
 from bittrue._support.errors import InputError, counted
 from bittrue._support.process.progress import Progress

@@ -18,10 +18,8 @@ from bittrue._verification.verdict import Cause, Finding, findings_of, grade_of,
 
 _Score = Callable[[Samples, Sequence[Scorer]], Sequence[Scorer]]
 
-SERVE_BOTH = Cause.LOUD_AND_QUIET
 
-
-def overlooked_findings(
+def per_sample_findings(
     judgement: Judgement, splits: Splits, reference: Runner, written: Runner, progress: Progress
 ) -> list[Finding]:
     """Only bad findings are returned, since a good result on the calibration samples proves nothing."""
@@ -52,7 +50,7 @@ def _findings(judgement: Judgement, splits: Splits, score: _Score) -> Iterator[F
     own_cause = Cause.LOUD_AND_QUIET if splits.loud else Cause.LOUDER_THAN_CALIBRATION
     for loud, cause in ((splits.loud, Cause.LOUD_AND_QUIET), (own, own_cause)):
         if loud:
-            yield from (replace(one, advice=cause) for one in _loud_findings(judgement, usual, loud, score))
+            yield from (replace(one, cause=cause) for one in _loud_findings(judgement, usual, loud, score))
     if splits.calibration is None or not splits.held_out or verification.is_stream:
         return
     rows = dict.fromkeys([*splits.calibration.rows, *(splits.guard.rows if splits.guard else ())])
@@ -80,7 +78,7 @@ def _loud_findings(judgement: Judgement, usual: Sequence[Scorer], loud: Samples,
         yield from single_sample_findings(scorer, other.mean_signal if other else 0.0, "loud sample")
         if scorer.batches and task.energy(scorer.sums) is None:
             value = float(task.value(scorer.sums))
-            is_seen = scorer.sums[1] > 0 if task.counts_hits else task.blind_spot(scorer.sums) is None
+            is_seen = scorer.sums[1] > 0 if task.counts_hits else task.why_uninformative(scorer.sums) is None
             if is_seen and grade_of(task, value) != "good":
                 which = f"{counted(len(loud), 'loud sample')} ({listing([*map(loud.name, loud.rows)])})"
                 figure = f"the {task.metric} of {outputs_text(task)} is {metric_text(task.metric, value)}"

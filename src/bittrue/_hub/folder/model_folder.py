@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bittrue._hub.companions import companions, parse_json
-from bittrue._hub.layout import float_models, side_files
+from bittrue._hub.folder.companions import companions, parse_json
+from bittrue._hub.folder.layout import float_models, side_files
 from bittrue._support.errors import InputError, as_input_error
 from bittrue._support.extras import require
 from bittrue._support.files.reading import read_text

@@ -18,10 +18,10 @@ from bittrue._data.sources.finding import find_files, paths_in
 from bittrue._data.sources.reader import SourceReader
 from bittrue._data.sources.tables import Table
 from bittrue._data.streams.decoder_feeds import token_input
-from bittrue._hub import configuration
-from bittrue._hub.folder import ModelFolder
-from bittrue._hub.label_placement import placing_options
-from bittrue._hub.processors import Processor, feature_extractor, image_processor, stated_extractor
+from bittrue._hub.folder import configuration
+from bittrue._hub.folder.model_folder import ModelFolder
+from bittrue._hub.samples.label_placement import placing_options
+from bittrue._hub.samples.processors import Processor, feature_extractor, image_processor, stated_extractor
 from bittrue._pipeline.inputs.opening import DataOptions, preprocessing_of, sample_reader
 from bittrue._support.errors import InputError
 

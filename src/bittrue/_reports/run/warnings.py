@@ -10,8 +10,8 @@ from bittrue._data.samples.splits import Splits
 from bittrue._graph.core.access import all_nodes, name_of
 from bittrue._graph.patterns.layers import is_embedding, weight_inputs
 from bittrue._plan.plan import Mode, Role, State
+from bittrue._reports.run.verdict import Verdict
 from bittrue._reports.summary import SampleCounts, Size, Speed
-from bittrue._reports.verdict import Verdict
 from bittrue._support.errors import counted, listing
 from bittrue._verification.judging import Judgement
 from bittrue._verification.verdict import Finding

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bittrue._hub import migration
-from bittrue._hub.folder import ModelFolder
+from bittrue._hub.folder.model_folder import ModelFolder
+from bittrue._hub.output import migration
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files.checksums import sha256_of
 from bittrue._support.files.output import check_output, flush_to_disk, together, unwritable

@@ -3,8 +3,8 @@
 from typing import Any
 
 from bittrue._numerics.ranges import WIDTHS
-from bittrue._reports.report import Report
-from bittrue._reports.tables import ReportColumn, ReportTable
+from bittrue._reports.tabular.report import Report
+from bittrue._reports.tabular.tables import ReportColumn, ReportTable
 from bittrue._reports.text import bytes_text
 
 _MOMENTS = [ReportColumn(key, key.capitalize(), ".3g") for key in ("min", "max", "mean", "deviation")]

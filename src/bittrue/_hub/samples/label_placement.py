@@ -6,7 +6,7 @@ import numpy as np
 
 from bittrue._data.decoders.geometry import placement
 from bittrue._data.samples.preprocessing import Preprocessing
-from bittrue._hub.processors import Processor, size_and_crop
+from bittrue._hub.samples.processors import Processor, size_and_crop
 
 _PICTURES = ((300, 420), (420, 300))  # a wide and a tall one
 _MARK = np.array([[0.35, 0.35], [0.6, 0.6]])  # the corners of a white box, as shares of the height and the width

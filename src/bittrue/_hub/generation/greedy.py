@@ -10,7 +10,7 @@ from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.streams.decoder_feeds import CACHE_SWITCH, filled_caches, token_feeds, token_input
 from bittrue._data.streams.state import empty_cache
 from bittrue._execution.running import open_user_model
-from bittrue._hub.configuration import GenerationSettings
+from bittrue._hub.folder.configuration import GenerationSettings
 from bittrue._support.arrays import Array, Tensors
 
 Interfaces = Mapping[str, Sequence[ModelInput]]  # the inputs of each model of a folder

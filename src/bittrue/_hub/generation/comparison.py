@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.decoders.tokenizer import decode
-from bittrue._hub.generation import Generation
+from bittrue._hub.generation.greedy import Generation
 from bittrue._support.arrays import Array
 from bittrue._tasks.transcription import Transcription
 from bittrue._verification.scoring import Metric, Scored, Scorer

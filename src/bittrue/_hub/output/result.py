@@ -5,13 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from bittrue._hub.folder import ModelFolder
-from bittrue._hub.generated_text import GeneratedText
-from bittrue._hub.writing import replacing_folder
+from bittrue._hub.folder.model_folder import ModelFolder
+from bittrue._hub.generation.comparison import GeneratedText
+from bittrue._hub.output.writing import replacing_folder
 from bittrue._pipeline.result import Result
+from bittrue._reports.run.verdict import verdict_of
 from bittrue._reports.summary import Summary
 from bittrue._reports.text import labelled_lines
-from bittrue._reports.verdict import verdict_of
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files.output import StrPath
 from bittrue._verification.verdict import GRADES, Finding

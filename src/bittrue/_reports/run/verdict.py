@@ -54,7 +54,7 @@ def _other_findings(verification: Verification) -> Iterator[Finding]:
         yield Finding("broken" if loss.share > _BROKEN_LOSS else "degraded", loss.text, judgement.labelled_task)
 
 
-def works_in_float(verification: Verification | None) -> bool:
+def labels_confirm_preprocessing(verification: Verification | None) -> bool:
     """Whether the float model's score against labels shows that the preprocessing is right."""
     labelled = verification.judgement.labelled if verification and verification.judgement else None
     return labelled is not None and labelled.confirms_preprocessing()
@@ -75,8 +75,8 @@ def verdict_of(finding: Finding, remedies: Sequence[Remedy] | None, odd_samples:
 
 
 def _advice(finding: Finding, remedies: Sequence[Remedy] | None) -> str:
-    if finding.advice is not None:
-        return _ADVICE[finding.advice]
+    if finding.cause is not None:
+        return _ADVICE[finding.cause]
     if remedies is None:
         return "try more precision for the most sensitive layers, which are listed first"
     if not remedies or finding.task is None:
@@ -84,7 +84,8 @@ def _advice(finding: Finding, remedies: Sequence[Remedy] | None) -> str:
     last, name = remedies[-1], finding.task.metric
     change = f"{metric_text(name, last.before)} to {metric_text(name, last.after)} on {counted(last.samples, 'sample')}"
     if last.helps:
-        return f"try {last.options}, which took it from {change}"
+        flags = " ".join(f"--{option} {value}" for option, value in last.formats.items())
+        return f"try {flags}, which took it from {change}"
     return f"wider formats are not enough ({change} at best), so try bittrue compare, to see which layers cause it"
 
 

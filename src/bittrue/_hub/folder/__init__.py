@@ -1,0 +1,1 @@
+"""Open a model's folder: its ONNX files, the files to copy, and its configuration."""

@@ -1,0 +1,1 @@
+"""The result for a folder, and writing it."""

@@ -1,0 +1,1 @@
+"""Prepare each model's samples with the folder's own tokenizer and processors."""

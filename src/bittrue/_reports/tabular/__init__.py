@@ -1,0 +1,1 @@
+"""The tables of `stats`, `compare` and `show`, and their file formats."""
