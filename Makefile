@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each pytest worker has a core. With a pool of threads in each, PyTorch spends its time waiting.
+ONE_THREAD := OMP_NUM_THREADS=1
 
 .PHONY: demo test test-lowest install-check runtime-check bench
 
@@ -11,10 +13,10 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4
+	$(ONE_THREAD) $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
 test-lowest: .venv/lowest/.dev
-	.venv/lowest/bin/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(ONE_THREAD) .venv/lowest/bin/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 install-check:
 	PYTHON=$(PYTHON) scripts/check_install.sh $(or $(FROM),lowest)

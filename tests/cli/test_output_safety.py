@@ -149,7 +149,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(cli, project):
 def test_a_draft_folder_is_private_except_where_its_files_would_inherit_that(system, is_private, tmp_path):
     script = f"""
 import os, pathlib, secrets, shutil, sys, tempfile
-import bittrue._support.errors
+import ctypes
 os.umask(0o022)
 os.name = {system!r}
 from bittrue._support.files.output import replacing

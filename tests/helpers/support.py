@@ -123,8 +123,13 @@ def stored(model):
 
 
 def integer_share(model):
-    """Of the values in all matrices and kernels of a file."""
-    large = [array for array in stored(model).values() if sum(size > 1 for size in array.shape) > 1]
+    """Of the values in all matrices and kernels of a file, and in the columns that it looks up."""
+    tables = {node.input[0] for node in nodes(model.graph) if node.op_type == "Gather"}
+    large = [
+        array
+        for name, array in stored(model).items()
+        if sum(size > 1 for size in array.shape) > 1 or (array.ndim == 2 and name in tables)
+    ]
     return sum(array.size for array in large if "int" in array.dtype.name) / sum(array.size for array in large)
 
 

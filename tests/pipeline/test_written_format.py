@@ -30,7 +30,6 @@ def test_only_the_written_file_counts_as_run(output, compiler, micro, cli, proje
     assert told["verified_by"] == ("file" if (compiler if output == "m.c" else micro) else "reference")
     assert ("as C" in told["runtime"]) == (output == "m.c" and compiler)
     if output == "m.c":
-        assert (told["speed"], told["minimum_runtime"]) == (None, None)
         assert told["size"]["quantized_bytes"] == told["footprint"]["flash_bytes"]
     if output == "m.tflite":
         assert told["size"]["quantized_bytes"] == Path(output).stat().st_size
@@ -45,6 +44,13 @@ def test_exporting_a_format_that_did_not_run_takes_the_claim_back(compiler, ran,
     assert result.summary.verified_by == "file"
     result.export(tmp_path / other)
     assert result.summary.verified_by == "reference"
+
+
+@needs_tools
+def test_figures_of_the_tflite_file_say_so_beside_c(cli, project):
+    printed = cli(*QUANTIZE[:-1], "-o", "m.c").out
+    assert "Speed     as TFLite: " in printed
+    assert "Needs     as TFLite: " in printed
 
 
 def test_a_recipes_budget_counts_the_written_file(cli, project):

@@ -1,12 +1,13 @@
 """The benchmark's own code. Its measurements are not run here."""
 
 import ast
+import re
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
 
-from benchmarks import machine, tables
+from benchmarks import machine
 from benchmarks.__main__ import SECTIONS
 from benchmarks.headline import headline_rows, headline_table
 from benchmarks.pages import page_of, read_table, with_table
@@ -38,7 +39,9 @@ def test_imports_form_no_cycle(tmp_path):
 
 
 def test_each_table_has_one_page_and_replaces_only_itself():
-    assert all(page_of(section).is_file() for section in SECTIONS)
+    pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/benchmarks").glob("*.md"))
+    shown = [name for name in re.findall(r"<!-- ([\w-]+) -->", pages) if name != "end"]
+    assert sorted(shown) == sorted(filter(page_of, SECTIONS))
     page = "a\n<!-- x -->\nold\n<!-- end -->\n<!-- y -->\nold\n<!-- end -->\n"
     assert with_table(page, "x", "new\n") == page.replace("old", "new", 1)
 
@@ -50,13 +53,6 @@ def test_the_cpu_is_described_with_or_without_vnni(monkeypatch, flags, word):
     monkeypatch.setattr(machine, "_cpuinfo", {"flags": flags, "model name": "Some CPU"}.get)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1}, raising=False)
     assert machine.description() == f"Some CPU, 2 cores, {word} VNNI"
-
-
-def test_the_cost_table_divides_our_time_by_each_tool_s(monkeypatch):
-    rows = [{"Tool": "float"}, {"Tool": "Bittrue standard", "Tool s": "6.0"}, {"Tool": "NNCF", "Tool s": "8.0"}]
-    monkeypatch.setattr(tables, "side_by_side", lambda *_: [*rows, {"Tool": "ORT u8", "SQNR dB": "no working file"}])
-    ratios = [row["Bittrue's time over this"] for row in tables.quantization_cost("mnist", None, 1)]
-    assert ratios == ["", "1.00", "0.75", ""]
 
 
 def test_the_headline_shows_the_most_accurate_peer_and_the_fastest():

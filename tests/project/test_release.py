@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -58,9 +57,6 @@ def test_json_keys_and_exit_codes(release, printed_now):
     for command, printed in pinned(release, "json").items():
         assert printed_now[command]["status"] == printed["status"], command
         missing = set(printed["keys"]) - set(printed_now[command]["keys"])
-        if command in ("quantize to C", "show a program"):
-            # In 69469b0 these described the TFLite file. A run for C now measures only the C, so they are null.
-            missing = {key for key in missing if not re.search(r"\.(speed[.:]|minimum_runtime:)", key)}
         assert missing == set(), command
 
 

@@ -102,7 +102,8 @@ def _cost_rows(summary: Summary) -> Iterator[tuple[str, str]]:
             yield "Speed", f"{what} {phase.tokens} tokens: {times}, {ratio_text(phase.speedup, 'faster', 'slower')}"
     elif speed is not None:
         change = ratio_text(speed.speedup, "faster", "slower")
-        yield "Speed", f"{speed.float_ms:.3g} ms -> {speed.quantized_ms:.3g} ms on one thread, {change}"
+        times = f"{speed.float_ms:.3g} ms -> {speed.quantized_ms:.3g} ms on one thread"
+        yield "Speed", f"{_which_format(summary)}{times}, {change}"
     if (cost := summary.footprint) is not None:
         yield from _footprint_rows(cost)
     if kernels is not None:
@@ -176,7 +177,7 @@ def _method_rows(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.preprocessing:
         yield "Samples", f"read with {options_text(summary.preprocessing)}"
     if summary.minimum_runtime:
-        yield "Needs", f"{summary.minimum_runtime} or newer"
+        yield "Needs", f"{_which_format(summary)}{summary.minimum_runtime} or newer"
     yield (
         "Run",
         f"{summary.seconds:.1f} s; target {summary.target}{'' if summary.verified_by else f', on {summary.runtime}'}",
@@ -190,3 +191,8 @@ def verified_text(verified_by: VerifiedBy | None, runtime: str) -> str:
         "estimate": f"an estimate: the target's runtime did not run, and {runtime} stood in",
         None: "nothing was run",
     }[verified_by]
+
+
+def _which_format(summary: Summary) -> str:
+    """Latency and the oldest runtime are those of the .tflite file, also where the model is written as C."""
+    return "" if summary.formats_run is None else "as TFLite: "

@@ -150,11 +150,18 @@ class CSource(DeviceFormat):
             return TfliteFile(self.runtime).build(state)
 
         def deploy() -> Deployment:
-            # An interpreter gives the same bits as the C, but it does not run that file and has another speed.
-            return replace(self.runtime.deploy(program, state), verified_by="reference", timed=None, timed_float=None)
+            # An interpreter gives the same bits as the C, but it does not run that file.
+            return replace(self.runtime.deploy(program, state), verified_by="reference")
+
+        def portability() -> Portability:
+            """Of the same model as .tflite, which a saved run can be exported to."""
+            twin = TfliteFile(self.runtime)
+            can_write = TfliteFile in map(DEVICE_FORMATS.get, self.runtime.target.suffixes) and twin.is_available
+            return twin.portability(self.runtime.tflite(program, state), state) if can_write else Portability()
 
         cost, warnings = footprint(program), tuple(self.runtime.warnings(program, state))
-        return nullcontext(Artifact(cost.flash_bytes, deploy, lambda: cost, payload=self.payload, warnings=warnings))
+        artifact = Artifact(cost.flash_bytes, deploy, lambda: cost, portability, None, self.payload, warnings)
+        return nullcontext(artifact)
 
     def compile_and_run(self, state: State, samples: Samples | None, cpu: str | None) -> CompiledRun | None:
         program = self.runtime.program(state)
