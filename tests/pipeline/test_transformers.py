@@ -8,10 +8,11 @@ import onnx
 import pytest
 import tokenizers
 import torch
-from support import integer_share, (
+from support import (
     build,
     exported,
     formats,
+    integer_share,
     kernels,
     needs_runtime,
     normal,

@@ -26,7 +26,7 @@ def test_imports_only_go_down():
         for file in files
         for imported in imported_packages(file.read_text(encoding="utf-8"))
     }
-    assert ("_steps", "_calibration") in edges
+    assert ("_steps", "_fitting") in edges
     assert not {(own, other) for own, other in edges if own != other and FLOORS[other] <= FLOORS[own]}
 
 
