@@ -1,4 +1,4 @@
-"""The values of any tensors."""
+"""Record the values of a graph's intermediate tensors."""
 
 import warnings
 from collections.abc import Sequence

@@ -14,7 +14,13 @@ from bittrue._execution.outputs import collect_outputs
 from bittrue._execution.running import open_user_model
 from bittrue._execution.session import RuntimeRefusalError
 from bittrue._pipeline.inputs.files import InputFiles
-from bittrue._pipeline.inputs.opening import DataOptions, loaded_result, preprocessing_of, sample_reader, tell_remarks
+from bittrue._pipeline.inputs.opening import (
+    DataOptions,
+    loaded_result,
+    preprocessing_of,
+    sample_reader,
+    warn_about_data,
+)
 from bittrue._pipeline.result import Result
 from bittrue._readers.models import ModelSource, read_model
 from bittrue._support.arrays import Tensors
@@ -40,14 +46,14 @@ def run(model: ModelSource | Result, data: Any, *, progress: bool = False, **opt
         options = cast(DataOptions, {**options, **inherited_preprocessing(model, data, options)})
         if model._process and options.get("preprocess") == model.summary.preprocessing["preprocess"]:
             data, options = model._process(data)
-    samples = tell_remarks(
+    samples = warn_about_data(
         open_samples(data, sample_reader(loaded.inputs, loaded.outputs, options), "the data", by_folder=False)
     )
     return collect_outputs(loaded.run, samples, Progress(progress), loaded.present)
 
 
 def inherited_preprocessing(result: Result, data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """That of the run, for files that cannot have had it yet."""
+    """The run's preprocessing, if the user gave none and the samples are image or sound files."""
     recorded = result.summary.preprocessing
     if not recorded or preprocessing_of(options) != preprocessing_of({}):
         return {}

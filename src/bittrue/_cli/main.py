@@ -26,14 +26,14 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def command() -> None:
-    """As a process of its own. `main` also runs inside another program."""
+    """The console script: run `main` in a supervised child process."""
     supervise()
     main()
 
 
 def main() -> None:
     exit_on_signals()
-    sys.stdout, sys.stderr = _outliving_reader(sys.stdout), _outliving_reader(sys.stderr)
+    sys.stdout, sys.stderr = _ignoring_broken_pipe(sys.stdout), _ignoring_broken_pipe(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     if quota := cpu_quota():  # NumPy's BLAS and PyTorch size their pools by this when they load
@@ -64,16 +64,16 @@ class _Pipe(io.FileIO):
             return len(content)
 
 
-def _outliving_reader(stream: TextIO) -> TextIO:
-    """When `head` has read enough, the command still writes its files and ends with its own status."""
+def _ignoring_broken_pipe(stream: TextIO) -> TextIO:
+    """Ignore a broken pipe, as after `head`, so that the command still writes its files and keeps its status."""
     if stream is None or stream not in (sys.__stdout__, sys.__stderr__) or stream.isatty():
         return stream
     pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
 
 
-def _keep_trace() -> str:
-    """Says where the trace of the present exception is."""
+def _save_traceback() -> str:
+    """Save the traceback of the current exception, and return a phrase that says where it is."""
     versions = [f"{name} {getattr(sys.modules.get(name), '__version__', '-')}" for name in ("onnx", "onnxruntime")]
     setup = ", ".join([f"bittrue {__version__}", *versions, f"Python {platform.python_version()}", sys.platform])
     try:

@@ -1,4 +1,4 @@
-"""What the user gets back."""
+"""`Result`: export, save and load a quantized model."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence

@@ -186,7 +186,7 @@ def _are_identical(samples: Samples | None) -> bool:
 def _remedies(
     outcome: Outcome, verification: Verification | None, finding: Finding, progress: Progress
 ) -> list[Remedy]:
-    """A model that was trained with its quantizers has no other formats to fall back on."""
+    """Try wider formats on a poor post-training result. A model from QAT keeps the formats it was trained in."""
     splits, judgement = outcome.splits, verification.judgement if verification else None
     is_open = finding.grade in ("degraded", "broken") and outcome.effort in EFFORTS and not outcome.odd_samples
     if not is_open or finding.task is None or splits is None or judgement is None:

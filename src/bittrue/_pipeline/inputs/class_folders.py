@@ -49,7 +49,7 @@ def confirm_folder_labels(samples: Samples, source: SourceModel) -> None:
 
 
 def _classes(output: Array, batch: Batch) -> Array | None:
-    """For each sample, if the output could be a class number, a score of yes or no, or a score for each class."""
+    """The predicted class of each sample, from a class number, a binary score or a score for each class."""
     if not isinstance(output, np.ndarray) or output.dtype.kind not in "iufb" or not output.size:
         return None
     output, count = batch.trim(output), len(batch.rows)

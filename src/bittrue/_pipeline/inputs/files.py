@@ -17,7 +17,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt")
 
 @dataclass(frozen=True)
 class InputFiles:
-    """Folders are searched only when this is iterated, which takes an output path that exists already."""
+    """A lazy list of input files. Folders are searched only on iteration, when an output path exists already."""
 
     files: tuple[Path, ...]
     sample_sources: tuple[Path, ...]  # files, folders and globs
@@ -26,7 +26,7 @@ class InputFiles:
 
     @classmethod
     def of(cls, models: Iterable[object], sources: Iterable[Any], options: Mapping[str, Any]) -> Self:
-        """From a call's arguments, of which those that are no paths are passed over."""
+        """Collect the paths among a call's arguments."""
         function = options.get("preprocess")
         named = [*models, *map(options.get, ("labels", "classes", "recipe", "tokenizer"))]
         named += [function.rpartition(":")[0]] if isinstance(function, str) else []

@@ -62,7 +62,7 @@ class DataOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Opened:
+class ModelAndSamples:
     source: SourceModel
     data: Samples | None
     evaluation: Samples | None
@@ -87,7 +87,7 @@ def sample_reader(inputs: Sequence[ModelInput], outputs: Sequence[str], options:
     )
 
 
-def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions) -> Opened:
+def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions) -> ModelAndSamples:
     preprocessing, device = preprocessing_of(options), None
     if _is_module(model):
         source, data, device = _read_module(model, data, options.get("example"), preprocessing, options.get("collate"))
@@ -96,9 +96,9 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
     starts, stops = names_of(options.get("start_at")), names_of(options.get("stop_at"))
     cut = cut_source(source, starts, stops)
     if data is None and evaluation is None:
-        return Opened(cut, None, None, device)
+        return ModelAndSamples(cut, None, None, device)
     try:
-        return Opened(cut, *_open_for(cut, data, evaluation, options), device)
+        return ModelAndSamples(cut, *_open_for(cut, data, evaluation, options), device)
     except InputError as error:
         if not starts or isinstance(data, Iterator) or isinstance(evaluation, Iterator):
             raise
@@ -107,7 +107,7 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
         except InputError:
             raise error from None
     calibration, verification = (one and samples_at_cut(source, cut, starts, one) for one in found)
-    return Opened(cut, calibration, verification, device)
+    return ModelAndSamples(cut, calibration, verification, device)
 
 
 def _open_for(
@@ -123,7 +123,7 @@ def _open_for(
 
 
 def _labels(options: DataOptions, source: SourceModel) -> LabelsOption | Transcripts:
-    """A model that gives names, or scores for each frame, is labelled with texts."""
+    """Read the labels as transcripts if the model outputs strings, or scores for each frame as in CTC."""
     labels, outputs = options.get("labels"), source.model.graph.outputs
     is_file = isinstance(labels, str | os.PathLike)
     if labels is None or holds_annotations(labels) or (is_file and Path(str(labels)).suffix.lower() == ".npy"):
@@ -143,7 +143,7 @@ def _is_module(model: object) -> bool:
 def _read_module(
     module: Any, data: Any, example: Any, preprocessing: Preprocessing, collate: Callable[[Any], Any] | None
 ) -> tuple[SourceModel, Any, str | None]:
-    """Also gives the data back, since a generator loses its first item here, and the module's device."""
+    """Export a module. Also returns the data, with a generator's first item put back, and the module's device."""
     from bittrue._readers.pytorch.module import device_of, parameter_names, read_module
 
     if example is not None:
@@ -171,15 +171,15 @@ def loaded_result(model: Any) -> Any:
     return load(model) if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == RUN_SUFFIX else model
 
 
-def tell_remarks(samples: Samples) -> Samples:
-    """For the functions that give no summary to say it in."""
+def warn_about_data(samples: Samples) -> Samples:
+    """Issue the data warnings as Python warnings, for the functions that return no summary."""
     for text in samples.remarks.warnings():
         warnings.warn(text, DataWarning, stacklevel=3)
     return samples
 
 
 def finite_samples(samples: Samples) -> Samples:
-    tell_remarks(samples)
+    warn_about_data(samples)
     if not (finite := samples.without(samples.non_finite_rows())):
         raise InputError(
             "Expected finite numbers, but every sample holds NaN or infinity. Check how they were computed."

@@ -1,4 +1,4 @@
-"""The run file: a zip of JSON, an ONNX graph and raw arrays. docs/reference/stored-formats.md describes it."""
+"""The run file: a zip of JSON, an ONNX graph and raw arrays. docs/contributing/stored-layouts.md describes it."""
 
 from bittrue._plan.runfile.reader import damaged_run, read_run
 from bittrue._plan.runfile.writer import write_run

@@ -56,8 +56,6 @@ def _losses() -> tuple[type[Exception], ...]:
 @contextmanager
 def open_executor(workers: int | None, scheduler: str | None) -> Iterator[tuple[Executor | None, int]]:
     """An executor, and how many tasks it can take at once."""
-    if workers is not None and workers < 1:
-        raise InputError(f"There cannot be {workers} workers. Give one or more.")
     if scheduler is not None:
         distributed = require("distributed", "cluster", "Working on a cluster")
         try:

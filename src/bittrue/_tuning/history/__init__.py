@@ -1,1 +1,1 @@
-"""What a search stores in its workdir, so that it can resume. See docs/reference/stored-formats.md."""
+"""What a search stores in its workdir, so that it can resume. See docs/contributing/stored-layouts.md."""
