@@ -51,7 +51,7 @@ def main() -> None:
             _fail(f"Cannot write working files: {one_line(error)}. Free some space, or point TMPDIR elsewhere.", 2)
         _fail(
             f"Internal error ({type(error).__name__}: {one_line(error, 200)}). This is a bug in Bittrue, and no fault "
-            f"of your files. Please report it in the project's issue tracker, with {_keep_trace()}.",
+            f"of your files. Please report it in the project's issue tracker, with {_save_traceback()}.",
             1,
         )
 
