@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -18,6 +19,12 @@ from bittrue._cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """PyTorch, ONNX and transformers are millions of objects, which every full collection would visit."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @dataclass

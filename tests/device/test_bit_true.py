@@ -21,7 +21,7 @@ LEAST_DB = {"micro": 22, "micro16": 35, "sq8": 20, "pow2": 14, "pow2-16": 45, "p
 
 def quantize(name, scheme, seed=0, **options):
     if scheme == "micro16" and name.startswith(("prelu", "bilinear")):
-        pytest.skip("refused, as test_targets checks")
+        pytest.skip("refused, as test_integer_targets checks")
     rng = np.random.default_rng([seed, *name.encode()])
     data = normal(48, 4, 7, 6, seed=seed) * rng.uniform(0.8, 3) + rng.uniform(-0.5, 0.5)
     data = data.astype(np.float32)

@@ -122,9 +122,9 @@ def stored(model):
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 
 
-def integer_share(model):
-    """Of the values in all matrices and kernels of a file, and in the columns that it looks up."""
-    tables = {node.input[0] for node in nodes(model.graph) if node.op_type == "Gather"}
+def integer_share(model, row_scales=False):
+    """Of the values in all matrices and kernels of a file; with `row_scales`, also in the columns that it looks up."""
+    tables = {node.input[0] for node in nodes(model.graph) if node.op_type == "Gather" and row_scales}
     large = [
         array
         for name, array in stored(model).items()

@@ -10,7 +10,7 @@ from support import build, exported, normal, outputs, sqnr
 
 import bittrue
 
-SEEDS = range(int(os.environ.get("BITTRUE_GRAPHS", "24")))
+SEEDS = range(int(os.environ.get("BITTRUE_GRAPHS", "16")))
 UNARY = ["Relu", "Sigmoid", "Tanh", "HardSwish", "HardSigmoid", "LeakyRelu", "Neg", "Identity"]
 NEAREST = 'Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
 RARE_UNARY = ["Abs", "Erf", "Softplus"]

@@ -102,7 +102,8 @@ def test_an_encoder_is_accurate_and_keeps_the_runtimes_fusions(norm, opset, dyna
     result = bittrue.quantize(model, sentences(100))
     written = exported(result)
     assert worst_sqnr(model, written, sentences(50, 1)) > 35
-    assert result.summary.size.integer_weight_share == pytest.approx(integer_share(written), abs=1e-3)
+    assert result.summary.size.integer_weight_share == pytest.approx(integer_share(written, row_scales=True))
+    assert integer_share(written) == 1
     assert result.summary.kernels.integer_layers == result.summary.kernels.layers == 5
     before, after = kernels(model), kernels(written)
     assert not after.keys() & {"Erf", "Pow", "ReduceMean"} - before.keys()
@@ -320,9 +321,9 @@ def test_text_that_cannot_be_read(content, given, expected, tokenizer):
 @pytest.mark.parametrize("options", [{}, {"activations": "float"}])
 def test_a_huge_model_goes_layer_by_layer_and_keeps_its_side_file(options, tmp_path, monkeypatch):
     for name, size in (
-        ("_graph.serial._SINGLE_FILE_BYTES", 100_000),
+        ("_graph.core.serial._SINGLE_FILE_BYTES", 100_000),
         ("_execution.layerwise._PART_BYTES", 50_000),
-        ("_graph.editing._SPILLED_BYTES", 10_000),
+        ("_graph.core.editing._SPILLED_BYTES", 10_000),
     ):
         monkeypatch.setattr(f"bittrue.{name}", size)
     generate(tmp_path, 64, 128, 4)

@@ -29,7 +29,7 @@ def checked(model, data, least_db=25, least_share=0.99):
     assert (written.graph.input, written.graph.output) == (model.graph.input, model.graph.output)
     assert sqnr(outputs(model, data)[0], outputs(written, data)[0]) > least_db
     assert integer_share(written) > least_share
-    assert result.summary.size.integer_weight_share == pytest.approx(integer_share(written), abs=0.02)
+    assert result.summary.size.integer_weight_share == pytest.approx(integer_share(written, row_scales=True), abs=0.02)
     assert not [text for text in result.summary.warnings if "differs" in text or "float kernels" in text]
     return written
 

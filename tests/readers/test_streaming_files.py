@@ -43,6 +43,7 @@ def test_a_stream_is_judged_and_written_with_its_state(name, tmp_path):
     source, file, fresh = STREAMS[name]().save(tmp_path / "float.tflite"), tmp_path / "model.tflite", FRAMES[::-1]
     result = bittrue.quantize(source, FRAMES, eval=fresh, target="tflite-micro", effort="fast")
     result.export(file)
+    assert result.summary.verified_by == "file"
     result.export(tmp_path / "model.c")
     (wanted,), codes = on_litert(source.read_bytes(), [fresh]), codes_of(result, fresh)
     found = on_micro(file.read_bytes(), [codes])
@@ -51,7 +52,6 @@ def test_a_stream_is_judged_and_written_with_its_state(name, tmp_path):
     (told,) = result.summary.outputs.values()
     assert told.sqnr_db == pytest.approx(sqnr(wanted, real(result, found[0])), abs=0.05)
     assert told.sqnr_db > 24
-    assert result.summary.verified_by == "file"
 
 
 @pytest.mark.parametrize("target", ["litert", "tflite-micro"])
