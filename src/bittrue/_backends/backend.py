@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable
 from bittrue._backends.file_format import FileFormat, OutputSpec
-from bittrue._backends.onnxruntime.releases import require_release
+from bittrue._backends.onnxruntime.releases import adapt_to_release, require_release
 from bittrue._data.labels.class_names import read_class_names
 from bittrue._data.samples.samples import Samples
 from bittrue._execution.running import open_user_model
@@ -91,8 +91,14 @@ class Backend(ABC):
 
     def lower(self, state: State, watched: Sequence[str] = ()) -> ir.Model:
         """The state as a QDQ graph, in which the `watched` tensors keep their names."""
-        require_release(model := self.dialect(state, watched).model)
-        return model
+        return self.lowering(state, watched).model
+
+    def lowering(self, state: State, watched: Sequence[str] = ()) -> QdqLowering:
+        """Lower the state for the installed ONNX Runtime, or refuse a format that it is too old for."""
+        lowering = self.dialect(state, watched)
+        adapt_to_release(lowering.model)
+        require_release(lowering.model)
+        return lowering
 
     def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:
         """Run the state in the target's own arithmetic, with `tensors` as extra outputs. None means: use `lower`."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.core import serial
@@ -76,6 +77,7 @@ class Session:
         optimized_copy: Path | None = None,
         *,
         frugal: bool = False,
+        copy_in_one_file: bool = False,
     ) -> None:
         """Random operators of a graph get fixed noise; a file runs as it is. `frugal` frees memory after each run."""
         ort = runtime()
@@ -89,6 +91,7 @@ class Session:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if optimized_copy is not None:
             options.optimized_model_filepath = str(optimized_copy)
+        if optimized_copy is not None and not copy_in_one_file:
             side_file = f"{optimized_copy.name}.data"
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", side_file)
 
@@ -103,12 +106,15 @@ class Session:
             source = str(Path(self._folder.name, "model.onnx"))
             serial.save(model.clone(), Path(source), side_file=True)  # saving swaps tensors, and threads share it
         try:
-            self._session = ort.InferenceSession(source, options, [_PROVIDER], enable_fallback=0)
+            self._session: Any = ort.InferenceSession(source, options, [_PROVIDER], enable_fallback=0)
         except Exception as error:  # the runtime's exceptions share no narrower base
-            if optimized_copy is not None and Session(model, optimization):  # so only the writing failed
+            if optimized_copy is None or not Session(model, optimization):
+                raise RuntimeRefusalError(one_line(error)) from error
+            # Only the writing failed. Old releases cannot write constant strings when there is a side file.
+            if copy_in_one_file or "Unsupported type" not in str(error):
                 raise OSError(errno.ENOSPC, "The runtime could not write its copy of the model") from error
-            raise RuntimeRefusalError(one_line(error)) from error
-        self._inputs = [value.name for value in self._session.get_inputs()]
+            self._session = Session(model, optimization, optimized_copy, frugal=frugal, copy_in_one_file=True)._session
+        self._inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self._outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
     @first_call_alone
@@ -118,7 +124,12 @@ class Session:
             results = self._session.run(self._outputs, {name: feeds[name] for name in self._inputs})
         except Exception as error:
             raise RuntimeRefusalError(one_line(error)) from error
-        return dict(zip(self._outputs, results, strict=True))
+        outputs = dict(zip(self._outputs, results, strict=True))
+        for name in self._inputs:
+            # For an output that is also an input, old releases return the feed's memory and do not keep it alive.
+            if isinstance(echo := outputs.get(name), np.ndarray):
+                outputs[name] = np.array(feeds[name], echo.dtype, order="C")
+        return outputs
 
 
 def unknown_nodes(model: ir.Model) -> list[ir.Node]:

@@ -20,6 +20,7 @@ from bittrue._execution.session import Runner
 from bittrue._execution.streams import with_float_state
 from bittrue._fitting.context import Context
 from bittrue._fitting.remedies import Remedy, try_remedies
+from bittrue._graph.canonical.constants import HugeConstantError
 from bittrue._graph.canonical.form import canonicalize
 from bittrue._pipeline.efforts import run_effort
 from bittrue._plan.plan import State
@@ -31,6 +32,7 @@ from bittrue._reports.run.verdict import decisive_finding
 from bittrue._reports.summary import Summary
 from bittrue._steps.custom import UserStep
 from bittrue._steps.registry import EFFORTS
+from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import meanwhile
 from bittrue._verification.equivalence import changed_outputs
@@ -85,9 +87,19 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
                     lambda: {} if constraints.quantizers else _changed_outputs(source, loading.result(), model, some)
                 ) as checking,
             ):
-                state, splits, stages = run_effort(State(model), splits, context, job.effort, job.own_steps)
-        finally:
-            reference = loading.result()  # if the model is invalid, the runtime says best why
+                try:
+                    state, splits, stages = run_effort(State(model), splits, context, job.effort, job.own_steps)
+                except InputError:
+                    raise
+                except ValueError:
+                    checking.result()  # old runtimes find sizes that do not match only when they run the model
+                    raise
+        except HugeConstantError:
+            raise  # of which old runtimes say only that memory ran out
+        except BaseException:
+            loading.result()  # if the model is invalid, the runtime says best why
+            raise
+        reference = loading.result()
     odd_samples = preprocessing_problem(lambda: model, splits.verification) if splits and reference else None
     return Outcome(
         source, constraints, job.effort, splits, state, stages, checking.result(), job.tasks, odd_samples

@@ -35,7 +35,7 @@ class SequentialPass:
 
     def __init__(self, state: State, backend: Backend, samples: Samples, watched: Sequence[str] = ()) -> None:
         self._state = state
-        self._lowering = backend.dialect(state, watched)
+        self._lowering = backend.lowering(state, watched)
         self._values = values_by_name(self._lowering.model)
         self._executor = PiecewiseExecutor(self._lowering.model, samples, backend.optimization)
         self.batches = len(self._executor)

@@ -19,6 +19,10 @@ _GROWTH_LIMIT = 16384
 _INDEX_GROWTH_LIMIT = 256  # integers never become weights, so only sizes are worth folding
 
 
+class HugeConstantError(InputError):
+    """A node computes a constant that is beyond the limit."""
+
+
 def gather_constants(model: ir.Model) -> None:
     """Move the initializers of bodies, and the values of Constant nodes, to the main graph."""
     editor = Editor(model)
@@ -76,7 +80,7 @@ def _result_size(node: ir.Node, inputs: dict[str, Array], opset: int) -> int:
         return 0
     size = sum(math.prod(axis.dim_value for axis in one.tensor_type.shape.dim) for one in found.values())
     if size > limits.TENSOR_VALUES:
-        raise InputError(
+        raise HugeConstantError(
             f"{node.name} makes {size:,} values, and the limit is {limits.TENSOR_VALUES:,}. Check the model."
         )
     return size

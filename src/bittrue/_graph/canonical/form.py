@@ -54,6 +54,7 @@ def _restore_interface(source: ir.Model, model: ir.Model) -> None:
     declared = [*source.graph.inputs, *source.graph.outputs]
     for old, new in zip(declared, [*model.graph.inputs, *model.graph.outputs], strict=True):
         new.doc_string = old.doc_string
+        new.type = new.type or old.type  # an old converter drops that of a sequence
         new.metadata_props.update(old.metadata_props)
         if old.shape is not None:
             new.shape = old.shape.copy()

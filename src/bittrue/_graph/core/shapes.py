@@ -19,7 +19,8 @@ def forget_shapes(model: ir.Model) -> None:
 def infer_shapes(model: ir.Model) -> None:
     """Fill in what can be inferred. The model's inputs and outputs stay as the user declared them."""
     try:
-        inferred = onnx.shape_inference.infer_shapes(_with_local_constants(skeleton(model)[0]), data_prop=True)
+        proto = _without_group_norms(_with_local_constants(skeleton(model)[0]))
+        inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return
     found = values_by_name(from_proto(inferred))
@@ -29,6 +30,15 @@ def infer_shapes(model: ir.Model) -> None:
             if (twin := found.get(name_of(value))) is not None and value not in interface:
                 value.type = twin.type or value.type
                 value.shape = value.shape if twin.shape is None else twin.shape
+
+
+def _without_group_norms(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """They keep their input's type and shape, which old releases of onnx do not infer."""
+    for node in (node for graph in graph_protos(proto.graph) for node in graph.node):
+        if (node.domain, node.op_type) == ("", "GroupNormalization"):
+            node.op_type = "Identity"
+            del node.input[1:], node.attribute[:]
+    return proto
 
 
 def _with_local_constants(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -117,9 +117,23 @@ def _annotations(exported: torch.onnx.ONNXProgram) -> dict[str, dict[str, Any]]:
     }
 
 
+def leaves_with_paths(tree: Any) -> list[tuple[Any, Any]]:
+    """Also within the outputs of Transformers 4, which are mappings whose keys PyTorch is not told."""
+
+    def lacks_keys(node: Any) -> bool:
+        known = _pytree.SUPPORTED_NODES.get(type(node))
+        return isinstance(node, dict) and known is not None and known.flatten_with_keys_fn is None
+
+    found = []
+    for path, node in _pytree.tree_flatten_with_path(tree, lacks_keys)[0]:
+        inner = leaves_with_paths(dict(node)) if lacks_keys(node) else [((), node)]
+        found += [((*path, *rest), leaf) for rest, leaf in inner]
+    return found
+
+
 def _output_names(program: torch.export.ExportedProgram) -> list[str]:
     structure = program.call_spec.out_spec
-    paths = _pytree.tree_flatten_with_path(_pytree.tree_unflatten(range(structure.num_leaves), structure))[0]
+    paths = leaves_with_paths(_pytree.tree_unflatten(range(structure.num_leaves), structure))
     keys = [
         [str(getattr(part, "key", getattr(part, "name", getattr(part, "idx", "")))) for part in path]
         for path, _ in paths

@@ -24,6 +24,9 @@ WIDEST_QUANTIZER = 16
 
 def write_onnx(model: ir.Model, path: Path, *, side_file: bool) -> None:
     """Save a lowered model, which is changed in place."""
+    for value in model.graph.initializers.values():  # old releases of onnx_ir hash only contiguous arrays
+        if isinstance(tensor := value.const_value, ir.Tensor) and not tensor.numpy().flags.c_contiguous:
+            set_constant(value, np.ascontiguousarray(tensor.numpy()))
     common.DeduplicateHashedInitializersPass()(model)  # tied weights, and the many equal zero points
     for node in all_nodes(model.graph):
         for value in node.outputs:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
 from bittrue._differentiable.fake import widened
+from bittrue._readers.pytorch.module import leaves_with_paths
 from bittrue._support.errors import InputError
 
 
@@ -42,7 +42,7 @@ class Distillation:
 
 
 def _by_path(outputs: Any) -> dict[Any, Tensor]:
-    leaves = _pytree.tree_flatten_with_path(outputs)[0]
+    leaves = leaves_with_paths(outputs)
     return {path: one for path, one in leaves if isinstance(one, Tensor) and one.is_floating_point() and one.ndim}
 
 

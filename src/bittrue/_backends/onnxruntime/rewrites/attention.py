@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._backends.onnxruntime.releases import SHARED_MASKS
+from bittrue._execution.session import runtime_release
 from bittrue._graph.core.access import attribute, constant, input_at, name_of, sole_reader, values_by_name
 from bittrue._graph.core.editing import Editor, become, prune
 from bittrue._graph.core.traits import RUNTIME_DOMAIN, is_op
@@ -33,7 +35,7 @@ def fuse_attention(state: State, lowered: ir.Model) -> bool:
     found = [one for node in state.model.graph if layers and (one := _match(node, layers))]
     if not found:
         return False
-    editor, values, masks = Editor(lowered), values_by_name(lowered), dict[ir.Value | None, ir.Value]()
+    editor, values, masks = Editor(lowered), values_by_name(lowered), dict[tuple[ir.Value, int], ir.Value]()
     for attention in found:
         _replace(editor, attention, values, masks)
     lowered.opset_imports[RUNTIME_DOMAIN] = 1
@@ -42,7 +44,7 @@ def fuse_attention(state: State, lowered: ir.Model) -> bool:
 
 
 def _replace(
-    editor: Editor, attention: _Attention, values: dict[str, ir.Value], masks: dict[ir.Value | None, ir.Value]
+    editor: Editor, attention: _Attention, values: dict[str, ir.Value], masks: dict[tuple[ir.Value, int], ir.Value]
 ) -> None:
     last = values[name_of(attention.result)].producer()
     assert last is not None
@@ -56,11 +58,13 @@ def _replace(
         add("Reshape", "joined", values[name_of(one)], [0, 0, -1]) for one in attention.operands
     ]
     if attention.mask is not None:
-        if attention.mask not in masks:  # the kernel broadcasts over the batch and the heads, but not over the tokens
+        # The kernel broadcasts over the batch, and in newer releases over the heads, but not over the tokens.
+        heads = 1 if runtime_release() >= SHARED_MASKS else attention.heads
+        if (key := (attention.mask, heads)) not in masks:
             tokens = add("Shape", "tokens", inputs[0], start=1, end=2)
-            sizes = add("Concat", "scores", [1, 1], tokens, tokens, axis=0)
-            masks[attention.mask] = add("Expand", "mask", values[name_of(attention.mask)], sizes)
-        inputs += [None, None, masks[attention.mask]]
+            sizes = add("Concat", "scores", [1, heads], tokens, tokens, axis=0)
+            masks[key] = add("Expand", "mask", values[name_of(attention.mask)], sizes)
+        inputs += [None, None, masks[key]]
     fused = add("MultiHeadAttention", "attention", *inputs, num_heads=attention.heads, scale=attention.scale)
     kernel = fused.producer()
     assert kernel is not None
