@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import normal, small_cnn
+from support import needs_runtime, normal, small_cnn
 
 import bittrue
 
@@ -52,7 +52,11 @@ def survives(cli, *command):
         ("a.tflite", ("run", "a.tflite", "--data", "data.npz", "-o", "y.npz")),
         ("a.npy", ("run", "model.onnx", "--data", "a.npy", "-o", "y.npz")),
         ("a.npz", ("run", "model.onnx", "--data", "a.npz", "-o", "y.npz")),
-        ("a.toml", ("quantize", "model.onnx", "--data", "data.npz", "--recipe", "a.toml", "-o", "o.onnx", *FAST)),
+        pytest.param(
+            "a.toml",
+            ("quantize", "model.onnx", "--data", "data.npz", "--recipe", "a.toml", "-o", "o.onnx", *FAST),
+            marks=needs_runtime(23),
+        ),
         ("a.csv", ("quantize", "model.onnx", "--data", "data.npz", "--labels", "a.csv", "-o", "o.onnx", *FAST)),
     ],
 )

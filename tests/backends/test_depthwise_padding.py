@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import build, exported, kernels, normal, outputs, weights
+from support import build, exported, kernels, needs_runtime, normal, outputs, weights
 
 import bittrue
 from bittrue._backends.onnxruntime import backend
@@ -50,7 +50,13 @@ def padded_and_plain(result, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"weights": "int4"}, {"recipe": {"weights": {"granularity": "tensor"}}}], ids=str
+    "options",
+    [
+        {},
+        pytest.param({"weights": "int4"}, marks=needs_runtime(23)),
+        {"recipe": {"weights": {"granularity": "tensor"}}},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("between", list(BETWEEN)[:5])
 def test_padding_changes_no_bit_and_adds_no_kernel(between, options, monkeypatch):

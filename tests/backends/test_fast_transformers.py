@@ -4,7 +4,19 @@ import numpy as np
 import onnx
 import onnx_ir
 import pytest
-from support import build, exported, kernels, normal, op_counts, outputs, session, sqnr, weights, worst_sqnr
+from support import (
+    build,
+    exported,
+    kernels,
+    needs_runtime,
+    normal,
+    op_counts,
+    outputs,
+    session,
+    sqnr,
+    weights,
+    worst_sqnr,
+)
 
 import bittrue
 from bittrue._graph.canonical.form import canonicalize
@@ -168,7 +180,11 @@ def tokens(count):
 
 @pytest.mark.parametrize(
     ("model", "data"),
-    [(fused_bert(), tokens(8)), (fused_bert("mask"), tokens(8)), (fused_layers(), normal(8, 4, 6, 6))],
+    [
+        (fused_bert(), tokens(8)),
+        (fused_bert("mask"), tokens(8)),
+        pytest.param(fused_layers(), normal(8, 4, 6, 6), marks=needs_runtime(27, "to run a FusedConv with a sum")),
+    ],
 )
 def test_a_graph_that_comes_fused_is_quantized_whole(model, data):
     assert worst_sqnr(model, onnx_ir.to_proto(canonicalize(read_model(model).model)), data) > 100

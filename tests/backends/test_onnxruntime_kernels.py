@@ -6,6 +6,7 @@ from support import (
     build,
     integer_share,
     kernels,
+    needs_runtime,
     normal,
     op_counts,
     outputs,
@@ -110,7 +111,7 @@ def between_convolutions(body, channels=8, **constants):
         ("b = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)", 8, {}),
         ("b = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(a)", 8, {}),
         ('b = Resize<mode="nearest">(a, , scales)', 8, {"scales": [1.0, 1.0, 2.0, 2.0]}),
-        ("b = DepthToSpace<blocksize=2>(a)", 2, {}),
+        pytest.param("b = DepthToSpace<blocksize=2>(a)", 2, {}, marks=needs_runtime(21, "to move codes")),
         ("b = Slice(a, start, end, axis)", 4, {"start": [2], "end": [6], "axis": [1]}),
         ("t = Transpose<perm=[0,2,1,3]>(a) b = Reshape(t, shape)", 16, {"shape": [0, 16, 4, 8]}),
         ("b = Gather<axis=1>(a, picks)", 3, {"picks": [5, 0, 2]}),
@@ -196,14 +197,14 @@ def test_a_biased_product_over_a_sequence_runs_in_integer():
 @pytest.mark.parametrize(
     ("options", "least_db", "integer_kernels"),
     [
-        ({"weights": "int4"}, 14, True),
+        pytest.param({"weights": "int4"}, 14, True, marks=needs_runtime(23)),
         ({"weights": "int6", "activations": "int6"}, 21, True),
-        ({"weights": "int2"}, 3, True),
+        pytest.param({"weights": "int2"}, 3, True, marks=needs_runtime(23)),
         ({"activations": "int4"}, 11, True),
         ({"activations": "int16"}, 38, False),
         ({"weights": "int16", "activations": "int12"}, 45, False),
         ({"activations": "float"}, 38, False),
-        ({"weights": "int4", "activations": "float"}, 14, False),
+        pytest.param({"weights": "int4", "activations": "float"}, 14, False, marks=needs_runtime(23)),
     ],
 )
 def test_other_widths(options, least_db, integer_kernels):
@@ -225,7 +226,9 @@ def test_weights_alone_need_no_data_and_keep_floats_kernels():
     assert kernels(written) == kernels(small_cnn())
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "int4"}, {"effort": "standard"}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"weights": "int4"}, marks=needs_runtime(23)), {"effort": "standard"}]
+)
 def test_three_channels_are_padded_to_four_within_the_pair_bound(options, rng):
     model = build(
         "(float[N,3,32,32] x) => (float[N,16,16,16] y) { y = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w) }",

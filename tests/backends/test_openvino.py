@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx_runtimes import on_openvino
-from support import build, exported, normal, outputs, small_cnn, sqnr, worst_sqnr
+from support import build, exported, needs_runtime, normal, outputs, small_cnn, sqnr, worst_sqnr
 
 import bittrue
 
@@ -57,7 +57,7 @@ def test_openvino_gets_one_scale_where_a_window_follows_a_matrix_product(window,
     assert result.summary.outputs["y"].sqnr_db > 25
 
 
-@pytest.mark.parametrize("target", ["openvino", "tensorrt"])
+@pytest.mark.parametrize("target", [pytest.param("openvino", marks=needs_runtime(23)), "tensorrt"])
 def test_weights_alone_and_refusals(target):
     written = exported(bittrue.quantize(small_cnn(), target=target, activations="float", weights="int4"))
     assert {node.domain for node in written.graph.node} == {""}

@@ -84,7 +84,7 @@ def test_embeddings_biases_and_four_bits(options, least_db, blocks):
     result = for_tensorrt(text_model(), TOKENS, **options)
     written = exported(result)
     assert literal_sqnr(text_model(), result, TOKENS) > least_db
-    assert sum(array.dtype.name == "int4" for array in stored(written).values()) == blocks
+    assert sum(one.data_type == one.INT4 for one in written.graph.initializer) == blocks
     assert op_counts(written).keys() <= {"Gather", "MatMul", "Add", "Relu", "QuantizeLinear", "DequantizeLinear"}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image
-from support import build, normal, small_cnn
+from support import build, needs_runtime, normal, small_cnn
 
 import bittrue
 
@@ -65,6 +65,7 @@ def test_lists_that_would_be_misread(images):
         bittrue.quantize(SCORES, images, classes=["Colours", "red", "green", "blue"])
 
 
+@needs_runtime(23)
 def test_a_recipe_from_windows_in_other_letters(tmp_path):
     text = '\ufeff[Activations]\r\nRange = "MinMax"\r\n\r\n[[RULE]]\r\nOp = "Gemm"\r\nWeights = { Format = "INT4" }\r\n'
     (tmp_path / "recipe.toml").write_bytes(text.encode())

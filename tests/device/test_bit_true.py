@@ -44,9 +44,12 @@ def test_the_executor_equals_tflite_micro(name, scheme, tmp_path):
         assert np.abs(exact.astype(int) - near).mean() < np.iinfo(exact.dtype).max / 128
 
 
+OLD_ORACLES = {"overhanging average": needs_runtime(21, "to leave the overhang out of an average")}
+
+
 @needs_compiler
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=OLD_ORACLES.get(name, ())) for name in BODIES])
 @pytest.mark.usefixtures("builds_own_c")
 def test_the_c_equals_the_executor_and_both_follow_float(name, scheme, tmp_path):
     result, data, rng = quantize(name, scheme)

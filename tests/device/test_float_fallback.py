@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from devices import as_c, header_values, litert, needs_compiler, on_litert, real_outputs, tflite_bytes, tflite_kinds
-from support import build, normal, outputs, small_cnn, sqnr, weights
+from support import build, needs_runtime, normal, outputs, small_cnn, sqnr, weights
 
 import bittrue
 
@@ -108,7 +108,10 @@ CONSTANTS = {
 DATA = normal(3, 4, 6, 8)
 
 
-@pytest.mark.parametrize("name", PLAIN | WINDOWED)
+OLD_ORACLES = {"overhanging average": needs_runtime(21, "to leave the overhang out of an average")}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=OLD_ORACLES.get(name, ())) for name in PLAIN | WINDOWED])
 def test_float_operators_compute_what_onnx_runtime_does(name):
     body = (PLAIN | WINDOWED)[name]
     used = {key: value for key, value in CONSTANTS.items() if key in body.replace(",", " ").replace(")", " ").split()}

@@ -6,7 +6,19 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from support import build, exported, normal, outputs, session, small_cnn, sqnr, stored, weights, worst_sqnr
+from support import (
+    build,
+    exported,
+    needs_runtime,
+    normal,
+    outputs,
+    session,
+    small_cnn,
+    sqnr,
+    stored,
+    weights,
+    worst_sqnr,
+)
 
 import bittrue
 from bittrue._differentiable.fake import fake_quantize
@@ -22,7 +34,7 @@ def test_every_operator_matches_the_runtime_on_the_official_cases():
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = [case for case in collect_testcases() if case.model and len(case.model.graph.node) == 1]
+        cases = [case for case in collect_testcases(None) if case.model and len(case.model.graph.node) == 1]
     covered, faults = set(), []
     for case in cases:
         (node,), (arrays, expected) = ir.from_proto(case.model).graph, case.data_sets[0]
@@ -36,7 +48,8 @@ def test_every_operator_matches_the_runtime_on_the_official_cases():
         if (
             not usual
             or not is_supported(node)
-            or case.model.opset_import[0].version < {"Split": 18, "And": 7, "Or": 7, "Not": 1}.get(node.op_type, 13)
+            or case.model.opset_import[0].version
+            < {"Split": 18, "And": 7, "Or": 7, "Not": 1, "Range": 11}.get(node.op_type, 13)
         ):
             continue
         feeds = {value.name: np.asarray(array) for value, array in zip(case.model.graph.input, arrays, strict=True)}
@@ -101,6 +114,7 @@ def correlated(count, seed):
 @pytest.mark.parametrize(
     "options", [{"weights": "int3"}, {"weights": "int4", "activations": "int4"}, {"weights": "int3", "target": "pow2"}]
 )
+@needs_runtime(23)
 def test_reconstruction_beats_nearest_rounding(options):
     plain, trained = (
         reconstructed(small_cnn(), correlated(300, 0), steps, eval=correlated(100, 1), **options) for steps in (0, 200)
@@ -136,6 +150,7 @@ def test_a_time_budget_ends_the_training_and_a_missing_device_is_refused():
         reconstructed(small_cnn(), correlated(60, 0), device="abacus")
 
 
+@needs_runtime(23)
 def test_samples_of_unequal_length_train_too():
     model = build(
         "(float[1,T,8] x) => (float[1,T,8] y) { a = MatMul(x, w) r = Relu(a) y = MatMul(r, w) }", w=weights(8, 8)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import build, exported, formats, normal, outputs, small_cnn, weights, worst_sqnr
+from support import build, exported, formats, needs_runtime, normal, outputs, small_cnn, weights, worst_sqnr
 
 import bittrue
 from bittrue import InputError
@@ -206,6 +206,7 @@ def test_one_burst_in_a_stream_does_not_outweigh_the_other_stretches():
     assert not _gains_by_stretch(before, after, [8])
 
 
+@needs_runtime(23)
 def test_max_is_standard_where_training_does_harm(monkeypatch):
     pytest.importorskip("torch")
     from bittrue._steps.reconstruction import block_training

@@ -17,10 +17,16 @@ CORPUS = Path(os.environ.get("BITTRUE_CORPUS", Path(__file__).parents[3] / "shar
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus is not here")
 
 
-def needs_runtime(release):
-    """For a test whose float model or peer is too new for the ONNX Runtime of `make test-lowest`."""
+def needs_runtime(release, why=""):
+    """For a test whose format, float model or peer is too new for the ONNX Runtime of `make test-lowest`."""
     installed = int(onnxruntime.__version__.split(".")[1])
-    return pytest.mark.skipif(installed < release, reason=f"needs ONNX Runtime 1.{release}")
+    return pytest.mark.skipif(installed < release, reason=f"needs ONNX Runtime 1.{release} {why}".strip())
+
+
+def require_runtime(release):
+    """The same from within a fixture or a test."""
+    if (mark := needs_runtime(release)).args[0]:
+        pytest.skip(mark.kwargs["reason"])
 
 
 def build(text, opset=17, ir_version=8, domains="", **constants):

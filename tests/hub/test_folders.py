@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import build, session, small_cnn, sqnr, weights
+from support import build, needs_runtime, session, small_cnn, sqnr, weights
 from tiny_folders import WIDTH, WORDS, speech_folder, text_encoder, write_clips, write_folder, write_texts
 
 import bittrue
@@ -194,6 +194,7 @@ def test_a_speech_model_needs_only_sound(cli, tmp_path):
     assert "one model" in cli("quantize", "float", "-o", "one.onnx", "--data", "clips").err
 
 
+@needs_runtime(23)
 def test_a_speech_model_is_judged_by_its_text(tmp_path):
     folder = speech_folder(tmp_path / "float")
     for name in ("decoder_model", "decoder_with_past_model"):

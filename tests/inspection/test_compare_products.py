@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, quantize_dynamic
-from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-from support import build, exported, normal, outputs, session, sqnr, weights
+from support import build, exported, needs_runtime, normal, outputs, session, sqnr, weights
 
 import bittrue
 
@@ -39,6 +38,8 @@ def their_dynamic(folder, fused=False):
 
 
 def their_blocks(**options):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
     quantizer = MatMulNBitsQuantizer(copy.deepcopy(MODEL), block_size=16, **options)
     quantizer.process()
     return quantizer.model.model
@@ -52,11 +53,21 @@ def ours(**options):
     ("make", "form"),
     [
         (lambda _: ours(activations="dynamic"), "int8 x dynamic"),
-        (lambda _: ours(activations="float", weights="int4"), "int4 x float"),
-        (their_dynamic, "int8 x dynamic"),
-        (lambda folder: their_dynamic(folder, fused=True), "int8 x dynamic"),
-        (lambda _: their_blocks(is_symmetric=False), "int4 x float"),
-        (lambda _: their_blocks(is_symmetric=True, quant_format=QuantFormat.QDQ), "int4 x float"),
+        pytest.param(lambda _: ours(activations="float", weights="int4"), "int4 x float", marks=needs_runtime(23)),
+        pytest.param(their_dynamic, "int8 x dynamic", marks=needs_runtime(24, "for its ConvInteger")),
+        pytest.param(
+            lambda folder: their_dynamic(folder, fused=True),
+            "int8 x dynamic",
+            marks=needs_runtime(24, "for its ConvInteger"),
+        ),
+        pytest.param(
+            lambda _: their_blocks(is_symmetric=False), "int4 x float", marks=needs_runtime(22, "for its quantizer")
+        ),
+        pytest.param(
+            lambda _: their_blocks(is_symmetric=True, quant_format=QuantFormat.QDQ),
+            "int4 x float",
+            marks=needs_runtime(22, "for its quantizer"),
+        ),
     ],
 )
 def test_every_layer_is_paired_with_its_own_weights_and_result(make, form, tmp_path):

@@ -163,7 +163,7 @@ def test_percentile_range_matches_numpy(rng):
 @pytest.mark.parametrize("form", [UINT8, Format(4), Format(6, symmetric=False), Format(8, power_of_two=True)])
 @pytest.mark.parametrize("rectified", [False, True])
 def test_least_squared_error_matches_a_search_on_the_values(form, rectified, rng):
-    values = rng.laplace(0.5, 1, 100_000).astype(np.float32).clip(0 if rectified else None)
+    values = rng.laplace(0.5, 1, 100_000).astype(np.float32).clip(0 if rectified else -np.inf)
 
     def error(qparams):
         return np.mean(np.square(qparams.dequantize(qparams.quantize(values)) - values))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import build, exported, formats, outputs, session, sqnr, stored, weights
+from support import build, exported, formats, needs_runtime, outputs, session, sqnr, stored, weights
 from tiny_folders import decoders
 
 import bittrue
@@ -41,7 +41,12 @@ def table_bytes(written):
     [
         ({"activations": "float", "effort": "fast"}, WIDTH, 40),
         ({"activations": "dynamic"}, WIDTH, 30),
-        ({"activations": "dynamic", "effort": "fast", "recipe": {"weights": {"block": 32}}}, 64, 40),
+        pytest.param(
+            {"activations": "dynamic", "effort": "fast", "recipe": {"weights": {"block": 32}}},
+            64,
+            40,
+            marks=needs_runtime(22),
+        ),
         (
             {
                 "activations": "float",
@@ -64,6 +69,7 @@ def test_a_head_that_differs_in_one_word_is_not_tied():
     assert table_bytes(exported(result)) == 2 * WORDS * WIDTH
 
 
+@needs_runtime(22)
 def test_the_bytes_saved_give_8_bits_to_the_layer_that_matters_most():
     def widths(model, **options):
         found = formats(bittrue.quantize(model, TOKENS, weights="int4", activations="float", **options))

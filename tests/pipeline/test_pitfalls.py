@@ -10,6 +10,7 @@ from support import (
     formats,
     integer_share,
     kernels,
+    needs_runtime,
     normal,
     outputs,
     quantized,
@@ -376,6 +377,7 @@ def test_weights_in_a_side_file_never_pass_through_one_message(tmp_path, monkeyp
     assert worst_sqnr(small_cnn(), tmp_path / "out.onnx", normal(9, 3, 8, 8, seed=1)) > 30
 
 
+@needs_runtime(23)
 def test_bias_correction_removes_the_mean_error(rng):
     model = build(
         "(float[N,16,4,4] x) => (float[N,8,4,4] y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=weights(8, 16, 3, 3)

@@ -318,7 +318,7 @@ def test_text_that_cannot_be_read(content, given, expected, tokenizer):
         bittrue.run(build(ECHO), tokenizer / "a.csv", tokenizer=tokenizer if given else None)
 
 
-@pytest.mark.parametrize("options", [{}, {"activations": "float"}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"activations": "float"}, marks=needs_runtime(22))])
 def test_a_huge_model_goes_layer_by_layer_and_keeps_its_side_file(options, tmp_path, monkeypatch):
     for name, size in (
         ("_graph.core.serial._SINGLE_FILE_BYTES", 100_000),

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from onnx import helper, numpy_helper
-from support import build, exported, integer_share, kernels, normal, outputs, session, sqnr, weights
+from support import build, exported, integer_share, kernels, needs_runtime, normal, outputs, session, sqnr, weights
 
 import bittrue
 from bittrue._graph.canonical.form import canonicalize
@@ -69,10 +69,11 @@ def test_new_opsets_and_attributes(middle, opset):
             PICTURES,
             [(8, 4, 3, 3)],
         ),
-        (
+        pytest.param(
             'y = com.microsoft.FusedConv<activation="HardSigmoid", activation_params=[0.3, 0.4]>(x, w, b, x)',
             PICTURES,
             [(4, 4, 1, 1), (4,)],
+            marks=needs_runtime(27, "to run a FusedConv with a sum"),
         ),
         (
             'y = com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.3, transB=1>(x, w, b)',

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import build, exported, formats, kernels, normal, small_cnn, stored, weights
+from support import build, exported, formats, kernels, needs_runtime, normal, small_cnn, stored, weights
 
 import bittrue
 from bittrue import InputError
@@ -13,6 +13,7 @@ def with_recipe(text, tmp_path, **options):
     return bittrue.quantize(small_cnn(), DATA, effort="fast", recipe=tmp_path / "recipe.toml", **options)
 
 
+@needs_runtime(23)
 def test_later_rules_win_over_earlier_ones_and_over_options(tmp_path):
     text = """\ufeffversion = 1\r
         weights = { format = "int5", granularity = "tensor" }\r

@@ -9,7 +9,7 @@ from branching_model import branching
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stored_samples import PRODUCTS, TOKENS
-from support import build, exported, normal, outputs, small_cnn, sqnr, weights
+from support import build, exported, needs_runtime, normal, outputs, small_cnn, sqnr, weights
 
 import bittrue
 from bittrue import InputError
@@ -25,7 +25,12 @@ WIDE_READER = {"rule": [{"name": "residual", "activations": {"format": "int16"}}
     ("model", "data", "options"),
     [
         (small_cnn(), normal(30, 3, 8, 8), {"divisor": 2, "mean": [0.1, 0.2, 0.3]}),
-        (small_cnn(), normal(30, 3, 8, 8), {"weights": "int4", "skip": "head", "recipe": WIDE_READER}),
+        pytest.param(
+            small_cnn(),
+            normal(30, 3, 8, 8),
+            {"weights": "int4", "skip": "head", "recipe": WIDE_READER},
+            marks=needs_runtime(23),
+        ),
         (small_cnn(), None, {"activations": "float"}),
         (branching(1.7), normal(40, 16), {}),
         (HALF, normal(30, 64), {}),
@@ -87,10 +92,14 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
 
 def test_the_version_1_run_file_still_opens():
     result = bittrue.load(SAMPLES / "run-v1.bittrue")
-    data = normal(8, 3, 8, 8)
-    assert np.array_equal(outputs(exported(result), data)[0], outputs(SAMPLES / "run-v1.onnx", data)[0])
     assert result.summary.preprocessing == {"divisor": 2}
     assert result.summary.kernels.layers == 3
+
+
+@needs_runtime(23)
+def test_the_version_1_run_file_still_gives_the_same_outputs():
+    written, data = exported(bittrue.load(SAMPLES / "run-v1.bittrue")), normal(8, 3, 8, 8)
+    assert np.array_equal(outputs(written, data)[0], outputs(SAMPLES / "run-v1.onnx", data)[0])
 
 
 def run_index(path):
@@ -132,6 +141,7 @@ def test_the_version_3_run_file_still_opens(tmp_path):
     assert written.read_bytes() == (SAMPLES / "69469b0/exports/extras.tflite").read_bytes()
 
 
+@needs_runtime(23)
 def test_the_version_1_recipe_still_opens():
     result = bittrue.quantize(small_cnn(), normal(30, 3, 8, 8), recipe=SAMPLES / "recipe-v1.toml")
     assert [row["format"] for row in result.formats() if row["role"] == "weight"] == ["int8", "int4", "float"]

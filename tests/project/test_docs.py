@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import surface
 from doc_files import make_files_named_in
+from support import needs_runtime
 
 import bittrue
 
@@ -53,7 +54,14 @@ def run_shell(text, cli):
         assert "-o" not in words or Path(words[words.index("-o") + 1]).exists(), line
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=title)
+FOUR_BIT_PAGES = dict.fromkeys(("docs/guides/pytorch.md", "docs/reference/recipes.md"), needs_runtime(23))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=FOUR_BIT_PAGES.get(title(page), ())) for page in PAGES if examples(page)],
+    ids=title,
+)
 def test_examples_run_in_order(page, cli, project):
     make_files_named_in("".join(text for _, text in examples(page)), project)
     variables = {}

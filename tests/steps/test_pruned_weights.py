@@ -1,9 +1,16 @@
 import numpy as np
 import pytest
-from support import build, normal, quantized, stored, weights
+from support import build, needs_runtime, normal, quantized, stored, weights
 
 
-@pytest.mark.parametrize(("effort", "width"), [("standard", "int8"), ("standard", "int4"), ("max", "int4")])
+@pytest.mark.parametrize(
+    ("effort", "width"),
+    [
+        ("standard", "int8"),
+        pytest.param("standard", "int4", marks=needs_runtime(23)),
+        pytest.param("max", "int4", marks=needs_runtime(23)),
+    ],
+)
 def test_pruned_weights_stay_zero(effort, width):
     if effort == "max":
         pytest.importorskip("torch")

@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import build, exported, normal, outputs, quantized, session, sqnr, weights, worst_sqnr
+from support import (
+    build,
+    exported,
+    needs_runtime,
+    normal,
+    outputs,
+    quantized,
+    require_runtime,
+    session,
+    sqnr,
+    weights,
+    worst_sqnr,
+)
 
 import bittrue
 from bittrue._fitting.calibration import covariances
@@ -44,6 +56,7 @@ def test_few_weights_find_the_scale_that_holds_them_exactly():
     assert codes.ravel().tolist() == [3, -2, 1]
 
 
+@needs_runtime(23)
 def test_depthwise_kernels_gain_by_their_choice_of_scale(monkeypatch):
     """On smooth inputs the sum of the weights counts most, and one scale holds it only to a whole step."""
     model = build("(float[N,32,8,8] x) => (float[N,32,6,6] y) { y = Conv<group=32>(x, w) }", w=weights(32, 1, 3, 3))
@@ -78,6 +91,8 @@ def smooth(count, *shape, seed=0):
 )
 @pytest.mark.parametrize("activations", ["int8", "float"])
 def test_compensation_beats_nearest_rounding(operator, shape, kernel, activations):
+    if activations == "int8" or "Conv" in operator:  # the others are stored in blocks
+        require_runtime(23)
     sizes, results = ",".join(map(str, shape)), ",".join("?" * len(shape))
     model = build(f"(float[N,{sizes}] x) => (float[N,{results}] y) {{ y = {operator}(x, w) }}", w=weights(*kernel))
 
@@ -126,6 +141,7 @@ def test_weights_are_refitted_to_inputs_that_arrive_weakened_and_mixed(rng):
     assert found.ravel() == pytest.approx([6, -2.5], abs=1e-4)  # 6 (x / 2 + y / 4) - 2.5 y = 3 x - y
 
 
+@needs_runtime(23)
 def test_the_positions_of_one_picture_do_not_count_as_independent(monkeypatch):
     """Each picture shows one thing all over, so 40 of them tell little about how 96 channels go together."""
     model = build("(float[N,96,4,4] x) => (float[N,32,4,4] y) { y = Conv(x, w) }", w=weights(32, 96, 1, 1))
@@ -137,6 +153,7 @@ def test_the_positions_of_one_picture_do_not_count_as_independent(monkeypatch):
     assert damped > worst_sqnr(model, quantized(model, data, **options), fresh) + 1
 
 
+@needs_runtime(23)
 def test_a_refitted_layer_cancels_the_mean_error_of_its_inputs():
     """Clipping lowers every input of the second layer, whose weights are all positive."""
     model = build(

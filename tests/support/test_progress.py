@@ -23,6 +23,7 @@ def test_a_log_names_a_stage_once_it_has_lasted(capsys, monkeypatch):
 
 def test_a_terminal_shows_every_stage(capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # the same, for Rich before 14
     monkeypatch.setenv("TERM", "xterm")
     bittrue.quantize(small_cnn(), normal(40, 3, 8, 8), progress=True)
     shown = capsys.readouterr().err

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from modules import IMAGES, LABELS, Attention, Classifier, Recurrent, Uneven, file_scores, fit, scores
-from support import sqnr
+from support import needs_runtime, require_runtime, sqnr
 from torch import nn
 from torch.nn import functional
 
@@ -31,6 +31,7 @@ def classifier():
 
 @pytest.fixture(scope="module")
 def original(classifier):
+    require_runtime(23)
     return prepare_qat(classifier, IMAGES[:64], weight_range="lsq", distill=2, freeze_oscillations=True, **FOUR_BITS)
 
 
@@ -152,6 +153,7 @@ def test_a_weight_that_oscillates_is_held_where_it_mostly_was():
 
 @pytest.fixture(scope="module")
 def uneven():
+    require_runtime(23)
     return prepare_qat(Uneven().eval(), IMAGES[:64], **FOUR_BITS)
 
 
@@ -187,6 +189,7 @@ def test_a_stored_checkpoint_gives_the_same_outputs(uneven):
     [(Recurrent, {"weights": "int4"}), (Attention, FOUR_BITS), (lambda: Uneven(nn.SiLU), FOUR_BITS)],
     ids=["recurrent", "attention", "silu"],
 )
+@needs_runtime(23)
 def test_layers_and_activations_within_one_call_train_and_convert(make, options):
     model = make()
     prepared = fit(prepare_qat(model, IMAGES[:32], **options), 5)

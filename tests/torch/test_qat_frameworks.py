@@ -6,13 +6,14 @@ import pytest
 import torch
 import transformers
 from modules import IMAGES, LABELS, Uneven, file_scores, scores
-from support import sqnr
+from support import needs_runtime, sqnr
 from torch.utils.data import DataLoader, TensorDataset
 
 from bittrue.torch import convert, prepare_qat
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["the task", "a module within it"])
+@needs_runtime(23)
 def test_lightning_trains_saves_and_resumes(whole, tmp_path):
     class Task(lightning.LightningModule):
         def __init__(self):
@@ -49,6 +50,7 @@ def test_lightning_trains_saves_and_resumes(whole, tmp_path):
     assert np.array_equal(scores(resumed), scores(prepared))
 
 
+@needs_runtime(23)
 def test_hugging_faces_trainer_trains_with_labels_and_resumes(tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

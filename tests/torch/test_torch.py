@@ -165,8 +165,13 @@ def test_records_are_copies_within_limits(net):
         {"weight_range": "abs_max", "activation_range": "range_abs_max", "window": 4},
         {"weight_range": "moving_average_abs_max", "target": "tflite-micro"},
         {"weight_range": "range_abs_max", "target": "pow2"},
-        {"weight_range": "lsq", "activation_range": "lsq", "weights": "int4", "activations": "int4"},
-        {"activation_preprocess": Pact, "weights": "int4", "activations": "int4"},
+        pytest.param(
+            {"weight_range": "lsq", "activation_range": "lsq", "weights": "int4", "activations": "int4"},
+            marks=needs_runtime(23),
+        ),
+        pytest.param(
+            {"activation_preprocess": Pact, "weights": "int4", "activations": "int4"}, marks=needs_runtime(23)
+        ),
         {"operators": ["Linear"]},
     ],
     ids=str,
@@ -181,6 +186,7 @@ def test_the_export_has_the_learned_scales_and_agrees_with_the_module(net, optio
     assert result.summary.kernels.integer_layers == (1 if "operators" in options else 3)
 
 
+@needs_runtime(23)
 def test_four_bits_on_litert_differ_from_the_module_by_a_code_now_and_then(net):
     """TFLite's kernels round twice, which with a right shift of three bits moves one value in sixteen."""
     options = {"activation_preprocess": Pact, "weights": "int4", "activations": "int4", "target": "litert"}

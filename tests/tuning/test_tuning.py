@@ -13,7 +13,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import build, exported, integer_share, normal, outputs, small_cnn, sqnr, twenty_layers, weights
+from support import (
+    build,
+    exported,
+    integer_share,
+    needs_runtime,
+    normal,
+    outputs,
+    small_cnn,
+    sqnr,
+    twenty_layers,
+    weights,
+)
 
 import bittrue
 from bittrue import InputError
@@ -67,6 +78,7 @@ def test_a_relative_drop_in_accuracy_on_a_device_target():
     assert summary.accuracy.quantized_top1 >= 0.9 > summary.tuning.trials[0].score
 
 
+@needs_runtime(23)
 def test_size_budgets_and_the_size_objective():
     model, data = twenty_layers(), normal(80, 24)
     plain = bittrue.quantize(model, data, effort="fast").summary.size.quantized_bytes

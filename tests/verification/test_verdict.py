@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import build, exported, integer_share, normal, outputs, small_cnn, sqnr, weights
+from support import build, exported, integer_share, needs_runtime, normal, outputs, small_cnn, sqnr, weights
 from task_cases import OBJECTS, PLACED_HEADS, batch_of, tasks_of, tiny_detector
 
 import bittrue
@@ -36,6 +36,7 @@ def fast(model, data=DATA, unseen=UNSEEN, **options):
     return bittrue.quantize(model, data, eval=unseen, effort="fast", **options)
 
 
+@needs_runtime(23)
 def test_the_verdict_comes_first_and_strict_exits_3_but_writes(cli, project):
     quantize = "quantize model.onnx --data data.npz --eval data.npz --effort fast --task regression --strict -o q.onnx"
     good = cli(*quantize.split(), "--json")
@@ -136,6 +137,7 @@ def test_a_float_model_that_is_unsure_of_everything():
 
 
 @pytest.mark.parametrize("width", [1, 4])
+@needs_runtime(23)
 def test_accuracy_of_one_sigmoid_and_of_several(width, tmp_path):
     model = dense("y = Sigmoid(h)", width)
     labels = (outputs(model, UNSEEN)[0] > 0.6).astype(np.int64)
@@ -253,6 +255,7 @@ def test_the_guard_runs_more_samples_only_where_a_few_cannot_tell():
     assert [stage.samples for stage in stages] == [5, 24]
 
 
+@needs_runtime(23)
 def test_a_third_partys_file_gets_the_same_figures(tmp_path):
     result = fast(dense(), weights="int3")
     onnx.save(exported(result), tmp_path / "q.onnx")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import build, exported, kernels, normal, outputs, small_cnn, sqnr, weights
+from support import build, exported, kernels, needs_runtime, normal, outputs, small_cnn, sqnr, weights
 
 import bittrue
 from bittrue._backends.onnxruntime.backend import OnnxRuntime
@@ -16,6 +16,7 @@ def warned(result, text):
     return [warning for warning in result.summary.warnings if text in warning]
 
 
+@needs_runtime(23)
 def test_the_figures_are_those_of_the_exported_file():
     (wanted,) = outputs(small_cnn(), UNSEEN)
     labels = np.where(np.arange(200) % 4, wanted.argmax(axis=1), 0)
@@ -59,6 +60,7 @@ def test_too_few_samples_to_hold_out():
     assert warned(result, "Too few samples")
 
 
+@needs_runtime(23)
 def test_an_inaccurate_result():
     assert warned(bittrue.quantize(small_cnn(), DATA, weights="int2", activations="int2"), "inaccurate: output 'y'")
 

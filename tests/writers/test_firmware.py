@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from devices import SANITIZED, STRICT, as_c, call, differing, needs_compiler, program_of
 from random_operations import add, program_around, tensor
-from support import build, normal, small_cnn, weights
+from support import build, needs_runtime, normal, small_cnn, weights
 
 import bittrue
 from bittrue._device.program.arithmetic import Tflite
@@ -119,6 +119,7 @@ def test_a_chain_of_layers_needs_little_more_than_one_tensor():
     assert 16 * 48 * 48 < cost.arena_bytes == cost.ram_bytes < 1.2 * 16 * 48 * 48
 
 
+@needs_runtime(23)
 def test_four_bit_weights_take_half_a_byte():
     model, sizes = build("(float[1,256] x) => (float[1,64] y) { y = Gemm(x, w) }", w=weights(256, 64)), []
     for width in ("int8", "int4"):
