@@ -43,6 +43,7 @@ SECTIONS = {
     "htp": (npus.beside_qnn_configuration, npus.HTP_MODELS),
     "ethos-u": (npus.beside_mlperf, list(devices.TINY)),
     "four-bits": (training.four_bits, training.FOUR_BIT_MODELS),
+    "four-bits-max": (partial(training.four_bits, methods=training.MAX_EFFORT), training.FOUR_BIT_MODELS),
     "training": (qat.beside_torchao, list(qat.SETTINGS)),
     "tuning": (tuning.to_a_goal, ["mobilenet-v1"]),
     "comparison": (tuning.comparison_cost, ["resnet18"]),

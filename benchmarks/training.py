@@ -18,11 +18,11 @@ FOUR_BIT_MODELS = ["resnet18", "mobilenet-v2", "mobilenet-v1", "resnet8", "resne
 _METHODS = {
     "nearest rounding": ("fast", {"weights": {"range": "minmax"}, "steps": {"bias_correction": False}}),
     "standard": ("standard", {}),
-    "max": ("max", {}),
 }
+MAX_EFFORT = {"max": ("max", {})}  # up to half an hour for each model
 
 
-def four_bits(name: str, folder: Path, repeats: int) -> Iterator[Row]:
+def four_bits(name: str, folder: Path, repeats: int, methods: dict = _METHODS) -> Iterator[Row]:
     written, activations = folder / "model.onnx", "int4" if name.endswith("-a4") else "int8"
     if name.startswith("resnet8"):
         title, model, options = (
@@ -41,7 +41,7 @@ def four_bits(name: str, folder: Path, repeats: int) -> Iterator[Row]:
     ]
     ends = {"name": [layers[0], layers[-1]], "weights": {"format": "int8"}, "activations": {"format": "int8"}}
     title, rules = (f"{title}, all layers", []) if name == "mobilenet-v1" else (title, [ends])
-    for method, (effort, recipe) in _METHODS.items():
+    for method, (effort, recipe) in methods.items():
         started = time.perf_counter()
         bittrue.quantize(
             model,
@@ -59,7 +59,7 @@ def four_bits(name: str, folder: Path, repeats: int) -> Iterator[Row]:
             actual = scoring.first_outputs(subject, written)
         top1, change, margin = scoring.accuracy_change(wanted, actual, labels)
         yield {
-            "Model": title * (effort == "fast"),
+            "Model": title * (method == next(iter(methods))),
             "Method": method,
             "Top-1 %": f"{top1:.1f} ({change:+.1f} ± {margin:.1f})",
             "Agreement %": f"{scoring.agreement(wanted, actual):.1f}",
