@@ -22,11 +22,11 @@ from benchmarks import (
     tables,
     training,
     tuning,
-    verdicts,
 )
 from benchmarks.headline import headline_table
 from benchmarks.pages import markdown, page_of, write_table
 from benchmarks.subjects import CLASSIFIERS, OTHERS, ROOT, TRANSFORMERS
+from benchmarks.verdicts import registry as verdicts
 
 SECTIONS = {
     "classifiers": (tables.side_by_side, list(CLASSIFIERS)),
@@ -50,7 +50,7 @@ SECTIONS = {
     "steps": (steps.gains_by_step, steps.MODELS),
     "fast": (speed.fast_effort, ["resnet18", "resnet50"]),
     "growth": (speed.growth, ["fast", "standard"]),
-    "verdicts": (verdicts.beside_labels, list(verdicts.MODELS)),
+    "verdicts": (verdicts.beside_labels, list(verdicts.CASES)),
     "help": (speed.help_time, ["help"]),
     "ranges": (tables.memory_by_samples, ["resnet18", "mobilenet-v2"]),
 }

@@ -14,8 +14,8 @@ from bittrue._plan.plan import State
 from bittrue._support.errors import InputError
 from bittrue._tasks.registry import task_outputs
 from bittrue._tasks.task import Task
-from bittrue._verification.judging import Run
 from bittrue._verification.scoring import score
+from bittrue._verification.task_judge import Run
 from bittrue._verification.verdict import grade_of
 
 _MOST_BYTES = 256 << 20  # of a model; a larger one takes about as long to write again as its whole run took

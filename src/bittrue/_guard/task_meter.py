@@ -13,8 +13,9 @@ from bittrue._data.sources.columns import Spool
 from bittrue._support.arrays import Array, Tensors
 from bittrue._tasks.registry import RECOGNITION_BATCHES, has_nan, task_outputs
 from bittrue._tasks.task import Task
-from bittrue._verification.judging import Run, TaskHints, tasks_of
+from bittrue._verification.judging import TaskHints, tasks_of
 from bittrue._verification.scoring import FRAMES_PER_BLOCK, sanitized_outputs
+from bittrue._verification.task_judge import Run
 
 _MOST_KEPT_BYTES = 128 << 20  # of the float outputs; a language model's fill this with a few texts
 

@@ -108,7 +108,10 @@ def _without_loud(splits: Splits, *, for_good: bool) -> Splits:
         return splits
     if not splits.held_out:
         splits = replace(splits, verification=splits.verification.without(loud.rows), loud_verified=None)
-    return replace(splits, loud=None, left_out=splits.left_out | dict.fromkeys(map(loud.name, loud.rows), _OUTLIER))
+    data = splits.data and splits.data.without(loud.rows)
+    return replace(
+        splits, data=data, loud=None, left_out=splits.left_out | dict.fromkeys(map(loud.name, loud.rows), _OUTLIER)
+    )
 
 
 class _StepRunner:

@@ -36,6 +36,7 @@ from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import meanwhile
 from bittrue._verification.equivalence import changed_outputs
+from bittrue._verification.further_samples import score_further_samples
 from bittrue._verification.judging import TaskHints
 from bittrue._verification.per_sample import per_sample_findings
 from bittrue._verification.preprocessing_check import preprocessing_problem
@@ -147,12 +148,15 @@ def conclude(
     hints = TaskHints(outcome.source.model, outcome.tasks)
     output = backend.output_spec(outcome.constraints.recipe)
     with output.file_format.build(outcome.state) as artifact:
-        verification, overlooked = None, list[Finding]()
+        verification, findings = None, list[Finding]()
         if reference:
             deployed = artifact.deploy()
             verification = verify(deployed, reference, baseline or reference, samples, hints, progress)
             if outcome.splits and (judgement := verification.judgement):
-                overlooked = per_sample_findings(judgement, outcome.splits, reference, deployed.runner, progress)
+                models = reference, deployed.runner
+                score_further_samples(judgement, outcome.splits, *models, outcome.max_drop, progress)
+                findings = judgement.findings(outcome.max_drop)
+                findings += per_sample_findings(judgement, outcome.splits, *models, outcome.max_drop, progress)
             del deployed  # its session holds the file open, and as much memory as the model
         portability = artifact.portability()
         share = artifact.weight_share() if artifact.weight_share else integer_weight_share(backend.lower(outcome.state))
@@ -165,9 +169,7 @@ def conclude(
         verification = replace(verification, runtime=runtime, verified_by=compiled.verified_by)
     calibration = outcome.splits.calibration if outcome.splits else None
     is_calibrated = calibration is not None and bool(outcome.constraints.recipe.widest_activations)
-    finding = decisive_finding(
-        verification, overlooked, calibration_alike=is_calibrated and _are_identical(calibration)
-    )
+    finding = decisive_finding(verification, findings, calibration_alike=is_calibrated and _are_identical(calibration))
     remedies = _remedies(outcome, verification, finding, progress) if advise else []
     if outcome.splits and outcome.splits.loud and not finding.cause and not any(one.helps for one in remedies):
         finding = replace(finding, cause=Cause.LOUD_AND_QUIET)
@@ -178,6 +180,7 @@ def conclude(
         backend.warnings + artifact.warnings + portability.warnings + (compiled.warnings if compiled else ()),
         portability,
         share,
+        findings,
         finding,
         remedies,
     )

@@ -9,9 +9,10 @@ from bittrue._guard.noise import Stage
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.budget import Budget
 from bittrue._reports.summary_text import summary_text
-from bittrue._tasks.common.label_scorer import Score
+from bittrue._tasks.common.loss_scorer import Score
 from bittrue._tasks.registry import TASKS
 from bittrue._verification.decoding_speed import PhaseSpeed
+from bittrue._verification.loss import Loss
 from bittrue._verification.scoring import Metric
 from bittrue._verification.verdict import Grade
 from bittrue._writers.c.files import Footprint
@@ -27,6 +28,8 @@ class SampleCounts:
     passed_over: dict[str, int] = field(default_factory=dict)  # the number of files that were not read, by reason
     shared: int = 0  # verification samples of which --data has a copy
     loud: list[str] = field(default_factory=list)  # far louder than the rest of --data, and judged apart
+    scored: int = 0  # for the verdict: those of verification, and others of --data
+    optimism: float = 1.0  # how many times less noise the calibration samples had than the others
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class OutputQuality:
     task: str | None = None  # None for a cache or a state
     metric: Metric | None = None  # against the float model; outputs that are decoded together share it
     score: Score | None = None  # against the labels
+    loss: Loss | None = None  # None where there are no labels, and the task has no tested estimate
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,10 @@ def _quality_text(quality: OutputQuality) -> str:
         return f"{quality.task}, not judged"
     figure = f"{quality.task}, {quality.metric.text()}"
     kind, holds_class_scores = TASKS.get(quality.task, Task), quality.top1_agreement is not None
-    return f"{figure}; {sqnr}" if kind.has_meaningful_sqnr(holds_class_scores=holds_class_scores) else figure
+    figure += f"; {sqnr}" if kind.has_meaningful_sqnr(holds_class_scores=holds_class_scores) else ""
+    if quality.loss is None:
+        return figure
+    return f"{figure}; {'measured' if quality.loss.source == 'labels' else 'estimated'} loss {quality.loss.text()}"
 
 
 def _tuning_lines(tuning: Tuning) -> Iterator[str]:
@@ -171,6 +174,9 @@ def _method_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         held_out = f"the {samples.verification:,} of the search" if summary.tuning else held_out
         guard = f", {samples.guard:,} to validate the stages" if samples.guard else " and validate the stages"
         yield "Samples", f"{samples.calibration:,} to calibrate{guard if summary.stages else ''}, {held_out} to verify"
+    if samples.scored > samples.verification:
+        corrected = f", allowing for {samples.optimism:.2f} times less noise on the calibration samples"
+        yield "Samples", f"{samples.scored:,} for the verdict{corrected if samples.optimism >= 1.005 else ''}"
     if samples.passed_over:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in samples.passed_over.items())
         yield "Samples", f"passed over {counted(sum(samples.passed_over.values()), 'file')}: {reasons}"

@@ -14,7 +14,8 @@ from bittrue._graph.core.traits import Trait, has
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.drawing import SIDE, Panel
 from bittrue._tasks.common.evidence import Evidence, is_named
-from bittrue._tasks.task import Task, decibels
+from bittrue._tasks.common.ratios import decibels
+from bittrue._tasks.task import Task
 
 _SHORTEST, _SURELY_LONG = 64, 4096  # samples of a waveform
 _WINDOW, _BANDS = 512, 64  # the STFT's window in samples, and the mel bands

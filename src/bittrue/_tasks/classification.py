@@ -16,7 +16,7 @@ from bittrue._graph.core.traits import Kind, kind_of, traits_of
 from bittrue._support.arrays import Array, Tensors
 from bittrue._tasks.common.drawing import Panel, symbols_panel
 from bittrue._tasks.common.evidence import Evidence, is_named, sums_to_one
-from bittrue._tasks.common.label_scorer import LabelledLoss, LabelScorer, SummedScorer
+from bittrue._tasks.common.loss_scorer import LabelScorer, SummedScorer
 from bittrue._tasks.common.maps import softmax
 from bittrue._tasks.common.top1 import squeezed, top_classes
 from bittrue._tasks.regression import Regression
@@ -133,7 +133,7 @@ class Classification(Task[Array]):
         names = [name for name in self.outputs if outputs[name].dtype.kind == "f"]
         return [Regression((name,), np.zeros(()), has_offset=False) for name in names]
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         assert batch.labels is not None
         is_class = isinstance(batch.labels[0], TextLabel) or not batch.labels.dtype.hasobject
         return AccuracyScorer(self) if is_class and self._equals_labels(batch, outputs).size else None
@@ -159,14 +159,16 @@ class Classification(Task[Array]):
             return np.zeros(0, bool)
         return np.asarray(decided == labels)
 
-    def float_model_warning(self, batch: Batch, outputs: Sequence[Tensors], labelled: LabelScorer | None) -> str | None:
+    def float_model_warning(
+        self, batch: Batch, outputs: Sequence[Tensors], labelled: LabelScorer[Any] | None
+    ) -> str | None:
         if self.form != "scores":
             return None
         arrays = [found[self.outputs[0]] for found in outputs]
         classes = arrays[0].size // max(len(self.decode(outputs[0], batch)), 1)
         if isinstance(labelled, AccuracyScorer) and (score := labelled.score()):
             chance = 1 / classes
-            standard_error = math.sqrt(chance * (1 - chance) / labelled.sums[0, 1])
+            standard_error = math.sqrt(chance * (1 - chance) / labelled.sums.total[0, 1])
             if score.float_value <= min(chance + max(2 * standard_error, 0.05), (1 + 2 * chance) / 3):
                 return (
                     f"The float model scores {score.float_value:.1%}, which is near chance. "
@@ -191,27 +193,15 @@ class Classification(Task[Array]):
 class AccuracyScorer(SummedScorer):
     """Top-1 accuracy. For multi-label outputs, it is the share of all answers that are right."""
 
-    name = "accuracy"
+    name = title = "accuracy"
     task: Classification
-    gained: int = 0  # answers that only the quantized model gets right
-    lost: int = 0  # answers that only the float model gets right
-
-    def add(self, batch: Batch, wanted: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
-        super().add(batch, wanted, actual)
-        before, after = self.task.correct(batch, wanted), self.task.correct(batch, actual)
-        self.gained += int(np.sum(after & ~before))
-        self.lost += int(np.sum(before & ~after))
 
     def tally(self, batch: Batch, outputs: Mapping[str, Array]) -> Sequence[float]:
         right = self.task.correct(batch, outputs)
         return right.sum(), right.size
 
-    def significant_loss(self) -> LabelledLoss | None:
-        """By McNemar's test, at two standard deviations."""
-        if (score := self.score()) is None or self.lost - self.gained <= 2 * (self.lost + self.gained) ** 0.5:
-            return None
-        text = f"accuracy falls from {score.float_value:.1%} to {score.quantized_value:.1%}"
-        return LabelledLoss(1 - score.quantized_value / (score.float_value or 1), text)
+    def unseen_loss(self) -> float:
+        return 1 / max(float(self.sums.total[0, 0]), 1)
 
     def confirms_preprocessing(self) -> bool:
         return (score := self.score()) is not None and score.float_value >= _PROVEN_ACCURACY

@@ -9,7 +9,8 @@ import numpy as np
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.evidence import Evidence, is_named
-from bittrue._tasks.task import Task, ratio
+from bittrue._tasks.common.ratios import ratio
+from bittrue._tasks.task import Task
 
 _NAMES = "emb|feat|pool|hidden|descriptor|vector"
 _NARROWEST = 8

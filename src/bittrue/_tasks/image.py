@@ -11,7 +11,8 @@ from bittrue._support.arrays import Array
 from bittrue._tasks.common.drawing import Panel, to_picture
 from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.common.maps import MapLayout, map_layout
-from bittrue._tasks.task import Task, decibels
+from bittrue._tasks.common.ratios import decibels
+from bittrue._tasks.task import Task
 
 _NOMINAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))  # the usual values of black and white
 _OVERSHOOT = 0.25  # of the range, where no clamp ends the model

@@ -10,7 +10,8 @@ from bittrue._data.samples.samples import Batch
 from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.evidence import Evidence
-from bittrue._tasks.task import Task, decibels, ratio
+from bittrue._tasks.common.ratios import decibels, ratio
+from bittrue._tasks.task import Task
 
 # `offset` is the mean of only the first samples. Its small error is estimated from this many values of the output.
 _TRACKED_VALUES = 64

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -15,10 +15,11 @@ from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 from bittrue._tasks.common.drawing import Panel, canvas
 from bittrue._tasks.common.evidence import Evidence, find_image_input, is_named
-from bittrue._tasks.common.label_scorer import LabelScorer, SummedScorer
+from bittrue._tasks.common.loss_scorer import LabelScorer, SummedScorer
 from bittrue._tasks.common.maps import MapLayout, map_layout
+from bittrue._tasks.common.ratios import ratio
 from bittrue._tasks.image import resembles_input
-from bittrue._tasks.task import Task, ratio
+from bittrue._tasks.task import Task
 
 _NAMES = "mask|seg|logit|matte|alpha"
 _COARSEST_STRIDE = 8  # DeepLab's, before it resizes
@@ -78,7 +79,7 @@ class Segmentation(Task[Array]):
             return None
         return "the float model's masks are empty. Check the preprocessing, and give samples that show its classes"
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         assert batch.labels is not None
         label = batch.labels[0]
         return MeanIou(self) if isinstance(label, MaskLabel) or np.squeeze(label).ndim == 2 else None
@@ -97,7 +98,7 @@ class Segmentation(Task[Array]):
 
 @dataclass
 class MeanIou(SummedScorer):
-    name = "miou"
+    name, title = "miou", "mIoU"
     task: Segmentation
 
     def tally(self, batch: Batch, outputs: Mapping[str, Array]) -> Sequence[float]:
@@ -122,9 +123,9 @@ class MeanIou(SummedScorer):
             sums += self.task.tally(truth[known], mask[rows][:, columns][known])
         return list(sums)
 
-    def value(self, sums: Array) -> float:
-        both, truth, found = np.split(sums, 3)
-        return float(ratio(ratio(both, truth + found - both).sum(), np.asarray(np.count_nonzero(truth + found))))
+    def value(self, sums: Array) -> Array:
+        both, truth, found = np.split(sums, 3, axis=-1)
+        return ratio(ratio(both, truth + found - both).sum(axis=-1), np.count_nonzero(truth + found, axis=-1))
 
 
 def _volume_layout(evidence: Evidence, name: str) -> MapLayout | None:

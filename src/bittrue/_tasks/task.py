@@ -9,11 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._data.samples.samples import Batch
-from bittrue._numerics.metrics import SQNR_LIMIT_DB, Energy
+from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array, Tensors
 from bittrue._tasks.common.drawing import Panel
 from bittrue._tasks.common.evidence import Evidence
-from bittrue._tasks.common.label_scorer import LabelScorer
+from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer, OutputPair
+from bittrue._tasks.common.ratios import ratio
 
 Decoded = TypeVar("Decoded")
 _Values = TypeVar("_Values", float, Array)
@@ -29,7 +30,7 @@ class Task(ABC, Generic[Decoded]):
 
     name: ClassVar[str]
     metric: ClassVar[str]  # the name of the metric against the float model
-    # The metric's thresholds. docs/benchmarks/verdicts.md sets them beside labelled scores.
+    # The metric's thresholds, for where there is no loss: no estimate, or only a few samples, as the guard has.
     good: ClassVar[float]
     broken: ClassVar[float]
     counts_hits: ClassVar[bool] = False  # whether a tally starts with the hits and the attempts
@@ -90,6 +91,12 @@ class Task(ABC, Generic[Decoded]):
             return 10 ** (-value / 10)
         return 1 - value if self.sign > 0 else value
 
+    def metric_of(self, error: float) -> float:
+        """The inverse of `error`."""
+        if self.metric.endswith("_db"):
+            return Energy(1, error).sqnr_db
+        return max(1 - error, 0) if self.sign > 0 else error
+
     def batch_error(self, tally: Array) -> float:
         """The key by which the worst samples are picked. With `counts_hits`, it is the number of errors."""
         return self.error(float(self.value(tally))) * (float(tally[1]) if self.counts_hits else 1)
@@ -128,9 +135,20 @@ class Task(ABC, Generic[Decoded]):
         """Further figures for the summary. They do not affect the verdict."""
         return {}
 
-    # Scoring against labels
+    # The loss of the task's own score
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+    def loss_estimator(self) -> LossScorer[Any] | None:
+        """A new scorer that needs no labels. None if no estimate has held against labelled runs."""
+        return None
+
+    def noise(self, pair: OutputPair) -> float:
+        """A smooth error of one batch, which shows how much better the model is on samples that it was fitted on."""
+        names = [name for name in self.outputs if pair.wanted[name].dtype.kind == "f"]
+        names = [name for name in names if pair.wanted[name].shape == pair.actual[name].shape]
+        total = sum((Energy.between(pair.wanted[name], pair.actual[name]) for name in names), Energy())
+        return total.noise / total.signal if total.signal else 0.0
+
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         """A scorer for the labels of `batch`, if they fit this task. `outputs` are the float model's."""
         return None
 
@@ -145,7 +163,9 @@ class Task(ABC, Generic[Decoded]):
 
     # Reporting
 
-    def float_model_warning(self, batch: Batch, outputs: Sequence[Tensors], labelled: LabelScorer | None) -> str | None:
+    def float_model_warning(
+        self, batch: Batch, outputs: Sequence[Tensors], labelled: LabelScorer[Any] | None
+    ) -> str | None:
         """A warning if the float model's `outputs`, of `batch` and the next ones, suggest wrong samples or labels."""
         return None
 
@@ -161,13 +181,3 @@ class Task(ABC, Generic[Decoded]):
     def draw(self, batch: Batch, own: Decoded, other: Decoded, wanted: Decoded) -> Panel:
         """Draw one model's result for the batch's first sample. `wanted` is whichever of the two is the float one."""
         raise NotImplementedError
-
-
-def ratio(part: Array, whole: Array) -> Array:
-    return np.asarray(part / np.where(whole > 0, whole, 1))
-
-
-def decibels(signal: Array, noise: Array) -> Array:
-    with np.errstate(all="ignore"):
-        found = np.where(noise > 0, 10 * np.log10(np.maximum(signal, 0) / noise), SQNR_LIMIT_DB)
-    return np.asarray(np.clip(found, -SQNR_LIMIT_DB, SQNR_LIMIT_DB))

@@ -13,7 +13,7 @@ from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
 from bittrue._tasks.common.drawing import Panel, symbols_panel
 from bittrue._tasks.common.evidence import Evidence, is_named
-from bittrue._tasks.common.label_scorer import LabelScorer, SummedScorer
+from bittrue._tasks.common.loss_scorer import LabelScorer, SummedScorer
 from bittrue._tasks.task import Task
 
 _FEWEST_FRAMES, _FEWEST_SYMBOLS = 8, 8
@@ -67,7 +67,7 @@ class Transcription(Task[list[Array]]):
     def why_uninformative(self, sums: Array) -> str | None:
         return None if sums[1] else "the float model reads no text. Check the preprocessing, and what the samples hold"
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         assert batch.labels is not None
         if not isinstance(label := batch.labels[0], TextLabel):
             return None
@@ -79,7 +79,7 @@ class Transcription(Task[list[Array]]):
 
 
 class CharacterErrors(SummedScorer):
-    name = "cer"
+    name, title = "cer", "character accuracy"
 
     def __init__(self, task: Transcription, alphabet: Sequence[str], symbols: int) -> None:
         """The alphabet may leave out the blank and, as PaddleOCR's does, a final space."""
@@ -104,6 +104,9 @@ class CharacterErrors(SummedScorer):
             for label, found in zip(batch.labels, texts, strict=False)
         ]
         return sum(edit_distance(*pair) for pair in pairs), sum(len(truth) for truth, _ in pairs)
+
+    def lost(self, before: Array, after: Array) -> Array:
+        return super().lost(1 - before, 1 - after)
 
 
 def edit_distance(first: Array, second: Array) -> int:

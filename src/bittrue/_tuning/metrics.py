@@ -23,8 +23,9 @@ from bittrue._tasks.common.top1 import top1_agreement
 from bittrue._tasks.registry import TASKS, task_outputs
 from bittrue._tasks.task import Task
 from bittrue._tuning.code_digest import code_digest
-from bittrue._verification.judging import Run, TaskHints, first_runs, spread, tasks_of
+from bittrue._verification.judging import TaskHints, first_runs, spread, tasks_of
 from bittrue._verification.scoring import Scorer, score_batch
+from bittrue._verification.task_judge import Run
 from bittrue._verification.verdict import outputs_text
 
 MetricFunction = Callable[[Callable[[Any], Any]], ArrayLike]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bittrue._data.samples.samples import Batch
+from bittrue._numerics.block_sums import BlockSums
 from bittrue._support.arrays import Array
 from bittrue._tasks.registry import has_nan
 from bittrue._tasks.task import Task
@@ -15,7 +16,6 @@ from bittrue._verification.sample_errors import SampleErrors
 
 CONFIDENCE = 0.975  # at each end of a 95% interval
 _DRAWS = 1000  # of the bootstrap, so that each 2.5% tail has 25
-_MOST_BLOCKS = 512  # beyond these, neighbouring batches are added up, so that memory does not grow
 _MOST_RECORDS = 512  # for `Task.extra_metrics`, whose cost may be quadratic in them
 FRAMES_PER_BLOCK = 8  # neighbouring frames of a stream are alike, and are resampled together
 
@@ -89,26 +89,18 @@ class Scorer:
         """Set `frames` for a stream. Single batches are reported under `threshold_db`, by default `task.broken`."""
         self.task = task
         self.single = SampleErrors(task, task.broken if threshold_db is None else threshold_db)
-        self.batches = 0  # that could be scored
         self.not_finite: str | None = None  # the first sample on which the float model gave NaN or infinity
         self.faults: dict[str, str] = {}  # the first sample with each
         self.is_exact = True
         self._fingerprints: set[int] = set()
-        self._blocks: list[Array] = []
-        self._block_size = FRAMES_PER_BLOCK if frames else 1
+        self._tallies = BlockSums(FRAMES_PER_BLOCK if frames else 1)
         self._records: list[Array] = []
 
     def add(self, sample: str, scored: Scored) -> None:
         if scored.tally is None:
             self.not_finite = self.not_finite or sample
             return
-        if self.batches % self._block_size == 0 and len(self._blocks) == _MOST_BLOCKS:
-            self._blocks = [*map(np.add, self._blocks[::2], self._blocks[1::2])]
-            self._block_size *= 2
-        if self.batches % self._block_size == 0:
-            self._blocks.append(np.zeros_like(scored.tally))
-        self._blocks[-1] += scored.tally
-        self.batches += 1
+        self._tallies.add(scored.tally)
         self.single.add(sample, scored.tally)
         self.is_exact &= scored.is_exact
         if len(self._fingerprints) < 2:
@@ -119,8 +111,13 @@ class Scorer:
             self._records.append(scored.record)
 
     @property
+    def batches(self) -> int:
+        """How many could be scored."""
+        return self._tallies.count
+
+    @property
     def sums(self) -> Array:
-        return np.asarray(np.sum(self._blocks, axis=0))
+        return self._tallies.total
 
     @property
     def mean_signal(self) -> float:
@@ -131,15 +128,14 @@ class Scorer:
         """Whether the float model gave the same for every batch."""
         return len(self._fingerprints) < 2
 
-    def metric(self) -> Metric | None:
-        if not self._blocks:
+    def metric(self, *, with_extras: bool = True) -> Metric | None:
+        if not self.batches:
             return None
         task, sums = self.task, self.sums
         value = float(task.value(sums))
-        low, high = np.quantile(resampled(task, np.array(self._blocks)), [1 - CONFIDENCE, CONFIDENCE])
-        return Metric(
-            task.metric, value, min(float(low), value), max(float(high), value), task.extra_metrics(sums, self._records)
-        )
+        low, high = np.quantile(resampled(task, self._tallies.blocks), [1 - CONFIDENCE, CONFIDENCE])
+        extras = task.extra_metrics(sums, self._records) if with_extras else {}
+        return Metric(task.metric, value, min(float(low), value), max(float(high), value), extras)
 
 
 def resampled(task: Task[Any], tallies: Array) -> Array:

@@ -1,5 +1,6 @@
-"""Grade a task's metric: good, degraded, broken, or unknown where the samples cannot tell."""
+"""Grade a task by its loss: good, degraded, broken, or unknown where the samples cannot tell."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -7,13 +8,19 @@ from typing import Any, Literal
 
 from bittrue._support.errors import counted, listing
 from bittrue._tasks.task import Task
-from bittrue._verification.scoring import Metric, Scorer, metric_text
+from bittrue._verification.loss import Loss
+from bittrue._verification.max_drop import MaxDrop
+from bittrue._verification.readings import Reading, read_loss
+from bittrue._verification.scoring import Scorer, metric_text
+from bittrue._verification.task_judge import TaskJudge
 
 Grade = Literal["good", "unknown", "degraded", "broken"]
 GRADES: tuple[Grade, ...] = ("good", "unknown", "degraded", "broken")  # best first
 
 FEWEST_SAMPLES = 4  # under which an interval over samples means nothing
-_MORE_SAMPLES = "Give more with --eval"
+_USUAL_SAMPLES = 100
+_MOST_DOUBT = 3.0  # a result is good only if its interval ends under so many times the allowed loss
+_EXCESS = {"good": 0.0, "unknown": 0.0, "degraded": 3.0, "broken": 30.0}  # of a finding that has no figure for it
 
 
 class Cause(Enum):
@@ -31,14 +38,25 @@ class Finding:
     needs_samples: bool = False
     cause: Cause | None = None
     threshold: str = ""  # the end of `text`, if that says where `good` starts
+    reading: Reading | None = None
+
+    @property
+    def excess(self) -> float:
+        """The loss in multiples of the allowed one. Over one, more precision is needed."""
+        return self.reading.value if self.reading else _EXCESS[self.grade]
+
+    @property
+    def loss(self) -> Loss | None:
+        return self.reading.loss if self.reading else None
 
 
 def worst(findings: Iterable[Finding]) -> Finding:
-    """The first finding with the worst grade. One with a cause goes before one that only lacks samples."""
-    return max(findings, key=lambda finding: (GRADES.index(finding.grade), not finding.needs_samples))
+    """The finding with the worst grade. One with a cause goes before one that only lacks samples."""
+    return max(findings, key=lambda one: (GRADES.index(one.grade), not one.needs_samples, bool(one.cause), one.excess))
 
 
 def grade_of(task: Task[Any], value: float) -> Grade:
+    """By the thresholds of the task's metric, for samples that are too few for a loss."""
     if task.sign * value >= task.sign * task.good:
         return "good"
     return "degraded" if task.sign * value >= task.sign * task.broken else "broken"
@@ -48,12 +66,13 @@ def outputs_text(task: Task[Any]) -> str:
     return f"output{'s' * (len(task.outputs) > 1)} {listing([*map(repr, task.outputs)])}"
 
 
-def findings_of(scorers: Sequence[Scorer], samples: int) -> list[Finding]:
+def findings_of(judges: Sequence[TaskJudge], max_drop: MaxDrop) -> list[Finding]:
     """Grade each task. An output that is constant and exact, such as a length, is ignored if others vary."""
-    informative = [one for one in scorers if not (one.batches and one.is_constant and one.is_exact)]
-    findings = [_finding(scorer, scorer.metric(), samples) for scorer in informative or scorers]
-    judged = [one for one in informative if one.batches >= FEWEST_SAMPLES and not one.is_constant]
-    return [*findings, *(finding for one in judged for finding in single_sample_findings(one, one.mean_signal))]
+    informative = [one for one in judges if not (one.pooled.batches and one.pooled.is_constant and one.pooled.is_exact)]
+    findings = [_finding(judge, max_drop) for judge in informative or judges]
+    judged = [one.held_out for one in informative if one.held_out.batches >= FEWEST_SAMPLES]
+    singles = (single_sample_findings(one, one.mean_signal) for one in judged if not one.is_constant)
+    return [*findings, *(finding for some in singles for finding in some)]
 
 
 def single_sample_findings(scorer: Scorer, mean_signal: float, noun: str = "sample") -> Iterator[Finding]:
@@ -72,11 +91,11 @@ def _faults(scorer: Scorer) -> Iterator[Finding]:
         yield Finding("broken", text, scorer.task)
 
 
-def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
-    task, where = scorer.task, outputs_text(scorer.task)
+def _finding(judge: TaskJudge, max_drop: MaxDrop) -> Finding:
+    task, scorer, samples, where = judge.task, judge.pooled, judge.samples, outputs_text(judge.task)
 
-    def unknown(cause: str, *, needs_samples: bool = False) -> Finding:
-        return Finding("unknown", cause, task, needs_samples)
+    def unknown(cause: str) -> Finding:
+        return Finding("unknown", cause, task)
 
     for finding in _faults(scorer):
         return finding
@@ -84,29 +103,41 @@ def _finding(scorer: Scorer, metric: Metric | None, samples: int) -> Finding:
         f"the float model itself gives NaN or infinity in {where}, as for {scorer.not_finite}. "
         "Check the samples and their preprocessing"
     )
-    if metric is None:
+    if (reading := read_loss(judge, max_drop)) is None:
         return not_finite
     if scorer.is_constant and scorer.batches > 1:
         return unknown(
             f"the float model gives every sample the same {where}. Give samples that differ, and check the "
             "preprocessing"
         )
-    grade, ends = grade_of(task, metric.value), {grade_of(task, metric.low), grade_of(task, metric.high)}
-    figure = (
-        f"{where} {'has' if len(task.outputs) == 1 else 'have'} {metric.name} {metric_text(metric.name, metric.value)}"
-    )
+    words = {"s": "s", "has": "has"} if len(task.outputs) == 1 else {"s": "", "has": "have"}
+    figure = f"{where} {reading.text.format(**words)}"
     why_uninformative = task.why_uninformative(scorer.sums)
     # Uninformative samples can hide an error, but one that shows even on them is real.
-    is_surely_bad = (
-        "good" not in ends and scorer.batches > 1 and (why_uninformative is None or task.bad_score_is_conclusive)
-    )
+    is_surely_bad = reading.low > 1 and scorer.batches > 1 and (not why_uninformative or task.bad_score_is_conclusive)
     if not is_surely_bad:
         if scorer.not_finite is not None:
             return not_finite
         if why_uninformative is not None and (samples >= FEWEST_SAMPLES or not task.is_decoded):
             return unknown(f"{where} cannot be judged: {why_uninformative}")
-        if samples < FEWEST_SAMPLES or ends == {"good", "broken"}:
+        if (needed := _samples_needed(reading, samples)) is not None:
             cause = f"{figure}, but {counted(samples, 'sample')} {'is' if samples == 1 else 'are'} too few to tell"
-            return unknown(f"{cause}. {_MORE_SAMPLES}", needs_samples=True)
-    threshold = f" (good: {'at least' if task.sign > 0 else 'at most'} {task.good:g})"
-    return Finding(grade, figure + threshold, task, threshold=threshold)
+            return Finding("unknown", f"{cause}. About {needed:,} would do", task, True, reading=reading)
+    grade: Grade = "good" if reading.value <= 1 else "degraded" if reading.value <= reading.broken_from else "broken"
+    threshold = f" (good: {reading.limit})"
+    return Finding(grade, figure + threshold, task, threshold=threshold, reading=reading)
+
+
+def _samples_needed(reading: Reading, samples: int) -> int | None:
+    """None if these are enough. An interval narrows with the square root of their number."""
+    if samples < FEWEST_SAMPLES:
+        return _USUAL_SAMPLES
+    if reading.value <= 1 and reading.high > _MOST_DOUBT:
+        too_wide = (reading.high - reading.value) / (_MOST_DOUBT - reading.value)
+    elif reading.value > 1 >= reading.low and reading.high > reading.broken_from and samples < _USUAL_SAMPLES // 2:
+        too_wide = 1.0
+    else:
+        return None
+    needed = max(samples * too_wide**2, 2 * samples, _USUAL_SAMPLES)
+    step = 10 ** int(math.log10(needed))
+    return int(math.ceil(needed / step) * step)

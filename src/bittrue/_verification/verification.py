@@ -22,7 +22,8 @@ from bittrue._support.process.progress import Progress
 from bittrue._tasks.common.top1 import top1_agreement
 from bittrue._tasks.registry import task_outputs
 from bittrue._verification.decoding_speed import PhaseSpeed, time_phases
-from bittrue._verification.judging import Judgement, Run, TaskHints, spread
+from bittrue._verification.judging import Judgement, TaskHints, spread
+from bittrue._verification.task_judge import Run
 
 _UNFUSED_SAMPLES = 3  # that also run without kernel fusion, to reveal saturation
 _MASK_SAMPLES = 8  # from which the weak channels are found
@@ -116,7 +117,7 @@ def verify(
         return verification
 
     # The SQNR of a list whose rows can be reordered means nothing.
-    listed = {name for scorer in judgement.scorers if scorer.task.shapes_may_differ for name in scorer.task.outputs}
+    listed = {name for task in judgement.tasks if task.shapes_may_differ for name in task.outputs}
     pairs = {
         name: (energy.sqnr_db, unfused_part.energy[name].sqnr_db)
         for name, energy in fused_part.energy.items()

@@ -35,6 +35,17 @@ class Splits:
     # Outliers, whose peaks are far above the rest. They are scored apart: those of the data, and of verification.
     loud: Samples | None = None
     loud_verified: Samples | None = None
+    data: Samples | None = None  # all of --data that is usable, if verification has other samples
+
+    @property
+    def not_verified(self) -> Samples | None:
+        """The ordinary samples of --data beside the verification ones, those that were not fitted on first."""
+        if self.data is None or self.calibration is None or self.data.is_stream:
+            return None
+        rest = self.data if self.has_own_evaluation else self.data.without(self.verification.rows)
+        rest = rest.without(self.loud.rows if self.loud else ())
+        fitted = set(self.calibration.rows)
+        return rest.select(sorted(rest.rows, key=fitted.__contains__)) or None
 
     @property
     def has_own_evaluation(self) -> bool:
@@ -55,13 +66,15 @@ def split_samples(
     shared = _count_shared(data, evaluation) if data and evaluation else 0
     data = data and prepare(data)
     if evaluation is not None:
-        return Splits(data and _shuffled(data, seed), prepare(evaluation), True, left_out, shared=shared)
+        data = data and _shuffled(data, seed)
+        return Splits(data, prepare(evaluation), True, left_out, shared=shared, data=data)
     if data is None:
         return None
     if len(data) < _FEWEST_TO_SPLIT:
         return Splits(data, data, False, left_out)
     drawn = _draw(data, min(len(data) // _VERIFICATION_SHARE, _MOST_FOR_VERIFICATION), seed)
-    return Splits(_shuffled(data, seed).without(drawn.rows), drawn, True, left_out)
+    data = _shuffled(data, seed)
+    return Splits(data.without(drawn.rows), drawn, True, left_out, data=data)
 
 
 def with_loud_rows(splits: Splits, calibrating: Sequence[int], verifying: Sequence[int]) -> Splits:

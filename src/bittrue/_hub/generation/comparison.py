@@ -10,7 +10,9 @@ from bittrue._data.decoders.tokenizer import decode
 from bittrue._hub.generation.greedy import Generation
 from bittrue._support.arrays import Array
 from bittrue._tasks.transcription import Transcription
-from bittrue._verification.scoring import Metric, Scored, Scorer
+from bittrue._verification.max_drop import MaxDrop
+from bittrue._verification.scoring import Metric, Scored
+from bittrue._verification.task_judge import BatchScores, TaskJudge
 from bittrue._verification.verdict import Finding, findings_of
 
 
@@ -38,8 +40,9 @@ def compare_generations(
             rows = [[*map(ord, text)] for text in decode(tokenizer, rows)]
         return [*map(np.array, rows)]
 
-    scorer, identical = Scorer(Transcription(("generated text",), 0, False, False)), 0
+    judge, identical = TaskJudge(Transcription(("generated text",), 0, False, False)), 0
     for ours, theirs in zip(symbols(wanted), symbols(actual), strict=True):
         identical += (is_same := np.array_equal(ours, theirs))
-        scorer.add("", Scored(scorer.task.tally([ours], [theirs]), hash(ours.tobytes()), is_exact=is_same))
-    return GeneratedText(len(wanted), identical, scorer.metric(), held_out), findings_of([scorer], len(wanted))[0]
+        scored = Scored(judge.task.tally([ours], [theirs]), hash(ours.tobytes()), is_exact=is_same)
+        judge.pool(BatchScores("", 1, scored), is_fitted=False)
+    return GeneratedText(len(wanted), identical, judge.pooled.metric(), held_out), findings_of([judge], MaxDrop())[0]

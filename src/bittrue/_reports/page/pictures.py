@@ -14,8 +14,8 @@ from bittrue._support.files.private_paths import without_folders
 from bittrue._tasks.common.drawing import Panel
 from bittrue._tasks.common.evidence import find_image_input
 from bittrue._tasks.task import Task
-from bittrue._verification.judging import Run
 from bittrue._verification.scoring import metric_text
+from bittrue._verification.task_judge import Run
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The figures of a summary, from a state and its verification."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from bittrue._execution.session import unknown_nodes
@@ -11,10 +11,11 @@ from bittrue._numerics.metrics import Energy
 from bittrue._plan.plan import Mode, State
 from bittrue._reports.summary import Accuracy, OutputQuality, Speed
 from bittrue._verification.judging import Judgement
+from bittrue._verification.verdict import Finding
 from bittrue._verification.verification import Verification
 
 
-def output_qualities(verification: Verification | None) -> dict[str, OutputQuality]:
+def output_qualities(verification: Verification | None, findings: Sequence[Finding]) -> dict[str, OutputQuality]:
     if verification is None or verification.comparison is None or verification.judgement is None:
         return {}
     comparison, judgement, qualities = verification.comparison, verification.judgement, {}
@@ -25,18 +26,20 @@ def output_qualities(verification: Verification | None) -> dict[str, OutputQuali
             energy.sqnr_db if energy else _names_sqnr(judgement, name),
             comparison.agreements[name] / decisions if decisions else None,
         )
-    for scorer in judgement.scorers:
-        labelled = judgement.labelled
-        score = labelled.score() if labelled is not None and judgement.labelled_task is scorer.task else None
-        metric = scorer.metric() if scorer.task.is_decoded else None
-        for name in scorer.task.outputs:
-            qualities[name] = replace(qualities[name], task=scorer.task.name, metric=metric, score=score)
+    for judge in judgement.judges:
+        task, score = judge.task, judge.labelled.score() if judge.labelled else None
+        metric = judge.held_out.metric() if task.is_decoded else None
+        for scorer in (judge.estimator, judge.labelled):
+            metric = metric and replace(metric, beside=metric.beside | (scorer.further_figures() if scorer else {}))
+        loss = next((one.loss for one in findings if one.task is task and one.loss), None)
+        for name in task.outputs:
+            qualities[name] = replace(qualities[name], task=task.name, metric=metric, score=score, loss=loss)
     return qualities
 
 
 def _names_sqnr(judgement: Judgement, name: str) -> float:
     """The SQNR of a string output, where each wrong name counts as its whole signal lost."""
-    metrics = [scorer.metric() for scorer in judgement.scorers if name in scorer.task.outputs]
+    metrics = [judge.held_out.metric() for judge in judgement.judges if name in judge.task.outputs]
     return Energy(1, 1 - metrics[0].value if metrics and metrics[0] else 0).sqnr_db
 
 

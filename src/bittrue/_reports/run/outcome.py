@@ -16,6 +16,7 @@ from bittrue._reports.run.verdict import labels_confirm_preprocessing, verdict_o
 from bittrue._reports.summary import SampleCounts, Size, Summary
 from bittrue._support.errors import counted
 from bittrue._support.files.private_paths import distinct_bare_names, without_folders
+from bittrue._verification.max_drop import MaxDrop
 from bittrue._verification.verdict import Finding
 from bittrue._verification.verification import Verification
 from bittrue._writers.c.files import Footprint
@@ -31,6 +32,7 @@ class Written:
     warnings: tuple[str, ...]  # of its backend
     portability: Portability
     integer_weight_share: float
+    findings: Sequence[Finding]  # of each task
     finding: Finding  # that decides the verdict
     remedies: Sequence[Remedy]  # that were tried on it
 
@@ -48,12 +50,13 @@ class Outcome:
     changed_outputs: Mapping[str, float]  # SQNR of the canonical float graph, where it differs
     tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
     odd_samples: str | None = None  # how they are unlike what the model expects
+    max_drop: MaxDrop = field(default_factory=MaxDrop)
 
 
 def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
     splits, verification = run.splits, written.verification
     comparison = verification and verification.comparison
-    samples = SampleCounts()
+    samples, judges = SampleCounts(), verification.judgement.judges if verification and verification.judgement else []
     if splits is not None:
         calibrated, verified = len(splits.calibration or ()), len(splits.verification) if comparison else 0
         guarding = len(splits.guard or ()) if splits.guard_held_out else 0
@@ -66,12 +69,14 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
             splits.remarks.counts(),
             splits.shared if verified else 0,
             distinct_bare_names([*map(splits.loud.name, splits.loud.rows)] if splits.loud else []),
+            max((judge.samples for judge in judges), default=0),
+            max((judge.optimism.ratio for judge in judges), default=1.0),
         )
     size = Size(run.source.size, written.bytes, written.integer_weight_share)
     odd_samples = None if labels_confirm_preprocessing(verification) else run.odd_samples
     verdict, outputs = (
         verdict_of(written.finding, written.remedies, odd_samples),
-        figures.output_qualities(verification),
+        figures.output_qualities(verification, written.findings),
     )
     notices = [*filter(None, [odd_samples]), *warnings.verdict_warnings(written.finding, verdict)]
     summary = Summary(

@@ -10,7 +10,6 @@ from bittrue._verification.verdict import Cause, Finding, Grade, worst
 from bittrue._verification.verification import Verification
 
 _SMALL_CHANNELS_DB = 6.0  # a noise amplitude of half the signal's, where a regression is broken too
-_GOOD_LOSS, _BROKEN_LOSS = 0.01, 0.1  # of the labelled score, as docs/reference/verdict.md defines the grades
 _ADVICE = {
     Cause.LOUD_AND_QUIET: (
         "the ranges do not serve both the loud samples and the others, so allow int16 or float for activations, inputs "
@@ -28,13 +27,13 @@ class Verdict:
 
 
 def decisive_finding(
-    verification: Verification | None, further: Sequence[Finding] = (), *, calibration_alike: bool = False
+    verification: Verification | None, findings: Sequence[Finding], *, calibration_alike: bool = False
 ) -> Finding:
     if verification is None:
         return Finding("unknown", "the runtime cannot run this model. Test the file on your own runtime", None, True)
     if verification.judgement is None:
         return Finding("unknown", "no samples were run. Give some with --eval", None, True)
-    found = worst([*verification.judgement.findings(), *_other_findings(verification), *further] or [_NO_OUTPUTS])
+    found = worst([*findings, *_other_findings(verification)] or [_NO_OUTPUTS])
     if calibration_alike:
         seen = f", and {found.text.removesuffix(found.threshold)}" if found.grade in ("degraded", "broken") else ""
         cause = f"all calibration samples are alike, so the ranges mean nothing{seen}"
@@ -46,12 +45,10 @@ def _other_findings(verification: Verification) -> Iterator[Finding]:
     judgement, comparison = verification.judgement, verification.comparison
     assert judgement is not None
     assert comparison is not None
-    for task in (scorer.task for scorer in judgement.scorers if scorer.task.checks_weak_channels):
+    for task in (task for task in judgement.tasks if task.checks_weak_channels):
         if (weak := comparison.weak_energy[task.outputs[0]].sqnr_db) < _SMALL_CHANNELS_DB:
             text = f"the small channels of output {task.outputs[0]!r} have only {weak:.1f} dB"
             yield Finding("broken", f"{text}, and need an output of their own")
-    if judgement.labelled and (loss := judgement.labelled.significant_loss()) and loss.share > _GOOD_LOSS:
-        yield Finding("broken" if loss.share > _BROKEN_LOSS else "degraded", loss.text, judgement.labelled_task)
 
 
 def labels_confirm_preprocessing(verification: Verification | None) -> bool:

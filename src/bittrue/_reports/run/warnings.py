@@ -133,7 +133,7 @@ def float_model_warnings(judgement: Judgement) -> Iterator[str]:
             "Check --task. Boxes also need a model that applies its own anchors."
         )
     outputs = [run.wanted for run in judgement.first]
-    for task in (scorer.task for scorer in judgement.scorers):
+    for task in judgement.tasks:
         own_labelled = labelled if judgement.labelled_task is task else None
         if warning := task.float_model_warning(first.batch, outputs, own_labelled):
             yield warning

@@ -15,6 +15,7 @@ from bittrue._reports.tabular.report import Report
 from bittrue._reports.tabular.tables import ReportColumn, ReportTable
 from bittrue._support.errors import counted, listing
 from bittrue._support.files.private_paths import distinct_bare_names, without_folders
+from bittrue._verification.max_drop import MaxDrop
 from bittrue._verification.verification import Verification
 
 _DOMINANT_SHARE = 0.25  # of all layers' noise, from which one layer is named as the cause
@@ -40,6 +41,7 @@ def comparison_report(
     summary: Summary | None,
     *,
     precise_format: str,
+    max_drop: MaxDrop | None = None,
     own_verdict: bool = False,
     odd_samples: str | None = None,
 ) -> Report:
@@ -47,7 +49,9 @@ def comparison_report(
     comparison = verification.comparison
     assert comparison is not None
     rows = sorted(_rows(errors), key=lambda row: (-(row["own_nsr"] or 0), row["sqnr_db"]))
-    qualities = figures.output_qualities(verification)
+    assert verification.judgement is not None
+    graded = verification.judgement.findings(max_drop or MaxDrop())
+    qualities = figures.output_qualities(verification, graded)
     outputs = [_output_row(name, quality) for name, quality in qualities.items()]
     worst = dict(comparison.worst_samples())
     named = zip(distinct_bare_names([*worst]), worst.values(), strict=True)
@@ -73,7 +77,7 @@ def comparison_report(
     accuracy, speed = figures.accuracy_of(qualities), figures.speed_of(verification)
     parts = {"accuracy": accuracy, "size": size, "speed": speed, "kernels": verification.kernels}
     fields = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
-    finding = decisive_finding(verification)
+    finding = decisive_finding(verification, graded)
     verdict = verdict_of(finding, None, None if labels_confirm_preprocessing(verification) else odd_samples)
     verdict = Verdict(verdict.grade, without_folders(verdict.reason))
     headline = {"verdict": verdict.grade, "verdict_reason": verdict.reason, "verified_by": verification.verified_by}
@@ -81,7 +85,6 @@ def comparison_report(
         verdict = Verdict(summary.verdict, summary.verdict_reason)
         qualities, accuracy, speed = summary.outputs, summary.accuracy, summary.speed
         tables = [table for table in tables if table.key != "outputs"]
-    assert verification.judgement is not None
     verified, judgement = verified_text(verification.verified_by, verification.runtime), verification.judgement
     page = Page(
         title, verdict, verified, qualities, accuracy, size, speed, findings, errors, tables, summary, judgement

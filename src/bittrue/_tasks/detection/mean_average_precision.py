@@ -15,24 +15,31 @@ from bittrue._support.arrays import Array
 from bittrue._support.extras import require
 from bittrue._support.process.shared_change import SharedChange
 from bittrue._tasks.common.evidence import find_image_input
-from bittrue._tasks.common.label_scorer import LabelScorer, Score
+from bittrue._tasks.common.loss_scorer import LabelScorer, OutputPair, Score
 from bittrue._tasks.detection.boxes import MATCH_IOU, Boxes, iou, match
 
 _NO_PRINTING = SharedChange(lambda: contextlib.redirect_stdout(io.StringIO()))
 _LEAST_SCORE, _MOST_BOXES = 0.01, 100  # of the boxes that count for mAP; the second is COCO's own limit
 
 
-class MeanAveragePrecision(LabelScorer):
+class MeanAveragePrecision(LabelScorer[OutputPair]):
     """COCO's mAP over IoUs from 0.5 to 0.95, in pixels of the model's input."""
 
-    name = "map"
+    name, title = "map", "mAP"
 
     def __init__(self, decode: Callable[[Mapping[str, Array], Batch, float], list[Boxes]]) -> None:
         self._decode = decode
         self._truth: list[BoxLabels] = []
         self._found: tuple[list[Boxes], list[Boxes]] = [], []
 
-    def add(self, batch: Batch, wanted: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
+    def record(self, pair: OutputPair) -> OutputPair:
+        return pair
+
+    def losses(self, weights: Array) -> Array:
+        raise NotImplementedError
+
+    def add(self, record: OutputPair) -> None:
+        batch, wanted, actual, _ = record
         assert batch.labels is not None
         frame = find_image_input(batch.feeds)
         self._truth += [label.placed(frame.height, frame.width) if frame else label for label in batch.labels]

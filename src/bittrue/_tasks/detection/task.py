@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.drawing import MATCHED, MOST_SHOWN, SIDE, UNMATCHED, Panel, canvas
 from bittrue._tasks.common.evidence import Evidence, find_image_input, is_named
-from bittrue._tasks.common.label_scorer import LabelScorer
+from bittrue._tasks.common.loss_scorer import LabelScorer
 from bittrue._tasks.detection.box_lists import find_box_list
 from bittrue._tasks.detection.boxes import MATCH_IOU, Boxes, iou, match
 from bittrue._tasks.detection.heads import DetectionHead
@@ -74,7 +74,7 @@ class Detection(Task[list[Boxes]]):
             None if sums[2] else "the float model detects nothing. Check the preprocessing, and what the samples show"
         )
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer | None:
+    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         assert batch.labels is not None
         fits = self.head is not None and self.head.is_in_pixels and isinstance(batch.labels[0], BoxLabels)
         return MeanAveragePrecision(self.decode) if fits else None
