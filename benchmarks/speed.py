@@ -19,15 +19,15 @@ from benchmarks.tuning import float_pass_seconds
 
 
 def fast_effort(name: str, folder: Path, repeats: int) -> Iterator[Row]:
-    quantizing = importlib.import_module("bittrue._api.quantize")
-    subject, conclude, ends = prepare(name), quantizing.conclude, []
+    quantizing = importlib.import_module("bittrue._pipeline.quantization")
+    subject, conclude, ends = prepare(name), quantizing.write_and_verify, []
 
     def note_and_conclude(*arguments: object) -> object:
         ends.append(time.perf_counter())
         return conclude(*arguments)
 
     one_pass, started = float_pass_seconds(subject), time.perf_counter()
-    with mock.patch.object(quantizing, "conclude", note_and_conclude):
+    with mock.patch.object(quantizing, "write_and_verify", note_and_conclude):
         bittrue.quantize(subject.model, subject.calibration, effort="fast", **subject.preprocessing)
     yield {
         "Model": subject.title,

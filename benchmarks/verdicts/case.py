@@ -2,15 +2,35 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+
+import numpy as np
 
 from benchmarks.pages import Row
+from benchmarks.scoring import open_session
 
 DEFAULT_RUN: dict = {}
 
 
 def formats(weights: str, activations: str, effort: str = "fast") -> dict:
     return {"weights": weights, "activations": activations, "effort": effort}
+
+
+def runs_of(*names: str) -> tuple[dict, ...]:
+    """Each is `default`, or the formats of weights and activations, and the effort unless that is fast."""
+    return tuple(DEFAULT_RUN if name == "default" else formats(*name.split()) for name in names)
+
+
+def outputs(model: Path, inputs: np.ndarray, which: int = 0) -> np.ndarray:
+    session = open_session(model)
+    return np.concatenate([session.run(None, {session.get_inputs()[0].name: one[None]})[which] for one in inputs])
+
+
+def networks() -> ModuleType:
+    """PyTorch is slow to import, and the list of cases does not need it."""
+    return import_module("benchmarks.verdicts.small_networks")
 
 
 @dataclass(frozen=True)
@@ -23,8 +43,14 @@ class Case:
     runs: tuple[dict, ...]  # the options of each
     options: dict = field(default_factory=dict)  # of all runs
     in_decibels: bool = False
+    lower_is_better: bool = False
     was_fitted: bool = False  # whether the estimate's form or constants were chosen on this model
     written: str = "written.onnx"
+
+    def lost(self, before: float, after: float) -> float:
+        if self.in_decibels:
+            return before - after
+        return after / before - 1 if self.lower_is_better else 1 - after / before
 
 
 def measure(case: Case, folder: Path) -> Iterator[Row]:
@@ -48,5 +74,5 @@ def measure(case: Case, folder: Path) -> Iterator[Row]:
             "Verdict": summary.verdict,
             "Told": shown(loss.value) if loss else f"{metric.name} {metric.value:.3g}" if metric else "",
             "Interval": f"{shown(loss.low)} to {shown(loss.high)}" if loss else "",
-            "Lost": shown(before - after if case.in_decibels else 1 - after / before),
+            "Lost": shown(case.lost(before, after)),
         }

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from support import build, normal
 
 from bittrue._data.samples.samples import Batch
+from bittrue._tasks.common.choices import TaskChoices
 from bittrue._tasks.registry import recognise
 from bittrue._verification.scoring import score
 
@@ -32,11 +33,11 @@ def as_outputs(arrays):
     return {name: one.astype(np.float32) if one.dtype.kind == "f" else one for name, one in arrays.items()}
 
 
-def tasks_of(samples, model=None, chosen=None, feeds=None):
+def tasks_of(samples, model=None, chosen=None, feeds=None, **for_boxes):
     """`samples` has the outputs of each sample. Without a model, the graph tells nothing."""
     graph = ir.from_proto(model or build("(float[N] x) => (float[N] y) { y = Abs(x) }"))
     batches = [batch_of(row, feeds) for row in range(len(samples))]
-    return recognise(graph, batches, [*map(as_outputs, samples)], chosen)
+    return recognise(graph, batches, [*map(as_outputs, samples)], TaskChoices(chosen or {}, **for_boxes))
 
 
 def value_of(task, wanted, actual, feeds=None):

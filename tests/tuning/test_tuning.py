@@ -252,7 +252,7 @@ def test_work_is_given_up_when_the_time_budget_ends(monkeypatch):
         late.append(1000)
         return probe(*arguments)
 
-    monkeypatch.setattr("bittrue._tuning.space.probe", slow)
+    monkeypatch.setattr("bittrue._pipeline.search.space.probe", slow)
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(late))
     tuning = tune(time_budget=900).summary.tuning
     assert (len(late), len(tuning.trials), tuning.met) == (1, 1, False)

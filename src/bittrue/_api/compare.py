@@ -1,7 +1,6 @@
 """Compare a float model with a quantized one, from a result or from any tool's file."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from bittrue._backends.backend import Backend
@@ -29,8 +28,10 @@ from bittrue._reports.tabular.report import Report
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import closing_loops
-from bittrue._tasks.registry import TaskOption, read_task_option
+from bittrue._tasks.common.choices import TaskChoices
+from bittrue._tasks.registry import TaskOption, read_task_options
 from bittrue._verification.judging import TaskHints
+from bittrue._verification.max_drop import MaxDrop
 from bittrue._verification.preprocessing_check import preprocessing_problem
 from bittrue._verification.verification import verify
 
@@ -44,7 +45,10 @@ def compare(
     quantized: ModelSource | Result,
     data: Any,
     *,
+    max_drop: str | float | None = None,
     task: TaskOption = None,
+    min_score: float | None = None,
+    nms_iou: float | None = None,
     progress: bool = False,
     **options: Unpack[DataOptions],
 ) -> Report:
@@ -53,17 +57,19 @@ def compare(
     Args:
         model: The float model.
         quantized: A result, a run file, or an ONNX or TFLite file that any tool wrote.
-        task: As for `quantize`.
+        max_drop, task, min_score, nms_iou: As for `quantize`.
     """
+    allowed = MaxDrop.parse(max_drop)
     opened, other = open_inputs(model, data, None, options), loaded_result(quantized)
     if opened.data is None:
         raise InputError("A comparison needs samples. Give some with --data.")
-    samples, tasks = finite_samples(opened.data), read_task_option(task, opened.source.model)
+    samples = finite_samples(opened.data)
+    tasks = read_task_options(opened.source.model, task, min_score, nms_iou, options.get("classes"))
     if isinstance(other, Result):
-        report = compare_result(opened.source, other, samples, Progress(progress), tasks)
+        report = compare_result(opened.source, other, samples, Progress(progress), tasks, allowed)
     else:
         theirs = read_model(other, trust_code=options.get("trust_code", False))
-        report = _compare_file(opened.source, theirs, samples, Progress(progress), tasks)
+        report = _compare_file(opened.source, theirs, samples, Progress(progress), tasks, allowed)
     report._inputs = InputFiles.of([*opened.source.files, quantized], [data], options)
     return report
 
@@ -73,7 +79,8 @@ def compare_result(
     result: Result,
     samples: Samples,
     progress: Progress,
-    tasks: Mapping[str, str],
+    tasks: TaskChoices,
+    max_drop: MaxDrop,
     *,
     own_verdict: bool = False,
 ) -> Report:
@@ -98,13 +105,19 @@ def compare_result(
         summary.size,
         summary,
         precise_format=backend.target.precise_format,
+        max_drop=max_drop,
         own_verdict=own_verdict,
         odd_samples=None if own_verdict else preprocessing_problem(lambda: canonicalize(source.model), samples),
     )
 
 
 def _compare_file(
-    source: SourceModel, quantized: SourceModel, samples: Samples, progress: Progress, tasks: Mapping[str, str]
+    source: SourceModel,
+    quantized: SourceModel,
+    samples: Samples,
+    progress: Progress,
+    tasks: TaskChoices,
+    max_drop: MaxDrop,
 ) -> Report:
     backend = native_backend(quantized)
     reference = _reference(source, backend)
@@ -136,6 +149,7 @@ def _compare_file(
         size,
         None,
         precise_format=backend.target.precise_format,
+        max_drop=max_drop,
         odd_samples=preprocessing_problem(lambda: canonical, samples),
     )
 

@@ -14,7 +14,7 @@ from bittrue._plan.recipe import with_training_options
 from bittrue._support.errors import InputError
 from bittrue._support.files.output import check_output
 from bittrue._support.process.progress import Progress
-from bittrue._tasks.registry import read_task_option
+from bittrue._tasks.registry import read_task_options
 
 _REPORT_SAMPLES = 128
 
@@ -38,6 +38,9 @@ def open_job(model: object, request: RunRequest) -> Job:
             f"{', or do without them: --activations dynamic or float' if backend.target.has_cheap_float else ''}."
         )
     recipe = with_training_options(recipe, None, recipe.steps.reconstruction.device or opened.device)
+    tasks = read_task_options(
+        opened.source.model, request.task, request.min_score, request.nms_iou, options.get("classes")
+    )
     return Job(
         opened.source,
         opened.data,
@@ -51,7 +54,8 @@ def open_job(model: object, request: RunRequest) -> Job:
         started,
         request.executor,
         deadline=None if request.time_budget is None else started + request.time_budget,
-        tasks=read_task_option(request.task, opened.source.model),
+        tasks=tasks,
+        max_drop=request.max_drop,
     )
 
 
@@ -61,5 +65,5 @@ def finish(result: Result, job: Job, request: RunRequest) -> Result:
     if (path := request.report) is not None and (samples := job.evaluation or job.data) is not None:
         samples = samples.without(samples.non_finite_rows())
         some = samples.at_most(_REPORT_SAMPLES)
-        compare_result(job.source, result, some, job.progress, job.tasks, own_verdict=True).save(path)
+        compare_result(job.source, result, some, job.progress, job.tasks, job.max_drop, own_verdict=True).save(path)
     return result

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from bittrue._api.jobs import finish, open_job
 from bittrue._hub.folder.model_folder import names_folder, open_folder
 from bittrue._hub.quantize import quantize_folder
 from bittrue._options.table import check_options
-from bittrue._pipeline.budgets import run_within_budget
 from bittrue._pipeline.inputs.opening import DataOptions
+from bittrue._pipeline.quantization import quantize_job
 from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
-from bittrue._pipeline.run import conclude
 from bittrue._plan.recipe import RecipeSource
 from bittrue._readers.models import ModelSource
 from bittrue._steps.custom import UserStep
@@ -22,6 +20,7 @@ from bittrue._support.files.output import StrPath
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.threads import closing_loops
 from bittrue._tasks.registry import TaskOption
+from bittrue._verification.max_drop import MaxDrop
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +50,10 @@ def quantize(
     time_budget: float | None = None,
     device: str | None = None,
     eval: Any = None,
+    max_drop: str | float | None = None,
     task: TaskOption = None,
+    min_score: float | None = None,
+    nms_iou: float | None = None,
     report: StrPath | None = None,
     executor: Executor | None = None,
     seed: int = 0,
@@ -87,8 +89,13 @@ def quantize(
         device: Where it trains: by default where the module is, or on the CPU.
         example: For a module, the arguments of one call, if the first sample does not show them.
         eval: Samples to verify on. Without them, an eighth of `data` is held out.
+        max_drop: The loss up to which the result is good: a share of the float model's score, as `"1%"` (the default);
+            a difference, as `0.01`; or for pictures `"0.1dB"` (their default). Unless a format is given, the run
+            raises the precision until it is met.
         task: What the outputs are for, as `"detection"`, `"OUTPUT=NAME"`, a list of those or a dict. By default it is
             recognised.
+        min_score, nms_iou: For a detector: the score from which a box counts, and the overlap from which non-maximum
+            suppression removes one, or 0 for none. The summary says what was used.
         state: For a streaming model, `{output: input}` or `"OUTPUT=INPUT"`. Samples are then frames in order.
         labels: Classes, masks, texts, or a file or folder of labels, for `eval` if that is given and else for `data`.
         classes: Class names in the order of the model's outputs, or a file with one on each line.
@@ -134,7 +141,10 @@ def quantize(
         steps=steps,
         time_budget=time_budget,
         training_device=device,
+        max_drop=MaxDrop.parse(max_drop),
         task=task,
+        min_score=min_score,
+        nms_iou=nms_iou,
         report=report,
         executor=executor,
         seed=seed,
@@ -150,8 +160,5 @@ def _quantize_model(model: object, request: RunRequest) -> Result:
         raise InputError("The guard needs samples to judge your steps on. Give about 100 typical inputs as data.")
     if request.data is None and request.evaluation is None and request.report is not None:
         raise InputError("A report needs samples to measure on. Give some with --eval.")
-    job, outcome, reference, budget = run_within_budget(open_job(model, request))
-    summary = conclude(outcome, reference, job.progress, job.started)
-    if budget is not None:
-        summary = replace(summary, budget=budget, warnings=[*budget.warnings(), *summary.warnings])
-    return finish(Result(outcome.state, job.recipe, summary, job.source.files), job, request)
+    job = open_job(model, request)
+    return finish(quantize_job(job, searches=request.searches), job, request)

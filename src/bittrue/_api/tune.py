@@ -62,6 +62,8 @@ def tune(
     accelerator: str | None = None,
     recipe: RecipeSource | None = None,
     task: TaskOption = None,
+    min_score: float | None = None,
+    nms_iou: float | None = None,
     report: StrPath | None = None,
     seed: int = 0,
     progress: bool = False,
@@ -71,12 +73,12 @@ def tune(
 
     Args:
         eval: Samples that a built-in metric judges on.
-        max_drop: Relative, as `"1%"`, or absolute, as `0.01`. For `"sqnr"` also a level: `"30dB"`. By default, what
-            a good verdict allows; or 1% if the metric is not the task's own.
+        max_drop: Relative, as `"1%"`; absolute, as `0.01`; of a picture's PSNR, as `"0.1dB"`; or for `"sqnr"` a level,
+            as `"30dB"`. By default, what a good verdict allows; or 1% of any other metric.
         max_size: A budget in bytes, or as `"500kB"`.
-        metric: `"top1"` (the default with class labels), `"task"` (the default without), another `"topK"`,
-            `"agreement"` or `"sqnr"`; or a function. That gets a callable which runs the candidate on samples, and
-            returns a number or their scores.
+        metric: `"top1"` (the default with class labels); `"loss"`, the verdict's own (the default without); `"task"`,
+            its metric against float (the default with a `max_drop`); another `"topK"`, `"agreement"` or `"sqnr"`; or
+            a function. That gets a callable which runs the candidate on samples, and returns a number or their scores.
         higher_is_better: Of your own metric.
         objective: `"latency"` or `"size"`.
         strategy: `"sensitivity"`, `"milp"`, `"tpe"`, `"gp"`, `"random"` or `"exhaustive"`.
@@ -124,7 +126,10 @@ def tune(
             "cpu": cpu,
             "accelerator": accelerator,
         },
+        max_drop=goal.max_drop,
         task=task,
+        min_score=min_score,
+        nms_iou=nms_iou,
         report=report,
         seed=seed,
         progress=progress,
@@ -133,12 +138,8 @@ def tune(
     if stated.device.max_flash or stated.device.max_ram:
         raise InputError("tune has no budgets for flash and RAM. Remove them from the recipe, and give --max-size.")
     job = open_job(model, request)
-    in_decibels = str(max_drop).lower().strip().endswith("db")
-    judge = TuningMetric.parse(
-        metric or ("sqnr" if in_decibels else None), job.evaluation, higher_is_better=higher_is_better
-    )
-    if in_decibels and (not judge.name.endswith(("sqnr", "_db")) or judge.function):
-        raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")
+    drop = goal.drop if goal.is_stated else None
+    judge = TuningMetric.parse(metric, job.evaluation, drop, higher_is_better=higher_is_better)
     with ExitStack() as stack:
         pool, width = (
             (executor, workers or worker_count())

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import bittrue
-from bittrue._cli.printing import Printer
+from bittrue._cli.printing import Printer, after_summary
 from bittrue._hub.folder.model_folder import open_folder
 from bittrue._hub.output.result import FolderResult, require_one_model
 from bittrue._hub.output.writing import check_folder_output
@@ -38,15 +38,20 @@ def quantize_to_folder(
         check_output(save, (RUN_SUFFIX,), inputs)
     result = bittrue.quantize(folder, progress=not printer.quiet, **options)
     assert isinstance(result, FolderResult)
+    is_written = force or not result.summary.withheld
     with together():
         if save is not None:
             result.save(save)
-        result.export(output, force=force)
+        if is_written:
+            result.export(output, force=force)
     summaries = {name: part.summary for name, part in result.files.items()}
-    written = ", ".join(str(path) for path in (output, save, options.get("report")) if path is not None)
-    paths = {"output": str(output), "run_file": save and str(save), "not_copied": folder.left_out}
-    printer.result({**result.summary.to_dict(), **result._figures(), **paths}, f"{result._text()}\n\nWrote {written}")
+    written = [str(path) for path in (is_written and output, save, options.get("report")) if path]
+    paths = {"output": str(output) if is_written else None, "run_file": save and str(save)}
+    fields = {**result.summary.to_dict(), **result._figures(), **paths, "not_copied": folder.left_out}
+    printer.result(fields, result._text() + (f"\n\nWrote {', '.join(written)}" if written else ""))
     for name, summary in summaries.items():
         for warning in summary.warnings:
             printer.warn(f"{name}: {warning}" if len(summaries) > 1 else warning)
+    with after_summary():
+        result._refuse_broken(output, force=force)
     return result

@@ -1,4 +1,4 @@
-"""The entry point. Exit status: 0 done, 2 the input is at fault, 1 a bug in Bittrue."""
+"""The entry point. Exit status: 0 done, 2 the input is at fault, 3 a goal was missed, 1 a bug in Bittrue."""
 
 import atexit
 import errno
@@ -14,8 +14,8 @@ import warnings
 from typing import Any, NoReturn, TextIO
 
 from bittrue._cli.app import app
-from bittrue._cli.printing import complain
-from bittrue._support.errors import InputError, one_line
+from bittrue._cli.printing import GOAL_MISSED, complain
+from bittrue._support.errors import BrokenResultError, InputError, one_line
 from bittrue._support.process.stopping import exit_on_signals, lasting_temporary_directory, supervise
 from bittrue._support.process.threads import cpu_quota
 from bittrue._support.version import __version__
@@ -44,6 +44,8 @@ def main() -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
             app(prog_name="bittrue")
+    except BrokenResultError as error:
+        _fail(str(error), GOAL_MISSED)
     except InputError as error:
         _fail(str(error), 2)
     except Exception as error:

@@ -2,15 +2,17 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import typer
 
 from bittrue._reports.text import printable
+from bittrue._support.errors import BrokenResultError
 
-GOAL_MISSED = 3  # the exit status of a command that wrote its model, but missed what was asked
+GOAL_MISSED = 3  # the exit status of a command whose result missed what was asked
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,16 @@ def exit_unless_good(verdict: str) -> None:
     if verdict != "good":
         complain("error", f"The verdict is {verdict}, and --strict asks for good.")
         raise typer.Exit(GOAL_MISSED)
+
+
+@contextmanager
+def after_summary() -> Iterator[None]:
+    """End on a result that was not written, without a second JSON object."""
+    try:
+        yield
+    except BrokenResultError as error:
+        complain("error", str(error))
+        raise typer.Exit(GOAL_MISSED) from None
 
 
 def complain(kind: str, message: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bittrue._cli.printing import Printer
+from bittrue._cli.printing import Printer, after_summary
 from bittrue._reports.tabular.report import Report
 from bittrue._support.files.output import check_output, replacing, together
 
@@ -53,6 +53,8 @@ def quantize_to_file(
         page = report and Path(folder, "report.html")  # it waits there, to move into place with the other files
         result = function(model, target=backend.target.name, progress=not printer.quiet, report=page, **options)
         write_result(printer, result, output, save, report, page, force=force)
+    with after_summary():
+        result._refuse_broken(output, force=force)
     return result
 
 
@@ -67,6 +69,8 @@ def write_result(
     force: bool = False,
 ) -> None:
     """`page` is a finished report, to be copied to `report`."""
+    if result.summary.withheld and not force:
+        output = None
     with together():
         sides = [] if output is None else result._export(output, force=force)
         if save is not None:

@@ -1,6 +1,5 @@
 """The read-only inputs of a step: settings, calibration samples, seed and progress."""
 
-from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
@@ -13,6 +12,7 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.specs import PlanConstraints
 from bittrue._support.process.progress import Progress
+from bittrue._tasks.common.choices import TaskChoices
 
 _SCAN_SAMPLES = 12  # for sensitivity analysis; heuristic
 _SCAN_STRETCHES = 24  # a stream needs more, since its error comes in rare bursts, as at Silero's first sound
@@ -29,7 +29,7 @@ class Context:
     outputs: tuple[str, ...] = ()  # the same, but after a softmax
     thorough: bool = False  # whether calibration also gathers what the guarded steps need
     deadline: float | None = None  # the `time.perf_counter()` at which the run should be over
-    tasks: Mapping[str, str] = field(default_factory=dict)  # by output, as the user named them
+    tasks: TaskChoices = field(default_factory=TaskChoices)
     loud: Samples | None = None  # the outlier samples in `calibration`, whose peaks far exceed the others'
     _last_scan: list[SensitivityScan] = field(default_factory=list, init=False)
 

@@ -70,9 +70,8 @@ class CandidateEvaluator:
     ) -> None:
         """If `tasks` is None, they are detected from the float model's outputs."""
         self._tasks, ignored = TaskMeter(samples), {*samples.state_outputs, *cache_outputs(hints.model)}
-        names = [
-            name for name in map(name_of, hints.model.graph.outputs) if name not in ignored or name in hints.chosen
-        ]
+        ignored.difference_update(hints.chosen.by_output)
+        names = [name for name in map(name_of, hints.model.graph.outputs) if name not in ignored]
         hook = OutputHook(names, self._tasks.record_float) if tasks is None or tasks else None
         self.meter = NoiseMeter(hints.model, watched, samples, seed, hook)
         self._tasks.decode_float(hints, tasks)

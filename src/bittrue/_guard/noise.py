@@ -15,6 +15,8 @@ from bittrue._execution.session import FunctionRunner, Optimization, Runner
 from bittrue._execution.streams import Stream
 from bittrue._execution.taps import Taps
 from bittrue._graph.patterns.layers import vocabularies
+from bittrue._graph.patterns.watched_tensors import picked_row_counts
+from bittrue._guard.row_matching import in_float_order, listed_rows
 from bittrue._numerics.channel_groups import spread_mask, weak_channels
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.process.threads import parallel_map
@@ -83,11 +85,14 @@ class NoiseMeter:
     ) -> None:
         self.model, self.watched, self._samples = model, list(watched), samples
         self._vocabularies = vocabularies(model)
+        self._listed: dict[int, Tensors] = {}  # the float tensors whose rows can change places
+        row_counts = picked_row_counts(model)
         taps = self._taps(model, "float", hook)
         first = dict(self._map(taps, samples.few(_MASK_SAMPLES), lambda batch, found: (batch.rows, found), hook))
         masks = {name: weak_channels([found[name] for found in first.values() if name in found]) for name in watched}
 
         def remember(batch: Batch, found: Tensors) -> tuple[int, dict[_Part, _FloatOutput]]:
+            self._listed[batch.rows[0]] = listed_rows(found, row_counts)
             rng = np.random.default_rng([seed, batch.rows[0]])
             return batch.rows[0], dict(_references(found, masks, rng))
 
@@ -112,7 +117,7 @@ class NoiseMeter:
         """Ratios as [batch, part], NaN where a batch lacks a part. `rough` takes the first `rough_count` batches."""
 
         def compare(batch: Batch, found: Tensors) -> list[float]:
-            references = self._references[batch.rows[0]]
+            references, found = self._references[batch.rows[0]], in_float_order(found, self._listed[batch.rows[0]])
             return [
                 references[part].ratio(found.get(part[0]), floor) if part in references else np.nan
                 for part, floor in self._floors.items()

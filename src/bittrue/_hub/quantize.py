@@ -1,9 +1,10 @@
 """Quantize every model of a Hugging Face folder."""
 
 import glob
+import math
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,24 +15,28 @@ from bittrue._backends.registry import find_backend
 from bittrue._data.decoders.tokenizer import has_vocabulary, open_tokenizer
 from bittrue._data.samples.inputs import ModelInput, model_inputs
 from bittrue._data.sources.tables import Table
-from bittrue._execution.running import run_batch
 from bittrue._hub.folder import configuration
 from bittrue._hub.folder.model_folder import ModelFolder
-from bittrue._hub.generation.comparison import compare_generations
-from bittrue._hub.generation.greedy import Generator
+from bittrue._hub.generation.comparison import OUTPUT, GeneratedText, compare_generations
+from bittrue._hub.generation.greedy import Generator, Interfaces
 from bittrue._hub.output.result import FolderResult
-from bittrue._hub.samples.model_data import feed_models
-from bittrue._hub.samples.reader import SOUND_INPUTS, FolderReader
+from bittrue._hub.samples.model_data import FloatTexts, feed_models
+from bittrue._hub.samples.reader import FolderReader
 from bittrue._pipeline.inputs.files import InputFiles
 from bittrue._pipeline.inputs.opening import DataOptions, preprocessing_of
 from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
+from bittrue._pipeline.search.widening import FIRST_ATTEMPT
 from bittrue._plan.rules import named_nodes
 from bittrue._readers.models import read_model
+from bittrue._reports.summary import Attempt
 from bittrue._support.errors import InputError
 from bittrue._support.files.private_paths import without_folders
 from bittrue._support.process.progress import Progress
+from bittrue._tasks.entities import Entities
+from bittrue._tasks.generation import Generation
 from bittrue._tasks.registry import task_of_config
+from bittrue._verification.verdict import GRADES, Finding
 
 
 def quantize_folder(
@@ -43,48 +48,79 @@ def quantize_folder(
     if request.report is not None and len(folder.models) > 1:
         raise InputError(f"A report is of one model, and {folder.name} has {len(folder.models)}. Drop --report.")
     patterns = [request.skip] if isinstance(request.skip, str) else request.skip
-    interfaces, skips, task = {}, {}, request.task
+    interfaces, skips, task = {}, {}, None if request.task == Generation.name else request.task
     for name in folder.models:
         model = read_model(folder.model_file(name)).model
         interfaces[name], skips[name] = model_inputs(model), [one for one in patterns if _matches(model, one)]
         if task is None and len(folder.models) == 1 and [value.name for value in model.graph.outputs] == ["logits"]:
             task = task_of_config(folder.settings("config.json"))
+    if task == Entities.name and options.get("classes") is None and folder.settings("config.json").get("id2label"):
+        options = options | {"classes": folder.root / "config.json"}
     unmatched = [one for one in patterns if not any(one in found for found in skips.values())]
     sources = request.data, request.evaluation
     folder.withhold(_own_paths(sources, options))
     data_by_model, reference = feed_models(folder, interfaces, sources, options, request.seed, progress)
 
-    parts: dict[str, Result] = {}
-    for name, fed in data_by_model.items():
-        own = replace(request, data=fed.data, evaluation=fed.evaluation, data_options=fed.options)
-        own = replace(own, skip=[*skips[name], *unmatched], task=task)
-        if fed.lack and request.activations != "float":
-            own = replace(own, activations="dynamic", steps=())
-        if request.time_budget is not None:
-            left = max(request.time_budget - (time.perf_counter() - started), 1e-3)
-            own = replace(own, time_budget=left / (len(data_by_model) - len(parts)))
-        progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(data_by_model)})")
-        parts[name] = quantize_model(folder.model_file(name), own)
-        if fed.processor:
-            read_with = {"preprocess": fed.processor, **preprocessing_of(options).to_dict()}
-            parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
-            parts[name]._process = partial(_processed, folder, interfaces[name], options)
     lacks = {name: without_folders(fed.lack) for name, fed in data_by_model.items() if fed.lack}
-    result = FolderResult(folder, parts, lacks)
-    result._inputs = request.input_files([*result._sources, *(folder.root / name for name in folder.models)])
-    if reference is not None and reference.runs and reference.roles.encoder:
-        with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:
-            files = {name: Path(scratch, f"{number}.onnx") for number, name in enumerate(parts)}
-            for name, part in parts.items():
-                part.export(files[name])
-            generator = Generator(reference.roles, files, interfaces, configuration.generation_settings(folder))
-            runs = reference.samples.map(partial(run_batch, generator.generate), progress, "Generating with the result")
-            tokenizer = _tokenizer(folder, options)
-            generated, finding = compare_generations(reference.runs, [*runs], tokenizer, held_out=reference.held_out)
-        # Speech has one right text. A translation has many, and one other word changes all that follow.
-        is_speech = any(one.name in SOUND_INPUTS for one in interfaces[reference.roles.encoder])
-        result._add_generation(generated, finding if is_speech else None)
-    return result
+    is_open = not request.merged_recipe().states_formats
+
+    def quantized(request: RunRequest) -> FolderResult:
+        parts: dict[str, Result] = {}
+        for name, fed in data_by_model.items():
+            own = replace(request, data=fed.data, evaluation=fed.evaluation, data_options=fed.options)
+            own = replace(own, skip=[*skips[name], *unmatched], task=task, searches=not is_judged_together)
+            if fed.lack and request.activations != "float":
+                own = replace(own, activations="dynamic", steps=())
+            if request.time_budget is not None:
+                left = max(request.time_budget - (time.perf_counter() - started), 1e-3)
+                own = replace(own, time_budget=left / (len(data_by_model) - len(parts)))
+            progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(data_by_model)})")
+            parts[name] = quantize_model(folder.model_file(name), own)
+            if fed.processor:
+                read_with = {"preprocess": fed.processor, **preprocessing_of(options).to_dict()}
+                parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
+                parts[name]._process = partial(_processed, folder, interfaces[name], options)
+        result = FolderResult(folder, parts, lacks)
+        result._inputs = request.input_files([*result._sources, *(folder.root / name for name in folder.models)])
+        if reference is not None and is_judged_together:
+            result._add_generation(*_generated(result, reference, interfaces, request), may_withhold=is_open)
+        return result
+
+    is_judged_together = reference is not None and reference.roles.encoder is not None
+    results = {FIRST_ATTEMPT: quantized(request)}
+    for wider in ("dynamic", "float") if is_judged_together and is_open else ():
+        is_late = time.perf_counter() - started > (request.time_budget or math.inf)
+        if is_late or [*results.values()][-1].summary.verdict in ("good", "unknown"):
+            break
+        progress.announce(f"Not good yet: trying {wider} activations")
+        with suppress(InputError):  # the target has no such kernels
+            results[f"{wider} activations"] = quantized(replace(request, activations=wider))
+    return _best(results)
+
+
+def _generated(
+    result: FolderResult, texts: FloatTexts, interfaces: Interfaces, request: RunRequest
+) -> tuple[GeneratedText, Finding]:
+    folder, progress = result._folder, Progress(request.progress)
+    with tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True) as scratch:
+        files = {name: Path(scratch, f"{number}.onnx") for number, name in enumerate(result.files)}
+        for name, part in result.files.items():
+            part.export(files[name], force=True)
+        generator = Generator(texts.roles, files, interfaces, configuration.generation_settings(folder))
+        tokenizer = _tokenizer(folder, request.data_options)
+        return compare_generations(texts, generator, tokenizer, request.max_drop, progress)
+
+
+def _best(results: Mapping[str, FolderResult]) -> FolderResult:
+    """The first with the best verdict, with a record of all."""
+    best = min(results.values(), key=lambda one: GRADES.index(one.summary.verdict))
+    if len(results) > 1:
+        attempts = [
+            Attempt(change, one.summary.verdict, one.summary.outputs[OUTPUT].loss, one is best)
+            for change, one in results.items()
+        ]
+        best._summary = replace(best.summary, search=attempts)
+    return best
 
 
 def _processed(

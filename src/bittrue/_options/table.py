@@ -80,15 +80,16 @@ _GOAL = (
     Option(
         "max_drop",
         "DROP",
-        "The loss to allow: relative (1%), absolute (0.01), or as a minimum SQNR (30dB). The default is what a good "
-        "verdict allows, or 1% of top1.",
+        "The loss to allow: relative (1%), absolute (0.01), in a picture's PSNR (0.1dB), or as a minimum SQNR (30dB). "
+        "The default is what a good verdict allows, or 1% of top1.",
         _TUNE,
     ),
     Option("max_size", "BYTES", "The largest file to allow, such as 500kB.", _TUNE),
     Option(
         "metric",
         "NAME",
-        "task (the verdict's own), top1, top5, agreement or sqnr. The default is top1 with class labels, else task.",
+        "loss (the verdict's own), task (the task's metric against float), top1, top5, agreement or sqnr. The default "
+        "is top1 with class labels; else loss, or task if --max-drop is given.",
         _TUNE,
     ),
     Option(
@@ -192,6 +193,13 @@ _QUANTIZATION = (
 )
 _VERDICT = (
     Option(
+        "max_drop",
+        "DROP",
+        "The loss up to which a result is good: a share of the float model's score (1%, the default), a difference "
+        "(0.01), or for pictures decibels (0.1dB, their default).",
+        _QUANTIZE + _COMPARE,
+    ),
+    Option(
         "labels",
         "PATH",
         "The truth, to score both models: a .npy, or lines of LABEL or FILE,LABEL; a COCO .json; or a folder with a "
@@ -214,9 +222,24 @@ _VERDICT = (
         list[str],
     ),
     Option(
+        "min_score",
+        "SCORE",
+        "For a detector: the score from which a box counts. The default is 0.25 for most.",
+        _SCORING,
+        float,
+    ),
+    Option(
+        "nms_iou",
+        "IOU",
+        "For a detector: the overlap from which non-maximum suppression removes a box, or 0 for none. The default is "
+        "0.45, unless the model picks its boxes itself.",
+        _SCORING,
+        float,
+    ),
+    Option(
         "strict",
         None,
-        "Exit with 3 unless the verdict is good. The files are written all the same.",
+        "Exit with 3 unless the verdict is good. It does not change what is written.",
         _SCORING,
         is_keyword=False,
     ),
@@ -291,7 +314,8 @@ _OUTPUT = (
     Option(
         "force",
         None,
-        "Also replace files beside the output that Bittrue did not write, or that were edited. Never inputs.",
+        "Write a result that is broken, and replace files beside the output that Bittrue did not write, or that were "
+        "edited. Never inputs.",
         (*_QUANTIZING, "export"),
         is_keyword=False,
     ),

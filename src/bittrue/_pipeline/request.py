@@ -11,6 +11,7 @@ from bittrue._plan.recipe import Recipe, RecipeSource, read_recipe, with_trainin
 from bittrue._steps.custom import UserStep
 from bittrue._support.files.output import StrPath
 from bittrue._tasks.registry import TaskOption
+from bittrue._verification.max_drop import MaxDrop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,10 @@ class RunRequest:
     report: StrPath | None
     seed: int
     progress: bool
+    max_drop: MaxDrop
+    min_score: float | None = None
+    nms_iou: float | None = None
+    searches: bool = True  # false for a model that is judged together with others
     min_qsnr: float | None = None
     steps: Sequence[UserStep] = ()
     time_budget: float | None = None

@@ -19,7 +19,7 @@ from bittrue._plan.runfile import damaged_run, read_run, write_run
 from bittrue._readers.onnx.checks import check_size, check_structure, external_tensors
 from bittrue._reports.summary import Summary
 from bittrue._reports.tabular.formats import tensor_formats
-from bittrue._support.errors import InputError
+from bittrue._support.errors import BrokenResultError, InputError
 from bittrue._support.files.checksums import Fingerprint
 from bittrue._support.files.output import StrPath, check_output, replacing
 
@@ -51,6 +51,9 @@ class Result:
 
         `NAME.c` comes with `NAME.h` and a self-test in `NAME_test.c`. Such a side file is replaced only if Bittrue
         wrote it and nobody edited it, or with `force`. An input is never replaced.
+
+        Raises:
+            InputError: Also if `summary.withheld`, unless `force` is set.
         """
         self._export(Path(path), force=force)
 
@@ -58,6 +61,7 @@ class Result:
         """Returns the side files that were written."""
         check_export(path, self._backend, self._recipe, lambda: self._state.model, self._inputs, force=force)
         self._refuse_float_model(path)
+        self._refuse_broken(path, force=force)
         file_format = self._backend.format_of(path)
 
         def check(side_file: Path) -> None:
@@ -69,6 +73,13 @@ class Result:
             sides = [path.with_name(file.name) for file in sorted(draft.parent.iterdir()) if file != draft]
         self._summary = _as_exported(self._summary, self._state, self._backend.output_spec(self._recipe), file_format)
         return sides
+
+    def _refuse_broken(self, path: Path, *, force: bool) -> None:
+        if self._summary.withheld and not force:
+            raise BrokenResultError(
+                f"Did not write {path}, since the result is broken. {self._summary.verdict_reason} "
+                "To write it all the same, give --force."
+            )
 
     def _refuse_float_model(self, path: Path) -> None:
         if any(fingerprint.matches(path) for fingerprint in self._fingerprints):

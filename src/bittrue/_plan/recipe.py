@@ -144,6 +144,16 @@ class Recipe(SettingsTable):
         return max(one.bits or 0 for one in self.stated_activations)
 
     @property
+    def states_formats(self) -> bool:
+        """Whether the user chose a format anywhere. How ranges are found and values are rounded is no format."""
+        tables = [
+            self.weights,
+            self.activations,
+            *(one for rule in self.rule for one in (rule.weights, rule.activations)),
+        ]
+        return any(table.model_fields_set - {"range", "percentile", "rounding"} for table in tables)
+
+    @property
     def allows_dynamic_start(self) -> bool:
         return self.steps.dynamic.enabled is not False and is_default_int8(self.weights, self.activations)
 

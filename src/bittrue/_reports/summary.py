@@ -9,6 +9,7 @@ from bittrue._guard.noise import Stage
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.budget import Budget
 from bittrue._reports.summary_text import summary_text
+from bittrue._tasks.common.choices import Decoding
 from bittrue._tasks.common.loss_scorer import Score
 from bittrue._tasks.registry import TASKS
 from bittrue._verification.decoding_speed import PhaseSpeed
@@ -40,6 +41,7 @@ class OutputQuality:
     metric: Metric | None = None  # against the float model; outputs that are decoded together share it
     score: Score | None = None  # against the labels
     loss: Loss | None = None  # None where there are no labels, and the task has no tested estimate
+    decoding: Decoding | None = None  # how a detector's output was read
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,16 @@ class Speed:
     speedup: float
     prefill: PhaseSpeed | None = None  # these two only for a decoder with a cache
     decoding: PhaseSpeed | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One model of a run that was not good at once."""
+
+    change: str
+    verdict: Grade
+    loss: Loss | None
+    kept: bool
 
 
 @dataclass(frozen=True)
@@ -131,6 +143,8 @@ class Summary:
     minimum_runtime: str | None
     npu: Npu | None
     formats_run: list[str] | None = None  # for a target that writes both "c" and "tflite"
+    search: list[Attempt] = field(default_factory=list)
+    withheld: bool = False  # it is broken and no format was given, so only `force` writes it
 
     def to_dict(self) -> dict[str, Any]:
         return dict.fromkeys(("verdict", "verdict_reason", "verified_by")) | dataclasses.asdict(self)

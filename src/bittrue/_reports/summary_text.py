@@ -10,6 +10,7 @@ from bittrue._reports.text import bytes_text, labelled_lines, options_text, prin
 from bittrue._support.errors import counted, listing, percent
 from bittrue._tasks.registry import TASKS
 from bittrue._tasks.task import Task
+from bittrue._verification.loss import loss_text
 
 if TYPE_CHECKING:
     from bittrue._backends.deployment import VerifiedBy
@@ -26,6 +27,7 @@ def summary_text(summary: Summary, *, with_warnings: bool) -> str:
         ("Verdict", f"{summary.verdict}. {summary.verdict_reason}"),
         *(("Verified", verified_text(summary.verified_by, summary.runtime)),) * (summary.verified_by is not None),
         *_quality_rows(summary),
+        *search_rows(summary),
         *(("Tuning", line) for line in (_tuning_lines(summary.tuning) if summary.tuning else ())),
         *_cost_rows(summary),
         *(("Budget", line) for line in (summary.budget.lines() if summary.budget else ())),
@@ -54,6 +56,8 @@ def _quality_rows(summary: Summary) -> Iterator[tuple[str, str]]:
     shown = _MOST_ROWS - (len(groups) > _MOST_ROWS)
     for names, quality in groups[:shown]:
         yield "Output", f"{listing(names)}: {_quality_text(quality)}"
+        if quality.decoding is not None:
+            yield "Output", f"read as {quality.decoding.text()}"
     if rest := groups[shown:]:
         yield "Output", f"{len(rest)} more, at {min(one.sqnr_db for _, one in rest):.1f} dB or better"
     score = next((one.score for one in summary.outputs.values() if one.score is not None), None)
@@ -75,6 +79,12 @@ def _quality_text(quality: OutputQuality) -> str:
     if quality.loss is None:
         return figure
     return f"{figure}; {'measured' if quality.loss.source == 'labels' else 'estimated'} loss {quality.loss.text()}"
+
+
+def search_rows(summary: Summary) -> Iterator[tuple[str, str]]:
+    for attempt in summary.search:
+        loss = f", loses {loss_text(attempt.loss.value, attempt.loss.unit)}" if attempt.loss else ""
+        yield "Search", f"{attempt.change}: {attempt.verdict}{loss}{'; kept' * attempt.kept}"
 
 
 def _tuning_lines(tuning: Tuning) -> Iterator[str]:

@@ -11,6 +11,10 @@ class InputError(ValueError):
     __module__ = "bittrue"
 
 
+class BrokenResultError(InputError):
+    """The result is broken and no format was given, so it is written only by force."""
+
+
 class DataWarning(UserWarning):
     """Sample files were skipped or truncated. It is raised where there is no summary to list that."""
 

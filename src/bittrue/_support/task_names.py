@@ -4,13 +4,18 @@
 # so those with the clearest signs come first. The last accepts any numeric output.
 TASK_NAMES = (
     "language",
+    "instance_segmentation",
     "detection",
     "keypoints",
     "segmentation",
     "image",
     "transcription",
     "audio",
+    "anomaly",
+    "ranking",
     "embedding",
+    "entities",
+    "generation",
     "classification",
     "regression",
 )

@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
-import onnx_ir as ir
 
 from bittrue._data.labels.annotations import TextLabel
-from bittrue._data.labels.classes import UNLABELLED
+from bittrue._data.labels.classes import UNLABELLED, name_classes
 from bittrue._data.samples.samples import Batch
 from bittrue._graph.core.traits import Kind, kind_of, traits_of
 from bittrue._support.arrays import Array, Tensors
+from bittrue._tasks.common.confidence import Confidence
 from bittrue._tasks.common.drawing import Panel, symbols_panel
 from bittrue._tasks.common.evidence import Evidence, is_named, sums_to_one
-from bittrue._tasks.common.loss_scorer import LabelScorer, SummedScorer
+from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer, OutputPair, SummedScorer
 from bittrue._tasks.common.maps import softmax
 from bittrue._tasks.common.top1 import squeezed, top_classes
+from bittrue._tasks.common.top1_loss import Top1Loss, top1_sums
 from bittrue._tasks.regression import Regression
 from bittrue._tasks.task import Task
 
@@ -33,12 +34,13 @@ _PROVEN_ACCURACY = 0.8  # a float model does not reach this on wrongly preproces
 
 @dataclass(frozen=True)
 class Classification(Task[Array]):
-    name, metric, good, broken, counts_hits = "classification", "agreement", 0.95, 0.80, True
+    name, metric, good, broken, counts_hits = "classification", "agreement", 0.97, 0.80, True
     legend = "Samples on which the two models choose different classes."
 
     form: Literal["scores", "threshold", "classes", "ranking"]
     threshold: float = 0.0
     most_common: bytes = b""  # the float model's most frequent decision
+    confidence: Confidence | None = None  # None if the outputs are decisions already
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
@@ -49,6 +51,11 @@ class Classification(Task[Array]):
             task.decode(outputs, batch) for outputs, batch in zip(evidence.outputs, evidence.batches, strict=True)
         ]
         counts = Counter(_key(row) for rows in decided for row in rows)
+        if task.form in ("scores", "threshold"):
+            rows = [*map(task._scores, evidence.outputs, evidence.batches)]
+            alike = np.concatenate([one for one in rows if one.shape[1] == rows[0].shape[1]])
+            are_probabilities = sums_to_one(alike) if task.form == "scores" else task.threshold > 0
+            task = replace(task, confidence=Confidence.of(alike, are_probabilities=are_probabilities))
         return replace(task, most_common=max(counts, key=counts.__getitem__, default=b""))
 
     @classmethod
@@ -65,7 +72,9 @@ class Classification(Task[Array]):
     @classmethod
     def _of_one_output(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
         array = squeezed(evidence.first(name))
-        has_columns = evidence.has_labels and array.ndim == 2 and array.shape[1] > 1  # scores can happen to be whole
+        has_columns = (
+            evidence.has_class_labels and array.ndim == 2 and array.shape[1] > 1
+        )  # scores can happen to be whole
         if not evidence.is_float(name) or (evidence.is_whole(name) and not has_columns):
             return cls((name,), "classes") if forced or array.ndim <= 2 else None
         rebuilds_input = array.size > 1 and any(feed.shape == array.shape for feed in evidence.feeds)
@@ -82,10 +91,11 @@ class Classification(Task[Array]):
         if evidence.is_unit(name) and (is_hinted or (is_gated and not rebuilds_input and array.ndim <= 2)):
             return cls((name,), "threshold", 0.5)
         if is_single:
-            labels = {label for batch in evidence.batches if batch.labels is not None for label in batch.labels.flat}
+            given = [batch.labels for batch in evidence.batches if evidence.has_class_labels]
+            labels = {label for some in given if some is not None for label in some.flat}
             is_logit = forced or is_named(name, "logit") or labels - {UNLABELLED} == {0, 1}
             return cls((name,), "threshold") if is_logit else None
-        if is_hinted or (evidence.has_labels and array.ndim == 2):
+        if is_hinted or (evidence.has_class_labels and array.ndim == 2):
             return cls((name,), "scores")
         could_be = not rebuilds_input and (array.ndim == 2 or evidence.reads_tokens) and evidence.last_layer(name)
         return cls((name,), "scores") if could_be and _look_like_logits(evidence, name) else None
@@ -110,6 +120,23 @@ class Classification(Task[Array]):
             return top_classes(array)[:, None]
         return np.asarray(array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1) > self.threshold)
 
+    def _scores(self, outputs: Mapping[str, Array], batch: Batch) -> Array:
+        """[decision, class], with one column for a decision between yes and no."""
+        array = squeezed(batch.unpadded(outputs[self.outputs[0]]))
+        return array.reshape(-1, array.shape[-1] if self.form == "scores" else 1)
+
+    def logits(self, pair: OutputPair) -> tuple[Array, Array]:
+        assert self.confidence is not None
+        wanted, actual = (self.confidence.logits(self._scores(one, pair.batch)) for one in (pair.wanted, pair.actual))
+        return wanted, actual
+
+    def loss_estimator(self) -> LossScorer[Any] | None:
+        return None if self.confidence is None else ExpectedAccuracy(self)
+
+    def noise(self, pair: OutputPair) -> float:
+        """That of the logits, since the noise of probabilities lies all in a few unsure samples."""
+        return super().noise(pair) if self.confidence is None else float(np.subtract(*self.logits(pair)).var(1).mean())
+
     def tally(self, wanted: Array, actual: Array) -> Array:
         """Agreements, decisions, and the float model's decisions that are not its most common one.
 
@@ -133,9 +160,9 @@ class Classification(Task[Array]):
         names = [name for name in self.outputs if outputs[name].dtype.kind == "f"]
         return [Regression((name,), np.zeros(()), has_offset=False) for name in names]
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
+    def label_scorer(self, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         assert batch.labels is not None
-        is_class = isinstance(batch.labels[0], TextLabel) or not batch.labels.dtype.hasobject
+        is_class = isinstance(batch.labels[0], TextLabel) or name_classes(batch.labels)
         return AccuracyScorer(self) if is_class and self._equals_labels(batch, outputs).size else None
 
     @property
@@ -187,6 +214,19 @@ class Classification(Task[Array]):
 
     def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:
         return symbols_panel(batch, np.flatnonzero(own[0]) if own.dtype == bool and len(own[0]) > 1 else own[0])
+
+
+@dataclass
+class ExpectedAccuracy(Top1Loss):
+    task: Classification
+
+    def record(self, pair: OutputPair) -> Array:
+        wanted, actual = self.task.logits(pair)
+        sums = top1_sums(wanted, actual)
+        if self.task.form == "threshold" and len(wanted) > (samples := len(pair.batch.rows)):
+            # Of several labels, the F1 score is lost: the many that are rightly absent do not count.
+            sums[1] = min(sums[1], max(2 * softmax(wanted)[:, 1] @ wanted.argmax(axis=1), samples))
+        return sums
 
 
 @dataclass

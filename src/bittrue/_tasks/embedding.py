@@ -39,7 +39,9 @@ class Embedding(Task[Array]):
             return None
         is_normalized = np.abs(np.linalg.norm(array.reshape(-1, width), axis=1) - 1).max() < 0.01
         is_hidden_state = evidence.reads_tokens and width in [size for _, size in evidence.embedding_tables()]
-        is_usual = is_flat and width % _USUAL_STEP == 0 and width >= _NARROWEST_UNNAMED and not evidence.has_labels
+        is_usual = (
+            is_flat and width % _USUAL_STEP == 0 and width >= _NARROWEST_UNNAMED and not evidence.has_class_labels
+        )
         is_other = (
             is_named(name, "logit|score|prob|class")
             or evidence.is_unit(name)

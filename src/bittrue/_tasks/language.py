@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from bittrue._data.samples.samples import Batch
 from bittrue._graph.patterns.watched_tensors import cache_outputs
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.evidence import Evidence, is_named
+from bittrue._tasks.common.loss_scorer import LossScorer, OutputPair, SummedLoss
+from bittrue._tasks.common.ratios import ratio
 from bittrue._tasks.task import Task
 
 _SMALLEST_VOCABULARY = 16
@@ -25,7 +27,7 @@ class Predictions(NamedTuple):
 
 @dataclass(frozen=True)
 class Language(Task[Predictions]):
-    name, metric, good, broken = "language", "kl", 0.15, 1.0
+    name, metric, good, broken = "language", "kl", 0.01, 0.4
 
     are_probabilities: bool
     most_scores: int = _MOST_SCORES
@@ -75,8 +77,26 @@ class Language(Task[Predictions]):
     def extra_metrics(self, sums: Array, records: Sequence[Array]) -> dict[str, float]:
         return {"perplexity_ratio": float(np.exp(sums[2] / sums[3]))} if sums[3] else {}
 
+    def loss_estimator(self) -> LossScorer[Any]:
+        return PerplexityGain()
+
+    def noise(self, pair: OutputPair) -> float:
+        return float(self.value(pair.tally))
+
     def subsampled(self) -> Self:
         return replace(self, most_scores=_MOST_SCORES_THINNED)
+
+
+class PerplexityGain(SummedLoss):
+    """If the text follows the float model's probabilities, its loss in nats grows by the KL divergence."""
+
+    name, title, broken_ratio = "perplexity", "perplexity", 50
+
+    def record(self, pair: OutputPair) -> Array:
+        return pair.tally
+
+    def loss(self, sums: Array) -> Array:
+        return np.asarray(np.expm1(ratio(sums[:, 0], sums[:, 1])))
 
 
 def _next_tokens(scores: Array, batch: Batch) -> Array:

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from inspect import getmembers, isclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._data.labels.class_names import ClassesOption, read_class_names
 from bittrue._data.samples.samples import Batch
 from bittrue._execution.outputs import flatten_output, without_variables
 from bittrue._graph.core.access import name_of
@@ -16,6 +18,7 @@ from bittrue._graph.patterns.watched_tensors import cache_outputs
 from bittrue._support.arrays import Array, Tensors, shape_text
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.task_names import TASK_NAMES
+from bittrue._tasks.common.choices import TaskChoices
 from bittrue._tasks.common.evidence import Evidence
 from bittrue._tasks.task import Task
 
@@ -39,8 +42,14 @@ RECOGNITION_BATCHES, _RECOGNITION_BYTES = (
 )  # batches, and their outputs' bytes, kept in memory for recognition
 
 
-def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
-    """Parse `--task NAME` or `--task OUTPUT=NAME` into task names by output."""
+def read_task_options(
+    model: ir.Model,
+    option: TaskOption,
+    min_score: float | None = None,
+    nms_iou: float | None = None,
+    classes: ClassesOption = None,
+) -> TaskChoices:
+    """Parse `--task NAME` or `--task OUTPUT=NAME`, and check the options for a detector."""
     if not isinstance(option, Mapping):
         texts = [option] if isinstance(option, str) else option or ()
         option = dict(str(text).rpartition("=")[::2] for text in texts)
@@ -52,7 +61,11 @@ def read_task_option(option: TaskOption, model: ir.Model) -> dict[str, str]:
             raise InputError(
                 f"--task names {output!r}, which is no output of the model. {suggest(str(output), outputs)}"
             )
-    return dict(option)
+    choices = TaskChoices(dict(option), min_score, nms_iou, tuple(read_class_names(classes) or ()))
+    for flag, value in choices.for_boxes.items():
+        if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+            raise InputError(f"{flag} cannot be {value!r}. Give a number from 0 to under 1, such as 0.5.")
+    return choices
 
 
 def task_of_config(config: Mapping[str, Any]) -> str | None:
@@ -76,18 +89,19 @@ def recognise(
     model: ir.Model,
     batches: Sequence[Batch],
     outputs: Sequence[Tensors],
-    chosen: Mapping[str, str] | None = None,
+    choices: TaskChoices | None = None,
     states: Collection[str] = (),
 ) -> list[Task[Any]]:
     """Assign a task to every output except caches and `states`.
 
-    `outputs` are the float model's on `batches`, from `task_outputs`. `chosen` is from `read_task_option`.
+    `outputs` are the float model's on `batches`, from `task_outputs`. `choices` are from `read_task_options`.
     """
-    chosen, ignored = chosen or {}, {*states, *cache_outputs(model)}
+    choices = choices or TaskChoices()
+    chosen, ignored = choices.by_output, {*states, *cache_outputs(model)}
     names = [name for name in outputs[0] if name not in ignored or name in chosen] or list(outputs[0])
     usable = [at for at, found in enumerate(outputs) if not any(has_nan(found[name]) for name in names)]
     evidence = Evidence(
-        model, [batches[at] for at in usable or [0]], [outputs[at] for at in usable or [0]], tuple(names)
+        model, [batches[at] for at in usable or [0]], [outputs[at] for at in usable or [0]], tuple(names), choices
     )
     tasks: list[Task[Any]] = []
 
@@ -113,6 +127,11 @@ def recognise(
         for kind in TASKS.values() if usable else (_FALLBACK,):
             for name in names:
                 try_task(kind, name, forced=False)
+    if usable and choices.for_boxes and not any(task.decoding for task in tasks):
+        raise InputError(
+            f"{next(iter(choices.for_boxes))} is for a detector, but no output could be decoded as boxes. "
+            "Leave it out, or name the output with --task OUTPUT=detection."
+        )
     return sorted(tasks, key=lambda task: min(map(names.index, task.outputs)))
 
 

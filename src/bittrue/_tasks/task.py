@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import numpy as np
-import onnx_ir as ir
 
 from bittrue._data.samples.samples import Batch
 from bittrue._numerics.metrics import Energy
 from bittrue._support.arrays import Array, Tensors
+from bittrue._tasks.common.choices import Decoding
 from bittrue._tasks.common.drawing import Panel
 from bittrue._tasks.common.evidence import Evidence
 from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer, OutputPair
@@ -38,6 +38,7 @@ class Task(ABC, Generic[Decoded]):
     shapes_may_differ: ClassVar[bool] = False  # between the two models, on one sample
     checks_weak_channels: ClassVar[bool] = False  # whether small-magnitude channels must be accurate on their own
     shares_summary_row: ClassVar[bool] = False  # whether outputs with the same metric are printed in one row
+    needs_typical_samples: ClassVar[bool] = False  # its loss is then estimated on --data, and not on --eval
     legend: ClassVar[str] = ""  # for the report's pictures; empty if there is no `draw`
 
     outputs: tuple[str, ...]
@@ -65,6 +66,11 @@ class Task(ABC, Generic[Decoded]):
     def is_decoded(self) -> bool:
         """False if the outputs are known to be for this task, but their format is not."""
         return True
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """For a detector, how its outputs were read."""
+        return None
 
     def subsampled(self) -> Self:
         """The same task with a smaller decoded form, for callers that keep it for many samples."""
@@ -148,7 +154,7 @@ class Task(ABC, Generic[Decoded]):
         total = sum((Energy.between(pair.wanted[name], pair.actual[name]) for name in names), Energy())
         return total.noise / total.signal if total.signal else 0.0
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
+    def label_scorer(self, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         """A scorer for the labels of `batch`, if they fit this task. `outputs` are the float model's."""
         return None
 

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import onnx_ir as ir
 
 from bittrue._data.labels.annotations import TextLabel
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
+from bittrue._tasks.common.confidence import TYPICAL_GAP, Confidence, chosen
 from bittrue._tasks.common.drawing import Panel, symbols_panel
-from bittrue._tasks.common.evidence import Evidence, is_named
-from bittrue._tasks.common.loss_scorer import LabelScorer, SummedScorer
+from bittrue._tasks.common.evidence import Evidence, is_named, sums_to_one
+from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer, OutputPair, SummedLoss, SummedScorer
+from bittrue._tasks.common.ratios import ratio
 from bittrue._tasks.task import Task
 
 _FEWEST_FRAMES, _FEWEST_SYMBOLS = 8, 8
@@ -28,6 +29,8 @@ class Transcription(Task[list[Array]]):
     blank: int
     time_first: bool  # as PyTorch's CTC loss has it
     has_scores: bool
+    confidence: Confidence | None = None  # of the scores
+    alphabet: tuple[str, ...] = ()  # from the metadata, where PaddleOCR keeps it
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
@@ -48,7 +51,10 @@ class Transcription(Task[list[Array]]):
             is_line = frame is not None and frame.width >= 2 * frame.height and has_scores
             if not is_scores or not (is_line or is_named(name, "ctc") or np.mean(best == blank) >= _BLANK_SHARE):
                 return None
-        return cls((name,), blank, time_first, has_scores)
+        alphabet = evidence.model.metadata_props.get("character", "").removesuffix("\n").split("\n")
+        frames = evidence.first(name).reshape(-1, shape[-1])
+        confidence = Confidence.of(frames, are_probabilities=sums_to_one(frames)) if has_scores else None
+        return cls((name,), blank, time_first, has_scores, confidence, tuple(alphabet))
 
     @classmethod
     def matches_config(cls, config: Mapping[str, Any]) -> bool:
@@ -67,15 +73,40 @@ class Transcription(Task[list[Array]]):
     def why_uninformative(self, sums: Array) -> str | None:
         return None if sums[1] else "the float model reads no text. Check the preprocessing, and what the samples hold"
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
+    def loss_estimator(self) -> LossScorer[Any] | None:
+        return None if self.confidence is None else ExpectedCharacterErrors(self.outputs[0], self.confidence)
+
+    def label_scorer(self, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         assert batch.labels is not None
         if not isinstance(label := batch.labels[0], TextLabel):
             return None
-        alphabet = label.alphabet or model.metadata_props.get("character", "").removesuffix("\n").split("\n")
-        return CharacterErrors(self, alphabet, outputs[self.outputs[0]].shape[-1])
+        return CharacterErrors(self, label.alphabet or self.alphabet, outputs[self.outputs[0]].shape[-1])
 
     def draw(self, batch: Batch, own: list[Array], other: list[Array], wanted: list[Array]) -> Panel:
         return symbols_panel(batch, own[0])
+
+
+@dataclass
+class ExpectedCharacterErrors(SummedLoss):
+    """A changed character is an error as far as the float model was sure, in the frames that changed."""
+
+    name, title = "cer", "character accuracy"
+    output: str
+    confidence: Confidence
+
+    def record(self, pair: OutputPair) -> Array:
+        wanted, actual = (one[self.output].reshape(-1, one[self.output].shape[-1]) for one in pair[1:3])
+        changed, gap = np.flatnonzero(wanted.argmax(axis=1) != actual.argmax(axis=1)), 0.0
+        if len(changed):
+            probabilities = self.confidence.probabilities(wanted[changed])
+            gap = np.mean(probabilities.max(axis=1) - chosen(probabilities, actual[changed]))
+        return np.array([gap * pair.tally[0], pair.tally[1]])
+
+    def loss(self, sums: Array) -> Array:
+        return ratio(sums[:, 0], sums[:, 1])
+
+    def unseen_loss(self) -> float:
+        return TYPICAL_GAP / max(float(self.sums.total[1]), 1)
 
 
 class CharacterErrors(SummedScorer):

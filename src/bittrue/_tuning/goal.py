@@ -1,22 +1,21 @@
 """The goal of a search, and the ranking of trials by it."""
 
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Self
 
 from bittrue._reports.summary import Trial
 from bittrue._support.errors import InputError, suggest
 from bittrue._support.sizes import parse_bytes
+from bittrue._tuning.metrics import LOSS, TuningMetric
+from bittrue._verification.max_drop import MaxDrop
 
 OBJECTIVES = ("latency", "size")
-_NUMBER = r"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*"
 
 
 @dataclass(frozen=True)
 class Goal:
-    drop: float | None
-    relative: bool
+    drop: MaxDrop | None
     max_bytes: int | None
     objective: str
     is_stated: bool = True
@@ -32,24 +31,23 @@ class Goal:
                 size = parse_bytes(max_size)
             except ValueError as error:
                 raise InputError(f"The size cannot be {max_size!r}. Give bytes, as in 500000 or 500kB.") from error
-        if max_drop is None:
-            return cls(None if size else 0.01, True, size, objective, is_stated=False)
-        if (found := re.fullmatch(f"{_NUMBER}(%|db|)", str(max_drop).lower().strip())) is None:
-            raise InputError(
-                f"The drop cannot be {max_drop!r}. Give a relative one such as 1%, or an absolute one such as 0.01."
-            )
-        number = float(found[1])
         return cls(
-            {"%": number / 100, "db": 10 ** (-number / 10), "": number}[found[2]], found[2] == "%", size, objective
+            None if size and max_drop is None else MaxDrop.parse(max_drop), size, objective, max_drop is not None
         )
 
-    def allowed_drop(self, baseline: float, good_drop: float | None) -> float | None:
-        """The absolute drop to allow. `good_drop` is given for a task's own metric, which is already relative."""
+    @property
+    def max_drop(self) -> MaxDrop:
+        return self.drop or MaxDrop()
+
+    def allowed_drop(self, baseline: float, metric: TuningMetric) -> float | None:
+        """The absolute drop to allow. A task's own metric is already relative, and the loss a multiple of the drop."""
         if self.drop is None:
             return None
-        if good_drop is not None:
-            return self.drop if self.is_stated else good_drop
-        return self.drop * (abs(baseline) if self.relative else 1)
+        if metric.name == LOSS:
+            return 1.0
+        if metric.good_drop is not None:
+            return self.drop.number if self.is_stated else metric.good_drop
+        return self.drop.number * (abs(baseline) if self.drop.form == "relative" else 1)
 
     def judged(self, trial: Trial, allowed_drop: float | None) -> Trial:
         """The trial, with `meets_goal` set."""

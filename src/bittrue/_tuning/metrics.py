@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -23,15 +24,18 @@ from bittrue._tasks.common.top1 import top1_agreement
 from bittrue._tasks.registry import TASKS, task_outputs
 from bittrue._tasks.task import Task
 from bittrue._tuning.code_digest import code_digest
-from bittrue._verification.judging import TaskHints, first_runs, spread, tasks_of
+from bittrue._verification.judging import TaskHints, first_runs, judges_for, spread, tasks_of
+from bittrue._verification.max_drop import MaxDrop
+from bittrue._verification.readings import read_loss
 from bittrue._verification.scoring import Scorer, score_batch
 from bittrue._verification.task_judge import Run
 from bittrue._verification.verdict import outputs_text
 
 MetricFunction = Callable[[Callable[[Any], Any]], ArrayLike]
-_TASK_METRIC = "task"
+_TASK_METRIC, LOSS = "task", "loss"
+_WORST_LOSS = 1e6  # of a model that gives NaN
 _BUILT_IN = tuple(
-    dict.fromkeys(["top1", "top5", "agreement", "sqnr", _TASK_METRIC, *(task.metric for task in TASKS.values())])
+    dict.fromkeys(["top1", "top5", "agreement", "sqnr", _TASK_METRIC, LOSS, *(task.metric for task in TASKS.values())])
 )
 
 
@@ -41,21 +45,36 @@ class TuningMetric:
     higher_is_better: bool = True
     function: MetricFunction | None = None
     tasks: tuple[Task[Any], ...] = ()  # by which the outputs are decoded, if plain class scores will not do
+    max_drop: MaxDrop = field(default_factory=MaxDrop)  # the unit of the metric `loss`
 
     @classmethod
-    def parse(cls, given: str | MetricFunction | None, samples: Samples | None, *, higher_is_better: bool) -> Self:
+    def parse(
+        cls,
+        given: str | MetricFunction | None,
+        samples: Samples | None,
+        drop: MaxDrop | None,
+        *,
+        higher_is_better: bool,
+    ) -> Self:
+        """`drop` is None unless the user stated one."""
+        given = given or {"level": "sqnr", "db": LOSS}.get(drop.form if drop else "")
+        if drop and drop.form == "level" and (callable(given) or not str(given).endswith(("sqnr", "_db"))):
+            raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")
+        if drop and drop.form == "db" and given != LOSS:
+            raise InputError("A drop of under 6 dB is one of a picture's PSNR. Drop --metric, or give one such as 1%.")
         if callable(given):
             return cls(getattr(given, "__name__", type(given).__name__), higher_is_better, given)
         if samples is None:
             raise InputError("The built-in metrics need samples to judge on. Give some with --eval.")
-        name = (given or ("top1" if are_classes(samples.labels) else _TASK_METRIC)).lower().replace("-", "")
+        usual = "top1" if are_classes(samples.labels) else _TASK_METRIC if drop else LOSS
+        name = (given or usual).lower().replace("-", "")
         if name not in _BUILT_IN and not re.fullmatch("top[1-9][0-9]*", name):
             raise InputError(f"There is no metric {given!r}. {suggest(name, _BUILT_IN)}")
         if name.startswith("top") and not are_classes(samples.labels):
             raise InputError(
                 f"The metric {name} needs labels, and --eval has none. Add them, or choose agreement or sqnr."
             )
-        return cls(name)
+        return cls(name, max_drop=drop or MaxDrop())
 
     def for_model(self, hints: TaskHints, reference: Runner, samples: Samples, *, has_goal: bool) -> Self:
         """Recognise the tasks that the metric needs. `has_goal` says whether the user stated a drop."""
@@ -70,7 +89,7 @@ class TuningMetric:
             classifier = next((task for task in tasks if task.class_form), None)
             is_plain = classifier is None or classifier.class_form == "scores" or self.name not in ("top1", "agreement")
             return self if is_plain or classifier is None else replace(self, tasks=(classifier,))
-        tasks = [task for task in tasks if self.name in (_TASK_METRIC, task.metric)]
+        tasks = [task for task in tasks if self.name in (_TASK_METRIC, LOSS, task.metric)]
         if not tasks:
             raise InputError(
                 f"No output's task has the metric {self.name}. Name the task with --task, or drop --metric."
@@ -82,8 +101,11 @@ class TuningMetric:
             )
         # Without an offset, a regression's metric is the SQNR, whose trials a later goal in decibels can reuse.
         is_sqnr = has_goal and all(task.is_plain_sqnr for task in tasks)
-        if self.name == _TASK_METRIC and (is_sqnr or all(_is_uninformative(task, first) for task in tasks)):
+        is_blind = self.name in (_TASK_METRIC, LOSS) and all(_is_uninformative(task, first) for task in tasks)
+        if is_blind or (is_sqnr and self.name == _TASK_METRIC):
             return replace(self, name="sqnr")
+        if self.name == LOSS:
+            return replace(self, higher_is_better=False, tasks=tuple(tasks))
         return replace(self, name=tasks[0].metric, higher_is_better=tasks[0].sign > 0, tasks=tuple(tasks))
 
     @property
@@ -92,13 +114,14 @@ class TuningMetric:
 
     @property
     def good_drop(self) -> float | None:
-        """The drop up to which the verdict is good, if this is the tasks' own metric."""
+        """The drop to the threshold of the tasks' own metric, if this is that."""
         return self.tasks[0].error(self.tasks[0].good) if self.tasks and self.name != "top1" else None
 
     @property
     def identity(self) -> str:
         """A text that changes with the metric, its function's code or its tasks."""
         tasks = "".join(f" {task.name}{task.outputs}" for task in self.tasks)
+        tasks += f" {self.max_drop}" * (self.name == LOSS)
         return f"{self.name} {self.higher_is_better} {code_digest(self.function) if self.function else ''}{tasks}"
 
     def scores(self, model: Runner, reference: Runner, samples: Samples) -> Array:
@@ -113,6 +136,8 @@ class TuningMetric:
             return batch, convert(reference.run(batch.feeds), batch) if needs_reference else actual, actual
 
         results = samples.map(both, Progress(), "")
+        if self.name == LOSS:
+            return self._loss(map(Run._make, results), frames=samples.is_stream)
         if self.tasks:
             return self._task_scores(results)
         if self.name != "sqnr":
@@ -122,6 +147,17 @@ class TuningMetric:
             for name in wanted.keys() - samples.state_outputs:
                 energies[name] = energies.get(name, Energy()) + Energy.between(wanted[name], actual[name])
         return np.asarray(1 - 10 ** (-min(energy.sqnr_db for energy in energies.values() or [Energy()]) / 10))
+
+    def _loss(self, runs: Iterator[Run], *, frames: bool) -> Array:
+        """The verdict's own loss, in multiples of the allowed one."""
+        judges = judges_for(self.tasks, first := next(runs), frames=frames)
+        for run in chain([first], runs):
+            for judge in judges:
+                judge.verify(run)
+        if any(judge.pooled.faults for judge in judges):
+            return np.asarray(_WORST_LOSS)
+        readings = [read_loss(judge, self.max_drop) for judge in judges]
+        return np.asarray(max((one.value for one in readings if one is not None), default=0.0))
 
     def _task_scores(self, results: Iterator[tuple[Batch, Tensors, Tensors]]) -> Array:
         """Of several tasks, the one that is furthest from good counts, on the scale of the first."""

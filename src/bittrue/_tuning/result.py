@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from bittrue._execution.session import Runner
 from bittrue._graph.core.access import name_of
+from bittrue._pipeline.conclusion import conclude
 from bittrue._pipeline.result import Result
-from bittrue._pipeline.run import Job, conclude
+from bittrue._pipeline.run import Job
+from bittrue._pipeline.search.space import extended
+from bittrue._pipeline.search.trial import merged_stages
 from bittrue._plan.plan import Mode, State
 from bittrue._reports.run.outcome import Outcome
 from bittrue._reports.summary import Tuning
-from bittrue._tuning.space import extended
 from bittrue._tuning.trials import BuiltTrial
 
 _MISSED = "No trial met the goal, so this is the nearest one. Allow more trials or time, or a larger drop or size."
@@ -30,13 +32,15 @@ def search_result(
 ) -> Result:
     """`held_out` is false if the metric has used the verification samples."""
     recipe = extended(job.recipe, tuning.trials[tuning.chosen - 1].recipe)
-    stages = [stage for stage in start.stages if stage.name not in {one.name for one in chosen.stages}] + chosen.stages
+    stages = merged_stages(start.stages, chosen.stages)
     outcome = replace(start, constraints=replace(start.constraints, recipe=recipe), state=chosen.state, stages=stages)
-    summary = conclude(outcome, reference, job.progress, job.started, advise=False)
+    summary = conclude(outcome, reference, job.progress, job.started)
     overrun = _OVERRUN.format(summary.seconds) if summary.seconds > (time_budget or math.inf) else None
     warnings = [*filter(None, (notice, None if tuning.met else _MISSED, overrun)), *summary.warnings]
     samples = replace(summary.samples, held_out=summary.samples.held_out and held_out)
-    summary = replace(summary, tuning=tuning, warnings=warnings, samples=samples)
+    is_open = not (tuning.met or tuning.max_bytes or job.recipe.states_formats)
+    withheld = is_open and summary.verdict == "broken"
+    summary = replace(summary, tuning=tuning, warnings=warnings, samples=samples, withheld=withheld)
     return Result(chosen.state, recipe, summary, job.source.files)
 
 

@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from bittrue._pipeline.search.bisection import Drops, bisect_path
+from bittrue._pipeline.search.space import Space
 from bittrue._reports.summary import Trial
 from bittrue._support.extras import require
 from bittrue._support.process.shared_change import SharedChange
 from bittrue._tuning.goal import Goal
-from bittrue._tuning.space import Space
 
 Choice = frozenset[int]
 Candidate = tuple[Choice, str | None]  # with a range method
 
-_SAFETY = 0.8  # aim this far under the noise that the goal seems to allow
 _REFINEMENTS = {"latency": 2, "size": 5}  # rounds of bisection, by objective
-_FIXED_COST = 0.002  # of any change, as a share of the model: conversions are not free
 _SINGLE_UPGRADES = 6  # upgrades that the samplers switch one by one; the rest go in quarters
 _BUDGETS = 24  # noise budgets of the strategy milp, from all of the noise to a thousandth
 _MOST_DRAWS = 400  # ends a sampler that keeps drawing known trials
@@ -37,17 +36,10 @@ class Search:
     seed: int
 
     def costs(self) -> list[float]:
-        upgrades = self.space.upgrades
-        total = sum(upgrade.bytes for upgrade in upgrades) or 1
-        sized = self.goal.objective == "size"
-        return [_FIXED_COST + (one.bytes / total if sized or one.kind == "restore" else one.work) for one in upgrades]
+        return self.space.costs(sized=self.goal.objective == "size")
 
     def ranked(self) -> list[int]:
-        """Order the upgrades by noise removed per cost. Weights are restored before anything is raised."""
-        upgrades, costs = self.space.upgrades, self.costs()
-        return sorted(
-            range(len(costs)), key=lambda at: (upgrades[at].kind != "restore", -upgrades[at].noise / costs[at])
-        )
+        return self.space.ranked(sized=self.goal.objective == "size")
 
     def is_accurate(self, trial: Trial) -> bool:
         return self.allowed_drop is None or trial.drop <= self.allowed_drop
@@ -76,7 +68,7 @@ def by_allocation(search: Search) -> None:
 
 
 def _bisect(search: Search, path: list[Choice]) -> None:
-    """Find the first choice on a path from cheap to precise that is accurate enough, with few trials."""
+    """`path` leads from cheap to precise. What exceeds the size budget is cut off."""
     space = search.space
     path = [choice for choice in path if search.fits(search.first.bytes + space.added_bytes(choice))] or path[:1]
     noises = np.array([space.noise(choice) for choice in path])
@@ -89,15 +81,20 @@ def _bisect(search: Search, path: list[Choice]) -> None:
     while not search.fits(trials[start].bytes) and start:  # the estimate was too low
         start -= 1
         trials = run([start])
-    while not any(map(search.is_accurate, trials.values())) and (last := max(trials)) < len(path) - 1:
-        # The drop is taken to grow with the noise. Each miss at least doubles the distance gone.
-        wanted = noises[last] * _SAFETY * max((search.allowed_drop or 0) / trials[last].drop, 0.25)
-        guess = max(int(np.searchsorted(-noises, -wanted)), last + max(last - start, 1))
-        trials |= run(sorted({min(last + (guess - last) * 2**step, len(path) - 1) for step in range(search.width)}))
-    for _ in range(_REFINEMENTS[search.goal.objective] if search.allowed_drop is not None else 0):
-        high = min((at for at, trial in trials.items() if search.is_accurate(trial)), default=0)
-        low = max((at for at in trials if at < high), default=-1 if search.goal.objective == "size" else high)
-        trials |= run(sorted({round(at) for at in np.linspace(low, high, search.width + 2)} - {low, high}))
+    if search.allowed_drop is not None:
+        bisect_path(
+            noises,
+            _drops(trials),
+            lambda places: _drops(run(places)),
+            search.allowed_drop,
+            refinements=_REFINEMENTS[search.goal.objective],
+            width=search.width,
+            may_go_back=search.goal.objective == "size",
+        )
+
+
+def _drops(trials: dict[int, Trial]) -> Drops:
+    return {at: trial.drop for at, trial in trials.items()}
 
 
 def _groups(search: Search) -> list[list[int]]:

@@ -14,25 +14,21 @@ from bittrue._execution.running import open_user_model
 from bittrue._fitting.context import Context
 from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._guard.noise import Stage
-from bittrue._pipeline.efforts import run_effort
 from bittrue._pipeline.run import Job
-from bittrue._plan.plan import Plan, State
+from bittrue._pipeline.search.trial import build_trial
+from bittrue._plan.plan import State
 from bittrue._plan.recipe import read_recipe
 from bittrue._plan.runfile import read_run, write_run
 from bittrue._plan.specs import PlanConstraints
 from bittrue._reports.run.outcome import Outcome
-from bittrue._steps.registry import STEPS
 from bittrue._support.arrays import Array
 from bittrue._support.process.progress import Progress
 from bittrue._support.process.workers import remote_map
+from bittrue._tasks.common.choices import TaskChoices
 from bittrue._tuning.history.schema import QUANTIZED
 from bittrue._tuning.history.workdir import Workdir
 from bittrue._tuning.metrics import TuningMetric
-from bittrue._tuning.space import extended
 from bittrue._tuning.start import mixed_precision
-
-# These steps have already changed the graph or the samples that all trials share.
-_DONE = {"steps": {step.name: False for step in STEPS if step.once_per_search}}
 
 
 @dataclass(frozen=True)
@@ -40,15 +36,6 @@ class BuiltTrial:
     state: State
     stages: list[Stage]
     scores: Array | None = None  # where a worker has taken them
-
-
-def _build(start: State, splits: Splits, context: Context, effort: str, tables: dict[str, Any]) -> BuiltTrial:
-    constraints = replace(context.constraints, recipe=extended(extended(context.recipe, tables), _DONE))
-    bare = replace(start, plan=Plan(fallbacks=start.plan.fallbacks))
-    state, _, stages = run_effort(
-        bare, splits, replace(context, constraints=constraints, progress=Progress()), effort, ()
-    )
-    return BuiltTrial(state, stages)
 
 
 @dataclass(frozen=True)
@@ -66,7 +53,7 @@ class _TrialRequest:
     effort: str
     seed: int
     tables: dict[str, Any]
-    tasks: dict[str, str]
+    tasks: TaskChoices
 
 
 def _build_on_worker(request: _TrialRequest) -> tuple[bytes, list[Stage], Array | None]:
@@ -76,7 +63,7 @@ def _build_on_worker(request: _TrialRequest) -> tuple[bytes, list[Stage], Array 
     )
     splits = Splits(calibration, calibration, False, guard=request.guard.unpack())
     context = Context(constraints, calibration, Progress(), request.seed, tasks=request.tasks)
-    built = _build(start, splits, context, request.effort, request.tables)
+    built = BuiltTrial(*build_trial(start, splits, context, request.effort, request.tables))
     if request.metric is not None and request.evaluation is not None:
         with find_backend(request.target).build(built.state) as written:
             scores = request.metric.scores(
@@ -116,7 +103,7 @@ class TrialBuilder:
         elif recipes == [{}]:
             yield BuiltTrial(start, [])
         elif job.executor is None:
-            yield from (_build(start, self.splits, self.context, job.effort, tables) for tables in recipes)
+            yield from (BuiltTrial(*build_trial(start, self.splits, self.context, job.effort, one)) for one in recipes)
         else:
             requests = (replace(self._request, tables=tables) for tables in recipes)
             for state, stages, scores in remote_map(job.executor, _build_on_worker, requests):
@@ -140,5 +127,5 @@ class TrialBuilder:
             job.effort,
             job.seed,
             {},
-            dict(job.tasks),
+            job.tasks,
         )

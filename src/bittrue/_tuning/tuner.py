@@ -17,6 +17,7 @@ from bittrue._execution.timing import median_seconds
 from bittrue._fitting.context import Context
 from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import Job, split_job
+from bittrue._pipeline.search.space import Space, extended, measure_space
 from bittrue._plan.plan import State
 from bittrue._reports.board import Board
 from bittrue._reports.summary import Trial, Tuning, score_in_decibels
@@ -30,7 +31,6 @@ from bittrue._tuning.history.settings import search_settings
 from bittrue._tuning.history.workdir import Workdir, locked
 from bittrue._tuning.metrics import TuningMetric
 from bittrue._tuning.result import changed_layers, search_result
-from bittrue._tuning.space import Space, extended, measure_space
 from bittrue._tuning.start import fresh_start, mixed_precision, stored_start
 from bittrue._tuning.strategies import STRATEGIES, Candidate, Search
 from bittrue._tuning.trials import BuiltTrial, TrialBuilder
@@ -118,7 +118,7 @@ class Tuner:
         self._from_earlier_runs = {trial.number for trial in self._history.trials}
         start = stored_start(job, self._workdir, self._reference)
         start = start or fresh_start(self._given, job, self._workdir, options.time_budget)
-        self._outcome = replace(start, tasks=job.tasks)
+        self._outcome = replace(start, tasks=job.tasks, max_drop=job.max_drop)
         assert self._outcome.splits is not None
         self._splits: Splits = self._outcome.splits
         self._samples = self._splits.verification
@@ -127,7 +127,7 @@ class Tuner:
         )
         self._builder = TrialBuilder(job, self._outcome, self._splits, self._context, options.metric, self._workdir)
         self._baseline = self._float_scores()
-        self._allowed = options.goal.allowed_drop(float(self._baseline.mean()), options.metric.good_drop)
+        self._allowed = options.goal.allowed_drop(float(self._baseline.mean()), options.metric)
 
     def _search(self) -> None:
         goal, (first,) = self._options.goal, self._trials([{}])

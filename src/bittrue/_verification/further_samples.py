@@ -28,6 +28,11 @@ def score_further_samples(
     is_pooling = not splits.has_own_evaluation or (len(splits.verification) < _ENOUGH_OF_EVAL and not splits.shared)
     fitted, with_labels = set(splits.calibration.rows if splits.calibration else ()), not splits.has_own_evaluation
 
+    for judge in (typical := [one for one in judges if one.task.needs_typical_samples]):
+        if splits.has_own_evaluation:
+            judge.estimator = judge.task.loss_estimator()
+    is_pooling |= bool(typical)
+
     def score(batch: Batch) -> tuple[bool, list[BatchScores]]:
         run = Run(batch, *(task_outputs(run_batch(one.run, batch), batch) for one in (reference, written)))
         return batch.rows[0] in fitted, [judge.score(run, with_labels=with_labels) for judge in judges]

@@ -1,6 +1,6 @@
 """Recognise the outputs' tasks, and score the quantized model by them, batch by batch."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._data.samples.samples import Samples
-from bittrue._tasks.common.loss_scorer import LabelScorer
+from bittrue._tasks.common.choices import TaskChoices
 from bittrue._tasks.registry import RECOGNITION_BATCHES, enough_evidence, recognise
 from bittrue._tasks.task import Task
 from bittrue._verification.max_drop import MaxDrop
@@ -24,7 +24,7 @@ class TaskHints:
     """What is known of the outputs' tasks before any sample has run."""
 
     model: ir.Model  # the float one
-    chosen: Mapping[str, str] = field(default_factory=dict)  # by the user
+    chosen: TaskChoices = field(default_factory=TaskChoices)  # by the user
 
 
 def spread(samples: Samples) -> Samples:
@@ -59,11 +59,8 @@ class Judgement:
         runs = iter(runs)
         self.first = first_runs(runs)
         tasks, self.preprocessing = tasks_of(hints, self.first, samples), samples.preprocessing
-        self.labelled_task, self.labelled = _label_scorer(tasks, hints.model, self.first[0])
-        self.judges = [
-            TaskJudge(task, self.labelled if task is self.labelled_task else None, frames=samples.is_stream)
-            for task in tasks
-        ]
+        self.judges = judges_for(tasks, self.first[0], frames=samples.is_stream)
+        self.labelled = next((judge.labelled for judge in self.judges if judge.labelled), None)
         self.worst: list[tuple[Task[Any], list[tuple[float, Run]]]] = [(task, []) for task in tasks if keep_worst]
         for run in chain(self.first, runs):
             self._add(run)
@@ -83,11 +80,11 @@ class Judgement:
                 kept[:] = sorted(more, key=lambda item: -item[0])[:_WORST_PICTURES]
 
 
-def _label_scorer(
-    tasks: Sequence[Task[Any]], model: ir.Model, run: Run
-) -> tuple[Task[Any] | None, LabelScorer[Any] | None]:
-    """The first task that the labels fit, and its scorer."""
-    for task in tasks if run.batch.labels is not None else ():
-        if (scorer := task.label_scorer(model, run.batch, run.wanted)) is not None:
-            return task, scorer
-    return None, None
+def judges_for(tasks: Sequence[Task[Any]], first: Run, *, frames: bool) -> list[TaskJudge]:
+    """The labels go to the first task that they fit."""
+    judges, are_free = [], first.batch.labels is not None
+    for task in tasks:
+        labelled = task.label_scorer(first.batch, first.wanted) if are_free else None
+        judges.append(TaskJudge(task, labelled, frames=frames))
+        are_free &= labelled is None
+    return judges

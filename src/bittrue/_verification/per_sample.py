@@ -40,6 +40,7 @@ def per_sample_findings(
 
 def _findings(judgement: Judgement, splits: Splits, run_all: _RunAll, max_drop: MaxDrop) -> Iterator[Finding]:
     judges = [one for one in judgement.judges if one.held_out.batches and one.task.is_decoded]
+    judges = [one for one in judges if not one.task.needs_typical_samples]  # to which a loud sample is an anomaly
     usual, verification = judges, splits.verification
     if judges and splits.loud_verified and (ordinary := verification.without(splits.loud_verified.rows)):
         # The loud samples' energy would drown the error of all others.

@@ -32,7 +32,10 @@ class Metric:
 
     def text(self) -> str:
         value, low, high = (metric_text(self.name, one) for one in (self.value, self.low, self.high))
-        beside = "".join(f", {name.replace('_', ' ')} {figure:.3f}" for name, figure in self.beside.items())
+        beside = "".join(
+            f", {name.replace('_', ' ')} {figure:{'.3g' if 0 < abs(figure) < 0.1 else '.3f'}}"
+            for name, figure in self.beside.items()
+        )
         return f"{self.name} {value} ({low} to {high}){beside}"
 
 

@@ -53,7 +53,8 @@ class TaskJudge:
             return BatchScores(batch.name, len(batch.rows), scored, task.noise(pair), estimated, labelled)
 
     def usable(self, run: Run) -> Tensors:
-        return sanitized_outputs(self.task, {name: run.wanted[name].shape for name in self.task.outputs}, run.actual)[0]
+        shapes = {name: run.wanted[name].shape for name in self.task.outputs}
+        return run.actual | sanitized_outputs(self.task, shapes, run.actual)[0]
 
     def verify(self, run: Run) -> Scored:
         """Take in a batch of the verification samples."""

@@ -49,6 +49,16 @@ class Finding:
     def loss(self) -> Loss | None:
         return self.reading.loss if self.reading else None
 
+    @property
+    def sufficient_drop(self) -> str | None:
+        """A `--max-drop` under which this would be good."""
+        if (loss := self.loss) is None:
+            return None
+        least = max(loss.value, loss.high / _MOST_DOUBT)
+        if loss.unit == "db":
+            return f"{math.floor(10 * least + 1) / 10:g}dB"
+        return f"{math.floor(100 * least + 1)}%"
+
 
 def worst(findings: Iterable[Finding]) -> Finding:
     """The finding with the worst grade. One with a cause goes before one that only lacks samples."""

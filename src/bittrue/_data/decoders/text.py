@@ -12,7 +12,9 @@ import numpy as np
 
 from bittrue._data.decoders.delimited import is_id, open_delimited
 from bittrue._data.decoders.tokenizer import encode, padding_token
+from bittrue._data.labels.annotations import TextLabel
 from bittrue._data.labels.classes import LABEL_KEYS, TABLE_LABEL_KEYS, as_targets, class_number, label_indices
+from bittrue._data.labels.tags import TagLabel, tag_label
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.sources.columns import Column, Spool
 from bittrue._data.sources.tables import Table
@@ -21,8 +23,23 @@ from bittrue._support.errors import InputError, listing
 from bittrue._support.files.reading import read_lines
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
-_TEXT_KEYS = ("text", "sentence", "sentence1", "premise", "question", "prompt", "content", "review")
+_TEXT_KEYS = (
+    "text",
+    "sentence",
+    "sentence1",
+    "premise",
+    "question",
+    "query",
+    "prompt",
+    "content",
+    "review",
+    "tokens",
+    "words",
+)
 _SECOND_KEYS = ("text_pair", "sentence2", "hypothesis", "context")
+_PASSAGE_KEYS = ("passage", "document", "doc", "text", "answer")  # beside a query
+_TAG_KEYS = ("ner_tags", "tags")
+_REFERENCE_KEYS = ("reference", "translation", "summary")  # the text that should be generated
 _MOST_TOKENS = 512  # the positions that BERT and its relatives have
 _TEXTS_AT_ONCE = 4096  # that the tokenizer gets
 _FIELDS = ("ids", "attention_mask", "type_ids")  # of an encoding
@@ -32,6 +49,7 @@ class _Row(NamedTuple):
     text: str
     second: str | None = None  # of a pair
     label: Any = None
+    words: Sequence[str] = ()  # if the text came split, as it does with a tag for each word
 
 
 def text_table(
@@ -53,7 +71,11 @@ def text_table(
         for encoding in encode(tokenizer, texts, longest):
             yield np.array([getattr(encoding, field) for field in _FIELDS], np.int32)
 
-    stored, labels = _read_texts(files, None, encoded, classes)
+    def label_of(row: _Row) -> Any:
+        is_tagged = row.words and isinstance(row.label, list)
+        return tag_label(row.words, row.label, tokenizer, longest, classes, str(files[0])) if is_tagged else row.label
+
+    stored, labels = _read_texts(files, None, encoded, classes, label_of)
 
     def column(model_input: ModelInput) -> Column:
         name = model_input.name.lower()
@@ -85,14 +107,15 @@ def _read_texts(
     key: str | None,
     convert: Callable[[list[_Row]], Iterator[Array]],
     classes: dict[str, int] | None,
+    label_of: Callable[[_Row], Any] = lambda row: row.label,
 ) -> tuple[Column, Array | None]:
     """The converted texts, in a temporary file, and their labels. A column named `key` is preferred for the texts."""
-    spool, labels, starts = Spool(), [], []
+    spool, labels, starts = Spool(), list[Any](), []
     for file in files:
         starts.append(len(spool))
         rows = _rows(file, key)
         while some := list(islice(rows, _TEXTS_AT_ONCE)):
-            labels += [row.label for row in some]
+            labels += map(label_of, some)
             for array in convert(some):
                 spool.append(array)
     if not labels:
@@ -107,8 +130,10 @@ def _read_texts(
 
 def _labels(labels: list[Any], classes: dict[str, int] | None, where: str) -> Array | None:
     """The labels as an array, or None if they are unusable. Class names need `classes`."""
+    if any(isinstance(label, TagLabel | TextLabel) for label in labels):
+        return np.fromiter(labels, object) if len(set(map(type, labels))) == 1 else None
     if all(isinstance(label, list) for label in labels):
-        with suppress(ValueError):  # lists of unequal length, such as a tag for each word
+        with suppress(ValueError):  # lists of unequal length
             return as_targets(labels, classes, where)
         return None
     names = ["" if label is None else str(int(label) if isinstance(label, bool) else label) for label in labels]
@@ -120,18 +145,24 @@ def _rows(path: Path, key: str | None) -> Iterator[_Row]:
     if path.suffix.lower() == ".txt":
         yield from (_Row(line.strip()) for line in read_lines(path, "a text file") if line.strip())
         return
-    text_keys, label_keys = ((key, *_TEXT_KEYS), TABLE_LABEL_KEYS) if key else (_TEXT_KEYS, LABEL_KEYS)
+    text_keys, label_keys = (
+        ((key, *_TEXT_KEYS), TABLE_LABEL_KEYS) if key else (_TEXT_KEYS, (*LABEL_KEYS, *_TAG_KEYS, "relevance"))
+    )
     if path.suffix.lower() == ".jsonl":
         keys = list(dict.fromkeys(name for record in _json_records(path) for name in record))
         records = _json_records(path)
     else:
         keys, records = _table_records(path, (*text_keys, *label_keys))
     first, second, label = _roles(keys, text_keys, label_keys, path) if keys else ("", None, None)
+    reference = next((key for key in _REFERENCE_KEYS if key in keys and key != first and label is None), None)
     for number, record in enumerate(records, start=1):
-        if first not in record or isinstance(record[first], list | dict):
+        text, other = record.get(first), record.get(second or "")
+        words = text if isinstance(text, list) and all(isinstance(word, str) for word in text) else ()
+        text = " ".join(words) if words and first in ("tokens", "words") else text
+        if first not in record or isinstance(text, list | dict):
             raise InputError(f"Sample {number} of {path} has no text in {first!r}. Correct or remove it.")
-        text, other = record[first], record.get(second or "")
-        yield _Row("" if text is None else str(text), None if other is None else str(other), record.get(label or ""))
+        truth = TextLabel(str(record.get(reference) or "")) if reference else record.get(label or "")
+        yield _Row("" if text is None else str(text), None if other is None else str(other), truth, words)
 
 
 def _roles(
@@ -139,8 +170,12 @@ def _roles(
 ) -> tuple[str, str | None, str | None]:
     """The names of the columns that hold the text, the second text of a pair, and the label."""
     label, second = (next((key for key in known if key in keys), None) for known in (label_keys, _SECOND_KEYS))
-    if "question" in keys and "sentence" in keys:  # as in QNLI
-        return "question", "sentence", label
+    if "question" in keys and (answer := next((key for key in ("sentence", "passage") if key in keys), None)):
+        return "question", answer, label
+    if "tokens" in keys and label in _TAG_KEYS:
+        return "tokens", None, label
+    if "query" in keys and (passage := next((key for key in _PASSAGE_KEYS if key in keys), None)):
+        return "query", passage, label
     others = [key for key in keys if key and key not in (label, second) and not is_id(key)]
     if (first := next((key for key in text_keys if key in keys), others[0] if len(others) == 1 else None)) is None:
         raise InputError(f"Cannot tell which column of {path} has the text: {listing([*keys], 6)}. Name it text.")

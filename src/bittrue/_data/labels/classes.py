@@ -40,18 +40,22 @@ def as_labels(values: Any, classes: dict[str, int] | None, where: str) -> Array 
 
 
 def as_targets(values: Any, classes: dict[str, int] | None, where: str) -> Array | None:
-    """Class indices, multi-label rows of booleans, or segmentation masks. None if the values are none of these."""
+    """Class indices, multi-label rows of booleans, or other numbers as they are, such as masks, pictures or tags."""
     array = np.asarray(values)
     if (labels := as_labels(array, classes, where)) is not None or array.dtype.kind not in "iufb":
         return labels
     if array.ndim == 2 and array.size and np.isin(array, (0, 1)).all():
         return array.astype(bool)
-    is_mask = array.ndim == 3 or (array.ndim == 4 and 1 in (array.shape[1], array.shape[3]))
-    return array if is_mask and array.size and (array.dtype.kind != "f" or not (array % 1).any()) else None
+    return array if array.ndim and array.size else None
 
 
 def are_classes(labels: Array | None) -> bool:
     return labels is not None and labels.ndim == 1 and labels.dtype.kind == "i"
+
+
+def name_classes(labels: Array | None) -> bool:
+    """Whether each sample has one class, or several."""
+    return are_classes(labels) or (labels is not None and labels.ndim == 2 and labels.dtype == bool)
 
 
 def folder_labels(files: Sequence[Path], classes: dict[str, int] | None) -> Array | None:

@@ -45,6 +45,9 @@ class Trait(Flag):
     CAPS = auto()  # a clamp whose upper limit is an input
     ADDS = auto()  # its two inputs, with broadcasting
     MULTIPLIES = auto()  # its two inputs, with broadcasting
+    SUBTRACTS = auto()  # its second input from its first
+    REDUCES = auto()  # sums or averages along some axes
+    PICKS = auto()  # gives the places of some entries, and leaves the others out
     TAKES_LOGITS = auto()  # and gives probabilities that sum to one
     ROTATES = auto()  # its constants are tables of sines and cosines, and no weights
     CASTS = auto()  # to the type in the attribute `to`
@@ -108,7 +111,8 @@ _TRAITS = {
     "Relu": Traits(Kind.CLAMP, channelwise=_ANYWHERE),
     **_all("Clip Min", Traits(Kind.CLAMP, Trait.CAPS)),
     "Add": Traits(Kind.ARITHMETIC, Trait.ADDS, data_inputs=2),
-    "Sub": Traits(Kind.ARITHMETIC, data_inputs=2),
+    "Sub": Traits(Kind.ARITHMETIC, Trait.SUBTRACTS, data_inputs=2),
+    **_all("ReduceMean ReduceSum ReduceL1 ReduceL2 ReduceSumSquare", Traits(Kind.OTHER, Trait.REDUCES)),
     "Mul": Traits(Kind.ARITHMETIC, Trait.MULTIPLIES, data_inputs=2),
     "LeakyRelu": Traits(Kind.ARITHMETIC, channelwise=_ANYWHERE),
     "PRelu": Traits(Kind.ARITHMETIC, data_inputs=2, channelwise=_ANYWHERE),
@@ -120,7 +124,8 @@ _TRAITS = {
     **_all("Sigmoid HardSigmoid", Traits(Kind.ARITHMETIC, gate=True)),
     "Softmax": Traits(Kind.OTHER, Trait.TAKES_LOGITS),
     "Cast": Traits(Kind.OTHER, Trait.CASTS),
-    **_all("ArgMax ArgMin TopK NonMaxSuppression NonZero Hardmax Round Floor Ceil Sign", Traits(Kind.DECISION)),
+    **_all("TopK NonMaxSuppression NonZero", Traits(Kind.DECISION, Trait.PICKS)),
+    **_all("ArgMax ArgMin Hardmax Round Floor Ceil Sign", Traits(Kind.DECISION)),
     **_all("Greater GreaterOrEqual Less LessOrEqual Equal", Traits(Kind.DECISION)),
     **_all("Shape Size", Traits(Kind.SHAPE)),
     "If": Traits(Kind.CONTROL, Trait.BRANCHES | Trait.PASSES_SEQUENCES, foldable=False),

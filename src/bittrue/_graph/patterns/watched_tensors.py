@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from bittrue._graph.core.access import attribute, name_of, reads, values_by_name
+from bittrue._graph.core.access import attribute, constant, name_of, reads, values_by_name
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 
 
@@ -69,3 +69,17 @@ def with_outputs(model: ir.Model, names: Collection[str]) -> ir.Model | None:
         return None
     model.graph.outputs.extend(added)
     return model
+
+
+def picked_row_counts(model: ir.Model) -> set[int]:
+    """The sizes of the TopK operators that later layers read, as a DETR's decoder reads its best queries."""
+    counts: dict[ir.Value, frozenset[int]] = {}
+    found = set[int]()
+    for node in model.graph:
+        own = frozenset[int]().union(*(counts.get(value, ()) for value in reads(node)))
+        if has(node, Trait.PICKS) and len(node.outputs) == 2 and (size := constant(node.inputs[1])) is not None:
+            own |= {int(size.item())}
+        if kind_of(node) is Kind.LINEAR:
+            found |= own
+        counts |= dict.fromkeys(node.outputs if own and kind_of(node) is not Kind.SHAPE else (), own)
+    return found

@@ -12,6 +12,7 @@ from bittrue._data.streams.state import empty_cache
 from bittrue._execution.running import open_user_model
 from bittrue._hub.folder.configuration import GenerationSettings
 from bittrue._support.arrays import Array, Tensors
+from bittrue._tasks.common.maps import softmax
 
 Interfaces = Mapping[str, Sequence[ModelInput]]  # the inputs of each model of a folder
 
@@ -19,6 +20,7 @@ _ENCODED = "encoder_hidden_states"
 _ENCODER_MASK = "encoder_attention_mask"
 _MOST_NEW_TOKENS = 64  # bounds the time of a generation, and reaches the last of the recorded steps
 _NEW_TOKENS_AFTER_TEXT = 5  # a text is its own calibration, and needs only some calls with a cache
+_KEPT_TOKENS = 8  # of each step; all others count as impossible
 _RECORDED_STEPS = (1, 4, 16, 48)  # few of each sample, with short caches and long ones
 
 
@@ -38,6 +40,8 @@ class Generation:
     prompt: int  # how many of them were not chosen by the model
     context: Tensors  # from the encoder
     caches: dict[int, Tensors] = field(default_factory=dict)  # by the position of the token that is fed with them
+    likeliest: list[dict[int, float]] = field(default_factory=list)  # at each step, probabilities by token
+    end: int = -1  # the token that ended it
 
 
 def find_roles(interfaces: Interfaces) -> Roles | None:
@@ -102,7 +106,9 @@ class Generator:
                 run.caches[earlier] = caches
             scores, outputs = self._call(self._cached if self._cached and step else self._first, run, earlier, caches)
             caches = caches | filled_caches(self._interfaces[self._cached or self._first], outputs)
+            run.likeliest.append(_likeliest(scores))
             if (token := next_token(scores, run, settings)) in settings.ends:
+                run.end = token
                 break
             run.tokens.append(token)
         return run
@@ -140,6 +146,11 @@ def next_token(scores: Array, run: Generation, settings: GenerationSettings) -> 
         barred += settings.ends
     scores[[token for token in barred if 0 <= token < len(scores)]] = -np.inf
     return int(scores.argmax())
+
+
+def _likeliest(scores: Array) -> dict[int, float]:
+    tokens = np.argpartition(-scores, min(_KEPT_TOKENS, len(scores) - 1))[:_KEPT_TOKENS]
+    return dict(zip(tokens.tolist(), softmax(scores)[tokens].tolist(), strict=True))
 
 
 def _has_cache(inputs: Sequence[ModelInput]) -> bool:

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from bittrue._hub.folder.model_folder import ModelFolder
-from bittrue._hub.generation.comparison import GeneratedText
+from bittrue._hub.generation.comparison import OUTPUT, GeneratedText
 from bittrue._hub.output.writing import replacing_folder
+from bittrue._numerics.metrics import Energy
 from bittrue._pipeline.result import Result
-from bittrue._reports.run.verdict import verdict_of
-from bittrue._reports.summary import Summary
+from bittrue._reports.run.verdict import advice_for, verdict_of
+from bittrue._reports.summary import OutputQuality, Summary
+from bittrue._reports.summary_text import search_rows
 from bittrue._reports.text import labelled_lines
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files.output import StrPath
+from bittrue._tasks.generation import Generation
 from bittrue._verification.verdict import GRADES, Finding
 
 _MOST_LISTED = 20  # of the files that were left out
@@ -38,12 +41,16 @@ class FolderResult(Result):
         """By each model's path inside the folder."""
         return dict(self._parts)
 
-    def _add_generation(self, generated: GeneratedText, finding: Finding | None) -> None:
+    def _add_generation(self, generated: GeneratedText, finding: Finding, *, may_withhold: bool) -> None:
         """Add the comparison of generated text. If it is conclusive, it overrules the single models' verdicts."""
-        self._generated = generated
-        if finding is not None and finding.grade != "unknown":
-            verdict = verdict_of(finding, None, None)
-            self._summary = replace(self._summary, verdict=verdict.grade, verdict_reason=verdict.reason)
+        self._generated, metric = generated, generated.metric
+        sqnr_db = Energy(1, metric.value if metric else 0).sqnr_db
+        quality = OutputQuality(sqnr_db, None, Generation.name, metric, generated.score, generated.loss)
+        summary = replace(self._summary, outputs=self._summary.outputs | {OUTPUT: quality})
+        if finding.grade != "unknown":
+            verdict = verdict_of(finding, advice_for(finding, (), was_searched=False))
+            summary = replace(summary, verdict=verdict.grade, verdict_reason=verdict.reason)
+        self._summary = replace(summary, withheld=may_withhold and summary.verdict == "broken")
 
     def _figures(self) -> dict[str, Any]:
         return {
@@ -60,6 +67,7 @@ class FolderResult(Result):
             return "\n\n".join([*blocks, *labelled_lines(left)])
         rows = [("Verdict", f"{self.summary.verdict}. {self.summary.verdict_reason}")]
         rows += [("Generated", self._generated.text())] if self._generated else []
+        rows += search_rows(self.summary) if self._generated else ()
         return "\n\n".join([*blocks, "The models together", "\n".join(labelled_lines(rows + left))])
 
     def export(self, path: StrPath, *, force: bool = False) -> None:
@@ -70,6 +78,7 @@ class FolderResult(Result):
         if Path(path).suffix.lower() == ".onnx":
             require_one_model(self._folder, Path(path))
             return super().export(path, force=force)
+        self._refuse_broken(Path(path), force=force)
         with replacing_folder(Path(path), self._folder, self._figures(), self._inputs, force=force) as draft:
             for name, part in self._parts.items():
                 part._backend.export(part._state, draft / name)

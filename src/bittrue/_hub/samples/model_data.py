@@ -1,10 +1,11 @@
 """The samples of each model of a folder, from the user's data and the folder's own configuration."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
+from bittrue._data.labels.annotations import Transcripts
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.samples import Samples, open_samples
 from bittrue._data.samples.splits import split_samples
@@ -22,6 +23,7 @@ from bittrue._support.errors import InputError, counted
 from bittrue._support.process.progress import Progress
 
 _MOST_GENERATED, _MOST_GENERATED_TO_VERIFY = 48, 16  # samples; each gives a decoder up to five calls
+_MOST_JUDGED = 128  # samples, by their text
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,17 @@ class ModelData:
 
 @dataclass(frozen=True)
 class FloatGeneration:
-    """What the float models generate from the verification samples."""
+    """What the float models generate from some of the samples."""
 
-    roles: Roles
     samples: Samples
     runs: list[Generation]
+
+
+@dataclass(frozen=True)
+class FloatTexts:
+    roles: Roles
+    verification: FloatGeneration
+    calibration: FloatGeneration | None
     held_out: bool
 
 
@@ -52,7 +60,7 @@ def feed_models(
     options: DataOptions,
     seed: int,
     progress: Progress,
-) -> tuple[dict[str, ModelData], FloatGeneration | None]:
+) -> tuple[dict[str, ModelData], FloatTexts | None]:
     """Each model's samples, and the float generation if any. `sources` are data and eval data for some model."""
     roles = None if any(isinstance(source, Capture) for source in sources) else find_roles(interfaces)
     generates = roles is not None and any(source is not None for source in sources)
@@ -63,7 +71,9 @@ def feed_models(
         direct[roles.fed_by_samples] = [one for one in interfaces[roles.fed_by_samples] if one.name != CACHE_SWITCH]
     if len(direct) > 1:
         sources = tuple(list(source) if isinstance(source, Iterator) else source for source in sources)
-    data_by_model, refusals = {}, {}
+    data_by_model, refusals, references = {}, {}, None
+    if roles and generates and roles.encoder:  # the labels are then texts, for the models together
+        references, options = options.get("labels"), options | {"labels": None}
     for name, inputs in direct.items():
         try:
             data_by_model[name] = _fed_directly(folder, name, [*inputs], sources, options)
@@ -74,8 +84,22 @@ def feed_models(
     if not roles or not generates:
         return data_by_model, None
     opened = _opened([*direct[roles.fed_by_samples]], data_by_model[roles.fed_by_samples])
+    if references is not None and (labelled := opened[1] or opened[0]):
+        table = data_by_model[roles.fed_by_samples].evaluation or data_by_model[roles.fed_by_samples].data
+        labelled.labels = Transcripts(references, None).read(
+            table.files if isinstance(table, Table) else (), len(labelled)
+        )
+    if roles.encoder:
+        data_by_model[roles.encoder] = _without_labels(data_by_model[roles.encoder])
     generated, reference = _fed_by_generation(folder, interfaces, roles, opened, seed, progress)
     return data_by_model | generated, reference
+
+
+def _without_labels(fed: ModelData) -> ModelData:
+    data, evaluation = (
+        replace(one, labels=None) if isinstance(one, Table) else one for one in (fed.data, fed.evaluation)
+    )
+    return replace(fed, data=data, evaluation=evaluation)
 
 
 def _fed_directly(
@@ -110,7 +134,7 @@ def _fed_by_generation(
     opened: list[Samples | None],
     seed: int,
     progress: Progress,
-) -> tuple[dict[str, ModelData], FloatGeneration]:
+) -> tuple[dict[str, ModelData], FloatTexts]:
     """Record the decoders' calls. Samples are split first, since the calls of one sample are much alike."""
     splits = split_samples(opened[0], opened[1], seed, lambda samples: samples)
     assert splits is not None
@@ -121,20 +145,18 @@ def _fed_by_generation(
     files = {name: folder.model_file(name) for name in interfaces}
     generator = Generator(roles, files, interfaces, configuration.generation_settings(folder))
 
-    def record(samples: Samples | None, runs: list[Generation]) -> dict[str, RecordedCalls]:
-        if not samples:
-            return {}
-        calls = {name: RecordedCalls(name) for name in roles.decoders}
+    def record(samples: Samples, most: int) -> tuple[FloatGeneration, dict[str, RecordedCalls]]:
+        calls, runs = {name: RecordedCalls(name) for name in roles.decoders}, list[Generation]()
         title = f"Generating from {counted(len(samples), 'sample')}"
         for run in samples.map(partial(run_batch, generator.generate), progress, title):
-            runs.append(Generation(run.tokens, run.prompt, {}))
-            for name, recorded in calls.items():
+            runs.append(replace(run, context={}, caches={}))
+            for name, recorded in calls.items() if len(runs) <= most else ():
                 for feeds in generator.calls(run, name):
                     recorded.add(feeds)
-        return calls
+        return FloatGeneration(samples, runs), calls
 
-    judged = FloatGeneration(
-        roles, verification.few(_MOST_GENERATED_TO_VERIFY), [], splits.held_out and not splits.shared
-    )
-    data, evaluation = record(calibration and calibration.few(_MOST_GENERATED), []), record(judged.samples, judged.runs)
-    return {name: ModelData(data.get(name), evaluation.get(name), {}) for name in roles.decoders}, judged
+    fitted, data = record(calibration.few(_MOST_GENERATED), _MOST_GENERATED) if calibration else (None, {})
+    judged = verification.few(_MOST_JUDGED if roles.encoder else _MOST_GENERATED_TO_VERIFY)
+    verified, evaluation = record(judged, _MOST_GENERATED_TO_VERIFY)
+    texts = FloatTexts(roles, verified, fitted, splits.held_out and not splits.shared)
+    return {name: ModelData(data.get(name), evaluation.get(name), {}) for name in roles.decoders}, texts

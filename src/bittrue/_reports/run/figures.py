@@ -33,7 +33,9 @@ def output_qualities(verification: Verification | None, findings: Sequence[Findi
             metric = metric and replace(metric, beside=metric.beside | (scorer.further_figures() if scorer else {}))
         loss = next((one.loss for one in findings if one.task is task and one.loss), None)
         for name in task.outputs:
-            qualities[name] = replace(qualities[name], task=task.name, metric=metric, score=score, loss=loss)
+            qualities[name] = replace(
+                qualities[name], task=task.name, metric=metric, score=score, loss=loss, decoding=task.decoding
+            )
     return qualities
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from bittrue._backends.deployment import Portability
 from bittrue._data.samples.splits import Splits
 from bittrue._execution.session import runtime_name
-from bittrue._fitting.remedies import Remedy
 from bittrue._guard.noise import Stage
 from bittrue._plan.plan import Origin, State
 from bittrue._plan.specs import PlanConstraints
 from bittrue._readers.source import SourceModel
 from bittrue._reports.run import figures, warnings
-from bittrue._reports.run.verdict import labels_confirm_preprocessing, verdict_of
-from bittrue._reports.summary import SampleCounts, Size, Summary
+from bittrue._reports.run.verdict import Remedy, advice_for, labels_confirm_preprocessing, verdict_of
+from bittrue._reports.summary import Attempt, SampleCounts, Size, Summary
 from bittrue._support.errors import counted
 from bittrue._support.files.private_paths import distinct_bare_names, without_folders
+from bittrue._tasks.common.choices import TaskChoices
 from bittrue._verification.max_drop import MaxDrop
 from bittrue._verification.verdict import Finding
 from bittrue._verification.verification import Verification
@@ -34,7 +34,8 @@ class Written:
     integer_weight_share: float
     findings: Sequence[Finding]  # of each task
     finding: Finding  # that decides the verdict
-    remedies: Sequence[Remedy]  # that were tried on it
+    formats_run: list[str] | None
+    remedies: Sequence[Remedy] | None = None  # that were tried on it; None where no advice is given
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ class Outcome:
     state: State
     stages: list[Stage]
     changed_outputs: Mapping[str, float]  # SQNR of the canonical float graph, where it differs
-    tasks: Mapping[str, str] = field(default_factory=dict)  # that the user named
+    tasks: TaskChoices = field(default_factory=TaskChoices)
     odd_samples: str | None = None  # how they are unlike what the model expects
     max_drop: MaxDrop = field(default_factory=MaxDrop)
+    search: list[Attempt] = field(default_factory=list)
 
 
 def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
@@ -74,10 +76,9 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         )
     size = Size(run.source.size, written.bytes, written.integer_weight_share)
     odd_samples = None if labels_confirm_preprocessing(verification) else run.odd_samples
-    verdict, outputs = (
-        verdict_of(written.finding, written.remedies, odd_samples),
-        figures.output_qualities(verification, written.findings),
-    )
+    advice = advice_for(written.finding, written.remedies, was_searched=len(run.search) > 1)
+    verdict = verdict_of(written.finding, advice, odd_samples)
+    outputs = figures.output_qualities(verification, written.findings)
     notices = [*filter(None, [odd_samples]), *warnings.verdict_warnings(written.finding, verdict)]
     summary = Summary(
         model=run.source.name,
@@ -103,6 +104,8 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         verified_by=verification.verified_by if verification and comparison else None,
         minimum_runtime=written.portability.minimum_runtime,
         npu=written.portability.npu,
+        formats_run=written.formats_run,
+        search=run.search,
     )
     return _shareable(summary)
 

@@ -1,15 +1,14 @@
 """The verdict of a run: the worst finding over its outputs and its samples, and what to try."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from bittrue._fitting.remedies import Remedy
-from bittrue._support.errors import counted
-from bittrue._verification.scoring import metric_text
+from bittrue._verification.loss import loss_text
 from bittrue._verification.verdict import Cause, Finding, Grade, worst
 from bittrue._verification.verification import Verification
 
 _SMALL_CHANNELS_DB = 6.0  # a noise amplitude of half the signal's, where a regression is broken too
+_HELPFUL = 0.5  # a remedy that is not good is named if it leaves at most this share of the loss
 _ADVICE = {
     Cause.LOUD_AND_QUIET: (
         "the ranges do not serve both the loud samples and the others, so allow int16 or float for activations, inputs "
@@ -18,6 +17,14 @@ _ADVICE = {
     Cause.LOUDER_THAN_CALIBRATION: "they are louder than any sample of --data, so add some like them there",
 }
 _NO_OUTPUTS = Finding("unknown", "the model has no output that can be compared. Give tune your own metric")
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Wider formats that were tried on a result."""
+
+    flags: str
+    finding: Finding
 
 
 @dataclass(frozen=True)
@@ -57,33 +64,30 @@ def labels_confirm_preprocessing(verification: Verification | None) -> bool:
     return labelled is not None and labelled.confirms_preprocessing()
 
 
-def verdict_of(finding: Finding, remedies: Sequence[Remedy] | None, odd_samples: str | None) -> Verdict:
-    """Word the verdict, with advice. `remedies` is None in `compare`, which tries none.
-
-    `odd_samples` says why the preprocessing seems wrong. Agreement on such samples proves nothing.
-    """
+def verdict_of(finding: Finding, advice: str | None = None, odd_samples: str | None = None) -> Verdict:
+    """`odd_samples` says why the preprocessing seems wrong. Agreement on such samples proves nothing."""
     if odd_samples is not None:
         if finding.grade in ("good", "unknown"):
             return Verdict("unknown", odd_samples)
         return Verdict(finding.grade, f"{_sentence(finding.text)} {odd_samples}")
-    if finding.grade in ("degraded", "broken"):
-        finding = replace(finding, text=f"{finding.text}; {_advice(finding, remedies)}")
-    return Verdict(finding.grade, _sentence(finding.text))
+    return Verdict(finding.grade, _sentence(f"{finding.text}; {advice}" if advice else finding.text))
 
 
-def _advice(finding: Finding, remedies: Sequence[Remedy] | None) -> str:
+def advice_for(finding: Finding, remedies: Sequence[Remedy] | None, *, was_searched: bool) -> str | None:
+    """Flags are named only if they were tried, or follow from the figures."""
+    if finding.grade not in ("degraded", "broken"):
+        return None
+    best = min(remedies or (), key=lambda one: (one.finding.grade != "good", one.finding.excess), default=None)
+    if best is not None and (best.finding.grade == "good" or best.finding.excess <= _HELPFUL * finding.excess):
+        loss = best.finding.loss
+        figure = f" and lost {loss_text(loss.value, loss.unit)}" if loss else ""
+        return f"try {best.flags}, which was {best.finding.grade}{figure}"
     if finding.cause is not None:
         return _ADVICE[finding.cause]
-    if remedies is None:
-        return "try more precision for the most sensitive layers, which are listed first"
-    if not remedies or finding.task is None:
-        return "try bittrue compare, to see which layers cause it"
-    last, name = remedies[-1], finding.task.metric
-    change = f"{metric_text(name, last.before)} to {metric_text(name, last.after)} on {counted(last.samples, 'sample')}"
-    if last.helps:
-        flags = " ".join(f"--{option} {value}" for option, value in last.formats.items())
-        return f"try {flags}, which took it from {change}"
-    return f"wider formats are not enough ({change} at best), so try bittrue compare, to see which layers cause it"
+    parts = ["more precision was tried, and is not enough"] * bool(best or was_searched)
+    if remedies is not None and finding.grade == "degraded" and (drop := finding.sufficient_drop):
+        parts.append(f"to accept this loss, give --max-drop {drop}")
+    return "; ".join(parts)
 
 
 def _sentence(text: str) -> str:

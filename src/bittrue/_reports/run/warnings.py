@@ -133,7 +133,6 @@ def float_model_warnings(judgement: Judgement) -> Iterator[str]:
             "Check --task. Boxes also need a model that applies its own anchors."
         )
     outputs = [run.wanted for run in judgement.first]
-    for task in judgement.tasks:
-        own_labelled = labelled if judgement.labelled_task is task else None
-        if warning := task.float_model_warning(first.batch, outputs, own_labelled):
+    for judge in judgement.judges:
+        if warning := judge.task.float_model_warning(first.batch, outputs, judge.labelled):
             yield warning

@@ -41,7 +41,7 @@ def comparison_report(
     summary: Summary | None,
     *,
     precise_format: str,
-    max_drop: MaxDrop | None = None,
+    max_drop: MaxDrop,
     own_verdict: bool = False,
     odd_samples: str | None = None,
 ) -> Report:
@@ -50,7 +50,7 @@ def comparison_report(
     assert comparison is not None
     rows = sorted(_rows(errors), key=lambda row: (-(row["own_nsr"] or 0), row["sqnr_db"]))
     assert verification.judgement is not None
-    graded = verification.judgement.findings(max_drop or MaxDrop())
+    graded = verification.judgement.findings(max_drop)
     qualities = figures.output_qualities(verification, graded)
     outputs = [_output_row(name, quality) for name, quality in qualities.items()]
     worst = dict(comparison.worst_samples())
@@ -78,7 +78,7 @@ def comparison_report(
     parts = {"accuracy": accuracy, "size": size, "speed": speed, "kernels": verification.kernels}
     fields = {key: part and dataclasses.asdict(part) for key, part in parts.items()}
     finding = decisive_finding(verification, graded)
-    verdict = verdict_of(finding, None, None if labels_confirm_preprocessing(verification) else odd_samples)
+    verdict = verdict_of(finding, odd_samples=None if labels_confirm_preprocessing(verification) else odd_samples)
     verdict = Verdict(verdict.grade, without_folders(verdict.reason))
     headline = {"verdict": verdict.grade, "verdict_reason": verdict.reason, "verified_by": verification.verified_by}
     if own_verdict and summary is not None:

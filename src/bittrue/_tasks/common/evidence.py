@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._data.labels.classes import name_classes
 from bittrue._data.samples.samples import Batch
 from bittrue._graph.core.access import all_nodes, constant, input_at, name_of
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array, Tensors
+from bittrue._tasks.common.choices import TaskChoices
 
 _PICTURE_CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 _SMALLEST_PICTURE = 8  # pixels a side; smaller inputs are taken for feature arrays
@@ -46,6 +48,7 @@ class Evidence:
     batches: Sequence[Batch]
     outputs: Sequence[Tensors]  # of the float model, for each batch
     names: tuple[str, ...]  # the outputs that still need a task
+    choices: TaskChoices = field(default_factory=TaskChoices)
 
     def first(self, name: str) -> Array:
         return self.outputs[0][name]
@@ -104,8 +107,8 @@ class Evidence:
         return list(self.batches[0].feeds.values())
 
     @property
-    def has_labels(self) -> bool:
-        return self.batches[0].labels is not None
+    def has_class_labels(self) -> bool:
+        return name_classes(self.batches[0].labels)
 
     def producers(self, name: str) -> list[ir.Node]:
         """The nodes that compute an output's values, before these are moved, joined or converted."""

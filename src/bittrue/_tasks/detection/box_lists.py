@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
-from bittrue._graph.core.access import all_nodes
-from bittrue._graph.core.traits import Kind, kind_of
+from bittrue._graph.core.access import all_nodes, name_of, reads, subgraphs
+from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.evidence import Evidence, ImageInput, in_unit_range, is_named
 from bittrue._tasks.common.maps import map_layout
@@ -53,12 +54,23 @@ class BoxList(DetectionHead):
     extras: tuple[Columns, ...] = ()
     is_normalized: bool = False
     y_first: bool = False
-    needs_suppression: bool = False
+    is_final: bool = True  # whether the model has picked its boxes
     is_batched: bool = True
 
     @property
     def is_in_pixels(self) -> bool:
         return self.coding in ("corners", "centres")
+
+    @property
+    def needs_suppression(self) -> bool:
+        return self.is_in_pixels and not self.is_final
+
+    @property
+    def description(self) -> tuple[str, str]:
+        boxes = {"corners": "corners", "centres": "centres and sizes"}.get(self.coding, "offsets from unknown anchors")
+        if self.is_in_pixels:
+            boxes += f" {'as shares of the picture' if self.is_normalized else 'in pixels'}{', y first' * self.y_first}"
+        return boxes, self.scores.description if self.labels is None else "a score and a class number"
 
     def boxes(self, outputs: Mapping[str, Array], sample: int, frame: ImageInput | None, threshold: float) -> Boxes:
         if self.is_batched:
@@ -70,8 +82,7 @@ class BoxList(DetectionHead):
         classes = classes if self.labels is None else np.rint(self.labels.read(outputs)[:, 0]).astype(int)
         corners = self._corners(self.coordinates.read(outputs)[kept], kept, frame)
         extras = np.hstack([np.zeros((len(kept), 0)), *(part.read(outputs)[kept] for part in self.extras)])
-        found = Boxes(corners, scores[kept], classes[kept], extras).best_first()
-        return found.after_nms() if self.needs_suppression and self.is_in_pixels else found
+        return Boxes(corners, scores[kept], classes[kept], extras).best_first()
 
     def _corners(self, values: Array, anchors: Array, frame: ImageInput | None) -> Array:
         if self.coding == "offsets":
@@ -225,7 +236,7 @@ def _completed(evidence: Evidence, head: BoxList) -> BoxList | None:
     ]
     label = head.labels or next(iter(labels), None)
     counts = [name for name in evidence.names if evidence.first(name).size == count and evidence.is_whole(name)]
-    is_picked = label is not None or any(kind_of(node) is Kind.DECISION for node in all_nodes(evidence.model.graph))
+    is_picked = (label is not None and candidates <= _MOST_QUERIES) or _is_picked(evidence, whole.output)
     is_normalized = bool(values.size) and np.percentile(np.abs(values), 90) < 2
     return replace(
         head,
@@ -238,9 +249,21 @@ def _completed(evidence: Evidence, head: BoxList) -> BoxList | None:
         y_first=bool(
             is_normalized and coding == "corners" and evidence.image_input and evidence.image_input.channels_last
         ),
-        needs_suppression=not is_picked and not (is_normalized and candidates <= _MOST_QUERIES and coding == "centres"),
+        is_final=is_picked or bool(is_normalized and candidates <= _MOST_QUERIES and coding == "centres"),
         is_batched=evidence.first(whole.output).ndim > 2 and len(evidence.first(whole.output)) == count,
     )
+
+
+def _is_picked(evidence: Evidence, name: str) -> bool:
+    """Whether an NMS, a TopK or a threshold lies between the last layers and this output."""
+    waiting, seen = [value for value in evidence.model.graph.outputs if name_of(value) == name], set[ir.Node]()
+    while waiting:
+        node = waiting.pop().producer()
+        if node is not None and node not in seen and kind_of(node) not in (Kind.LINEAR, Kind.SHAPE):
+            seen.add(node)
+            waiting += reads(node)
+    inner = [one for node in seen for body in subgraphs(node) for one in all_nodes(body)]
+    return any(has(node, Trait.PICKS) for node in (*seen, *inner))
 
 
 def _coding(values: Array, confident: Array, *, is_dense: bool) -> Coding:

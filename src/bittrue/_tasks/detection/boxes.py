@@ -8,7 +8,6 @@ import numpy as np
 from bittrue._support.arrays import Array
 
 MATCH_IOU = 0.5  # from which two boxes show the same object, as in Pascal VOC
-_SUPPRESSION_IOU = 0.45  # as YOLO's demos have it
 _MOST_CANDIDATES, _MOST_BOXES = 1000, 300  # before and after NMS, to bound its time
 
 
@@ -30,15 +29,15 @@ class Boxes:
     def best_first(self) -> Self:
         return self.select(np.argsort(-self.scores, kind="stable")[:_MOST_CANDIDATES])
 
-    def after_nms(self) -> Self:
+    def after_nms(self, most_iou: float) -> Self:
         """Per-class non-maximum suppression."""
-        kept, waiting = list[int](), np.arange(len(self))
-        while len(waiting) and len(kept) < _MOST_BOXES:
-            best, waiting = waiting[0], waiting[1:]
-            kept.append(best)
-            overlap = iou(self.corners[best, None], self.corners[waiting])[0]
-            waiting = waiting[(overlap <= _SUPPRESSION_IOU) | (self.classes[waiting] != self.classes[best])]
-        return self.select(np.array(kept, int))
+        is_kept = np.ones(len(self), bool)
+        for number in np.unique(self.classes):
+            rows = np.flatnonzero(self.classes == number)
+            hidden = np.triu(iou(self.corners[rows], self.corners[rows]) > most_iou, 1)
+            for at in np.flatnonzero(hidden.any(axis=1)):
+                is_kept[rows[hidden[at] & is_kept[rows[at]]]] = False
+        return self.select(np.flatnonzero(is_kept)[:_MOST_BOXES])
 
 
 def corners_of(centres: Array, sizes: Array) -> Array:
@@ -48,10 +47,14 @@ def corners_of(centres: Array, sizes: Array) -> Array:
 def iou(first: Array, second: Array) -> Array:
     """Intersection over union, as [first, second]. Two identical empty boxes give 1."""
     ours, theirs = first[:, None].astype(np.float64), second[None].astype(np.float64)
-    common = (np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])).clip(0).prod(-1)
-    union = (
-        (ours[..., 2:] - ours[..., :2]).clip(0).prod(-1) + (theirs[..., 2:] - theirs[..., :2]).clip(0).prod(-1) - common
+    width, height = (
+        (np.minimum(ours[..., at + 2], theirs[..., at + 2]) - np.maximum(ours[..., at], theirs[..., at])).clip(0)
+        for at in (0, 1)
     )
+    common = width * height
+    union = sum((one[..., 2:] - one[..., :2]).clip(0).prod(-1) for one in (ours, theirs)) - common
+    if union.all():
+        return np.asarray(common / union)
     return np.asarray(np.where(union > 0, common / np.where(union > 0, union, 1), (ours == theirs).all(-1)))
 
 

@@ -21,7 +21,16 @@ class DetectionHead(ABC):
 
     @abstractmethod
     def boxes(self, outputs: Mapping[str, Array], sample: int, frame: ImageInput | None, threshold: float) -> Boxes:
-        """Decode the boxes of one sample of the batch that score over the threshold."""
+        """Decode the boxes of one sample of the batch that score over the threshold, before any NMS."""
+
+    @property
+    @abstractmethod
+    def description(self) -> tuple[str, str]:
+        """How the boxes and the scores are read."""
+
+    @property
+    def needs_suppression(self) -> bool:
+        return self.is_in_pixels
 
     @property
     def threshold(self) -> float:
@@ -56,6 +65,12 @@ class Scores:
         if not is_background:
             return cls(plain)
         return cls("none" if are_probabilities else "softmax", background=column)
+
+    @property
+    def description(self) -> str:
+        text = "objectness times class scores" if self.objectness else "class scores"
+        text += "" if self.activation == "none" else f" after a {self.activation}"
+        return text + ("" if self.background is None else f", with the background in column {self.background}")
 
     def best(self, rows: Array) -> tuple[Array, Array]:
         """Each candidate's score and class."""

@@ -13,8 +13,14 @@ from bittrue._tasks.common.maps import MapLayout, map_layout, sigmoid, softmax
 from bittrue._tasks.detection.boxes import Boxes, corners_of
 from bittrue._tasks.detection.heads import DetectionHead, Scores, bounded_exp, separate_by_anchor
 
-# YOLOX; distances to the four sides, as in FCOS; those as distributions, as in YOLOv8; YOLOv3 to v7; FastestDet.
 Coding = Literal["exponent", "distances", "bins", "anchors", "fractions"]
+_CODINGS: dict[Coding, str] = {
+    "exponent": "offsets and logarithmic sizes as in YOLOX",
+    "distances": "distances to the sides as in FCOS",
+    "bins": "bins of distances to the sides as in YOLOv8",
+    "anchors": "offsets from unknown anchors as in YOLOv3 to v7",
+    "fractions": "offsets and shares of the picture as in FastestDet",
+}
 
 _FINEST_STRIDES, _MOST_LEVELS = (8, 4, 16, 32, 2), 5  # the most common first
 _FEWEST_CELLS = 16
@@ -56,6 +62,12 @@ class RawHead(DetectionHead):
         return _FASTESTDET_THRESHOLD if self.coding == "fractions" else super().threshold
 
     @property
+    def description(self) -> tuple[str, str]:
+        strides = ", ".join(f"{stride:g}" for stride in self.strides)
+        scores = "a mean of objectness and class scores" if self.coding == "fractions" else self.scores.description
+        return f"{_CODINGS[self.coding]}, on a grid of stride {strides}", scores
+
+    @property
     def is_in_pixels(self) -> bool:
         return self.coding != "anchors"
 
@@ -68,8 +80,7 @@ class RawHead(DetectionHead):
             scores = rows[:, 0].clip(0) ** _FASTESTDET_POWERS[0] * scores.clip(0) ** _FASTESTDET_POWERS[1]
         kept = np.flatnonzero(scores > threshold)
         corners = self._corners(rows[kept, self.box], kept, frame, len(rows))
-        found = Boxes(corners, scores[kept], classes[kept], np.zeros((len(kept), 0))).best_first()
-        return found.after_nms() if self.is_in_pixels else found
+        return Boxes(corners, scores[kept], classes[kept], np.zeros((len(kept), 0))).best_first()
 
     def _corners(self, values: Array, kept: Array, frame: ImageInput, count: int) -> Array:
         if self.coding == "anchors":  # of about four cells

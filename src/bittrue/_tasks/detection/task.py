@@ -1,21 +1,22 @@
 """Object detection. The metric is the F1 score of boxes matched to the float model's, by class and IoU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-import onnx_ir as ir
 from PIL import ImageDraw
 
 from bittrue._data.labels.annotations import BoxLabels
 from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
+from bittrue._tasks.common.choices import Decoding, TaskChoices
 from bittrue._tasks.common.drawing import MATCHED, MOST_SHOWN, SIDE, UNMATCHED, Panel, canvas
 from bittrue._tasks.common.evidence import Evidence, find_image_input, is_named
-from bittrue._tasks.common.loss_scorer import LabelScorer
+from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer
 from bittrue._tasks.detection.box_lists import find_box_list
 from bittrue._tasks.detection.boxes import MATCH_IOU, Boxes, iou, match
+from bittrue._tasks.detection.expected_precision import ExpectedPrecision
 from bittrue._tasks.detection.heads import DetectionHead
 from bittrue._tasks.detection.mean_average_precision import MeanAveragePrecision
 from bittrue._tasks.detection.raw_heads import find_raw_head, resembles_raw_head
@@ -24,6 +25,7 @@ from bittrue._tasks.task import Task
 _NAMES = "box|bbox|dets|detect|anchor|yolo"
 _SURELY_PIXELS = 40  # the numbers of a raw head are in cells, and stay under this
 _EXTRAS_TOLERANCE = 0.25  # a box's keypoints or mask may differ by this share of their own spread, which is 12 dB
+_USUAL_NMS_IOU = 0.45  # as YOLO's demos have it
 _FONT_SIZE = 15
 
 
@@ -34,6 +36,7 @@ class Detection(Task[list[Boxes]]):
     counts_hits = shapes_may_differ = shares_summary_row = True
 
     head: DetectionHead | None  # None if the outputs look like a detector's, but cannot be decoded
+    choices: TaskChoices = field(default_factory=TaskChoices, compare=False)
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
@@ -43,26 +46,58 @@ class Detection(Task[list[Boxes]]):
         for other in dict.fromkeys([name, *evidence.names]):
             head = _find_head(evidence, other, forced=forced)
             if head is not None and name in head.outputs:
-                return cls(head.outputs, head)
+                return cls(head.outputs, head, evidence.choices)
         is_list = evidence.first(name).ndim > 2 and evidence.image_input is not None
         names = resembles_raw_head(evidence, name) or [name] * (forced or (is_hinted and is_list))
         return cls(tuple(names), None) if names else None
 
-    def decode(self, outputs: Mapping[str, Array], batch: Batch, threshold: float | None = None) -> list[Boxes]:
-        """The boxes of each sample."""
-        if self.head is None:
+    def decode(self, outputs: Mapping[str, Array], batch: Batch, least_score: float | None = None) -> list[Boxes]:
+        """The boxes of each sample. `least_score` lowers the threshold, unless the user has set one."""
+        if self.head is None or (decoding := self.decoding) is None:
             return []
-        frame, least = find_image_input(batch.feeds), self.head.threshold if threshold is None else threshold
-        return [self.head.boxes(outputs, sample, frame, least) for sample in range(len(batch.rows))]
+        least = decoding.min_score if least_score is None or self.choices.min_score is not None else least_score
+        frame = find_image_input(batch.feeds)
+        found = [self.head.boxes(outputs, sample, frame, least) for sample in range(len(batch.rows))]
+        return [boxes.after_nms(decoding.nms_iou) for boxes in found] if decoding.nms_iou else found
+
+    def overlaps(self, ours: Boxes, theirs: Boxes) -> tuple[Array, Array]:
+        """For each of our boxes, the one of theirs that it is matched with or -1, and the IoU of the two."""
+        if not len(ours) or not len(theirs):
+            return np.full(len(ours), -1), np.zeros(len(ours))
+        overlaps = iou(ours.corners, theirs.corners) * (ours.classes[:, None] == theirs.classes)
+        taken = match(overlaps, MATCH_IOU)
+        return self._with_extras(ours, theirs, taken, overlaps[np.arange(len(ours)), taken] * (taken >= 0))
+
+    def _with_extras(self, ours: Boxes, theirs: Boxes, taken: Array, overlaps: Array) -> tuple[Array, Array]:
+        if ours.extras.shape[1] < 2:
+            return taken, overlaps
+        errors = np.sqrt(np.square(ours.extras - theirs.extras[taken]).mean(axis=1))
+        agree = errors <= _EXTRAS_TOLERANCE * ours.extras.std(axis=1)
+        return np.where(agree, taken, -1), overlaps * agree
 
     def tally(self, wanted: list[Boxes], actual: list[Boxes]) -> Array:
         """The boxes that match, the mean of both models' counts, and the float model's count."""
         before, after = sum(map(len, wanted)), sum(map(len, actual))
-        return np.array([sum(map(np.sum, map(matched, wanted, actual))), (before + after) / 2, before], np.float64)
+        matches = sum(np.sum(taken >= 0) for taken, _ in map(self.overlaps, wanted, actual))
+        return np.array([matches, (before + after) / 2, before], np.float64)
 
     @property
     def is_decoded(self) -> bool:
         return self.head is not None
+
+    @property
+    def decoding(self) -> Decoding | None:
+        if (head := self.head) is None:
+            return None
+        min_score, nms_iou = self.choices.min_score, self.choices.nms_iou
+        return Decoding(
+            *head.description,
+            head.threshold if min_score is None else min_score,
+            _USUAL_NMS_IOU * head.needs_suppression if nms_iou is None else nms_iou,
+        )
+
+    def loss_estimator(self) -> LossScorer[Any] | None:
+        return None if self.head is None else ExpectedPrecision(self.head.threshold, self.decode, self.overlaps)
 
     def why_uninformative(self, sums: Array) -> str | None:
         if self.head is None:
@@ -74,7 +109,7 @@ class Detection(Task[list[Boxes]]):
             None if sums[2] else "the float model detects nothing. Check the preprocessing, and what the samples show"
         )
 
-    def label_scorer(self, model: ir.Model, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
+    def label_scorer(self, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
         assert batch.labels is not None
         fits = self.head is not None and self.head.is_in_pixels and isinstance(batch.labels[0], BoxLabels)
         return MeanAveragePrecision(self.decode) if fits else None
@@ -92,7 +127,7 @@ class Detection(Task[list[Boxes]]):
         reach = max(float(one[0].corners.max(initial=1)) for one in (own, other))
         # Boxes far beyond the input are in the pixels of another picture.
         side = max(frame.width, frame.height) if frame and reach < 2 * max(frame.width, frame.height) else reach
-        pen, shared = ImageDraw.Draw(picture), matched(boxes, other[0])
+        pen, shared = ImageDraw.Draw(picture), self.overlaps(boxes, other[0])[0] >= 0
         for at in sorted(range(min(len(boxes), MOST_SHOWN)), key=lambda at: not shared[at]):
             corners = (
                 np.sort((boxes.corners[at] * SIDE / side).clip(0, SIDE - 1).reshape(2, 2), axis=0).ravel().tolist()
@@ -111,14 +146,3 @@ def _find_head(evidence: Evidence, name: str, *, forced: bool) -> DetectionHead 
     if listed is not None and listed.is_in_pixels and evidence.span(listed.coordinates.output)[1] > _SURELY_PIXELS:
         return listed
     return find_raw_head(evidence, name, forced=forced) or listed
-
-
-def matched(ours: Boxes, theirs: Boxes) -> Array:
-    """Whether each of our boxes is matched one-to-one with one of theirs."""
-    if not len(ours) or not len(theirs):
-        return np.zeros(len(ours), bool)
-    taken = match(iou(ours.corners, theirs.corners) * (ours.classes[:, None] == theirs.classes), MATCH_IOU)
-    if ours.extras.shape[1] < 2:
-        return np.asarray(taken >= 0)
-    errors = np.sqrt(np.square(ours.extras - theirs.extras[taken]).mean(axis=1))
-    return np.asarray((taken >= 0) & (errors <= _EXTRAS_TOLERANCE * ours.extras.std(axis=1)))

@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 from bittrue._data.samples.samples import Samples
 from bittrue._data.samples.splits import Splits
 from bittrue._guard.noise import Stage
+from bittrue._pipeline.search.space import Space
 from bittrue._reports.summary import Trial
-from bittrue._tuning.space import Space
 
 FORMAT = "bittrue-tuning"
 VERSION = 2

@@ -22,6 +22,8 @@ from bittrue._tuning.metrics import TuningMetric
 def search_settings(job: Job, metric: TuningMetric) -> dict[str, str]:
     graph = job.source.model.graph
     ends = [[name_of(value) for value in values] for values in (graph.inputs, graph.outputs)]
+    tasks = {"task": json.dumps(job.tasks.by_output, sort_keys=True)} if job.tasks.by_output else {}
+    tasks |= {flag: str(value) for flag, value in job.tasks.for_boxes.items()}
     return {
         "model": _model_digest(job.source),
         "cut": hashlib.sha256(repr(ends).encode()).hexdigest(),
@@ -33,7 +35,7 @@ def search_settings(job: Job, metric: TuningMetric) -> dict[str, str]:
         "target": job.backend.target.name,
         "effort": job.effort,
         "seed": str(job.seed),
-    } | ({"task": json.dumps(job.tasks, sort_keys=True)} if job.tasks else {})
+    } | tasks
 
 
 def _recipe_text(recipe: Recipe) -> str:

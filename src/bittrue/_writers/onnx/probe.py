@@ -1,6 +1,6 @@
 """The float graph with only some tensors quantized, to measure their sensitivity."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,8 @@ from bittrue._support.arrays import Array
 from bittrue._writers.onnx.qdq import WIDEST_QUANTIZER
 
 
-def probe(state: State, tensors: Collection[str]) -> ir.Model:
+def probe(state: State, tensors: Collection[str], dynamic: Mapping[str, bool] | None = None) -> ir.Model:
+    """`dynamic` has further activations, whose range is taken at run time: for each row if true."""
     model, plan = state.model.clone(), state.plan
     editor, values = Editor(model), values_by_name(model)
     for layer in all_layers(model):
@@ -28,7 +29,28 @@ def probe(state: State, tensors: Collection[str]) -> ir.Model:
             set_constant(value, qparams.dequantize(qparams.quantize(array) if spec.codes is None else spec.codes))
         elif spec.role is Role.ACTIVATION and qparams.format.bits <= WIDEST_QUANTIZER:
             add_quantizer(editor, value, qparams)
+    for name, by_row in (dynamic or {}).items():
+        _add_dynamic_quantizer(editor, values[name], by_row=by_row)
     return model
+
+
+def _add_dynamic_quantizer(editor: Editor, value: ir.Value, *, by_row: bool) -> None:
+    name, restored = name_of(value), editor.append_to(value, "Mul")
+    restored.resize_inputs(2)
+
+    def node(op_type: str, *inputs: ir.Value) -> ir.Value:
+        return editor.before(restored, op_type, inputs, f"{name}_{op_type.lower()}")
+
+    def number(given: float) -> ir.Value:
+        return editor.constant(f"{name}_number", np.array(given, np.float32))
+
+    if by_row:
+        span = node("ReduceMax", node("Abs", value), editor.constant(f"{name}_axes", np.array([-1])))
+    else:
+        span = node("Sub", node("ReduceMax", value), node("ReduceMin", value))
+    scale = node("Max", node("Div", span, number(127 if by_row else 255)), number(1e-30))
+    restored.replace_input_with(0, node("Round", node("Div", value, scale)))
+    restored.replace_input_with(1, scale)
 
 
 def add_quantizer(editor: Editor, value: ir.Value, qparams: QParams, gain: Array | None = None) -> None:

@@ -24,9 +24,9 @@ from bittrue._graph.core.editing import Editor, set_constant
 from bittrue._graph.patterns.layers import Layer, all_layers
 from bittrue._numerics.formats import QParams
 from bittrue._numerics.pairs import bound_pairs
+from bittrue._pipeline.conclusion import conclude
 from bittrue._pipeline.inputs.class_folders import confirm_folder_labels
 from bittrue._pipeline.result import Result
-from bittrue._pipeline.run import conclude
 from bittrue._plan.plan import Origin, Plan, Spec, State
 from bittrue._readers.pytorch.module import device_of, evaluating
 from bittrue._reports.run.outcome import Outcome

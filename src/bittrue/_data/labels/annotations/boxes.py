@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from bittrue._data.decoders.geometry import placement
-from bittrue._data.labels.annotations.orientation import Size, drawn_before_turning, picture_of, turn_corners
+from bittrue._data.labels.annotations.orientation import Picture, Size, drawn_before_turning, picture_of, turn_corners
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError
@@ -27,6 +27,7 @@ class BoxLabels:
     categories: tuple[int, ...] = ()  # COCO's id of each class
     # False if the classes are names in an order of our own.
     numbered: bool = True
+    keypoints: Array | None = None  # [box, point, 3]: x, y, and over zero if it is labelled
 
     def placed(self, height: int, width: int) -> Self:
         """In pixels of a model's input of this size. Boxes that a crop leaves out are dropped."""
@@ -34,14 +35,19 @@ class BoxLabels:
         scales = np.tile([place.width / self.picture[1], place.height / self.picture[0]], 2)
         corners = (self.corners * scales + np.tile([place.left, place.top], 2)).clip(0, np.tile([width, height], 2))
         seen = (corners[:, 2:] > corners[:, :2]).all(axis=1)
-        return replace(self, corners=corners[seen], classes=self.classes[seen], crowds=self.crowds[seen])
+        points = self.keypoints
+        if points is not None:
+            points = points[seen] * [*scales[:2], 1] + [place.left, place.top, 0]
+        return replace(
+            self, corners=corners[seen], classes=self.classes[seen], crowds=self.crowds[seen], keypoints=points
+        )
 
 
 @dataclass(frozen=True)
 class DrawnBoxes:
     """The boxes as a label file states them."""
 
-    rows: Sequence[Sequence[float]]  # left, top, right, bottom, class, and whether it is a crowd
+    rows: Sequence[Sequence[float]]  # left, top, right, bottom, class, whether it is a crowd, and any keypoints
     size: Size | None = None  # of the picture when it was labelled, if the file says
     are_shares: bool = False  # of the upright picture, rather than pixels
 
@@ -66,7 +72,8 @@ def box_labels(drawn: Sequence[DrawnBoxes], files: Sequence[Path], options: Prep
     turns = drawn_before_turning(pictures, [boxes.size for boxes in drawn], default=False)
     labels = []
     for boxes, picture, turn, file in zip(drawn, pictures, turns, files, strict=True):
-        table = np.reshape(np.array(boxes.rows, float), (-1, 6))
+        table = np.reshape(np.array([row[:6] for row in boxes.rows], float), (-1, 6))
+        points = _keypoints(boxes.rows)
         corners, size = table[:, :4], (1, 1) if boxes.are_shares else boxes.size or picture.size
         if not np.isfinite(corners).all():
             raise InputError(f"A box of {file} is at NaN or infinity. Correct its label.")
@@ -78,10 +85,25 @@ def box_labels(drawn: Sequence[DrawnBoxes], files: Sequence[Path], options: Prep
                 )
             size, turn = picture.size, False  # only the stated sides are swapped
         if turn or size != picture.size:
-            shares = turn_corners(corners / np.tile(size[::-1], 2), picture.orientation if turn else 1)
-            corners = shares * np.tile(picture.size[::-1], 2)
-        labels.append(BoxLabels(corners, table[:, 4].astype(int), table[:, 5] > 0, picture.size, options))
+            corners = _moved(corners, size, picture, turn=turn)
+            if points is not None:
+                moved = _moved(np.tile(points[..., :2].reshape(-1, 2), 2), size, picture, turn=turn)
+                points[..., :2] = moved[:, :2].reshape(len(points), -1, 2)
+        classes, crowds = table[:, 4].astype(int), table[:, 5] > 0
+        labels.append(BoxLabels(corners, classes, crowds, picture.size, options, keypoints=points))
     return labels
+
+
+def _moved(corners: Array, size: Size, picture: Picture, *, turn: bool) -> Array:
+    shares = turn_corners(corners / np.tile(size[::-1], 2), picture.orientation if turn else 1)
+    return np.asarray(shares * np.tile(picture.size[::-1], 2))
+
+
+def _keypoints(rows: Sequence[Sequence[float]]) -> Array | None:
+    """A box that has fewer than the others gets unlabelled ones."""
+    if not (count := max((len(row[6:]) // 3 for row in rows), default=0)):
+        return None
+    return np.array([[*row[6:], *[0] * 3 * count][: 3 * count] for row in rows], float).reshape(-1, count, 3)
 
 
 def _fit(corners: Array, size: Size) -> bool:

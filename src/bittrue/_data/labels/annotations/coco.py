@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from bittrue._data.labels.annotations.boxes import BoxLabels, DrawnBoxes, box_labels, class_named, stated_size
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._support.errors import InputError, one_line
@@ -70,7 +72,8 @@ def _read(path: Path, classes: Mapping[str, int] | None) -> _CocoFile:
             if (number := numbers.get(int(one["category_id"]))) is None:
                 raise ValueError(f"category {one['category_id']} is not among its categories")
             is_crowd = bool(int(one.get("iscrowd") or 0))
-            rows[_image_key(one["image_id"])].append([left, top, left + width, top + height, number, is_crowd])
+            points = map(float, np.ravel(one.get("keypoints") or ()))
+            rows[_image_key(one["image_id"])].append([left, top, left + width, top + height, number, is_crowd, *points])
         images, names = defaultdict(list), dict[object, str]()
         for image in content["images"]:
             key, name = _image_key(image["id"]), folded_name(str(image["file_name"]).replace("\\", "/"))

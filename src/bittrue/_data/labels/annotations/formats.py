@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bittrue._data.decoders.image_files import IMAGE_SUFFIXES
 from bittrue._data.labels.annotations.boxes import BoxLabels
 from bittrue._data.labels.annotations.coco import coco_labels
 from bittrue._data.labels.annotations.masks import MASK_SUFFIXES, MaskLabel, mask_labels
@@ -56,6 +57,8 @@ def _labels(
         return mask_labels([mask for mask in masks if mask], files, options)
     if not any(masks) and (lists := [file for file in found if file.suffix.lower() == ".json"]):
         return coco_labels(lists, files, options, classes)
+    if all(photographs := _label_files(files, found, IMAGE_SUFFIXES)):
+        return mask_labels([one for one in photographs if one], files, options)
     missing = files[masks.index(None)]
     raise InputError(
         f"{path} has no label for {missing}. Add {missing.stem}.txt or .xml for boxes, .png for a mask, or a COCO file."

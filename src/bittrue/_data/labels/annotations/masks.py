@@ -1,4 +1,4 @@
-"""Segmentation masks, read from images of class numbers."""
+"""Labels that are images: segmentation masks of class numbers, and the true pictures of a restoration."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from bittrue._data.decoders.geometry import placement
-from bittrue._data.decoders.image_files import IMAGE_SUFFIXES, netpbm_values, page_numbers, reading_image
+from bittrue._data.decoders.image_files import IMAGE_SUFFIXES, netpbm_values, page_numbers, read_pages, reading_image
 from bittrue._data.labels.annotations.orientation import Picture, Size, drawn_before_turning, picture_of, turn_mask
 from bittrue._data.samples.preprocessing import Preprocessing
 from bittrue._support.arrays import Array
@@ -29,6 +29,8 @@ class MaskLabel:
 
     def read(self, height: int, width: int) -> Array:
         """Class numbers for a model's input of this size, and -1 where that is padding."""
+        if self.path.suffix.lower() not in MASK_SUFFIXES:
+            raise InputError(f"The mask {self.path} is in a lossy format, which changes class numbers. Give a .png.")
         with reading_image(self.path) as file:
             file.seek(self.page)
             mask = turn_mask(_class_numbers(file, self.path), self.orientation)
@@ -38,6 +40,17 @@ class MaskLabel:
         columns = np.floor((np.arange(width) - place.left + 0.5) * mask.shape[1] / place.width).astype(int)
         padded = np.pad(mask, 1, constant_values=-1)
         return np.asarray(padded[rows.clip(-1, mask.shape[0]) + 1][:, columns.clip(-1, mask.shape[1]) + 1])
+
+    def pixels(self, area: Size, size: Size, channels: int) -> Array:
+        """The part that an input of this `area` shows, at `size`, as [channel, height, width] from 0 to 1."""
+        (page,) = read_pages(self.path, [self.page], {1: "L", 4: "RGBA"}.get(channels, "RGB"))
+        covered = self.picture or page.pixels.shape
+        place = placement(covered[0], covered[1], area, self.preprocessing)
+        corners = np.array([[-place.left, -place.top], [area[1] - place.left, area[0] - place.top]])
+        box = np.rint(corners * page.pixels.shape[1::-1] / (place.width, place.height)).ravel().tolist()
+        bands = np.moveaxis(page.pixels.astype(np.float32) / (page.white or 1), -1, 0)
+        resized = [Image.fromarray(band).crop(box).resize(size[::-1], Image.Resampling.BICUBIC) for band in bands]
+        return np.array(resized)[:: -1 if self.preprocessing.channels == "bgr" else 1]
 
 
 def mask_labels(paths: Sequence[Path], files: Sequence[Path], options: Preprocessing) -> list[MaskLabel]:

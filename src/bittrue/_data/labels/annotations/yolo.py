@@ -23,9 +23,11 @@ _FRAMED_SHARE, _CENTRED_SHARE = 0.8, 0.5
 def yolo_labels(paths: Sequence[Path | None], files: Sequence[Path], options: Preprocessing) -> list[BoxLabels]:
     """A picture without objects may have no file."""
     contents = [_read(path) if path else {} for path in paths]
-    are_poses = _are_poses([line for lines in contents for line in lines.values() if len(line) > _LONGEST_BOX_LINE])
+    columns = _keypoint_columns(
+        [line for lines in contents for line in lines.values() if len(line) > _LONGEST_BOX_LINE]
+    )
     drawn = [
-        DrawnBoxes([_box(line, number, path, is_pose=are_poses) for number, line in lines.items()], are_shares=True)
+        DrawnBoxes([_box(line, number, path, columns) for number, line in lines.items()], are_shares=True)
         for path, lines in zip(paths, contents, strict=True)
     ]
     return box_labels(drawn, files, options)
@@ -46,8 +48,8 @@ def _read(path: Path) -> dict[int, Array]:
     return lines
 
 
-def _box(line: Array, number: int, path: Path | None, *, is_pose: bool) -> list[float]:
-    if is_pose or len(line) <= _LONGEST_BOX_LINE:
+def _box(line: Array, number: int, path: Path | None, keypoint_columns: int) -> list[float]:
+    if keypoint_columns or len(line) <= _LONGEST_BOX_LINE:
         shares = line[1:5]
         low, high = shares[:2] - shares[2:] / 2, shares[:2] + shares[2:] / 2
     else:
@@ -55,19 +57,23 @@ def _box(line: Array, number: int, path: Path | None, *, is_pose: bool) -> list[
         low, high = shares.min(axis=0), shares.max(axis=0)
     if np.abs(shares - 0.5).max() >= 1:
         raise _no_box(number, path)
-    return [*low, *high, line[0], False]
+    points = np.ones((len(line[5:]) // keypoint_columns if keypoint_columns else 0, 3))
+    points[:, :keypoint_columns] = line[5 : 5 + len(points) * keypoint_columns].reshape(len(points), keypoint_columns)
+    points[:, 2] *= points[:, :2].any(axis=1)
+    return [*low, *high, line[0], False, *points.ravel()]
 
 
-def _are_poses(lines: Sequence[Array]) -> bool:
-    """Whether the long lines are boxes with keypoints rather than polygons. All decide together, as both can fit."""
+def _keypoint_columns(lines: Sequence[Array]) -> int:
+    """The values of each keypoint, or 0 if the long lines are polygons. All decide together, as both can fit."""
     if len({len(line) for line in lines}) != 1:
-        return False
+        return 0
     table = np.array(lines)
     rests = (table[:, 5:], table[:, 5:-1])  # without and with a score
     keypoints = [
         rest.reshape(len(table), -1, size) for size in (3, 2) for rest in rests if rest.shape[1] % size == 0 < rest.size
     ]
-    return any(_are_keypoints(points, table[:, None, 1:3], table[:, None, 3:5]) for points in keypoints)
+    fitting = (one for one in keypoints if _are_keypoints(one, table[:, None, 1:3], table[:, None, 3:5]))
+    return next((points.shape[-1] for points in fitting), 0)
 
 
 def _are_keypoints(points: Array, centres: Array, sizes: Array) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import ImageDraw
@@ -11,7 +11,9 @@ from bittrue._data.samples.samples import Batch
 from bittrue._support.arrays import Array
 from bittrue._tasks.common.drawing import MATCHED, SIDE, UNMATCHED, Panel, canvas
 from bittrue._tasks.common.evidence import Evidence, find_image_input, in_unit_range, is_named
+from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer
 from bittrue._tasks.common.maps import MapLayout, map_layout
+from bittrue._tasks.keypoints.similarity import ExpectedHeat, ExpectedSimilarity, KeypointSimilarity, Points
 from bittrue._tasks.task import Task
 
 _NAMES = "keypoint|key_point|kpt|kps|landmark|lmk|joint|heat|simcc"
@@ -21,12 +23,6 @@ _VISIBLE = 0.2  # the confidence under which the float model itself does not kno
 _FEWEST_BINS = 16  # of a SimCC axis
 _FEWEST_POINTS = 4
 _PEAK_AREA = 0.03  # of a heat map, over half of its peak. A Gaussian of 2 cells covers 0.6% of 64x48.
-
-
-class Points(NamedTuple):
-    positions: Array  # [object, point, 2], as x and y where the order is known
-    visible: Array  # [object, point]
-    extent: tuple[float, float] | None  # the input picture's width and height in the same units, if known
 
 
 @dataclass(frozen=True)
@@ -97,6 +93,14 @@ class Keypoints(Task[Points]):
         if sums[1]:
             return None
         return "the float model finds no keypoints. Check the preprocessing, and what the samples show"
+
+    def loss_estimator(self) -> LossScorer[Any]:
+        if self.heat_maps is not None and self.least_confidence == _VISIBLE:
+            return ExpectedHeat(self.outputs[0], self.heat_maps)
+        return ExpectedSimilarity(self.decode)
+
+    def label_scorer(self, batch: Batch, outputs: Mapping[str, Array]) -> LabelScorer[Any] | None:
+        return KeypointSimilarity.of(self.decode, batch, outputs)
 
     def draw(self, batch: Batch, own: Points, other: Points, wanted: Points) -> Panel:
         picture, frame = canvas(batch), find_image_input(batch.feeds)

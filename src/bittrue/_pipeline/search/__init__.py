@@ -1,0 +1,1 @@
+"""The search for more precision, which a default run and `tune` share."""

@@ -1,0 +1,1 @@
+"""Keypoints: how they are decoded, and their similarity to others."""
