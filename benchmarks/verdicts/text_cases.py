@@ -13,12 +13,12 @@ import numpy as np
 from benchmarks.scoring import open_session
 from benchmarks.subjects import CACHE
 from benchmarks.verdicts import text_data
-from benchmarks.verdicts.case import Case, formats
+from benchmarks.verdicts.case import DEFAULT_RUN, Case, formats
 from benchmarks.verdicts.text_exports import exported
 
 _SAMPLES, _CANDIDATES = 100, 5
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-_DYNAMIC, _STATIC = formats("int8", "dynamic"), formats("int8", "int8")
+_DYNAMIC = formats("int8", "dynamic")
 _INT8, _INT4, _INT3, _INT2 = (formats(f"int{bits}", "float") for bits in (8, 4, 3, 2))
 Text = str | tuple[str, str]
 
@@ -64,7 +64,7 @@ def _language(folder: Path) -> Case:
         return float(np.exp(np.mean(losses)))
 
     data = _written(folder, text_data.paragraphs("valid_head.txt", 24))
-    case = _bare("DistilGPT2", source, data, score, "perplexity", (_INT8, _INT4), fitted=False)
+    case = _bare("DistilGPT2", source, data, score, "perplexity", (DEFAULT_RUN, _INT8, _INT4), fitted=False)
     return replace(case, lower_is_better=True)
 
 
@@ -150,7 +150,7 @@ def _translator(folder: Path) -> Case:
         found = _tokenizer(source).decode_batch(translated(source, model, texts[_SAMPLES:]))
         return corpus_chrf(found, [german[_SAMPLES:]]).score / 100
 
-    data, runs = _written(folder, texts), (_INT8, _DYNAMIC, _INT4)
+    data, runs = _written(folder, texts), (DEFAULT_RUN, _DYNAMIC, _INT4, _INT3)
     return Case("T5-small", source, data, score, "chrF", runs, was_fitted=True, written="t5")
 
 
@@ -175,8 +175,10 @@ def _embedder(name: str, prefixes: tuple[str, str], runs: tuple, folder: Path, *
 
 CASES = {
     "distilgpt2": _language,
-    "tinybert-reranker": partial(_reranker, "ms-marco-TinyBERT-L2-v2", (_DYNAMIC, _INT4, _INT3, _INT2), 1, fitted=True),
-    "minilm-reranker": partial(_reranker, "ms-marco-MiniLM-L6-v2", (_DYNAMIC, _INT4, _INT2), 2),
+    "tinybert-reranker": partial(
+        _reranker, "ms-marco-TinyBERT-L2-v2", (DEFAULT_RUN, _INT4, _INT3, _INT2), 1, fitted=True
+    ),
+    "minilm-reranker": partial(_reranker, "ms-marco-MiniLM-L6-v2", (DEFAULT_RUN, _INT4, _INT2), 2),
     "distilbert-ner": _tagger,
     "t5-small": _translator,
     "minilm-retrieval": partial(

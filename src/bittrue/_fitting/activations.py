@@ -19,10 +19,11 @@ from bittrue._graph.patterns.activations import feeds_exponential
 from bittrue._graph.patterns.clamps import clamp_limits
 from bittrue._graph.patterns.effects import effects
 from bittrue._graph.patterns.layers import weight_values
+from bittrue._graph.patterns.reconstruction_error import error_tensors
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, fit_qparams
 from bittrue._numerics.ranges import choose_qparams, constant_qparams, expected_qsnr
 from bittrue._numerics.statistics import TensorStatistics
-from bittrue._plan.device.mixed_outputs import joined_parts, mixed_output_fallbacks
+from bittrue._plan.device.mixed_outputs import joined_parts, wide_output_fallbacks
 from bittrue._plan.placement import written_values
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, Role, Spec, State
 from bittrue._plan.specs import make_plan
@@ -34,6 +35,8 @@ _COARSEST_OPERAND = 64
 # Clipping the input of an Exp, or of the two layers before it, gives a large error in the largest results. Widening
 # the range by this share costs 20 log10(1.5) = 3.5 dB. On a small regression head, 0.25 failed with one seed in five.
 _EXPONENT_HEADROOM, _EXPONENT_LAYERS = 0.5, 2
+# Calibration sees only normal samples, and an anomaly's score must be able to exceed theirs. For 8 bits, and for more.
+_ANOMALY_HEADROOM = 2.0, 8.0
 _UNIT = np.zeros(()), np.ones(())
 _NEVER_SEEN = Fallback("no calibration sample reached it")
 _MASKED = Fallback("it handles infinite or masked values")
@@ -68,7 +71,7 @@ def calibrate(state: State, context: Context) -> State:
             state = replace(state, plan=_with_qparams(state))
             state = replace(state, plan=with_exact_offsets(state))
             state = replace(state, plan=target.legalize_scales(state))
-            discovered = mixed_output_fallbacks(state, target) if target.quantizes_every_tensor else _masked_sums(state)
+            discovered = wide_output_fallbacks(state, target) if target.quantizes_every_tensor else _masked_sums(state)
             if not discovered:
                 return state
         fallbacks.update(discovered)
@@ -139,7 +142,7 @@ def _with_qparams(state: State) -> Plan:
                 min(limits[owner][1], float(clamped[1].min())),
             )
 
-    saturation = Saturation(state)
+    saturation, errors = Saturation(state), {name_of(value) for tail in error_tensors(state.model) for value in tail}
 
     def fitted(name: str, spec: Spec) -> Spec:
         if spec.origin is not Origin.OBSERVED or spec.role is Role.WEIGHT:
@@ -157,6 +160,9 @@ def _with_qparams(state: State) -> Plan:
                 (bottom, top), (low, high) = map(float, qparams.bounds()), seen.extremes
                 reach = min(high + _EXPONENT_HEADROOM * (high - max(low, bottom)), max(limits[name][1], high))
                 qparams = fit_qparams(qparams.format, bottom, reach) if reach > top else qparams
+            if name in errors and spec.method.name == "mse":
+                headroom = _ANOMALY_HEADROOM[qparams.format.bits > 8]
+                qparams = fit_qparams(qparams.format, *(headroom * end for end in seen.extremes))
         return replace(spec, format=qparams.format, qparams=qparams)
 
     specs = {name: fitted(name, spec) for name, spec in plan.specs.items()}

@@ -10,7 +10,7 @@ import numpy as np
 from bittrue._data.labels.classes import UNLABELLED, are_classes
 from bittrue._data.samples.samples import Batch
 from bittrue._graph.core.access import name_of
-from bittrue._graph.patterns.reconstruction_error import error_nodes
+from bittrue._graph.patterns.reconstruction_error import error_tensors
 from bittrue._support.arrays import Array
 from bittrue._support.extras import require
 from bittrue._tasks.common.evidence import Evidence, is_named
@@ -27,7 +27,7 @@ _NORMAL_CDF = np.vectorize(NormalDist().cdf)
 
 @dataclass(frozen=True)
 class Anomaly(Regression):
-    name, metric, good, broken = "anomaly", "score_snr_db", 15.0, 3.0
+    name, metric, good, broken = "anomaly", "score_snr_db", 15.0, 0.0
     is_noise_ratio = checks_weak_channels = False
     needs_typical_samples = True
 
@@ -41,8 +41,7 @@ class Anomaly(Regression):
             return None
         task = cls((name,), np.zeros(()), False)
         if array.size == len(batch.rows):
-            (value,) = (one for one in evidence.model.graph.outputs if name_of(one) == name)
-            is_one = is_named(name, "anomal") or bool(error_nodes(value))
+            is_one = is_named(name, "anomal") or any(tail[-1].name == name for tail in error_tensors(evidence.model))
         else:
             inputs = [key for key, feed in batch.feeds.items() if batch.trim(feed).shape == array.shape]
             if not inputs:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
 
 import numpy as np
 from PIL import Image as Pillow
@@ -35,7 +34,7 @@ class Audio(Task[Array]):
     are_spectra: bool
 
     @classmethod
-    def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> Self | None:
+    def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> "Audio | None":
         array = evidence.first(name)
         if not evidence.is_number(name) or not array.ndim or not array.size:
             return None
@@ -44,9 +43,10 @@ class Audio(Task[Array]):
         may_be_sound = (
             forced or evidence.image_input is None or any(feed.shape == array.shape for feed in evidence.feeds)
         )
+        kind = Enhancement if any(feed.shape == array.shape for feed in evidence.feeds) else Audio
         if array.ndim > 2 and array.shape[-1] == 2 and len(bins) == 1 and may_be_sound:
-            return cls((name,), bins[0], True)
-        return cls((name,), axis, False) if forced or _is_waveform(evidence, name, axis) else None
+            return kind((name,), bins[0], True)
+        return kind((name,), axis, False) if forced or _is_waveform(evidence, name, axis) else None
 
     def decode(self, outputs: Mapping[str, Array], batch: Batch) -> Array:
         """[channel, frame, band] of magnitudes."""
@@ -79,6 +79,15 @@ class Audio(Task[Array]):
         stops = np.linspace(0, 1, len(_SPECTRUM_COLOURS))
         pixels = np.dstack([np.interp(levels, stops, channel) for channel in _SPECTRUM_COLOURS.T])
         return Panel(Pillow.fromarray(pixels.astype(np.uint8)).resize((SIDE, SIDE // 2), Pillow.Resampling.BILINEAR))
+
+
+class Enhancement(Audio):
+    """Sound from sound of the same shape, as in a denoiser. Its score is a distance from the clean sound.
+
+    At this threshold GTCRN and a masking net lose about 1% of their SI-SDR; see docs/benchmarks/verdicts.md.
+    """
+
+    good, broken = 32.0, 12.0
 
 
 def _is_waveform(evidence: Evidence, name: str, axis: int) -> bool:

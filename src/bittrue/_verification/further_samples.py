@@ -30,7 +30,7 @@ def score_further_samples(
 
     for judge in (typical := [one for one in judges if one.task.needs_typical_samples]):
         if splits.has_own_evaluation:
-            judge.estimator = judge.task.loss_estimator()
+            judge.start_pool()
     is_pooling |= bool(typical)
 
     def score(batch: Batch) -> tuple[bool, list[BatchScores]]:
@@ -47,7 +47,7 @@ def score_further_samples(
                     judge.further.add(scores.sample, scores.scored)
                     if is_pooling:
                         judge.pool(scores, is_fitted=is_fitted)
-            is_pooling &= bool(checked) or not all(_is_settled(judge, max_drop) for judge in judges)
+            is_pooling &= bool(checked or typical) or not all(_is_settled(judge, max_drop) for judge in judges)
 
 
 def _is_settled(judge: TaskJudge, max_drop: MaxDrop) -> bool:

@@ -37,7 +37,8 @@ def read_loss(judge: TaskJudge, max_drop: MaxDrop) -> Reading | None:
     """Labels decide, unless they are so few that the estimate is surer of the opposite."""
     is_level = max_drop.form == "level" and judge.task.metric.endswith("_db")
     estimated = None if is_level else _of_scorer(judge.estimator, judge, max_drop)
-    estimated = estimated or _of_metric(judge, max_drop, is_level=is_level)
+    if estimated is None or _is_far_from_float(judge, estimated):
+        estimated = _of_metric(judge, max_drop, is_level=is_level)
     measured = None if is_level else _of_scorer(judge.labelled, judge, max_drop)
     if measured is None or estimated is None:
         return measured or estimated
@@ -48,6 +49,14 @@ def read_loss(judge: TaskJudge, max_drop: MaxDrop) -> Reading | None:
     if is_conclusive or measured.standard_errors_from_line() >= rival:
         return replace(measured, high=min(measured.high, max(estimated.high, measured.value)))
     return estimated
+
+
+def _is_far_from_float(judge: TaskJudge, estimated: Reading) -> bool:
+    """No estimate was tested on a model that seems to lose little while its outputs differ this much."""
+    task, loss = judge.task, estimated.loss
+    if loss is None or loss.value > DEFAULT_LOSS[loss.unit] or judge.pooled.is_exact:
+        return False
+    return task.error(float(task.value(judge.pooled.sums))) > task.error(task.broken)
 
 
 def _of_scorer(scorer: LossScorer[Any] | None, judge: TaskJudge, max_drop: MaxDrop) -> Reading | None:

@@ -33,12 +33,15 @@ class BatchScores:
 
 class TaskJudge:
     def __init__(self, task: Task[Any], labelled: LabelScorer[Any] | None = None, *, frames: bool = False) -> None:
-        self.task, self.labelled, self.estimator = task, labelled, task.loss_estimator()
+        self.task, self.labelled, self._frames = task, labelled, frames
         self.held_out = Scorer(task, frames=frames)  # on the verification samples
         self.further = Scorer(task)  # on the other samples of --data
-        self.pooled = Scorer(task, frames=frames)  # on all that count for the verdict
-        self.samples = 0  # likewise
-        self.optimism = Optimism()
+        self.start_pool()
+
+    def start_pool(self) -> None:
+        """Forget what has counted for the verdict so far, except against labels."""
+        self.pooled, self.samples = Scorer(self.task, frames=self._frames), 0
+        self.estimator, self.optimism = self.task.loss_estimator(), Optimism()
 
     def score(self, run: Run, *, with_labels: bool = True) -> BatchScores:
         """This is thread-safe."""

@@ -8,7 +8,12 @@ from bittrue._graph.core.traits import Kind, Trait, has, kind_of
 _LAYERS = (Kind.LINEAR, Kind.RECURRENT)
 
 
-def error_nodes(output: ir.Value) -> list[ir.Node]:
+def error_tensors(model: ir.Model) -> list[list[ir.Value]]:
+    """For each output that is such an error, the tensors from the difference to it."""
+    return [[node.outputs[0] for node in path] for path in map(_error_nodes, model.graph.outputs) if path]
+
+
+def _error_nodes(output: ir.Value) -> list[ir.Node]:
     """The operators from the subtraction to the output, or none. A reduction must be among them."""
     path, node = [], output.producer()
     while node is not None and kind_of(node) not in _LAYERS:
@@ -16,7 +21,8 @@ def error_nodes(output: ir.Value) -> list[ir.Node]:
         operands = list(dict.fromkeys(value for value in reads(node) if not _is_constant(value)))
         if has(node, Trait.SUBTRACTS) and sorted(map(_follows_a_layer, operands)) == [False, True]:
             return path[::-1] if any(has(one, Trait.REDUCES) for one in path) else []
-        operands = [value for value in operands if _follows_a_layer(value)]
+        if len(operands) > 1:
+            operands = [value for value in operands if _follows_a_layer(value)]
         node = operands[0].producer() if len(operands) == 1 else None
     return []
 

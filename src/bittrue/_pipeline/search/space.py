@@ -70,8 +70,9 @@ class Space:
 
     def describe(self, choice: Collection[int]) -> str:
         layers = {name for at in choice for name in self.upgrades[at].layers}
-        nodes = {name for at in choice for name in self.upgrades[at].nodes}
-        return f"more precision in {counted(len(layers), 'layer') if layers else counted(len(nodes), 'operator')}"
+        others = {name for at in choice for name in self.upgrades[at].nodes} - layers
+        parts = [counted(len(names), noun) for names, noun in ((layers, "layer"), (others, "other operator")) if names]
+        return f"more precision in {' and '.join(parts)}"
 
     def tables(self, choice: Collection[int], method: str | None = None) -> dict[str, Any]:
         """The recipe tables that apply a choice."""

@@ -1,10 +1,11 @@
-"""Outputs that join values of very different sizes, such as scores beside pixel boxes, which one 8-bit scale ruins."""
+"""Outputs that one 8-bit scale ruins: those that join scores and pixel boxes, or the like, and anomaly scores."""
 
 import onnx_ir as ir
 
 from bittrue._graph.core.access import constant, name_of
 from bittrue._graph.core.traits import Kind, kind_of
 from bittrue._graph.core.variables import is_variable_output
+from bittrue._graph.patterns.reconstruction_error import error_tensors
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Fallback, Mode, Origin, Plan, State
 from bittrue._plan.target import Target
@@ -12,6 +13,7 @@ from bittrue._plan.target import Target
 # The smaller part then has 32 codes or fewer. It is also the gap from which verification counts small channels apart.
 _MIXED_RATIO = 8.0
 _MIXED = "an output joins values of very different sizes here"
+_SCORE = "an anomaly score sums small errors, which needs a wide accumulator"
 
 
 def joined_parts(model: ir.Model, plan: Plan) -> list[str]:
@@ -28,27 +30,28 @@ def mixed_joins(state: State) -> list[ir.Node]:
     return list(filter(is_mixed, _last_joins(state.model, state.plan)))
 
 
-def mixed_output_fallbacks(state: State, target: Target) -> dict[str, Fallback]:
-    """Make the tensors from each such join on float, or else int16, as far as target and output types allow."""
+def wide_output_fallbacks(state: State, target: Target) -> dict[str, Fallback]:
+    """Make the tensors that lead to such an output float, or else int16, as far as target and output types allow."""
     options, found = DeviceOptions.of(state.model), dict[str, Fallback]()
-    for join in mixed_joins(state):
-        tail = _tail(join)
+    tails = [(_tail(join), _MIXED) for join in mixed_joins(state)]
+    tails += [(tail, _SCORE) for tail in error_tensors(state.model) if _is_narrow(state.plan, name_of(tail[-1]))]
+    for tail, reason in tails:
         types = {options.types.get(name_of(value), "float32") for value in tail if value.is_graph_output()}
         as_float = options.float_fallback and types == {"float32"}
         if as_float or (target.widest_bits >= 16 and types <= {"float32", "int16"}):
-            found |= dict.fromkeys(map(name_of, tail), Fallback(_MIXED, wide=not as_float))
+            found |= dict.fromkeys(map(name_of, tail), Fallback(reason, wide=not as_float))
     return {name: fallback for name, fallback in found.items() if name not in state.plan.fallbacks}
 
 
 def _last_joins(model: ir.Model, plan: Plan) -> list[ir.Node]:
     """The 8-bit joins with a calibrated scale, whose results are only moved on their way to the outputs."""
-
-    def is_narrow(name: str) -> bool:
-        spec = plan.specs[plan.owner(name)] if name in plan.specs else None
-        return spec is not None and spec.origin is Origin.OBSERVED and spec.format.bits <= 8
-
     joins = [node for node in model.graph if kind_of(node) is Kind.JOIN and plan.mode(name_of(node)) is Mode.INTEGER]
-    return [node for node in joins if is_narrow(name_of(node.outputs[0])) and _tail(node)]
+    return [node for node in joins if _is_narrow(plan, name_of(node.outputs[0])) and _tail(node)]
+
+
+def _is_narrow(plan: Plan, name: str) -> bool:
+    spec = plan.specs[plan.owner(name)] if name in plan.specs else None
+    return spec is not None and spec.origin is Origin.OBSERVED and spec.format.bits <= 8
 
 
 def _tail(join: ir.Node) -> list[ir.Value]:

@@ -10,7 +10,7 @@ from bittrue._tasks.common.maps import softmax
 
 TYPICAL_GAP = 0.3  # in probability, between the two answers where slight noise changes one
 _LEAST_PROBABILITY = 1e-6
-_MOST_SHARPNESS = 1e6
+_MOST_SHARPNESS, _MOST_SURENESS = 1e6, 0.95
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,17 @@ class Confidence:
         """From the float model's [decision, class].
 
         By its own probabilities, a model that is unsure of everything has nothing to lose. So they are sharpened until
-        the best class is, on average, halfway from chance to certainty.
+        the best class is, on average, halfway from chance to certainty; and further the less sure the model is, until
+        nearly every changed answer counts.
         """
         logits, sharpness = cls(are_probabilities).logits(rows), 1.0
-        halfway = (1 + 1 / logits.shape[1]) / 2
-        while len(rows) and sharpness < _MOST_SHARPNESS and softmax(sharpness * logits).max(axis=1).mean() < halfway:
+        chance = 1 / logits.shape[1]
+
+        def sureness() -> float:
+            return float(softmax(sharpness * logits).max(axis=1).mean() - chance) / (1 - chance) if len(rows) else 1
+
+        wanted = np.clip(1 - 2 * sureness(), 0.5, _MOST_SURENESS)
+        while sharpness < _MOST_SHARPNESS and sureness() < wanted:
             sharpness *= 1.25
         return cls(are_probabilities, sharpness)
 
