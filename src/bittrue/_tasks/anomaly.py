@@ -16,7 +16,7 @@ from bittrue._support.extras import require
 from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer, OutputPair, Score, SummedLoss
 from bittrue._tasks.common.ratios import ratio
-from bittrue._tasks.regression import Regression
+from bittrue._tasks.regression import ScoreRegression
 
 _FALSE_ALARMS = 0.01  # at the threshold that the float model is taken to have
 _THRESHOLD = NormalDist().inv_cdf(1 - _FALSE_ALARMS)  # in standard deviations
@@ -26,10 +26,9 @@ _NORMAL_CDF = np.vectorize(NormalDist().cdf)
 
 
 @dataclass(frozen=True)
-class Anomaly(Regression):
+class Anomaly(ScoreRegression):
     name, metric, good, broken = "anomaly", "score_snr_db", 15.0, 0.0
-    is_noise_ratio = checks_weak_channels = False
-    needs_typical_samples = True
+    is_noise_ratio, needs_typical_samples = False, True
 
     rebuilt: str | None = None  # the input of which the output is a reconstruction; None if it is the score
     unit: float = 1.0
@@ -61,16 +60,6 @@ class Anomaly(Regression):
 
     def decode(self, outputs: Mapping[str, Array], batch: Batch) -> Array:
         return np.asarray(np.arcsinh(self.scores(outputs, batch) / self.unit)[:, None])
-
-    def energy(self, tally: Array) -> None:
-        return None
-
-    def mean_signal(self, sums: Array, batches: int) -> float:
-        return 0.0
-
-    @property
-    def is_plain_sqnr(self) -> bool:
-        return False
 
     def loss_estimator(self) -> LossScorer[Any]:
         return ExpectedAlarms(self)

@@ -15,7 +15,7 @@ from bittrue._tasks.common.evidence import Evidence, is_named
 from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer, OutputPair, Score
 from bittrue._tasks.common.ratios import ratio
 from bittrue._tasks.common.top1_loss import top1_sums
-from bittrue._tasks.regression import Regression
+from bittrue._tasks.regression import ScoreRegression
 
 _RIVALS = 5  # passages whose queries have no other are ranked against each other, in lists of this length
 _RANK_SHARE = 0.5  # of the reciprocal rank, which an answer loses if it falls from the first place to the second
@@ -29,9 +29,8 @@ class _Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ranking(Regression):
+class Ranking(ScoreRegression):
     name = "ranking"
-    checks_weak_channels = False
 
     are_probabilities: bool = False
 

@@ -78,6 +78,22 @@ class Regression(Task[Array]):
         return RSquared(self) if fits else None
 
 
+class ScoreRegression(Regression):
+    """A score that is only compared with those of other samples. Its own size, and single errors, say little."""
+
+    checks_weak_channels = False
+
+    def energy(self, tally: Array) -> None:
+        return None
+
+    def mean_signal(self, sums: Array, batches: int) -> float:
+        return 0.0
+
+    @property
+    def is_plain_sqnr(self) -> bool:
+        return False
+
+
 class UnexplainedVariance(SummedLoss):
     """Noise that is independent of the model's own error takes its share of the output's variance from the R²."""
 

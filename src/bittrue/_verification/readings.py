@@ -37,8 +37,10 @@ def read_loss(judge: TaskJudge, max_drop: MaxDrop) -> Reading | None:
     """Labels decide, unless they are so few that the estimate is surer of the opposite."""
     is_level = max_drop.form == "level" and judge.task.metric.endswith("_db")
     estimated = None if is_level else _of_scorer(judge.estimator, judge, max_drop)
-    if estimated is None or _is_far_from_float(judge, estimated):
+    if estimated is None:
         estimated = _of_metric(judge, max_drop, is_level=is_level)
+    elif _is_far_from_float(judge, estimated) and (by_metric := _of_metric(judge, max_drop, is_level=False)):
+        estimated = replace(by_metric, broken_from=np.inf)
     measured = None if is_level else _of_scorer(judge.labelled, judge, max_drop)
     if measured is None or estimated is None:
         return measured or estimated
