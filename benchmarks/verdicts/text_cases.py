@@ -150,8 +150,8 @@ def _translator(folder: Path) -> Case:
         found = _tokenizer(source).decode_batch(translated(source, model, texts[_SAMPLES:]))
         return corpus_chrf(found, [german[_SAMPLES:]]).score / 100
 
-    data, runs = _written(folder, texts), (DEFAULT_RUN, _DYNAMIC, _INT4, _INT3)
-    return Case("T5-small", source, data, score, "chrF", runs, was_fitted=True, written="t5")
+    data, runs = _written(folder, texts), (DEFAULT_RUN, _INT4, _INT2)
+    return Case("T5-small", source, data, score, "chrF", runs, written="t5")
 
 
 def _embedder(name: str, prefixes: tuple[str, str], runs: tuple, folder: Path, *, fitted: bool = False) -> Case:
@@ -175,9 +175,7 @@ def _embedder(name: str, prefixes: tuple[str, str], runs: tuple, folder: Path, *
 
 CASES = {
     "distilgpt2": _language,
-    "tinybert-reranker": partial(
-        _reranker, "ms-marco-TinyBERT-L2-v2", (DEFAULT_RUN, _INT4, _INT3, _INT2), 1, fitted=True
-    ),
+    "tinybert-reranker": partial(_reranker, "ms-marco-TinyBERT-L2-v2", (DEFAULT_RUN, _INT4, _INT3, _INT2), 1),
     "minilm-reranker": partial(_reranker, "ms-marco-MiniLM-L6-v2", (DEFAULT_RUN, _INT4, _INT2), 2),
     "distilbert-ner": _tagger,
     "t5-small": _translator,

@@ -1,5 +1,7 @@
 """Outputs with known contents, as real models of each kind lay them out, and a way to recognise and score them."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 from support import build, normal
@@ -7,7 +9,9 @@ from support import build, normal
 from bittrue._data.samples.samples import Batch
 from bittrue._tasks.common.choices import TaskChoices
 from bittrue._tasks.registry import recognise
+from bittrue._verification.judging import judges_for
 from bittrue._verification.scoring import score
+from bittrue._verification.task_judge import Run
 
 SIDE, CLASSES = 64, 3
 STRIDES = (8, 16, 32)
@@ -184,3 +188,22 @@ ANCHORED_HEADS = {
     "SSD": _ssd,
     "BlazeFace": _blazeface,
 }
+
+
+def judged(wanted, actual, feeds=None, labels=None, task=None, model=None, **for_boxes):
+    """The one task's judge over these outputs. `feeds` are those of all samples, or a list with each one's."""
+    feeds = feeds if isinstance(feeds, list) else [feeds] * len(wanted)
+    runs = [
+        Run(
+            replace(batch_of(at, feeds[at]), labels=None if labels is None else labels[at : at + 1]),
+            *map(as_outputs, pair),
+        )
+        for at, pair in enumerate(zip(wanted, actual, strict=True))
+    ]
+    graph = ir.from_proto(model or build("(float[N] x) => (float[N] y) { y = Abs(x) }"))
+    choices = TaskChoices({"": task} if task else {}, **for_boxes)
+    tasks = recognise(graph, [run.batch for run in runs[:16]], [run.wanted for run in runs[:16]], choices)
+    (judge,) = judges_for(tasks, runs[0], frames=False)
+    for run in runs:
+        judge.verify(run)
+    return judge

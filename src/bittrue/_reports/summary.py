@@ -23,7 +23,7 @@ from bittrue._writers.c.files import Footprint
 class SampleCounts:
     calibration: int = 0
     verification: int = 0
-    held_out: bool = False  # whether the verification samples were kept from every decision
+    held_out: bool = False  # whether nothing was fitted to the verification samples
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by sample name
     guard: int = 0  # held out for the guard; with none, it judged on the calibration samples
     passed_over: dict[str, int] = field(default_factory=dict)  # the number of files that were not read, by reason

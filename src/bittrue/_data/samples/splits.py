@@ -1,4 +1,4 @@
-"""Split samples among calibration, the guard and verification. Verification samples influence no decision."""
+"""Split samples among calibration, the guard and verification. Nothing is fitted to those for verification."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence

@@ -48,7 +48,7 @@ class FolderResult(Result):
         quality = OutputQuality(sqnr_db, None, Generation.name, metric, generated.score, generated.loss)
         summary = replace(self._summary, outputs=self._summary.outputs | {OUTPUT: quality})
         if finding.grade != "unknown":
-            verdict = verdict_of(finding, advice_for(finding, (), was_searched=False))
+            verdict = verdict_of(finding, advice_for(finding, [finding], (), was_searched=False))
             summary = replace(summary, verdict=verdict.grade, verdict_reason=verdict.reason)
         self._summary = replace(summary, withheld=may_withhold and summary.verdict == "broken")
 

@@ -76,7 +76,7 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         )
     size = Size(run.source.size, written.bytes, written.integer_weight_share)
     odd_samples = None if labels_confirm_preprocessing(verification) else run.odd_samples
-    advice = advice_for(written.finding, written.remedies, was_searched=len(run.search) > 1)
+    advice = advice_for(written.finding, written.findings, written.remedies, was_searched=len(run.search) > 1)
     verdict = verdict_of(written.finding, advice, odd_samples)
     outputs = figures.output_qualities(verification, written.findings)
     notices = [*filter(None, [odd_samples]), *warnings.verdict_warnings(written.finding, verdict)]

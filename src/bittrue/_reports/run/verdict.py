@@ -73,8 +73,10 @@ def verdict_of(finding: Finding, advice: str | None = None, odd_samples: str | N
     return Verdict(finding.grade, _sentence(f"{finding.text}; {advice}" if advice else finding.text))
 
 
-def advice_for(finding: Finding, remedies: Sequence[Remedy] | None, *, was_searched: bool) -> str | None:
-    """Flags are named only if they were tried, or follow from the figures."""
+def advice_for(
+    finding: Finding, findings: Sequence[Finding], remedies: Sequence[Remedy] | None, *, was_searched: bool
+) -> str | None:
+    """Flags are named only if they were tried, or follow from the figures. `finding` is the worst of `findings`."""
     if finding.grade not in ("degraded", "broken"):
         return None
     best = min(remedies or (), key=lambda one: (one.finding.grade != "good", one.finding.excess), default=None)
@@ -85,7 +87,8 @@ def advice_for(finding: Finding, remedies: Sequence[Remedy] | None, *, was_searc
     if finding.cause is not None:
         return _ADVICE[finding.cause]
     parts = ["more precision was tried, and is not enough"] * bool(best or was_searched)
-    if remedies is not None and finding.grade == "degraded" and (drop := finding.sufficient_drop):
+    is_alone = sum(one.grade != "good" for one in findings) == 1
+    if remedies is not None and is_alone and finding.grade == "degraded" and (drop := finding.sufficient_drop):
         parts.append(f"to accept this loss, give --max-drop {drop}")
     return "; ".join(parts)
 
