@@ -96,6 +96,8 @@ def main() -> None:
         if rows and page_of(section) and (arguments.write or not (arguments.models or arguments.tools)):
             write_table(section, f"{markdown(rows)}\n{measured_on}")
             write_table("headline", headline_table())
+            if section == "verdicts":
+                write_table("verdict-totals", verdicts.totals(rows))
 
 
 if __name__ == "__main__":

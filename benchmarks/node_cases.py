@@ -85,7 +85,7 @@ def faults(case: Case, effort: str) -> Iterator[str]:
     result = bittrue.quantize(case.model, case.samples, effort=effort)
     yield from (warning for warning in result.summary.warnings if "already differs" in warning)
     with tempfile.TemporaryDirectory() as folder:
-        result.export(path := Path(folder, "model.onnx"))
+        result.export(path := Path(folder, "model.onnx"), force=True)
         written, actual = onnx.load(path), _session(str(path)).run(None, case.samples[0])
     if (written.graph.input, written.graph.output) != (case.model.graph.input, case.model.graph.output):
         yield "the interface changed"

@@ -1,6 +1,5 @@
 """One model of the verdict's benchmark, and how its runs are measured."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -60,9 +59,7 @@ def measure(case: Case, folder: Path) -> Iterator[Row]:
     before = case.score(case.model)
     shown = (lambda loss: f"{loss:.2f} dB") if case.in_decibels else (lambda loss: f"{100 * loss:.1f}%")
     for number, run in enumerate(case.runs):
-        started = time.perf_counter()
         result = bittrue.quantize(case.model, case.data, **case.options, **run)
-        seconds = time.perf_counter() - started
         result.export(path := folder / case.written, force=True)
         after, summary = case.score(path), result.summary
         outputs = [output for output in summary.outputs.values() if output.task]
@@ -78,6 +75,5 @@ def measure(case: Case, folder: Path) -> Iterator[Row]:
             "Told": shown(loss.value) if loss else f"{metric.name} {metric.value:.3g}" if metric else "",
             "Interval": f"{shown(loss.low)} to {shown(loss.high)}" if loss else "",
             "Lost": shown(case.lost(before, after)),
-            "Search": next((one.change for one in summary.search if one.kept), ""),
-            "s": f"{seconds:.0f}",
+            "Kept by the search": next((one.change for one in summary.search if one.kept), ""),
         }

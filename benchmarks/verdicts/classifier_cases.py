@@ -20,13 +20,13 @@ def _accuracy(feeds: Callable[[], Iterable[dict]], labels: np.ndarray, model: Pa
     return float(np.mean([session.run(None, feed)[0].argmax() for feed in feeds()] == labels))
 
 
-def _subject(name: str, runs: tuple[dict, ...], folder: Path, *, was_fitted: bool = False) -> Case:
+def _subject(name: str, runs: tuple[dict, ...], folder: Path) -> Case:
     subject = prepare(name)
     data = subject.calibration
     if data.is_file():
         data = {key: array[:_SAMPLES] for key, array in np.load(data).items() if key != "y"}
     score = partial(_accuracy, partial(subject.feeds, subject.evaluation), subject.labels())
-    return Case(subject.title, subject.model, data, score, "top-1", runs, subject.preprocessing, was_fitted=was_fitted)
+    return Case(subject.title, subject.model, data, score, "top-1", runs, subject.preprocessing)
 
 
 def _tflite(title: str, model: Path, data: np.ndarray, x: np.ndarray, y: np.ndarray, runs: tuple[dict, ...]) -> Case:
@@ -64,9 +64,9 @@ def _dscnn(folder: Path) -> Case:
 
 
 CASES = {
-    "mnist": partial(_subject, "mnist", (DEFAULT_RUN, _INT4, formats("int2", "int8")), was_fitted=True),
-    "mobilenet-v1": partial(_subject, "mobilenet-v1", (DEFAULT_RUN, _INT8, _INT6), was_fitted=True),
-    "mobilenet-v2": partial(_subject, "mobilenet-v2", (DEFAULT_RUN, _INT8, _INT5), was_fitted=True),
+    "mnist": partial(_subject, "mnist", (DEFAULT_RUN, _INT4, formats("int2", "int8"))),
+    "mobilenet-v1": partial(_subject, "mobilenet-v1", (DEFAULT_RUN, _INT8, _INT6)),
+    "mobilenet-v2": partial(_subject, "mobilenet-v2", (DEFAULT_RUN, _INT8, _INT5)),
     "resnet8": _resnet8,
     "dscnn": _dscnn,
     "resnet18": partial(_subject, "resnet18", (_INT8, _INT4)),

@@ -144,8 +144,8 @@ def _on_digits(folder: Path, *, with_masks: bool) -> Case:
             )
         return _mean_average_precision(truth, found, "segm" if with_masks else "bbox")
 
-    data, runs = np.stack([one.pixels for one in scenes[:_SAMPLES]]), runs_of("default", "int5 int8", "int4 int8")
-    return Case(title, model, data, score, "mask mAP" if with_masks else "mAP", runs)
+    data, runs = np.stack([one.pixels for one in scenes[:_SAMPLES]]), runs_of("default", "int8 int8", "int4 int8")
+    return Case(title, model, data, score, "mask mAP" if with_masks else "mAP", runs, was_fitted=not with_masks)
 
 
 CASES = {

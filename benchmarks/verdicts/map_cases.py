@@ -44,7 +44,7 @@ def _digit_maps(folder: Path) -> Case:
         return _mean_iou(maps[_SAMPLES:], outputs(path, pixels[_SAMPLES:]).argmax(axis=1))
 
     runs = runs_of("default", "int6 int8", "int4 int8")
-    return Case("Small segmenter", model, pixels[:_SAMPLES], score, "mIoU", runs, was_fitted=True)
+    return Case("Small segmenter", model, pixels[:_SAMPLES], score, "mIoU", runs)
 
 
 def _figures(folder: Path, *, as_maps: bool) -> Case:

@@ -198,7 +198,7 @@ def _digit_strips(folder: Path) -> Case:
     model = nets.trained("strips", nets.LineReader, partial(_strips, "train_6000", 4000), 600, loss=nets.ctc_loss)
     score = partial(character_accuracy, lines[_SAMPLES:], symbols[_SAMPLES:].tolist(), [*range(1, 11)])
     runs = runs_of("int8 int8", "int4 float", "int3 float", "int2 float")
-    return Case("CTC net, MNIST strips", model, lines[:_SAMPLES], score, "character accuracy", runs, was_fitted=True)
+    return Case("CTC net, MNIST strips", model, lines[:_SAMPLES], score, "character accuracy", runs)
 
 
 # Speech enhancement
@@ -270,7 +270,16 @@ def _gtcrn(folder: Path) -> Case:
         return si_sdr(*(one[:1280].reshape(40, -1) for one in (clean, enhanced(path, noisy))))
 
     data, runs = {"mix": spectra(noisy_words(3, 8, 0, 10)[0])}, runs_of("int8 int8", "int8 float", "int5 float")
-    return Case("GTCRN", CORPUS / "models/onnx/gtcrn_stream.onnx", data, score, "SI-SDR", runs, {"state": state})
+    return Case(
+        "GTCRN",
+        CORPUS / "models/onnx/gtcrn_stream.onnx",
+        data,
+        score,
+        "SI-SDR",
+        runs,
+        {"state": state},
+        was_fitted=True,
+    )
 
 
 CASES = {

@@ -47,8 +47,8 @@ def _written(folder: Path, lines: Sequence[str]) -> Path:
     return path
 
 
-def _bare(title: str, source: Path, data: Path, score: Callable, name: str, runs: tuple, *, fitted: bool) -> Case:
-    return Case(title, source / "model.onnx", data, score, name, runs, {"tokenizer": source}, was_fitted=fitted)
+def _bare(title: str, source: Path, data: Path, score: Callable, name: str, runs: tuple) -> Case:
+    return Case(title, source / "model.onnx", data, score, name, runs, {"tokenizer": source})
 
 
 def _language(folder: Path) -> Case:
@@ -64,7 +64,7 @@ def _language(folder: Path) -> Case:
         return float(np.exp(np.mean(losses)))
 
     data = _written(folder, text_data.paragraphs("valid_head.txt", 24))
-    case = _bare("DistilGPT2", source, data, score, "perplexity", (DEFAULT_RUN, _INT8, _INT4), fitted=False)
+    case = _bare("DistilGPT2", source, data, score, "perplexity", (DEFAULT_RUN, _INT8, _INT4))
     return replace(case, lower_is_better=True)
 
 
@@ -78,7 +78,7 @@ def candidate_lists(name: str) -> list[list[tuple[str, str]]]:
     return lists
 
 
-def _reranker(name: str, runs: tuple, every: int, folder: Path, *, fitted: bool = False) -> Case:
+def _reranker(name: str, runs: tuple, every: int, folder: Path) -> Case:
     source, lists = exported(f"cross-encoder/{name}", "SequenceClassification"), candidate_lists("test.txt")[::every]
 
     def score(model: Path) -> float:
@@ -90,7 +90,7 @@ def _reranker(name: str, runs: tuple, every: int, folder: Path, *, fitted: bool 
     with (data := folder / "pairs.csv").open("w", encoding="utf-8", newline="") as stream:
         rows = [pair for pairs in some[:: len(some) * _CANDIDATES // _SAMPLES] for pair in pairs]
         csv.writer(stream).writerows([("query", "passage"), *rows[:_SAMPLES]])
-    return _bare(name, source, data, score, "MRR", runs, fitted=fitted)
+    return _bare(name, source, data, score, "MRR", runs)
 
 
 def _entities_in(source: Path, model: Path, texts: Sequence[str]) -> set[tuple]:
@@ -123,7 +123,7 @@ def _tagger(folder: Path) -> Case:
         return 2 * len(found & truth) / (len(found) + len(truth))
 
     data = _written(folder, text_data.sentences("valid_head.txt"))
-    return _bare("DistilBERT NER", source, data, score, "F1", (_DYNAMIC, _INT4, _INT2), fitted=False)
+    return _bare("DistilBERT NER", source, data, score, "F1", (_DYNAMIC, _INT4, _INT2))
 
 
 def translated(source: Path, model: Path, texts: Sequence[str]) -> list[list[int]]:
@@ -154,7 +154,7 @@ def _translator(folder: Path) -> Case:
     return Case("T5-small", source, data, score, "chrF", runs, written="t5")
 
 
-def _embedder(name: str, prefixes: tuple[str, str], runs: tuple, folder: Path, *, fitted: bool = False) -> Case:
+def _embedder(name: str, prefixes: tuple[str, str], runs: tuple, folder: Path) -> Case:
     source = exported(name)
 
     def texts(file: str) -> list[str]:
@@ -168,9 +168,7 @@ def _embedder(name: str, prefixes: tuple[str, str], runs: tuple, folder: Path, *
         similar = vectors[::2] @ vectors[1::2].T
         return float(np.mean(1 / (similar >= similar.diagonal()[:, None]).sum(axis=1)))
 
-    return _bare(
-        name.split("/")[1], source, _written(folder, texts("valid_head.txt")), score, "MRR", runs, fitted=fitted
-    )
+    return _bare(name.split("/")[1], source, _written(folder, texts("valid_head.txt")), score, "MRR", runs)
 
 
 CASES = {
@@ -180,7 +178,7 @@ CASES = {
     "distilbert-ner": _tagger,
     "t5-small": _translator,
     "minilm-retrieval": partial(
-        _embedder, "sentence-transformers/all-MiniLM-L6-v2", ("", ""), (_DYNAMIC, _INT4, _INT2), fitted=True
+        _embedder, "sentence-transformers/all-MiniLM-L6-v2", ("", ""), (_DYNAMIC, _INT4, _INT2)
     ),
     "e5-retrieval": partial(_embedder, "intfloat/e5-small-v2", ("query: ", "passage: "), (_DYNAMIC, _INT4, _INT2)),
 }

@@ -34,7 +34,8 @@ def vela_report(path, accelerator):
 
 @needs_vela
 def test_the_summary_has_velas_estimates_and_the_compiled_file_is_written(tmp_path):
-    result = bittrue.quantize(classifier(), IMAGES, target="ethos-u", accelerator="ethos-u55-64", effort="fast")
+    int8 = {"effort": "fast", "activations": "int8"}
+    result = bittrue.quantize(classifier(), IMAGES, target="ethos-u", accelerator="ethos-u55-64", **int8)
     result.save(tmp_path / "run.bittrue")
     bittrue.load(tmp_path / "run.bittrue").export(tmp_path / "model.tflite")
     log, row = vela_report(tmp_path / "model.tflite", "ethos-u55-64")
@@ -47,7 +48,7 @@ def test_the_summary_has_velas_estimates_and_the_compiled_file_is_written(tmp_pa
     assert result.summary.verified_by == "reference"
     assert result.summary.outputs["y"].sqnr_db > 20
 
-    bittrue.quantize(classifier(), IMAGES, target="tflite-micro", effort="fast").export(tmp_path / "micro.tflite")
+    bittrue.quantize(classifier(), IMAGES, target="tflite-micro", **int8).export(tmp_path / "micro.tflite")
     assert npu.cycles < int(vela_report(tmp_path / "micro.tflite", "ethos-u55-64")[1]["cycles_total"])
 
 

@@ -69,7 +69,7 @@ def test_bright_inputs_and_large_weights_do_not_saturate(operator, shape, input_
     rows = flat.reshape(rows.shape)
     values = np.moveaxis(rows, -1, 1) if len(shape) > 2 else rows if "transB" in operator else rows.T
     data = rng.uniform(0.8, 1, (12, *input_shape)).astype(np.float32)
-    written = quantized(build(text, w=values), data, recipe={"weights": recipe})
+    written = quantized(build(text, w=values), data, recipe={"weights": recipe}, activations="int8")
     assert not set(kernels(written)) & FLOAT_KERNELS
     (fused,), (unfused,) = outputs(written, data), outputs(written, data, optimize=False)
     assert np.abs(fused - unfused).max() <= 1.01 * unfused.max() / 255

@@ -28,6 +28,7 @@ MAY_NAME_OPERATORS = {
     "pattern rewrites": [
         "_graph/canonical",
         "_graph/core/random_ops.py",
+        "_graph/core/shapes.py",
         "_device/prepare",
         "_steps/equalization/rescaling.py",
     ],

@@ -88,9 +88,10 @@ def test_the_three_uses_of_samples_do_not_overlap():
     assert (samples.calibration, samples.guard, samples.verification) == (48, 8, 8)
 
 
-def test_eval_samples_influence_no_decision():
+def test_nothing_is_fitted_to_eval_samples():
     written = [
-        exported(bittrue.quantize(small_cnn(), DATA, eval=normal(9, 3, 8, 8, seed=seed) * seed)) for seed in (1, 9)
+        exported(bittrue.quantize(small_cnn(), DATA, eval=normal(9, 3, 8, 8, seed=seed) * seed, activations="int8"))
+        for seed in (1, 9)
     ]
     assert written[0] == written[1]
 

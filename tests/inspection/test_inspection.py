@@ -71,7 +71,9 @@ def test_stats_on_the_command_line(cli, project):
 @pytest.mark.parametrize("form", ["result", "onnx", "tflite"])
 def test_the_sensitive_layer_comes_first(form, tmp_path):
     model, data = twenty_layers(), normal(60, 24)
-    result = bittrue.quantize(model, data, effort="fast", target="litert" if form == "tflite" else "onnxruntime")
+    result = bittrue.quantize(
+        model, data, effort="fast", target="litert" if form == "tflite" else "onnxruntime", activations="int8"
+    )
     if form != "result":
         result.export(tmp_path / f"model.{form}")
     report = bittrue.compare(model, result if form == "result" else tmp_path / f"model.{form}", data)

@@ -22,7 +22,16 @@ def test_mobilenets(cli, name, layers, least_db):
     images = CORPUS / "data/imagenet"
     arguments = ["--data", images / "calib", "--eval", images / "eval/*0_*.jpg", "--divisor", 127.5, "--offset", -1]
     done = cli(
-        "quantize", CORPUS / f"models/imagenet/{name}.onnx", *arguments, "--effort", "fast", "-o", "q.onnx", "--json"
+        "quantize",
+        CORPUS / f"models/imagenet/{name}.onnx",
+        *arguments,
+        "--effort",
+        "fast",
+        "--weights",
+        "int8",
+        "-o",
+        "q.onnx",
+        "--json",
     )
     assert done.json["outputs"]["logits"]["sqnr_db"] > least_db
     assert (done.json["kernels"]["integer_layers"], done.json["kernels"]["float"]) == (layers, {})
@@ -63,7 +72,7 @@ def test_the_standard_effort_on_a_real_network(cli):
 
 def only(*steps):
     """The options that run just these steps, which keeps the larger models quick."""
-    return {"effort": "fast", "recipe": {"steps": dict.fromkeys(steps, True)}}
+    return {"effort": "fast", "weights": "int8", "recipe": {"steps": dict.fromkeys(steps, True)}}
 
 
 def test_yolox_is_equalized_through_only_the_few_gates_that_gain_most():
@@ -79,7 +88,7 @@ def test_yolox_is_equalized_through_only_the_few_gates_that_gain_most():
 def test_the_pp_ocr_recognizer_adds_its_offsets_exactly():
     subject = prepare("ocr-recognition")
     lines, model = np.load(subject.calibration)["x"][:, 0], onnx.load(subject.model)
-    result = bittrue.quantize(subject.model, lines[:16], eval=lines[16:32], effort="fast")
+    result = bittrue.quantize(subject.model, lines[:16], eval=lines[16:32], **only())
     assert result.summary.kernels.integer_layers == 47
     found = sqnr(outputs(model, lines[16:32])[0], outputs(exported(result, check=False), lines[16:32])[0])
     assert found > 12  # 13.3 dB; with inexact offsets, 10.4

@@ -153,7 +153,7 @@ def test_resnet8_from_a_hundred_unlabelled_pictures(weights, verdict):
 def test_the_constants_of_the_estimates_on_a_detector_and_a_picture():
     """With labels, these runs lose 5.1% of the mAP and 0.45 dB."""
     pictures = sorted((CORPUS / "data/coco/images").glob("*.jpg"))[:32]
-    shrunk = picture_pairs("espcn-coco", pictures[0].parent, 96, 32)[0]
+    shrunk = picture_pairs("espcn-coco", pictures[0].parent, 96, 100)[0]
     for name, data, options, lost in (
         ("yolox_nano", pictures, {"weights": "int6", "channels": "bgr", "letterbox": 114}, 0.051),
         ("super_resolution", shrunk, {"weights": "int8"}, 0.45),

@@ -106,14 +106,14 @@ def test_tflite_and_c(seed, tmp_path):
             continue
         (port,) = program_of(result).inputs
         codes = np.concatenate([port.to_device(port.tensor.qparams.quantize(sample[None])) for sample in data])
-        result.export(tmp_path / "model.c")
+        result.export(tmp_path / "model.c", force=True)
         found = as_c(tmp_path / "model.c", [codes])
         for port, wanted, integers in zip(program_of(result).outputs, outputs(model, data), found, strict=True):
             wanted = wanted.reshape(-1, *port.shape).transpose(0, *np.add(port.order, 1))
             assert follows(wanted, port.tensor.qparams.dequantize(integers).reshape(wanted.shape)), target
         assert differing(found, bittrue.run(result, data).values()) == 0
         if target == "tflite-micro":
-            result.export(tmp_path / "model.tflite")
+            result.export(tmp_path / "model.tflite", force=True)
             content = (tmp_path / "model.tflite").read_bytes()
             assert differing(found, on_micro(content, [codes], len(found))) == 0
             for exact, near in zip(found, on_litert(content, [codes]), strict=True):

@@ -86,7 +86,9 @@ def test_an_lstm_over_several_steps_takes_each_sample_by_itself(target, time_maj
 @pytest.mark.parametrize("net", [lambda: averager(2.0), lambda: lstm(1), lambda: lstm(7)])
 @pytest.mark.usefixtures("builds_own_c")
 def test_an_integer_file_becomes_c_without_samples(net, tmp_path):
-    first = bittrue.quantize(net().save(tmp_path / "float.tflite"), FRAMES, target="tflite-micro", effort="fast")
+    first = bittrue.quantize(
+        net().save(tmp_path / "float.tflite"), FRAMES, target="tflite-micro", effort="fast", weights="int8"
+    )
     first.export(file := tmp_path / "integer.tflite")
     bittrue.quantize(file, target="tflite-micro").export(tmp_path / "model.c")
     codes = codes_of(first, FRAMES)

@@ -22,7 +22,8 @@ SPELLINGS = {
 NUMBERS = {"zero": 0.0, "small": 0.1, "one": 1.0, "three": 3.0, "six": 6.0}
 UNEVEN = np.geomspace(20, 0.2, 16)
 DATA, FRESH = normal(64, 4, 6, 6), normal(16, 4, 6, 6, seed=1)
-EQUALIZED = {"effort": "fast", "recipe": {"steps": {"equalization": True}}}
+PLAIN = {"effort": "fast", "activations": "int8"}
+EQUALIZED = PLAIN | {"recipe": {"steps": {"equalization": True}}}
 
 
 def network(activation, sizes=1.0, shift=0.0, padding=0):
@@ -84,7 +85,7 @@ def test_uneven_channels_are_evened_out_in_one_pass(name, target, monkeypatch):
 
 def test_an_offset_after_an_equalized_gate_is_scaled_too():
     model = network(SPELLINGS["with a gain and an offset"], UNEVEN, padding=1)
-    plain, equalized = bittrue.quantize(model, DATA, effort="fast"), bittrue.quantize(model, DATA, **EQUALIZED)
+    plain, equalized = bittrue.quantize(model, DATA, **PLAIN), bittrue.quantize(model, DATA, **EQUALIZED)
     assert written_sqnr(model, equalized) > written_sqnr(model, plain) + 10
     assert kernels(exported(equalized))["DequantizeLinear"] == 1
 
@@ -98,7 +99,7 @@ def test_channels_are_evened_out_across_a_split_and_a_join():
         u=weights(8, 8, 1, 1) / UNEVEN[8:, None, None],
         v=weights(8, 16, 1, 1) / np.r_[np.ones(8), UNEVEN[:8]][:, None, None],
     )
-    plain, equalized = bittrue.quantize(model, DATA, effort="fast"), bittrue.quantize(model, DATA, **EQUALIZED)
+    plain, equalized = bittrue.quantize(model, DATA, **PLAIN), bittrue.quantize(model, DATA, **EQUALIZED)
     assert written_sqnr(model, equalized) > written_sqnr(model, plain) + 8
     assert kernels(exported(equalized)) == kernels(exported(plain))
 
@@ -121,7 +122,7 @@ def test_no_codes_are_spent_under_an_activations_floor(activation, floor):
 
 @pytest.mark.parametrize("activation", ["g = Sigmoid(a) m = Log(g)", "g = Sigmoid(a) s = Mul(a, g) m = Add(s, a)"])
 def test_a_range_stays_whole_for_a_reader_that_needs_it(activation):
-    assert lowest(bittrue.quantize(network(activation, 4.0), DATA, effort="fast"), "a") < -12
+    assert lowest(bittrue.quantize(network(activation, 4.0), DATA, **PLAIN), "a") < -12
 
 
 def test_factors_that_are_whole_steps_are_held_exactly():

@@ -100,11 +100,11 @@ def test_where_eight_bits_cannot_serve_both_the_verdict_says_so(options):
 def test_events_that_only_eval_has_count(task):
     evaluation = with_events([3], 200, seed=1)
     summary = bittrue.quantize(sensor_model(), normal(64, 16), eval=evaluation, task=task, effort="fast").summary
-    assert summary.verdict in ("degraded", "broken")
+    assert (summary.search[0].verdict in ("degraded", "broken"), summary.verdict) == (True, "good")
 
 
 def test_loud_samples_do_not_hide_the_error_of_the_others():
-    options = {"recipe": {"steps": {"wide_ranges": False}}, "effort": "fast", "task": "regression"}
+    options = {"recipe": {"steps": {"wide_ranges": False}}, "effort": "fast", "task": "regression", "weights": "int8"}
     model, data = sensor_model(), with_events()
     result = bittrue.quantize(model, data, eval=data, **options)
     fresh = normal(40, 16, seed=1)

@@ -216,7 +216,9 @@ def with_a_useless_feature(size, *, stream=False):
 
 @pytest.mark.parametrize(("size", "integer_db", "falls_back"), [(38, 19.5, False), (65, 14.7, True)])
 def test_on_a_device_only_a_ruined_model_gets_float_operators_unasked(size, integer_db, falls_back):
-    result = bittrue.quantize(*with_a_useless_feature(size), target="litert", recipe={"steps": ONLY_MIXED_PRECISION})
+    result = bittrue.quantize(
+        *with_a_useless_feature(size), target="litert", max_drop="10%", recipe={"steps": ONLY_MIXED_PRECISION}
+    )
     (stage,) = result.summary.stages
     assert -10 * np.log10(stage.error_before) == pytest.approx(integer_db, abs=1)
     assert stage.kept == bool(result.summary.kernels.float) == falls_back

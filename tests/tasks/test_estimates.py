@@ -261,3 +261,10 @@ def test_unbounded_colours_are_no_class_scores(channels, mixing, task, rng):
     maps = 5 * rng.normal(size=(4, channels, 64, 64))
     maps += (5 if mixing > 0 else -1) * maps.mean(axis=1, keepdims=True)
     assert tasks_of(each("y", maps), model)[0].name == task
+
+
+@pytest.mark.parametrize("side", [96, 192])
+def test_an_enlarged_grey_picture_is_no_list_of_boxes(side, rng):
+    pictures = np.where(rng.random((8, 1, side, 1)) < 0.1, 1, 0.2) * np.linspace(1, 0.6, side)
+    pictures[..., :4] = rng.uniform(0.3, 0.6, (8, 1, side, 4))
+    assert tasks_of(each("y", pictures), feeds={"x": normal(1, 1, 64, 64)})[0].name == "image"

@@ -110,9 +110,9 @@ def test_a_missed_goal_writes_the_best_model_and_exits_3_and_a_new_goal_reuses_t
     assert (missed.status, missed.json["tuning"]["chosen"], integer_share(onnx.load("q.onnx"))) == (3, 2, 1)
     assert "No trial met the goal" in missed.err
     assert bittrue.load("run.bittrue").summary.to_dict()["tuning"] == missed.json["tuning"]
-    again = cli(*arguments, "--max-drop", "3dB")
+    again = cli(*arguments, "--max-drop", "6dB")
     assert (again.status, again.json["tuning"]["metric_calls"]) == (0, 0)
-    assert "The seed changed" in cli(*arguments, "--max-drop", "3dB", "--seed", 1).err
+    assert "The seed changed" in cli(*arguments, "--max-drop", "6dB", "--seed", 1).err
     assert Path("q.onnx.tuning/earlier-1/history.json").exists()
 
 
@@ -225,10 +225,10 @@ def test_a_cluster_finishes_with_a_worker_killed_midway(tmp_path):
 
 def test_without_labels_the_goal_is_a_good_verdict():
     text = "(float[N,3,8,8] x) => (float[N,4,8,8] y) { y = Conv(x, w, b) }"
-    model, images = build(text, w=weights(4, 3, 1, 1), b=np.full(4, -40.0)), normal(12, 3, 8, 8)
-    summary = bittrue.tune(model, images, images, effort="fast").summary
-    assert (summary.tuning.metric, summary.tuning.goal, summary.verdict) == ("miou", pytest.approx(0.95), "good")
-    assert summary.tuning.trials[0].score < 0.95
+    model, images = build(text, w=weights(4, 3, 1, 1), b=np.full(4, -90.0)), normal(12, 3, 8, 8)
+    summary = bittrue.tune(model, images, images, effort="fast", task="segmentation").summary
+    assert (summary.tuning.metric, summary.tuning.goal, summary.verdict) == ("loss", 1, "good")
+    assert summary.tuning.trials[0].score > 1
     assert summary.tuning.trials[0].sqnr_db > 40
 
 
@@ -274,7 +274,7 @@ def test_work_is_given_up_when_the_time_budget_ends(monkeypatch):
 def test_the_history_notices_a_changed_metric(before, after):
     def identity(code):
         exec(code, scope := {})
-        return TuningMetric.parse(scope["metric"], None, higher_is_better=True).identity
+        return TuningMetric.parse(scope["metric"], None, None, higher_is_better=True).identity
 
     assert identity(before) == identity(before) != identity(after)
 

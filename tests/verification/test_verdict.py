@@ -58,21 +58,21 @@ def test_the_verdict_comes_first_and_strict_exits_3_but_writes(cli, project):
 
 
 def test_an_offset_hides_no_error_and_the_advice_holds():
-    result = fast(segmenter(-40), PICTURES, PICTURES)
-    wanted, actual = (outputs(model, PICTURES)[0].argmax(axis=1) for model in (segmenter(-40), exported(result)))
+    result = fast(segmenter(-90), PICTURES, PICTURES, activations="int8")
+    wanted, actual = (outputs(model, PICTURES)[0].argmax(axis=1) for model in (segmenter(-90), exported(result)))
     ious = [((wanted == at) & (actual == at)).sum() / ((wanted == at) | (actual == at)).sum() for at in range(4)]
     summary = result.summary
     assert summary.outputs["y"].sqnr_db > 40
     assert (summary.verdict, summary.outputs["y"].metric.value) == ("degraded", pytest.approx(np.mean(ious)))
     assert "try --activations float" in summary.verdict_reason
-    assert fast(segmenter(-40), PICTURES, PICTURES, activations="float").summary.verdict == "good"
+    assert fast(segmenter(-90), PICTURES, PICTURES, activations="float").summary.verdict == "good"
 
 
 def test_a_remedy_that_does_not_help_is_not_advised():
     summary = fast(dense(), DATA / 30, target="tflite-micro", budget_for="tflite", task="regression").summary
     assert (summary.verdict, summary.verified_by) == ("broken", "file" if has_micro() else "reference")
     assert "int16" not in summary.verdict_reason
-    assert "wider formats are not enough" in summary.verdict_reason
+    assert "more precision was tried, and is not enough" in summary.verdict_reason
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_remedy_that_does_not_help_is_not_advised():
         (dense(), 0 * DATA, None, "calibration samples are alike"),
         (dense(), DATA, 0 * UNSEEN, "every sample the same output"),
         (dense("s = Sub(h, c) y = Log(s)", c=50.0), DATA, UNSEEN, "NaN or infinity"),
-        (dense(), DATA, UNSEEN[:3], "3 samples are too few"),
+        (dense(), DATA[:3], None, "3 samples are too few"),
         (dense("s = Add(h, c) y = Softmax(s)", c=[9.0, 0, 0, 0]), DATA, UNSEEN, "the same class"),
         (tiny_detector(), PICTURES - 3, PICTURES - 3, "detects nothing"),
     ],
@@ -219,7 +219,7 @@ def test_character_errors_from_texts(tmp_path):
 
 
 def test_the_report_opens_with_the_verdict_and_shows_the_worst_masks(tmp_path):
-    fast(segmenter(-40), PICTURES, PICTURES, report=tmp_path / "report.html")
+    fast(segmenter(-90), PICTURES, PICTURES, activations="int8", report=tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert page.index("<b>Degraded</b>") < page.index('class="card"')
     pictures = [np.asarray(Image.open(io.BytesIO(base64.b64decode(one)))) for one in re.findall('base64,([^"]*)', page)]

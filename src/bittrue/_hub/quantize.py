@@ -33,9 +33,8 @@ from bittrue._reports.summary import Attempt
 from bittrue._support.errors import InputError
 from bittrue._support.files.private_paths import without_folders
 from bittrue._support.process.progress import Progress
-from bittrue._tasks.entities import Entities
-from bittrue._tasks.generation import Generation
-from bittrue._tasks.registry import task_of_config
+from bittrue._tasks.registry import TASKS, TaskOption, task_of_config
+from bittrue._tasks.task import Task
 from bittrue._verification.verdict import GRADES, Finding
 
 
@@ -48,13 +47,14 @@ def quantize_folder(
     if request.report is not None and len(folder.models) > 1:
         raise InputError(f"A report is of one model, and {folder.name} has {len(folder.models)}. Drop --report.")
     patterns = [request.skip] if isinstance(request.skip, str) else request.skip
-    interfaces, skips, task = {}, {}, None if request.task == Generation.name else request.task
+    interfaces, skips, task = {}, {}, None if _task_class(request.task).spans_models else request.task
     for name in folder.models:
         model = read_model(folder.model_file(name)).model
         interfaces[name], skips[name] = model_inputs(model), [one for one in patterns if _matches(model, one)]
         if task is None and len(folder.models) == 1 and [value.name for value in model.graph.outputs] == ["logits"]:
             task = task_of_config(folder.settings("config.json"))
-    if task == Entities.name and options.get("classes") is None and folder.settings("config.json").get("id2label"):
+    has_names = bool(folder.settings("config.json").get("id2label"))
+    if has_names and _task_class(task).needs_class_names and options.get("classes") is None:
         options = options | {"classes": folder.root / "config.json"}
     unmatched = [one for one in patterns if not any(one in found for found in skips.values())]
     sources = request.data, request.evaluation
@@ -96,6 +96,12 @@ def quantize_folder(
         with suppress(InputError):  # the target has no such kernels
             results[f"{wider} activations"] = quantized(replace(request, activations=wider))
     return _best(results)
+
+
+def _task_class(option: TaskOption) -> type[Task[Any]]:
+    """The base class, unless the option names one task for all outputs."""
+    names = [option] if isinstance(option, str) else option if isinstance(option, Sequence) else []
+    return TASKS.get(names[0], Task) if len(names) == 1 else Task
 
 
 def _generated(

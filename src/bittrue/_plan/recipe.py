@@ -145,13 +145,13 @@ class Recipe(SettingsTable):
 
     @property
     def states_formats(self) -> bool:
-        """Whether the user chose a format anywhere. How ranges are found and values are rounded is no format."""
+        """Whether the user said anything of how weights or activations are quantized."""
         tables = [
             self.weights,
             self.activations,
             *(one for rule in self.rule for one in (rule.weights, rule.activations)),
         ]
-        return any(table.model_fields_set - {"range", "percentile", "rounding"} for table in tables)
+        return any(table.model_fields_set for table in tables)
 
     @property
     def allows_dynamic_start(self) -> bool:

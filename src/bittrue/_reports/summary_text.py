@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bittrue._writers.c.files import Footprint
 
 _MOST_ROWS = 4  # of one kind, so that the summary fits a screen
+_NOTABLE_OPTIMISM = 1.1
 _MOST_LAYERS = 16  # in the table of instructions
 
 
@@ -76,9 +77,7 @@ def _quality_text(quality: OutputQuality) -> str:
     figure = f"{quality.task}, {quality.metric.text()}"
     kind, holds_class_scores = TASKS.get(quality.task, Task), quality.top1_agreement is not None
     figure += f"; {sqnr}" if kind.has_meaningful_sqnr(holds_class_scores=holds_class_scores) else ""
-    if quality.loss is None:
-        return figure
-    return f"{figure}; {'measured' if quality.loss.source == 'labels' else 'estimated'} loss {quality.loss.text()}"
+    return figure + (f"; loses {loss_text(quality.loss.value, quality.loss.unit)}" if quality.loss else "")
 
 
 def search_rows(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -183,10 +182,10 @@ def _method_rows(summary: Summary) -> Iterator[tuple[str, str]]:
             held_out = f"{samples.verification - samples.shared:,} held out and {samples.shared:,} of those"
         held_out = f"the {samples.verification:,} of the search" if summary.tuning else held_out
         guard = f", {samples.guard:,} to validate the stages" if samples.guard else " and validate the stages"
-        yield "Samples", f"{samples.calibration:,} to calibrate{guard if summary.stages else ''}, {held_out} to verify"
-    if samples.scored > samples.verification:
-        corrected = f", allowing for {samples.optimism:.2f} times less noise on the calibration samples"
-        yield "Samples", f"{samples.scored:,} for the verdict{corrected if samples.optimism >= 1.005 else ''}"
+        uses = f"{samples.calibration:,} to calibrate{guard if summary.stages else ''}, {held_out} to verify"
+        yield "Samples", uses + f"; {samples.scored:,} scored" * (samples.scored > samples.verification)
+    if samples.optimism >= _NOTABLE_OPTIMISM:
+        yield "Samples", f"the loss allows for {samples.optimism:.1f} times less noise on the calibration samples"
     if samples.passed_over:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in samples.passed_over.items())
         yield "Samples", f"passed over {counted(sum(samples.passed_over.values()), 'file')}: {reasons}"

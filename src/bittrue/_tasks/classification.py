@@ -135,7 +135,10 @@ class Classification(Task[Array]):
 
     def noise(self, pair: OutputPair) -> float:
         """That of the logits, since the noise of probabilities lies all in a few unsure samples."""
-        return super().noise(pair) if self.confidence is None else float(np.subtract(*self.logits(pair)).var(1).mean())
+        if self.confidence is None:
+            return super().noise(pair)
+        errors = np.subtract(*self.logits(pair))
+        return float(errors.var(axis=1).sum() / max(len(errors), 1))
 
     def tally(self, wanted: Array, actual: Array) -> Array:
         """Agreements, decisions, and the float model's decisions that are not its most common one.

@@ -26,6 +26,7 @@ _MOST_TAGS = 64  # of an output whose name does not say that it holds scores
 @dataclass(frozen=True)
 class Entities(Task[list[set[Span]]]):
     name, metric, good, broken, counts_hits = "entities", "entity_f1", 0.97, 0.80, True
+    needs_class_names = True
 
     tags: tuple[str, ...] = field(repr=False)
     confidence: Confidence

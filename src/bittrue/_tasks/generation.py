@@ -26,7 +26,7 @@ class Generation(Task[list[Array]]):
     """The output has a row of tokens, or of code points, for each sample."""
 
     name, metric, good, broken = "generation", "cer", 0.05, 0.5
-    counts_hits = shapes_may_differ = True
+    counts_hits = shapes_may_differ = spans_models = True
 
     has_gap: bool = False
     holds_characters: bool = False

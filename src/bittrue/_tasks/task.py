@@ -39,6 +39,8 @@ class Task(ABC, Generic[Decoded]):
     checks_weak_channels: ClassVar[bool] = False  # whether small-magnitude channels must be accurate on their own
     shares_summary_row: ClassVar[bool] = False  # whether outputs with the same metric are printed in one row
     needs_typical_samples: ClassVar[bool] = False  # its loss is then estimated on --data, and not on --eval
+    needs_class_names: ClassVar[bool] = False  # which a folder's configuration then gives
+    spans_models: ClassVar[bool] = False  # in a folder, it is the task of all models together
     legend: ClassVar[str] = ""  # for the report's pictures; empty if there is no `draw`
 
     outputs: tuple[str, ...]

@@ -58,12 +58,8 @@ class TuningMetric:
     ) -> Self:
         """`drop` is None unless the user stated one."""
         given = given or {"level": "sqnr", "db": LOSS}.get(drop.form if drop else "")
-        if drop and drop.form == "level" and (callable(given) or not str(given).endswith(("sqnr", "_db"))):
-            raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")
-        if drop and drop.form == "db" and given != LOSS:
-            raise InputError("A drop of under 6 dB is one of a picture's PSNR. Drop --metric, or give one such as 1%.")
         if callable(given):
-            return cls(getattr(given, "__name__", type(given).__name__), higher_is_better, given)
+            return cls(getattr(given, "__name__", type(given).__name__), higher_is_better, given)._fit_for(drop)
         if samples is None:
             raise InputError("The built-in metrics need samples to judge on. Give some with --eval.")
         usual = "top1" if are_classes(samples.labels) else _TASK_METRIC if drop else LOSS
@@ -74,7 +70,14 @@ class TuningMetric:
             raise InputError(
                 f"The metric {name} needs labels, and --eval has none. Add them, or choose agreement or sqnr."
             )
-        return cls(name, max_drop=drop or MaxDrop())
+        return cls(name, max_drop=drop or MaxDrop())._fit_for(drop)
+
+    def _fit_for(self, drop: MaxDrop | None) -> Self:
+        if drop and drop.form == "level" and (self.function or not self.name.endswith(("sqnr", "_db"))):
+            raise InputError("A goal in decibels is for the metric sqnr. Choose that, or give a drop such as 1%.")
+        if drop and drop.form == "db" and (self.function or self.name != LOSS):
+            raise InputError("A drop of under 6 dB is one of a picture's PSNR. Drop --metric, or give one such as 1%.")
+        return self
 
     def for_model(self, hints: TaskHints, reference: Runner, samples: Samples, *, has_goal: bool) -> Self:
         """Recognise the tasks that the metric needs. `has_goal` says whether the user stated a drop."""

@@ -10,6 +10,7 @@ from bittrue._verification.judging import Judgement
 from bittrue._verification.max_drop import MaxDrop
 from bittrue._verification.readings import read_loss
 from bittrue._verification.task_judge import BatchScores, Run, TaskJudge
+from bittrue._verification.verdict import FEWEST_SAMPLES
 
 _ENOUGH_OF_EVAL = 64  # so many samples of --eval stand alone
 _MOST_POOLED = 512
@@ -23,6 +24,8 @@ def score_further_samples(
     if (rest := splits.not_verified) is None:
         return
     judges = [judge for judge in judgement.judges if judge.held_out.batches and judge.task.is_decoded]
+    if splits.has_own_evaluation:  # other samples must not hide that those of --eval are all the same
+        judges = [one for one in judges if not one.held_out.is_constant or one.held_out.batches < FEWEST_SAMPLES]
     # Where loud samples can drown the error of others, each sample is checked.
     checked = [judge for judge in judges if judge.held_out.mean_signal or splits.loud]
     is_pooling = not splits.has_own_evaluation or (len(splits.verification) < _ENOUGH_OF_EVAL and not splits.shared)

@@ -70,7 +70,7 @@ def _of_scorer(scorer: LossScorer[Any] | None, judge: TaskJudge, max_drop: MaxDr
     allowed = max_drop.allowed(loss.unit, score.float_value if score else None)
     value, low, high = (one / (allowed + _TINY) for one in (loss.value, loss.low, loss.high))
     broken = max(scorer.broken_ratio * DEFAULT_LOSS[loss.unit] / (allowed + _TINY), _LEAST_BROKEN)
-    how = "against the labels" if isinstance(scorer, LabelScorer) else "by estimate"
+    how = "by labels" if isinstance(scorer, LabelScorer) else "by estimate"
     limit = f"at most {allowed:.3g} dB" if loss.unit == "db" else f"at most {100 * allowed:.3g}%"
     return Reading(value, low, high, broken, f"lose{{s}} {loss.text()} of {scorer.title} {how}", limit, loss)
 

@@ -16,7 +16,6 @@ from bittrue._reports.summary_text import search_rows
 from bittrue._reports.text import labelled_lines
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files.output import StrPath
-from bittrue._tasks.generation import Generation
 from bittrue._verification.verdict import GRADES, Finding
 
 _MOST_LISTED = 20  # of the files that were left out
@@ -45,7 +44,9 @@ class FolderResult(Result):
         """Add the comparison of generated text. If it is conclusive, it overrules the single models' verdicts."""
         self._generated, metric = generated, generated.metric
         sqnr_db = Energy(1, metric.value if metric else 0).sqnr_db
-        quality = OutputQuality(sqnr_db, None, Generation.name, metric, generated.score, generated.loss)
+        quality = OutputQuality(
+            sqnr_db, None, finding.task.name if finding.task else None, metric, generated.score, generated.loss
+        )
         summary = replace(self._summary, outputs=self._summary.outputs | {OUTPUT: quality})
         if finding.grade != "unknown":
             verdict = verdict_of(finding, advice_for(finding, [finding], (), was_searched=False))

@@ -64,7 +64,7 @@ def _of_weights(
         elif bits < min(target.widest_weight_bits, 16):
             floats = {"activations": {"format": "float"}} if target.has_cheap_float else {}
             yield Upgrade("weights", [name], [name], {"weights": {"format": "int16"}} | floats, 0, slowed, size), source
-        elif bits == 8 and target.has_cheap_float:
+        elif bits == 8 and (target.has_cheap_float or state.plan.mode(name) is Mode.WEIGHTS):
             yield Upgrade("weights", [name], [name], {"skip": True}, 0, slowed, 3 * size), source
 
 

@@ -1,6 +1,6 @@
 """Go on from a default run that is not good: more precision, the cheapest in speed first, until it is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +27,7 @@ FIRST_ATTEMPT = "as first quantized"
 # Of several trials, one may pass by luck. So the search aims this far under the allowed loss.
 _MARGIN = 0.8
 _MOST_SLOWED = 0.6  # of the multiplications; beyond that, the conversions cost more than the integer layers save
+_MOST_FLOAT = 0.15  # of the weights, which makes the file half as large again
 _WORTHWHILE = 0.5  # a result that is still not good is taken only if it leaves at most this share of the loss
 _MOST_SCANNED_BYTES = 512 << 20  # of a model; a larger one takes too long to load for each measurement
 # The search itself chooses what stays in float, and a trial is not worth training.
@@ -116,7 +117,7 @@ class _Widening:
             start.constraints, start.splits.calibration, job.progress, job.seed, thorough=True, tasks=job.tasks
         )
         space = rough_space(start.state, context)
-        path = _path(space)
+        path = _path(space, {layer.name: layer.weights.size for layer in start.state.quantized_layers()})
         whole = start.constraints.recipe.activations
         prefix = f"{whole.format} activations, and " if "format" in whole.model_fields_set else ""
 
@@ -155,12 +156,15 @@ class _Widening:
         return self.trials[-1]
 
 
-def _path(space: Space) -> list[frozenset[int]]:
-    """Ever more upgrades, by noise removed per cost, until most of the model is slowed."""
-    path = [frozenset[int]()]
+def _path(space: Space, sizes: Mapping[str, int]) -> list[frozenset[int]]:
+    """Ever more upgrades, by noise removed per cost, until most of the model is slowed. `sizes` are by layer."""
+    path, room = [frozenset[int]()], _MOST_FLOAT * sum(sizes.values())
     for at in space.ranked(sized=False):
-        if space.upgrades[at].noise > 0 and space.slowed(path[-1] | {at}) <= _MOST_SLOWED:
+        upgrade = space.upgrades[at]
+        floats = sum(sizes[name] for name in upgrade.layers) if upgrade.settings.get("skip") else 0
+        if upgrade.noise > 0 and floats <= room and space.slowed(path[-1] | {at}) <= _MOST_SLOWED:
             path.append(path[-1] | {at})
+            room -= floats
     return path
 
 

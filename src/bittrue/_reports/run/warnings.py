@@ -119,7 +119,7 @@ def benefit_warnings(size: Size, speed: Speed | None, *, computes_in_integer: bo
 def verdict_warnings(finding: Finding, verdict: Verdict) -> Iterator[str]:
     """Repeat a bad verdict as a warning, which shows even without the summary. Too few samples have their own."""
     if verdict.grade in ("degraded", "broken"):
-        yield f"The result is inaccurate: {finding.text}."
+        yield f"The result is inaccurate: {finding.text.removesuffix(finding.threshold)}."
     elif finding.grade == "unknown" and not finding.needs_samples:
         yield f"The result was not judged: {finding.text}."
 

@@ -123,8 +123,11 @@ def _is_one_row_each(evidence: Evidence, name: str) -> bool:
 
 
 def _is_mask(evidence: Evidence, name: str) -> bool:
+    """Or a grey picture, which may be enlarged."""
     layout, shape = map_layout(evidence, name), evidence.first(name).shape
-    return layout is not None and layout.channels == 1 and min(shape[-2:]) >= _FEWEST_ANCHORS and layout.stride % 1 == 0
+    if layout is None or layout.channels > 1 or min(shape[-2:]) < _FEWEST_ANCHORS:
+        return False
+    return len(shape) == 4 or layout.stride % 1 == 0 or 1 / layout.stride % 1 == 0
 
 
 def _look_like_boxes(values: Array, coding: Coding) -> bool:
