@@ -16,6 +16,7 @@ _ENOUGH_OF_EVAL = 64  # so many samples of --eval stand alone
 _MOST_POOLED = 512
 _ROUND = 32  # batches, after each of which the scoring may end
 _SETTLED_WIDTH = 0.5  # of the allowed loss; more samples would not move a loss whose interval is narrower
+_SLIGHT_LOSS, _SLIGHT_DOUBT = 0.2, 2.0  # likewise; they would hardly take such a value and upper end over the line
 
 
 def score_further_samples(
@@ -55,4 +56,7 @@ def score_further_samples(
 
 def _is_settled(judge: TaskJudge, max_drop: MaxDrop) -> bool:
     reading = None if judge.labelled else read_loss(judge, max_drop)
-    return reading is not None and reading.high <= 1 and reading.high - reading.low <= _SETTLED_WIDTH
+    if reading is None:
+        return False
+    is_narrow = reading.high <= 1 and reading.high - reading.low <= _SETTLED_WIDTH
+    return is_narrow or (reading.value <= _SLIGHT_LOSS and reading.high <= _SLIGHT_DOUBT)
