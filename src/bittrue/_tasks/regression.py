@@ -69,6 +69,10 @@ class Regression(Task[Array]):
     def is_plain_sqnr(self) -> bool:
         return not self.has_offset
 
+    def noise(self, pair: OutputPair) -> float:
+        """Not relative to the sample's own output, which can be near zero."""
+        return Energy.between(*(_finite(one[self.outputs[0]]) for one in (pair.wanted, pair.actual))).noise
+
     def loss_estimator(self) -> LossScorer[Any] | None:
         return UnexplainedVariance()
 

@@ -9,6 +9,7 @@ from bittrue._tasks.common.loss_scorer import LabelScorer, LossScorer, LossUnit
 from bittrue._verification.scoring import CONFIDENCE
 
 _FEWEST_TO_COMPARE = 4  # samples on each side
+_CHANCE = 2.0  # standard errors, up to which a difference counts as none
 _MOST_WEIGHTS = 1 << 20  # in memory at once
 
 
@@ -66,12 +67,12 @@ class Optimism:
 
     @property
     def ratio(self) -> float:
-        """Of the held-out samples' noise to the fitted ones'. What chance explains is shrunk away (James-Stein)."""
+        """Of the held-out samples' noise to the fitted ones'. What chance explains is shrunk away."""
         if min(map(len, self._logs)) < _FEWEST_TO_COMPARE:
             return 1.0
         difference = np.mean(self._logs[0]) - np.mean(self._logs[1])
         variance = sum(np.var(logs, ddof=1) / len(logs) for logs in self._logs)
-        return float(np.exp(max(difference - variance / difference, 0))) if difference > 0 else 1.0
+        return float(np.exp(max(difference - _CHANCE**2 * variance / difference, 0))) if difference > 0 else 1.0
 
     @property
     def correction(self) -> float:
