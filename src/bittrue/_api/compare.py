@@ -49,7 +49,7 @@ def compare(
     task: TaskOption = None,
     min_score: float | None = None,
     nms_iou: float | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **options: Unpack[DataOptions],
 ) -> Report:
     """The error of a quantized model layer by layer, worst first.

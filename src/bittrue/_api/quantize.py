@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from bittrue._api.jobs import finish, open_job
+from bittrue._api.resuming import finished_or_new
 from bittrue._hub.folder.model_folder import names_folder, open_folder
 from bittrue._hub.quantize import quantize_folder
 from bittrue._options.table import check_options
@@ -57,14 +60,17 @@ def quantize(
     report: StrPath | None = None,
     executor: Executor | None = None,
     seed: int = 0,
-    progress: bool = False,
+    revision: str | None = None,
+    only: str | Sequence[str] = (),
+    workdir: StrPath | None = None,
+    progress: bool | None = None,
     **options: Unpack[DataOptions],
 ) -> Result:
     """Quantize a model, and verify the written file on the target's real runtime.
 
     Args:
         model: The path of an .onnx, .tflite or .pt2 file; or an ONNX model or a PyTorch module, which is not changed.
-            For a Hugging Face folder or Hub name, the result exports a folder.
+            For a Hugging Face folder or Hub name, with ONNX files or safetensors, the result exports a folder.
         trust_code: Load a .pt2 file even if its pickles can run code.
         data: Typical inputs, about 100: a file, folder or glob; an array; a dict by input name; or any
             iterable of samples or batches; or what `capture()` recorded. Not needed with `activations="float"`.
@@ -109,7 +115,9 @@ def quantize(
         preprocess: A function from a file's path to a sample, or `"FILE.py:FUNCTION"`, which runs that file.
         divisor, offset, mean, std: Samples become `(x / divisor + offset - mean) / std`.
         seed: Decides which samples are held out.
-        progress: Show progress bars on standard error.
+        revision, only: For a Hub name, its branch, tag or commit; and for it or a folder, patterns of the models to take.
+        workdir: For a folder of several models: where finished ones are kept, so that the same call goes on after them.
+        progress: Show progress bars on standard error. By default they show if that is a terminal.
 
     Raises:
         InputError: The model, a sample or an option is at fault.
@@ -151,14 +159,24 @@ def quantize(
         progress=progress,
     )
     if names_folder(model):
-        return quantize_folder(open_folder(cast(StrPath, model), Progress(progress)), request, _quantize_model)
+        folder = open_folder(cast(StrPath, model), Progress(progress), revision, only)
+
+        def quantize_part(file: Path, own: RunRequest) -> Result:
+            return _quantize_model(file, own, workdir if len(folder.models) > 1 else None)
+
+        return quantize_folder(folder, request, quantize_part)
+    if revision is not None or only:
+        raise InputError(
+            f"--{'only' if only else 'revision'} is for a Hub name or a folder, not one model. Leave it out."
+        )
     return _quantize_model(model, request)
 
 
-def _quantize_model(model: object, request: RunRequest) -> Result:
+def _quantize_model(model: object, request: RunRequest, workdir: StrPath | None = None) -> Result:
     if request.data is None and request.steps:
         raise InputError("The guard needs samples to judge your steps on. Give about 100 typical inputs as data.")
     if request.data is None and request.evaluation is None and request.report is not None:
         raise InputError("A report needs samples to measure on. Give some with --eval.")
     job = open_job(model, request)
-    return finish(quantize_job(job, searches=request.searches), job, request)
+    run = partial(quantize_job, job, searches=request.searches)
+    return finish(run() if workdir is None else finished_or_new(job, Path(workdir), run), job, request)

@@ -66,7 +66,7 @@ def tune(
     nms_iou: float | None = None,
     report: StrPath | None = None,
     seed: int = 0,
-    progress: bool = False,
+    progress: bool | None = None,
     **options: Unpack[DataOptions],
 ) -> Result:
     """Search for the fastest or smallest quantized model that meets a goal. Other arguments are as for `quantize`.

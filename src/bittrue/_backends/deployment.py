@@ -1,6 +1,6 @@
 """The values that a back end returns: a written model, and that model loaded on its runtime."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -56,6 +56,8 @@ class Portability:
     minimum_runtime: str | None = None  # the oldest release that loads it, where that is known
     npu: Npu | None = None
     warnings: tuple[str, ...] = ()
+    contrib_operators: Sequence[str] = ()  # ONNX Runtime's own, which other runtimes lack
+    integer_providers: Callable[[Kernels], list[str]] = lambda _: []
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """bittrue quantize FOLDER -o FOLDER"""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import bittrue
+from bittrue._api.resuming import forget_finished
 from bittrue._cli.printing import Printer, after_summary
 from bittrue._hub.folder.model_folder import open_folder
 from bittrue._hub.output.result import FolderResult, require_one_model
@@ -16,10 +18,18 @@ from bittrue._support.process.progress import Progress
 
 
 def quantize_to_folder(
-    printer: Printer, model: Path, output: Path, *, save: Path | None = None, force: bool = False, **options: Any
+    printer: Printer,
+    model: Path,
+    output: Path,
+    *,
+    save: Path | None = None,
+    force: bool = False,
+    revision: str | None = None,
+    only: Sequence[str] = (),
+    **options: Any,
 ) -> FolderResult:
     """Check the output paths before the work starts, quantize, and write."""
-    folder = open_folder(model, Progress(not printer.quiet))
+    folder = open_folder(model, Progress(not printer.quiet), revision, only)
     if output.suffix.lower() in (".tflite", ".c", ".cc"):
         raise InputError(
             f"Cannot write {output} from a folder. Name a folder to write, or one .onnx file as the model."
@@ -27,7 +37,9 @@ def quantize_to_folder(
     for path in filter(None, (save, options.get("report"))):
         if path.resolve().is_relative_to(output.resolve()):
             raise InputError(f"Cannot write {path}: {output} is for the model alone. Choose a place outside it.")
-    inputs = InputFiles.of([folder.root / name for name in folder.models], map(options.get, ("data", "eval")), options)
+    inputs = InputFiles.of(
+        [*map(folder.path, (*folder.models, *folder.weights))], map(options.get, ("data", "eval")), options
+    )
     if output.suffix.lower() == ".onnx":
         require_one_model(folder, output)
         check_output(output, (), inputs)
@@ -36,7 +48,8 @@ def quantize_to_folder(
     if save is not None:
         require_one_model(folder, save)
         check_output(save, (RUN_SUFFIX,), inputs)
-    result = bittrue.quantize(folder, progress=not printer.quiet, **options)
+    workdir = output.absolute().with_name(f"{output.absolute().name}.unfinished")
+    result = bittrue.quantize(folder, progress=not printer.quiet, workdir=workdir, **options)
     assert isinstance(result, FolderResult)
     is_written = force or not result.summary.withheld
     with together():
@@ -44,6 +57,7 @@ def quantize_to_folder(
             result.save(save)
         if is_written:
             result.export(output, force=force)
+    forget_finished(workdir)
     summaries = {name: part.summary for name, part in result.files.items()}
     written = [str(path) for path in (is_written and output, save, options.get("report")) if path]
     paths = {"output": str(output) if is_written else None, "run_file": save and str(save)}

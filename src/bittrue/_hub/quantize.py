@@ -31,6 +31,7 @@ from bittrue._plan.rules import named_nodes
 from bittrue._readers.models import read_model
 from bittrue._reports.summary import Attempt
 from bittrue._support.errors import InputError
+from bittrue._support.extras import require, require_torch
 from bittrue._support.files.private_paths import without_folders
 from bittrue._support.process.progress import Progress
 from bittrue._tasks.registry import TASKS, TaskOption, task_of_config
@@ -44,15 +45,25 @@ def quantize_folder(
     started, progress, options = time.perf_counter(), Progress(request.progress), request.data_options
     if ".onnx" not in find_backend(request.target).target.suffixes:
         raise InputError(f"A folder's loaders need ONNX, which {request.target} does not write. Name one model file.")
+    if not folder.models:
+        require_torch("Exporting safetensors")
+        require("transformers", "text", "Exporting safetensors")
+        from bittrue._hub.export.exporter import export_folder
+
+        export_folder(folder, folder.scratch, progress)
+        folder.take_export()
     if request.report is not None and len(folder.models) > 1:
         raise InputError(f"A report is of one model, and {folder.name} has {len(folder.models)}. Drop --report.")
     patterns = [request.skip] if isinstance(request.skip, str) else request.skip
     interfaces, skips, task = {}, {}, None if _task_class(request.task).spans_models else request.task
+    sizes: dict[str, int] = {}
     for name in folder.models:
-        model = read_model(folder.model_file(name)).model
+        source = read_model(folder.model_file(name))
+        model, sizes[name] = source.model, source.size
         interfaces[name], skips[name] = model_inputs(model), [one for one in patterns if _matches(model, one)]
         if task is None and len(folder.models) == 1 and [value.name for value in model.graph.outputs] == ["logits"]:
             task = task_of_config(folder.settings("config.json"))
+    del source, model
     has_names = bool(folder.settings("config.json").get("id2label"))
     if has_names and _task_class(task).needs_class_names and options.get("classes") is None:
         options = options | {"classes": folder.root / "config.json"}
@@ -64,8 +75,13 @@ def quantize_folder(
     lacks = {name: without_folders(fed.lack) for name, fed in data_by_model.items() if fed.lack}
     is_open = not request.merged_recipe().states_formats
 
+    def time_left(begun: float, finished: Sequence[str]) -> str:
+        """By the models' sizes."""
+        done = sum(map(sizes.__getitem__, finished))
+        return f", about {(time.perf_counter() - begun) * (sum(sizes.values()) / done - 1):.0f} s left" if done else ""
+
     def quantized(request: RunRequest) -> FolderResult:
-        parts: dict[str, Result] = {}
+        parts, begun = dict[str, Result](), time.perf_counter()
         for name, fed in data_by_model.items():
             own = replace(request, data=fed.data, evaluation=fed.evaluation, data_options=fed.options)
             own = replace(own, skip=[*skips[name], *unmatched], task=task, searches=not is_judged_together)
@@ -74,14 +90,16 @@ def quantize_folder(
             if request.time_budget is not None:
                 left = max(request.time_budget - (time.perf_counter() - started), 1e-3)
                 own = replace(own, time_budget=left / (len(data_by_model) - len(parts)))
-            progress.announce(f"Quantizing {name} ({len(parts) + 1} of {len(data_by_model)})")
+            progress.announce(
+                f"Quantizing {name} ({len(parts) + 1} of {len(data_by_model)}){time_left(begun, [*parts])}"
+            )
             parts[name] = quantize_model(folder.model_file(name), own)
             if fed.processor:
                 read_with = {"preprocess": fed.processor, **preprocessing_of(options).to_dict()}
                 parts[name]._summary = replace(parts[name].summary, preprocessing=read_with)
                 parts[name]._process = partial(_processed, folder, interfaces[name], options)
         result = FolderResult(folder, parts, lacks)
-        result._inputs = request.input_files([*result._sources, *(folder.root / name for name in folder.models)])
+        result._inputs = request.input_files([*result._sources, *map(folder.path, (*folder.models, *folder.weights))])
         if reference is not None and is_judged_together:
             result._add_generation(*_generated(result, reference, interfaces, request), may_withhold=is_open)
         return result

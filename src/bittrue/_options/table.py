@@ -278,6 +278,14 @@ _DEVICES = (
     ),
 )
 _MODELS = (
+    Option("revision", "NAME", "For a Hub name: the branch, tag or commit. The default is main.", _QUANTIZE),
+    Option(
+        "only",
+        "PATTERN",
+        "For a folder or Hub name: the models to take, as in 'encoder*'. Repeatable.",
+        _QUANTIZE,
+        list[str],
+    ),
     Option(
         "tokenizer",
         "NAME_OR_FOLDER",
@@ -338,7 +346,7 @@ GROUPS = {
     "Quantization": _QUANTIZATION,
     "Labels and verdict": _VERDICT,
     "TFLite and C": _DEVICES,
-    "Text, streaming, cut and .pt2 models": _MODELS,
+    "Hugging Face, streaming, cut and .pt2 models": _MODELS,
     "Files and printing": _OUTPUT,
 }
 

@@ -31,7 +31,7 @@ class RunRequest:
     task: TaskOption
     report: StrPath | None
     seed: int
-    progress: bool
+    progress: bool | None
     max_drop: MaxDrop
     min_score: float | None = None
     nms_iou: float | None = None

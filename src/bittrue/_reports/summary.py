@@ -143,6 +143,8 @@ class Summary:
     minimum_runtime: str | None
     npu: Npu | None
     formats_run: list[str] | None = None  # for a target that writes both "c" and "tflite"
+    integer_providers: list[str] = field(default_factory=list)  # of ONNX Runtime
+    contrib_operators: list[str] = field(default_factory=list)  # of the domain com.microsoft
     search: list[Attempt] = field(default_factory=list)
     withheld: bool = False  # it is broken and no format was given, so only `force` writes it
 

@@ -112,6 +112,10 @@ def _cost_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         for phase, what in ((speed.prefill, "prefill of"), (speed.decoding, "decoding one token after")):
             times = f"{phase.float_ms:.3g} ms -> {phase.quantized_ms:.3g} ms on one thread"
             yield "Speed", f"{what} {phase.tokens} tokens: {times}, {ratio_text(phase.speedup, 'faster', 'slower')}"
+        yield (
+            "Speed",
+            f"{1000 / speed.decoding.float_ms:.3g} -> {1000 / speed.decoding.quantized_ms:.3g} tokens a second",
+        )
     elif speed is not None:
         change = ratio_text(speed.speedup, "faster", "slower")
         times = f"{speed.float_ms:.3g} ms -> {speed.quantized_ms:.3g} ms on one thread"
@@ -191,12 +195,22 @@ def _method_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Samples", f"passed over {counted(sum(samples.passed_over.values()), 'file')}: {reasons}"
     if summary.preprocessing:
         yield "Samples", f"read with {options_text(summary.preprocessing)}"
-    if summary.minimum_runtime:
-        yield "Needs", f"{_which_format(summary)}{summary.minimum_runtime} or newer"
+    yield from needs_rows(summary)
     yield (
         "Run",
         f"{summary.seconds:.1f} s; target {summary.target}{'' if summary.verified_by else f', on {summary.runtime}'}",
     )
+
+
+def needs_rows(summary: Summary) -> Iterator[tuple[str, str]]:
+    if summary.minimum_runtime:
+        providers = " and ".join(summary.integer_providers)
+        where = (
+            f"; in integer on its provider{'s' * (len(summary.integer_providers) > 1)} {providers}" if providers else ""
+        )
+        yield "Needs", f"{_which_format(summary)}{summary.minimum_runtime} or newer{where}"
+    if summary.contrib_operators:
+        yield "Needs", f"its own operators (com.microsoft): {listing(summary.contrib_operators)}"
 
 
 def verified_text(verified_by: VerifiedBy | None, runtime: str) -> str:

@@ -29,8 +29,20 @@ def offline_transformers(purpose: str) -> Iterator[Any]:
             library = require("transformers", "text", purpose)  # first, since it may remember the switch
             constants.HF_HUB_OFFLINE = True
             close_sessions()
-            yield library
+            with _without_bars(library.utils.logging):
+                yield library
         finally:
             constants.HF_HUB_OFFLINE = was_offline
             close_sessions()
             logging.disable(silenced)
+
+
+@contextmanager
+def _without_bars(switches: Any) -> Iterator[None]:
+    was_enabled = switches.is_progress_bar_enabled()
+    switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            switches.enable_progress_bar()

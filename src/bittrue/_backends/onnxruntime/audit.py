@@ -11,8 +11,8 @@ from bittrue._graph.core import serial
 from bittrue._graph.core.access import all_nodes, attribute
 from bittrue._graph.core.traits import Kind, kind_of
 
-_INTEGER_LAYERS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
-_INTEGER_LAYERS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"}
+INTEGER_LAYERS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
+INTEGER_LAYERS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"}
 _FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 _FLOAT_LAYERS |= {"LSTM", "GRU", "RNN", "MatMulNBits", "DeformConv"}
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
@@ -39,7 +39,7 @@ def audit(optimized_copy: Path) -> Kernels:
         fixed.update(node.outputs if all(constants) else ())
         weightless += name in ("MatMul", "FusedMatMul") and not any(constants)  # as in attention
         unpacks = name == "MatMulNBits" and attribute(node, "accuracy_level") != 4
-        quantized = (name.startswith("QLinear") or name in _INTEGER_LAYERS) and not unpacks
+        quantized = (name.startswith("QLinear") or name in INTEGER_LAYERS) and not unpacks
         reads_integers = all(map(is_integer, node.inputs[: 1 if kind_of(node) is Kind.MOVE else None]))
         if name == "Cast":
             gives_integers = not ir.DataType(attribute(node, "to")).is_floating_point()
@@ -57,6 +57,6 @@ def audit(optimized_copy: Path) -> Kernels:
             integer[name] += 1
         elif not (idle or reads_integers or name in _LAYOUT):
             floating[name] += 1
-    integer_layers = sum(integer[name] for name in _INTEGER_LAYERS)
+    integer_layers = sum(integer[name] for name in INTEGER_LAYERS)
     layers = integer_layers + sum(floating[name] for name in _FLOAT_LAYERS) - weightless
     return Kernels(layers, integer_layers, dict(integer.most_common()), dict(floating.most_common()), conversions)

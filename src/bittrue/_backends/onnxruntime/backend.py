@@ -12,6 +12,7 @@ from bittrue._backends.onnx_common.backend import OnnxBackend, as_runnable, open
 from bittrue._backends.onnxruntime.audit import audit
 from bittrue._backends.onnxruntime.lowering.dialect import OnnxRuntimeLowering
 from bittrue._backends.onnxruntime.lowering.products import fuse_static_biases
+from bittrue._backends.onnxruntime.providers import contrib_operators, integer_providers
 from bittrue._backends.onnxruntime.releases import oldest_release
 from bittrue._backends.onnxruntime.rewrites.attention import fuse_attention
 from bittrue._backends.onnxruntime.rewrites.depthwise import pad_depthwise_channels
@@ -52,7 +53,8 @@ class OnnxRuntime(OnnxBackend):
         return _deployed(path)
 
     def portability(self, path: Path) -> Portability:
-        return Portability(oldest_release(serial.load(path)))
+        model = serial.load(path)
+        return Portability(oldest_release(model), None, (), contrib_operators(model), integer_providers)
 
     def open_file(self, path: Path) -> Runnable:
         source = read_model(path)

@@ -9,6 +9,7 @@ from bittrue._data.samples.inputs import ModelInput
 from bittrue._support.arrays import Array, Tensors
 
 CACHE_SWITCH = "use_cache_branch"  # of a merged decoder, which holds the graphs with and without a cache
+ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 _TOKEN_INPUTS = ("input_ids", "decoder_input_ids")
 _CACHE_PREFIX = re.compile(r"^(past_key_values|present_key_values|past|present)", re.IGNORECASE)
 

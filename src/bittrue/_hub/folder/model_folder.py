@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from bittrue._hub.folder.companions import companions, parse_json
-from bittrue._hub.folder.layout import float_models, side_files
-from bittrue._support.errors import InputError, as_input_error
-from bittrue._support.extras import require
+from bittrue._hub.folder.download import download
+from bittrue._hub.folder.layout import float_models, safetensors, side_files
+from bittrue._support.errors import InputError
 from bittrue._support.files.reading import read_text
 from bittrue._support.process.progress import Progress
 
@@ -33,13 +33,36 @@ def names_folder(model: object) -> bool:
 class ModelFolder:
     """A folder's models and companion files. It is path-like, so an opened one can be passed as the model."""
 
-    def __init__(self, root: Path, name: str, files: Sequence[str], never_copied: Collection[str] = ()) -> None:
+    def __init__(
+        self, root: Path, name: str, files: Sequence[str], never_copied: Collection[str] = (), only: Sequence[str] = ()
+    ) -> None:
         """`never_copied` are the hidden folders, and the links that lead out of the folder."""
         self.root, self.name, self._files, self._never_copied = root, name, set(files), set(never_copied)
-        self.models = float_models(files, name)
-        loaded = companions(self._files, self.models, self._text)
-        self.companions = [file for file in loaded if file not in self._never_copied]
-        self._copies: tempfile.TemporaryDirectory[str] | None = None
+        self.models, self.only = float_models(files, name, only), only
+        self._weights = {model: side_files(model, root / model) for model in self.models}
+        excluded = self._never_copied.union(*self._weights.values())
+        self.companions = [file for file in companions(self._files, self.models, self._text) if file not in excluded]
+        self._exported: list[str] = []  # they lie in `scratch`
+
+    @functools.cached_property
+    def scratch(self) -> Path:
+        """A temporary folder, which lasts as long as this object."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True)
+        return Path(self._scratch.name)
+
+    def take_export(self) -> None:
+        """The files that were exported to `scratch` become the folder's models and companions."""
+        files = [file.relative_to(self.scratch).as_posix() for file in self.scratch.rglob("*") if file.is_file()]
+        self.models, self._exported = float_models(files, self.name, self.only), files
+        self.companions += [name for name in files if "/" not in name]
+
+    def path(self, name: str) -> Path:
+        return (self.scratch if name in self._exported else self.root) / name
+
+    @property
+    def weights(self) -> list[str]:
+        """The files that hold the float weights, beside the models themselves."""
+        return [name for some in self._weights.values() for name in some] if self._weights else safetensors(self._files)
 
     def __fspath__(self) -> str:
         return str(self.root)
@@ -47,8 +70,7 @@ class ModelFolder:
     @property
     def left_out(self) -> list[str]:
         """The files that are not copied to a result. A hidden or linked folder is one entry."""
-        weights = [name for model in self.models for name in side_files(model, self._files)]
-        return sorted((self._files | self._never_copied) - {*self.models, *weights, *self.companions})
+        return sorted((self._files | self._never_copied) - {*self.models, *self.weights, *self.companions})
 
     def withhold(self, paths: Iterable[Path]) -> None:
         """Keep the user's files and folders of samples out of a result, whatever their names."""
@@ -62,18 +84,16 @@ class ModelFolder:
 
     def model_file(self, model: str) -> Path:
         """The model's path. If it has side files and any is a link, as in the Hub's cache, that of a temporary copy."""
-        files = [self.root / name for name in (model, *side_files(model, self._files))]
-        for name in self._never_copied.intersection(side_files(model, self._files)):
-            if (self.root / name).resolve().parent != files[0].resolve().parent:
+        names = [model, *(name for name in self._weights.get(model, ()) if name in self._files)]
+        for name in self._never_copied.intersection(names[1:]):
+            if self.path(name).resolve().parent != self.path(model).resolve().parent:
                 raise InputError(f"{name} is a link that leads out of {self.name}. Put the file itself there.")
-        if len(files) == 1 or not any(file.is_symlink() for file in files):
-            return files[0]
-        self._copies = self._copies or tempfile.TemporaryDirectory(prefix="bittrue-", ignore_cleanup_errors=True)
-        if not (copy := Path(self._copies.name, model)).exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            for file in files:
-                shutil.copyfile(file, copy.with_name(file.name))
-        return copy
+        if len(names) == 1 or not any(self.path(name).is_symlink() for name in names):
+            return self.path(model)
+        for name in (name for name in names if not (self.scratch / name).exists()):
+            (self.scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.root / name, self.scratch / name)
+        return self.scratch / model
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file's object; empty if the folder lacks the file."""
@@ -87,13 +107,20 @@ class ModelFolder:
         return read_text(self.root / name, "a configuration")
 
 
-def open_folder(name: str | os.PathLike[str], progress: Progress) -> ModelFolder:
+def open_folder(
+    name: str | os.PathLike[str], progress: Progress, revision: str | None = None, only: str | Sequence[str] = ()
+) -> ModelFolder:
     if isinstance(name, ModelFolder):
         return name
-    root = Path(name)
+    root, patterns = Path(name), [only] if isinstance(only, str) else only
+    title = str(root)
     if not root.is_dir():
-        with progress.stage(f"Downloading {root.as_posix()}"):
-            return _download(root.as_posix())
+        with progress.stage(f"Downloading {(title := root.as_posix())}"):
+            root, listed = download(title, revision, patterns)
+        if listed is not None:
+            return ModelFolder(root, title, listed, only=patterns)
+    elif revision is not None:
+        raise InputError(f"--revision is for a name on the Hub, and {root} is a folder here. Leave it out.")
     files, never_copied = [], []
     for parent, folders, names in os.walk(root):
         unwalked = [folder for folder in folders if folder.startswith(".") or _is_link(Path(parent, folder))]
@@ -102,7 +129,7 @@ def open_folder(name: str | os.PathLike[str], progress: Progress) -> ModelFolder
             relative = path.relative_to(root).as_posix()
             files += [relative] if path.is_file() else []
             never_copied += [] if path.is_file() and _belongs(path, root) else [relative]
-    return ModelFolder(root, str(root), files, never_copied)
+    return ModelFolder(root, title, files, never_copied, patterns)
 
 
 def _is_link(folder: Path) -> bool:
@@ -120,22 +147,3 @@ def _belongs(file: Path, root: Path) -> bool:
         return parts[:3] == (".git", "annex", "objects") or not any(part.startswith(".") for part in parts)
     store = (file.parent / file.readlink()).parent.resolve()  # a blob may itself be a link to a shared store
     return any(place.name == "snapshots" and store == (place.parent / "blobs").resolve() for place in root.parents)
-
-
-def _download(name: str) -> ModelFolder:
-    """Download the needed files, all from one commit, into the cache of `huggingface_hub`."""
-    hub = require("huggingface_hub", "text", "Fetching a model")
-    failure = f"There is no file or folder {name}, and the Hugging Face Hub gave no model of that name"
-    with as_input_error(failure, "Check the name and the connection, or give a downloaded folder", 200):
-        repository = hub.model_info(name)
-        files = [file.rfilename for file in repository.siblings]
-
-        @functools.cache
-        def fetch(file: str) -> Path:
-            return Path(hub.hf_hub_download(name, file, revision=repository.sha))
-
-        models = float_models(files, name)
-        loaded = companions(files, models, lambda file: read_text(fetch(file), "a configuration"))
-        needed = [*models, *(side for one in models for side in side_files(one, files)), *loaded]
-        paths = [*map(fetch, needed)]
-    return ModelFolder(paths[0].parents[needed[0].count("/")], name, files)

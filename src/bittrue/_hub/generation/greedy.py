@@ -1,13 +1,21 @@
 """Greedy generation with a folder's encoder and decoders. Its calls are the decoders' calibration samples."""
 
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from bittrue._data.samples.inputs import ModelInput
-from bittrue._data.streams.decoder_feeds import CACHE_SWITCH, filled_caches, token_feeds, token_input
+from bittrue._data.streams.decoder_feeds import (
+    CACHE_SWITCH,
+    ENCODED,
+    ENCODER_MASK,
+    filled_caches,
+    token_feeds,
+    token_input,
+)
 from bittrue._data.streams.state import empty_cache
 from bittrue._execution.running import open_user_model
 from bittrue._hub.folder.configuration import GenerationSettings
@@ -16,8 +24,6 @@ from bittrue._tasks.common.maps import softmax
 
 Interfaces = Mapping[str, Sequence[ModelInput]]  # the inputs of each model of a folder
 
-_ENCODED = "encoder_hidden_states"
-_ENCODER_MASK = "encoder_attention_mask"
 _MOST_NEW_TOKENS = 64  # bounds the time of a generation, and reaches the last of the recorded steps
 _NEW_TOKENS_AFTER_TEXT = 5  # a text is its own calibration, and needs only some calls with a cache
 _KEPT_TOKENS = 8  # of each step; all others count as impossible
@@ -41,6 +47,7 @@ class Generation:
     context: Tensors  # from the encoder
     caches: dict[int, Tensors] = field(default_factory=dict)  # by the position of the token that is fed with them
     likeliest: list[dict[int, float]] = field(default_factory=list)  # at each step, probabilities by token
+    seconds: float = 0.0  # of its thread, with the encoder
     end: int = -1  # the token that ended it
 
 
@@ -56,7 +63,7 @@ def find_roles(interfaces: Interfaces) -> Roles | None:
     if not decoders:
         return None
     encoder = next((name for name in interfaces if "encoder" in Path(name).stem and name not in decoders), None)
-    if takes(decoders[0], _ENCODED):
+    if takes(decoders[0], ENCODED):
         return Roles(encoder, tuple(decoders)) if encoder else None
     return Roles(None, tuple(decoders)) if len(decoders) > 1 or takes(decoders[0], CACHE_SWITCH) else None
 
@@ -73,6 +80,10 @@ class Generator:
 
     def generate(self, feeds: Mapping[str, Array]) -> Generation:
         """`feeds` are one sample for the encoder or, without one, for the decoder."""
+        started = time.thread_time()
+        return replace(self._generated(feeds), seconds=time.thread_time() - started)
+
+    def _generated(self, feeds: Mapping[str, Array]) -> Generation:
         settings = self._settings
         if self._roles.encoder is None:
             tokens = token_input(self._interfaces[self._first])
@@ -81,7 +92,7 @@ class Generator:
             return self._continued(Generation(text.tolist(), len(text), {}), _NEW_TOKENS_AFTER_TEXT)
         encoded = next(iter(self._runners[self._roles.encoder].run(feeds).values()))
         mask = feeds.get("attention_mask", np.ones(encoded.shape[:2], np.int64))
-        run = Generation(list(settings.start or (0,)), 0, {_ENCODED: encoded, _ENCODER_MASK: mask})
+        run = Generation(list(settings.start or (0,)), 0, {ENCODED: encoded, ENCODER_MASK: mask})
         if settings.languages:
             scores = self._call(self._first, run, 0, {})[0]
             run.tokens.append(settings.languages[int(scores[list(settings.languages)].argmax())])

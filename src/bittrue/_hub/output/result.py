@@ -12,10 +12,11 @@ from bittrue._numerics.metrics import Energy
 from bittrue._pipeline.result import Result
 from bittrue._reports.run.verdict import advice_for, verdict_of
 from bittrue._reports.summary import OutputQuality, Summary
-from bittrue._reports.summary_text import search_rows
-from bittrue._reports.text import labelled_lines
+from bittrue._reports.summary_text import needs_rows, search_rows
+from bittrue._reports.text import bytes_text, labelled_lines, printable, ratio_text
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files.output import StrPath
+from bittrue._support.files.private_paths import without_folders
 from bittrue._verification.verdict import GRADES, Finding
 
 _MOST_LISTED = 20  # of the files that were left out
@@ -57,19 +58,33 @@ class FolderResult(Result):
         return {
             "verdict": self.summary.verdict,
             "verdict_reason": self.summary.verdict_reason,
+            "total_size": dict(zip(("float_bytes", "quantized_bytes"), self._total_bytes(), strict=True)),
             "generation": self._generated and asdict(self._generated),
             "files": {name: part.summary.to_dict() for name, part in self._parts.items()},
         }
 
+    def _total_bytes(self) -> tuple[int, int]:
+        sizes = [part.summary.size for part in self._parts.values()]
+        return sum(size.float_bytes for size in sizes), sum(size.quantized_bytes for size in sizes)
+
     def _text(self) -> str:
-        blocks = [part.summary.text(with_warnings=False) for part in self._parts.values()]
         left = [("Left out", listing(self._folder.left_out, _MOST_LISTED))] if self._folder.left_out else []
-        if len(blocks) == 1:
-            return "\n\n".join([*blocks, *labelled_lines(left)])
-        rows = [("Verdict", f"{self.summary.verdict}. {self.summary.verdict_reason}")]
-        rows += [("Generated", self._generated.text())] if self._generated else []
-        rows += search_rows(self.summary) if self._generated else ()
-        return "\n\n".join([*blocks, "The models together", "\n".join(labelled_lines(rows + left))])
+        if len(self._parts) == 1:
+            return "\n\n".join([self.summary.text(with_warnings=False), *labelled_lines(left)])
+        summary, (before, after) = self.summary, self._total_bytes()
+        rows = [("Verdict", f"{summary.verdict}. {summary.verdict_reason}")]
+        if self._generated is not None:
+            rows += [
+                ("Generated", self._generated.text()),
+                *search_rows(summary),
+                ("Speed", self._generated.speed.text()),
+            ]
+        change = ratio_text(before / after, "smaller", "larger")
+        rows.append(("Size", f"{bytes_text(before)} -> {bytes_text(after)}, {change}"))
+        rows += [("Models", _model_text(part.summary, is_judged=not self._generated)) for part in self._parts.values()]
+        rows += dict.fromkeys(row for part in self._parts.values() for row in needs_rows(part.summary))
+        title = f"{without_folders(self._folder.name)}: {len(self._parts)} models, effort {summary.effort}"
+        return "\n".join([printable(title), "", *labelled_lines(rows + left)])
 
     def export(self, path: StrPath, *, force: bool = False) -> None:
         """Write a folder with the layout of the float one, whole or not at all. `NAME.onnx` gets the model alone.
@@ -96,6 +111,15 @@ def require_one_model(folder: ModelFolder, path: Path) -> None:
             f"Cannot write {path}: it holds one model, and {folder.name} has {listing(folder.models, 4)}. "
             "Write a folder, or name one of those files as the model."
         )
+
+
+def _model_text(summary: Summary, *, is_judged: bool) -> str:
+    parts = [summary.verdict] * is_judged + [bytes_text(summary.size.quantized_bytes)]
+    if (kernels := summary.kernels) is not None:
+        parts.append(f"{kernels.integer_layers} of {kernels.layers} layers in integer")
+    if (speed := summary.speed) is not None:
+        parts.append(ratio_text((speed.decoding or speed).speedup, "faster", "slower"))
+    return f"{summary.model}: {', '.join(parts)}"
 
 
 def _standing(summary: Summary) -> tuple[int, float]:

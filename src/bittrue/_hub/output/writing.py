@@ -11,6 +11,7 @@ from typing import Any
 
 from bittrue._hub.folder.model_folder import ModelFolder
 from bittrue._hub.output import migration
+from bittrue._hub.output.side_files import name_side_files
 from bittrue._support.errors import InputError, listing
 from bittrue._support.files.checksums import sha256_of
 from bittrue._support.files.output import check_output, flush_to_disk, together, unwritable
@@ -36,7 +37,7 @@ def check_folder_output(path: Path, source: ModelFolder, protected: Iterable[Pat
                 f"Cannot write {path}: it holds {listing(others)}, which Bittrue did not write or which was edited "
                 "since. Name a new or empty folder, or write over the files of the same names with --force."
             )
-        inputs = [*protected, *(source.root / name for name in (*source.models, *source.companions))] if held else []
+        inputs = [*protected, *map(source.path, (*source.models, *source.weights, *source.companions))] if held else []
         for name in ours | (held & {MANIFEST, *source.models, *source.companions}):
             check_output(path / name, (), inputs)
     except OSError as error:
@@ -56,8 +57,9 @@ def replacing_folder(
             for name in (*source.companions, *source.models):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
             for name in source.companions:
-                shutil.copyfile(source.root / name, draft / name)
+                shutil.copyfile(source.path(name), draft / name)
             yield draft
+            name_side_files(draft, source.models)
             checksums = {name: sha256_of(draft / name) for name in sorted(_files_in(draft) - {MANIFEST})}
             manifest = {**figures, "version": _VERSION, "sha256": checksums}
             checksums[MANIFEST] = _checksum_of_manifest(manifest)

@@ -1,10 +1,14 @@
 """The samples of each model of a folder, from the user's data and the folder's own configuration."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
+import soundfile
+
+from bittrue._data.decoders.audio import AUDIO_SUFFIXES
 from bittrue._data.labels.annotations import Transcripts
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.samples import Samples, open_samples
@@ -17,6 +21,7 @@ from bittrue._hub.capture import Capture
 from bittrue._hub.folder import configuration
 from bittrue._hub.folder.model_folder import ModelFolder
 from bittrue._hub.generation.greedy import Generation, Generator, Interfaces, Roles, find_roles
+from bittrue._hub.samples.processors import stated_extractor
 from bittrue._hub.samples.reader import FolderReader
 from bittrue._pipeline.inputs.opening import DataOptions, sample_reader
 from bittrue._support.errors import InputError, counted
@@ -43,6 +48,7 @@ class FloatGeneration:
 
     samples: Samples
     runs: list[Generation]
+    sound_seconds: float | None = None  # if the samples are sound files
 
 
 @dataclass(frozen=True)
@@ -84,14 +90,17 @@ def feed_models(
     if not roles or not generates:
         return data_by_model, None
     opened = _opened([*direct[roles.fed_by_samples]], data_by_model[roles.fed_by_samples])
+    table = data_by_model[roles.fed_by_samples].evaluation or data_by_model[roles.fed_by_samples].data
+    files = table.files if isinstance(table, Table) else ()
     if references is not None and (labelled := opened[1] or opened[0]):
-        table = data_by_model[roles.fed_by_samples].evaluation or data_by_model[roles.fed_by_samples].data
-        labelled.labels = Transcripts(references, None).read(
-            table.files if isinstance(table, Table) else (), len(labelled)
-        )
+        labelled.labels = Transcripts(references, None).read(files, len(labelled))
     if roles.encoder:
         data_by_model[roles.encoder] = _without_labels(data_by_model[roles.encoder])
     generated, reference = _fed_by_generation(folder, interfaces, roles, opened, seed, progress)
+    if files and files[0].suffix.lower() in AUDIO_SUFFIXES:
+        most = stated_extractor(folder).get("chunk_length") or math.inf
+        seconds = sum(min(soundfile.info(files[row]).duration, most) for row in reference.verification.samples.rows)
+        reference = replace(reference, verification=replace(reference.verification, sound_seconds=seconds))
     return data_by_model | generated, reference
 
 
@@ -110,7 +119,7 @@ def _fed_directly(
 
     def read(source: Any, where: str) -> Table | RecordedCalls | None:
         if source is None or isinstance(source, Capture):
-            return None if source is None else source[folder.root / model]
+            return None if source is None else source[folder.path(model)]
         return reader.read(source, where)
 
     data, evaluation = read(sources[0], "the data"), read(sources[1], "the eval data")

@@ -1,5 +1,6 @@
 """Open the user's model and samples, with the options that all functions share."""
 
+import copy
 import os
 import sys
 import warnings
@@ -146,6 +147,8 @@ def _read_module(
     """Export a module. Also returns the data, with a generator's first item put back, and the module's device."""
     from bittrue._readers.pytorch.module import device_of, parameter_names, read_module
 
+    if any("bfloat16" in str(tensor.dtype) for tensor in (*module.parameters(), *module.buffers())):
+        module = copy.deepcopy(module).float()  # ONNX Runtime has few kernels for it
     if example is not None:
         candidates = [example_feeds(example, *parameter_names(module))]
     elif data is not None:

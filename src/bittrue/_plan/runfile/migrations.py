@@ -64,7 +64,7 @@ def _complete_plan(plan: dict[str, Any]) -> None:
 def _complete_summary(summary: dict[str, Any]) -> None:
     _add_missing([summary], verdict="unknown", verdict_reason=_NO_VERDICT, verified_by=None, formats_run=None)
     _add_missing([summary], footprint=None, tuning=None, budget=None, minimum_runtime=None, npu=None)
-    _add_missing([summary], search=[], withheld=False)
+    _add_missing([summary], search=[], withheld=False, integer_providers=[], contrib_operators=[])
     _add_missing([summary["samples"]], passed_over={}, shared=0, loud=[], scored=0, optimism=1.0)
     _add_missing(summary["outputs"].values(), task=None, metric=None, score=None, loss=None, decoding=None)
     _add_missing([summary["speed"]], prefill=None, decoding=None)

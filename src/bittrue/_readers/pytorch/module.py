@@ -53,7 +53,7 @@ def read_module(
     Also returns each node's annotations from `torch.fx.traceback.annotate`.
     """
     title = type(module).__name__
-    with _quietly(), evaluating(module):
+    with quietly(), evaluating(module):
         feeds = _first_accepted(module, candidates)
         # The exporter would make an axis of length one static.
         doubled = {name: torch.cat([one, one]) if one.ndim and len(one) == 1 else one for name, one in feeds.items()}
@@ -77,7 +77,7 @@ def read_module(
 
 
 def read_pt2(path: Path, *, trust_code: bool) -> SourceModel:
-    with _quietly():
+    with quietly():
         program = load_program(path, trust_code=trust_code)
         return replace(_converted(program, path.name, None)[0], files=(path,), size=path.stat().st_size, converted=True)
 
@@ -244,7 +244,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silence the exporter's warnings about its own deprecations and about unrelated operators."""
     with _EXPORTING, warnings.catch_warnings():
         names = ("torch.onnx", "torch.export", "torch._export.serde.serialize")

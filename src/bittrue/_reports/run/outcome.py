@@ -105,6 +105,8 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         minimum_runtime=written.portability.minimum_runtime,
         npu=written.portability.npu,
         formats_run=written.formats_run,
+        integer_providers=written.portability.integer_providers(verification.kernels) if verification else [],
+        contrib_operators=[*written.portability.contrib_operators],
         search=run.search,
     )
     return _shareable(summary)

@@ -19,8 +19,9 @@ _SILENT_SECONDS = 30.0  # without a line, after which a log is told that the sta
 class Progress:
     """On a terminal, a bar for each stage and each loop in it. In a log, their titles and the time left."""
 
-    def __init__(self, enabled: bool = False) -> None:
-        self.enabled = enabled
+    def __init__(self, enabled: bool | None = False) -> None:
+        """None means: if standard error is a terminal."""
+        self.enabled = bool(sys.stderr and sys.stderr.isatty()) if enabled is None else enabled
         self._bars: Any = None  # rich's display, while there is something to show
         self._logged: str | None = None
         self._lines = 0  # that a log has been told besides titles

@@ -20,6 +20,10 @@ from bittrue._tuning.metrics import TuningMetric
 
 
 def search_settings(job: Job, metric: TuningMetric) -> dict[str, str]:
+    return job_settings(job) | {"metric": metric.identity}
+
+
+def job_settings(job: Job) -> dict[str, str]:
     graph = job.source.model.graph
     ends = [[name_of(value) for value in values] for values in (graph.inputs, graph.outputs)]
     tasks = {"task": json.dumps(job.tasks.by_output, sort_keys=True)} if job.tasks.by_output else {}
@@ -30,7 +34,6 @@ def search_settings(job: Job, metric: TuningMetric) -> dict[str, str]:
         "data": samples_digest(job.data),
         "eval data": samples_digest(job.evaluation),
         "labels": _digest(None if part is None else part.labels for part in (job.data, job.evaluation)),
-        "metric": metric.identity,
         "recipe": _recipe_text(job.recipe),
         "target": job.backend.target.name,
         "effort": job.effort,
