@@ -1,6 +1,7 @@
 """Compare a float model with a quantized one, from a result or from any tool's file."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from bittrue._backends.backend import Backend
@@ -65,6 +66,7 @@ def compare(
         raise InputError("A comparison needs samples. Give some with --data.")
     samples = finite_samples(opened.data)
     tasks = read_task_options(opened.source.model, task, min_score, nms_iou, options.get("classes"))
+    tasks = replace(tasks, sample_rate=options.get("sample_rate"))
     if isinstance(other, Result):
         report = compare_result(opened.source, other, samples, Progress(progress), tasks, allowed)
     else:

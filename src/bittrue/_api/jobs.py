@@ -1,6 +1,7 @@
 """What `quantize` and `tune` do before and after their work."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from bittrue._api.compare import compare_result
@@ -54,7 +55,7 @@ def open_job(model: object, request: RunRequest) -> Job:
         started,
         request.executor,
         deadline=None if request.time_budget is None else started + request.time_budget,
-        tasks=tasks,
+        tasks=replace(tasks, sample_rate=options.get("sample_rate")),
         max_drop=request.max_drop,
     )
 

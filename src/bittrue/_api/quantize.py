@@ -115,7 +115,7 @@ def quantize(
         preprocess: A function from a file's path to a sample, or `"FILE.py:FUNCTION"`, which runs that file.
         divisor, offset, mean, std: Samples become `(x / divisor + offset - mean) / std`.
         seed: Decides which samples are held out.
-        revision, only: For a Hub name, its branch, tag or commit; and for it or a folder, patterns of the models to take.
+        revision, only: A Hub name's branch, tag or commit; and patterns of the models to take from it or from a folder.
         workdir: For a folder of several models: where finished ones are kept, so that the same call goes on after them.
         progress: Show progress bars on standard error. By default they show if that is a terminal.
 

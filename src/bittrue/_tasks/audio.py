@@ -18,6 +18,7 @@ from bittrue._tasks.task import Task
 
 _SHORTEST, _SURELY_LONG = 64, 4096  # samples of a waveform
 _WINDOW, _BANDS = 512, 64  # the STFT's window in samples, and the mel bands
+_USUAL_RATE = 16000
 _NYQUIST_HZ = 8000  # a model does not say its rate, which would only move the bands a little
 _FEWEST_BINS = 65  # those of a 128-point FFT
 _LOUDEST = 1.5  # a waveform lies within 1, and an unclamped one a little beyond
@@ -32,6 +33,7 @@ class Audio(Task[Array]):
 
     axis: int  # of time in a waveform, or of frequency in spectra
     are_spectra: bool
+    sample_rate: int = _USUAL_RATE  # only to play it
 
     @classmethod
     def recognise(cls, evidence: Evidence, name: str, *, forced: bool) -> "Audio | None":
@@ -46,7 +48,8 @@ class Audio(Task[Array]):
         kind = Enhancement if any(feed.shape == array.shape for feed in evidence.feeds) else Audio
         if array.ndim > 2 and array.shape[-1] == 2 and len(bins) == 1 and may_be_sound:
             return kind((name,), bins[0], True)
-        return kind((name,), axis, False) if forced or _is_waveform(evidence, name, axis) else None
+        rate = evidence.choices.sample_rate or _USUAL_RATE
+        return kind((name,), axis, False, rate) if forced or _is_waveform(evidence, name, axis) else None
 
     def decode(self, outputs: Mapping[str, Array], batch: Batch) -> Array:
         """[channel, frame, band] of magnitudes."""
@@ -73,6 +76,10 @@ class Audio(Task[Array]):
 
     def why_uninformative(self, sums: Array) -> str | None:
         return None if sums[0] else "the float model gives only silence. Check the preprocessing, and the samples"
+
+    def sound(self, outputs: Mapping[str, Array]) -> tuple[Array, int] | None:
+        waves = np.moveaxis(outputs[self.outputs[0]], self.axis, -1)
+        return None if self.are_spectra or not waves.size else (waves.reshape(-1, waves.shape[-1])[0], self.sample_rate)
 
     def draw(self, batch: Batch, own: Array, other: Array, wanted: Array) -> Panel:
         levels = (1 + 20 * np.log10(own[0].T[::-1] / (wanted.max() or 1) + 1e-9) / _SPECTRUM_DB).clip(0, 1)

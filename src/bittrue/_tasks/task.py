@@ -186,6 +186,10 @@ class Task(ABC, Generic[Decoded]):
     def is_drawable(self) -> bool:
         return bool(self.legend)
 
+    def sound(self, outputs: Mapping[str, Array]) -> tuple[Array, int] | None:
+        """The waveform of the batch's first sample and its rate, for the report to play."""
+        return None
+
     def draw(self, batch: Batch, own: Decoded, other: Decoded, wanted: Decoded) -> Panel:
         """Draw one model's result for the batch's first sample. `wanted` is whichever of the two is the float one."""
         raise NotImplementedError

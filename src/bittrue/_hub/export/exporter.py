@@ -16,6 +16,7 @@ from bittrue._hub.export.graphs import Graph, model_graphs
 from bittrue._hub.export.merging import merge_decoders
 from bittrue._hub.export.tracing import check_export, export_graph
 from bittrue._hub.folder.model_folder import ModelFolder
+from bittrue._readers.pytorch.module import quietly
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.hugging_face import LOCAL_ONLY, offline_transformers
 from bittrue._support.process.progress import Progress
@@ -44,7 +45,7 @@ def export_folder(folder: ModelFolder, root: Path, progress: Progress) -> None:
     """Write `onnx/` under `root`, and the tokenizer.json that transformers.js needs if the folder lacks one."""
     architecture = str(next(iter(folder.settings("config.json").get("architectures") or ()), ""))
     try:
-        with offline_transformers("Exporting a model") as library, torch.no_grad(), torch.random.fork_rng():
+        with offline_transformers("Exporting a model") as library, quietly(), torch.no_grad():
             with progress.stage(f"Loading {folder.name}"):
                 model = _load(library, folder, architecture)
                 files = model_graphs(model, folder)
@@ -92,17 +93,16 @@ def _load(library: Any, folder: ModelFolder, architecture: str) -> Any:
 
 
 def _write(model: Any, graphs: list[Graph], path: Path) -> None:
-    wanted = [[*map(graph.call, graph.feeds)] for graph in graphs]
     with tempfile.TemporaryDirectory(dir=path.parent, ignore_cleanup_errors=True) as scratch:
         parts = []
         for at, graph in enumerate(graphs):
             (place := Path(scratch, str(at))).mkdir()
-            parts.append(export_graph(model, graph, wanted[at], place / "part.onnx"))
+            parts.append(export_graph(model, graph, place / "part.onnx"))
         exported = merge_decoders(*parts) if len(parts) > 1 else parts[0]
         serial.save(exported, path)
     calls = []
     for at, graph in enumerate(graphs):
-        for feeds, cached, outputs in zip(graph.feeds, graphs[-1].feeds, wanted[at], strict=True):
+        for feeds, cached, outputs in zip(graph.feeds, graphs[-1].feeds, graph.wanted, strict=True):
             arrays = {name: one.numpy() for name, one in (cached | feeds).items()} | {CACHE_SWITCH: np.array([at > 0])}
             calls.append(({name: arrays[name] for name in map(name_of, exported.graph.inputs)}, outputs))
     del exported, parts

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ Feeds = dict[str, torch.Tensor]
 
 # The batch, the tokens and the cached tokens: to trace with, and then to check with. No two axes may look alike.
 _SIZES = ((2, 7, 5), (1, 1, 11), (3, 13, 0))
-_PICTURES, _SECONDS = ((96, 128), (160, 112), (120, 120)), (1.0, 1.7, 0.6)
+_PICTURES, _SECONDS = ((96, 128), (160, 112), (120, 120)), (1.0, 1.7)
 _HEAD_OUTPUTS = ("logits", "pred", "embeds", "reconstruction")
 
 
@@ -27,13 +28,17 @@ class Graph:
     call: Callable[[Feeds], Feeds]
     feeds: Sequence[Feeds]  # the first is traced
 
+    @cached_property
+    def wanted(self) -> list[Feeds]:
+        return [*map(self.call, self.feeds)]
+
 
 def model_graphs(model: Any, folder: ModelFolder) -> dict[str, list[Graph]]:
     """By file name. A merged decoder has two: without a cache, and with one."""
     if model.can_generate() and model.config.is_encoder_decoder:
         encoder = _encoder(model.get_encoder(), folder, model.main_input_name)
         return {"encoder_model.onnx": [encoder], "decoder_model_merged.onnx": _seq2seq_decoders(model, encoder)}
-    is_decoder = model.can_generate() and "past_key_values" in _parameters(model)
+    is_decoder = model.can_generate() and _cache_keyword(model) in _parameters(model)
     return {"model.onnx": [_decoder(model) if is_decoder else _encoder(model, folder, model.main_input_name)]}
 
 
@@ -50,14 +55,17 @@ def _encoder(model: Any, folder: ModelFolder, main_input: str) -> Graph:
             found |= {name: one for name, one in media.items() if name in _parameters(model)}
         return found
 
-    return Graph(call, [*map(feeds, range(len(_SIZES)))])
+    return Graph(call, [*map(feeds, range(len(_SIZES) if main_input == "input_ids" else len(_SECONDS)))])
 
 
 def _decoder(model: Any) -> Graph:
     def call(feeds: Feeds) -> Feeds:
         plain = {name: one for name, one in feeds.items() if not name.startswith("past")}
-        found = model(**plain, past_key_values=_cache(feeds, ""), use_cache=True)
-        return {"logits": found.logits, **_presents(found.past_key_values, "")}
+        cache = _cache(feeds, "")
+        return {
+            "logits": model(**plain, **{_cache_keyword(model): cache}, use_cache=True).logits,
+            **_presents(cache, ""),
+        }
 
     def feeds(batch: int, count: int, cached: int) -> Feeds:
         tokens = _tokens(model, batch, cached + count)
@@ -73,25 +81,32 @@ def _decoder(model: Any) -> Graph:
 
 def _seq2seq_decoders(model: Any, encoder: Graph) -> list[Graph]:
     def call(feeds: Feeds) -> Feeds:
+        library: Any = transformers
+        own, cross = _cache(feeds, ".decoder"), _cache(feeds, ".encoder")
         found = model(
             decoder_input_ids=feeds["input_ids"],
-            encoder_outputs=transformers.modeling_outputs.BaseModelOutput(last_hidden_state=feeds[ENCODED]),  # type: ignore[arg-type]
-            past_key_values=transformers.EncoderDecoderCache(_cache(feeds, ".decoder"), _cache(feeds, ".encoder")),  # type: ignore[no-untyped-call]
+            encoder_outputs=library.modeling_outputs.BaseModelOutput(last_hidden_state=feeds[ENCODED]),
             use_cache=True,
+            **{_cache_keyword(model): library.EncoderDecoderCache(own, cross)},
             **({"attention_mask": feeds[ENCODER_MASK]} if ENCODER_MASK in feeds else {}),
         )
-        presents = _presents(found.past_key_values.self_attention_cache, ".decoder")
-        if not any(name.startswith("past") for name in feeds):
-            presents |= _presents(found.past_key_values.cross_attention_cache, ".encoder")
+        has_past = any(name.startswith("past") for name in feeds)
+        presents = _presents(own, ".decoder") | ({} if has_past else _presents(cross, ".encoder"))
         return {"logits": found.logits} | dict(sorted(presents.items(), key=lambda item: int(item[0].split(".")[1])))
 
-    first, later = [], []
-    for given, (batch, count, _) in zip(encoder.feeds, _SIZES, strict=True):
-        context = {ENCODED: encoder.call(given)["last_hidden_state"]}
-        context |= {ENCODER_MASK: given["attention_mask"]} if "input_ids" in given else {}
-        first.append({"input_ids": _tokens(model, batch, count), **context})
-        later.append({"input_ids": _tokens(model, batch, min(count, 3)), **context, **_as_past(call(first[-1]))})
-    return [Graph(call, first), Graph(call, later)]
+    feeds = []
+    for given, found, (batch, count, _) in zip(encoder.feeds, encoder.wanted, _SIZES, strict=False):
+        mask = {ENCODER_MASK: given["attention_mask"]} if "input_ids" in given else {}
+        feeds.append({"input_ids": _tokens(model, batch, count), ENCODED: found["last_hidden_state"], **mask})
+    first = Graph(call, feeds)
+    pairs = zip(feeds, first.wanted, strict=True)
+    later = [given | {"input_ids": given["input_ids"][:, :3]} | _as_past(found) for given, found in pairs]
+    return [first, Graph(call, later)]
+
+
+def _cache_keyword(model: Any) -> str:
+    """transformers 5 is renaming it."""
+    return "cache" if "cache" in _parameters(model) else "past_key_values"
 
 
 def _parameters(model: Any) -> Mapping[str, object]:

@@ -13,7 +13,6 @@ from bittrue._execution.session import Session
 from bittrue._graph.core import serial
 from bittrue._hub.export.graphs import Feeds, Graph
 from bittrue._numerics.metrics import Energy
-from bittrue._readers.pytorch.module import quietly
 from bittrue._support.arrays import Tensors, shape_text
 
 _OPSET = 18  # the newest that every release of transformers.js loads
@@ -29,12 +28,12 @@ class _Call(torch.nn.Module):
         return tuple(self._graph.call(dict(zip(self._graph.feeds[0], tensors, strict=True))).values())
 
 
-def export_graph(model: torch.nn.Module, graph: Graph, wanted: Sequence[Feeds], path: Path) -> ir.Model:
-    """`wanted` has PyTorch's outputs for each of the graph's feeds. Weights of over 2 GB stay in files beside `path`."""
-    feeds = graph.feeds[0]
+def export_graph(model: torch.nn.Module, graph: Graph, path: Path) -> ir.Model:
+    """Weights of over 2 GB stay in files beside `path`."""
+    feeds, wanted = graph.feeds[0], graph.wanted
     axes = _free_axes(graph.feeds, wanted)
     names: dict[str, Any] = {"input_names": [*feeds], "output_names": [*wanted[0]], "dynamic_axes": axes}
-    with quietly(), contextlib.redirect_stdout(io.StringIO()):  # on failure it prints the whole trace
+    with contextlib.redirect_stdout(io.StringIO()):  # on failure it prints the whole trace
         torch.onnx.export(
             _Call(model, graph).eval(), tuple(feeds.values()), str(path), opset_version=_OPSET, dynamo=False, **names
         )

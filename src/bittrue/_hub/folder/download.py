@@ -58,5 +58,5 @@ def _refusal(hub: Any, name: str, revision: str | None, error: Exception) -> Inp
         return InputError(f"{name} has no revision {revision!r}. Give a branch, a tag or a commit of it.")
     return InputError(
         f"There is no file or folder {name}, and the Hugging Face Hub gave no model of that name: "
-        f"{one_line(error, 200)}. Check the name and the connection, log in if it is private, or give a downloaded folder."
+        f"{one_line(error, 200)}. Check the name and the connection, log in if it is private, or give a folder."
     )

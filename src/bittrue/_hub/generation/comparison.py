@@ -35,10 +35,11 @@ class GenerationSpeed:
 
     def text(self) -> str:
         before, after = self.tokens_per_second
-        text = f"{before:.3g} -> {after:.3g} tokens a second on one thread, {ratio_text(after / before, 'faster', 'slower')}"
-        return text + (
-            "; real-time factor {:.3g} -> {:.3g}".format(*self.real_time_factor) if self.real_time_factor else ""
-        )
+        change = ratio_text(after / before, "faster", "slower")
+        text = f"{before:.3g} -> {after:.3g} tokens a second on one thread, {change}"
+        if (factors := self.real_time_factor) is not None:
+            text += f"; real-time factor {factors[0]:.3g} -> {factors[1]:.3g}"
+        return text
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from bittrue._hub.capture import Capture
 from bittrue._hub.folder import configuration
 from bittrue._hub.folder.model_folder import ModelFolder
 from bittrue._hub.generation.greedy import Generation, Generator, Interfaces, Roles, find_roles
+from bittrue._hub.samples.piper import spoken_calls, voice_settings
 from bittrue._hub.samples.processors import stated_extractor
 from bittrue._hub.samples.reader import FolderReader
 from bittrue._pipeline.inputs.opening import DataOptions, sample_reader
@@ -115,13 +116,16 @@ def _fed_directly(
     folder: ModelFolder, model: str, inputs: list[ModelInput], sources: tuple[Any, ...], options: DataOptions
 ) -> ModelData:
     given = cast(DataOptions, {key: value for key, value in options.items() if value is not None})
-    reader = FolderReader(folder, inputs, given)
+    reader, voice = FolderReader(folder, inputs, given), voice_settings(folder, model)
 
     def read(source: Any, where: str) -> Table | RecordedCalls | None:
         if source is None or isinstance(source, Capture):
             return None if source is None else source[folder.path(model)]
-        return reader.read(source, where)
+        calls = spoken_calls(voice, model, source) if voice else None
+        return reader.read(source, where) if calls is None else calls
 
+    if rate := voice.get("audio", {}).get("sample_rate"):
+        given.setdefault("sample_rate", rate)
     data, evaluation = read(sources[0], "the data"), read(sources[1], "the eval data")
     model_data = ModelData(
         data, evaluation, reader.remaining_options(), processor=reader.used.name if reader.used else ""

@@ -10,6 +10,7 @@ class TaskChoices:
     min_score: float | None = None  # from which a detector's box counts
     nms_iou: float | None = None  # 0 for no non-maximum suppression
     class_names: tuple[str, ...] = ()
+    sample_rate: int | None = None  # of an output that is sound
 
     @property
     def for_boxes(self) -> dict[str, float]:
