@@ -57,13 +57,13 @@ def check_export(path: Path, calls: Sequence[tuple[Tensors, Feeds]]) -> None:
 
 
 def _free_axes(feeds: Sequence[Feeds], wanted: Sequence[Feeds]) -> dict[str, dict[int, str]]:
-    """The axes that differ between the calls. Those that are equal in all of them share a name."""
+    """The axes that differ between the calls, and a cache's length. Those that are always equal share a name."""
     calls, names = [given | found for given, found in zip(feeds, wanted, strict=True)], dict[tuple[int, ...], str]()
     return {
         name: {
             axis: names.setdefault(sizes, _axis_name(name, axis))
             for axis, sizes in enumerate(zip(*(call[name].shape for call in calls), strict=True))
-            if len(set(sizes)) > 1
+            if len(set(sizes)) > 1 or (axis == 2 and name.startswith(("past", "present")))
         }
         for name in calls[0]
     }
