@@ -31,6 +31,7 @@ class Context:
     deadline: float | None = None  # the `time.perf_counter()` at which the run should be over
     tasks: TaskChoices = field(default_factory=TaskChoices)
     loud: Samples | None = None  # the outlier samples in `calibration`, whose peaks far exceed the others'
+    most_scanned: int | None = None
     _last_scan: list[SensitivityScan] = field(default_factory=list, init=False)
 
     @property
@@ -54,7 +55,9 @@ class Context:
     def scan(self, state: State) -> SensitivityScan:
         """The sensitivity analysis of a state, at `watched` and `outputs`. Consecutive steps share it."""
         if not self._last_scan:
-            samples = self.samples.few(_SCAN_STRETCHES if self.samples.is_stream else _SCAN_SAMPLES)
+            samples = self.samples.few(
+                _SCAN_STRETCHES if self.samples.is_stream else self.most_scanned or _SCAN_SAMPLES
+            )
             meter = NoiseMeter(state.model, list(dict.fromkeys(self.watched + self.outputs)), samples, self.seed)
             self._last_scan.append(SensitivityScan(state, meter))
         elif self._last_scan[0].state is not state:

@@ -63,8 +63,9 @@ def run_effort(
         return fit_plan(state, context), splits, []
 
     context = replace(context, calibration=calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True)
+    context = replace(context, most_scanned=guarded.most_scanned)
     spare = calibration.without([*loud, *guarded.guard.rows])
-    can_add = bool(spare) and not spare.is_stream
+    can_add = bool(spare) and not spare.is_stream and guarded.most_scanned is None
 
     def more(count: int) -> CandidateEvaluator:
         """Takes the last spare samples, since some steps are fitted to the first few."""

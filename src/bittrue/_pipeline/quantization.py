@@ -11,9 +11,13 @@ from bittrue._pipeline.run import Job
 from bittrue._pipeline.search.widening import needs_precision, widen
 from bittrue._reports.run.outcome import summarize
 
+_FEW = 6  # verification samples
+
 
 def quantize_job(job: Job, *, searches: bool) -> Result:
     job, outcome, reference, budget = run_within_budget(job)
+    if not searches and (splits := outcome.splits) is not None:  # its own verdict will not count
+        outcome = replace(outcome, splits=replace(splits, data=None, verification=splits.verification.few(_FEW)))
     written = write_and_verify(outcome, reference, job.progress)
     is_open = not job.recipe.states_formats
     reference = reference if searches else None

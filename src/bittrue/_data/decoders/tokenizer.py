@@ -61,7 +61,9 @@ def encode(tokenizer: Any, texts: Sequence[str | tuple[str, str]], longest: int)
 def decode(tokenizer: Any, rows: Sequence[Sequence[int]]) -> list[str]:
     """The text of each row of tokens, without the special ones."""
     if callable(tokenizer):
-        return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in rows]
+        return [
+            tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False) for tokens in rows
+        ]
     ready = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     return [ready.decode(tokens) for tokens in rows]
 

@@ -36,6 +36,7 @@ class Splits:
     loud: Samples | None = None
     loud_verified: Samples | None = None
     data: Samples | None = None  # all of --data that is usable, if verification has other samples
+    most_scanned: int | None = None  # for sensitivity analysis, where each sample is long
 
     @property
     def not_verified(self) -> Samples | None:

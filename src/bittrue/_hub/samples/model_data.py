@@ -23,7 +23,7 @@ from bittrue._hub.folder.model_folder import ModelFolder
 from bittrue._hub.generation.greedy import Generation, Generator, Interfaces, Roles, find_roles
 from bittrue._hub.samples.piper import spoken_calls, voice_settings
 from bittrue._hub.samples.processors import stated_extractor
-from bittrue._hub.samples.reader import FolderReader
+from bittrue._hub.samples.reader import SOUND_INPUTS, FolderReader
 from bittrue._pipeline.inputs.opening import DataOptions, sample_reader
 from bittrue._support.errors import InputError, counted
 from bittrue._support.process.progress import Progress
@@ -168,7 +168,9 @@ def _fed_by_generation(
                     recorded.add(feeds)
         return FloatGeneration(samples, runs), calls
 
-    fitted, data = record(calibration.few(_MOST_GENERATED), _MOST_GENERATED) if calibration else (None, {})
+    is_speech = any(one.name in SOUND_INPUTS for one in interfaces[roles.fed_by_samples])
+    most = _MOST_GENERATED // (1 + is_speech)  # its encoder gives a hundred times as many tokens
+    fitted, data = record(calibration.few(most), most) if calibration else (None, {})
     judged = verification.few(_MOST_JUDGED if roles.encoder else _MOST_GENERATED_TO_VERIFY)
     verified, evaluation = record(judged, _MOST_GENERATED_TO_VERIFY)
     texts = FloatTexts(roles, verified, fitted, splits.held_out and not splits.shared)
