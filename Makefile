@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Each pytest worker has a core. With a pool of threads in each, PyTorch spends its time waiting.
 ONE_THREAD := OMP_NUM_THREADS=1
 
-.PHONY: demo test test-lowest install-check runtime-check bench
+.PHONY: demo test test-lowest install-check runtime-check node-check bench
 
 demo: .venv/.core
 	$(BIN)/bittrue demo
@@ -23,6 +23,10 @@ install-check:
 
 runtime-check: .venv/.dev
 	$(BIN)/python scripts/check_runtimes.py $(ARGS)
+
+node-check: .venv/.dev
+	npm install --silent --ignore-scripts --prefix .venv/js @huggingface/transformers
+	$(BIN)/pytest tests/hub/test_export.py -k transformers_js
 
 bench: .venv/bench/.bench
 	.venv/bench/bin/python -m benchmarks $(ARGS)

@@ -137,3 +137,57 @@ def speech_folder(folder):
         generation_config={"lang_to_id": {"<|en|>": 7, "<|fr|>": 8}, "task_to_id": {"transcribe": 9}},
         preprocessor_config={"feature_extractor_type": "WhisperFeatureExtractor", "chunk_length": 1, "feature_size": 8},
     )
+
+
+def piper_folder(folder):
+    """A voice that gives 512 samples for each phoneme."""
+    from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
+
+    model = build(
+        """(int64[batch,phonemes] input, int64[batch] input_lengths, float[3] scales)
+            => (float[batch,1,1,time] output) {
+            e = Gather(table, input)
+            h = MatMul(e, w)
+            t = Tanh(h)
+            output = Reshape(t, shape)
+        }""",
+        table=weights(256, WIDTH) * 4,
+        w=weights(WIDTH, 512),
+        shape=[1, 1, 1, -1],
+    )
+    settings = {"audio": {"sample_rate": 22050}, "espeak": {"voice": "en-us"}, "num_symbols": 256, "num_speakers": 1}
+    write_folder(folder, {"voice.onnx": model}, **{"voice.onnx": settings | {"phoneme_id_map": DEFAULT_PHONEME_ID_MAP}})
+    return folder
+
+
+def safetensors_folder(folder, architecture, dtype=None):
+    """A random model of transformers, with the files that prepare its samples."""
+    import torch
+    import transformers
+
+    words, tokens = {"vocab_size": len(WORDS)}, {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4}
+    mlp, start = {"intermediate_size": 96}, {"decoder_start_token_id": 2}
+    halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 96}
+    whisper = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in halves.items()}
+    whisper |= {"d_model": WIDTH, "max_source_positions": 50, "max_target_positions": 32, "begin_suppress_tokens": []}
+    kind = getattr(transformers, architecture)
+    settings = {
+        "bert": words | sizes | mlp,
+        "vit": sizes | mlp | {"image_size": 32, "patch_size": 8},
+        "gpt2": words | sizes | tokens,
+        "llama": words | sizes | mlp | tokens | {"num_key_value_heads": 2},
+        "t5": words | start | {"d_model": WIDTH, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4},
+        "whisper": words | tokens | start | whisper,
+    }[family := kind.config_class.model_type]
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**settings)).eval().to(dtype)
+    model.save_pretrained(folder)
+    if family == "vit":
+        processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    elif family == "whisper":
+        transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained(folder)
+    else:
+        write_folder(folder, {}, tokenizer_config={"tokenizer_class": "BertTokenizer"})
+    return model

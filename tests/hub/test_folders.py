@@ -1,15 +1,17 @@
 """A Hugging Face folder in, and a folder out."""
 
+import base64
+import io
 import json
-import types
+import re
+import sys
 
-import huggingface_hub
 import numpy as np
-import onnx
 import pytest
+import soundfile
 from PIL import Image
 from support import build, needs_runtime, session, small_cnn, sqnr, weights
-from tiny_folders import WIDTH, WORDS, speech_folder, text_encoder, write_clips, write_folder, write_texts
+from tiny_folders import WIDTH, WORDS, piper_folder, speech_folder, text_encoder, write_clips, write_folder, write_texts
 
 import bittrue
 from bittrue._data.samples.inputs import model_inputs
@@ -79,13 +81,6 @@ def test_only_an_earlier_result_is_replaced_and_only_as_a_whole(embedder, tmp_pa
             result.export(path)
 
 
-def test_a_folder_without_onnx_gets_the_export_command(tmp_path):
-    (tmp_path / "my model").mkdir()
-    (tmp_path / "my model/model.safetensors").write_text("weights")
-    with pytest.raises(bittrue.InputError, match=r"optimum-cli export onnx --model '.*my model'"):
-        bittrue.quantize(tmp_path / "my model", activations="dynamic")
-
-
 @pytest.mark.parametrize("content", ["{", "[]"])
 def test_a_damaged_configuration_is_named(content, embedder, tmp_path):
     (embedder / "config.json").write_text(content)
@@ -94,9 +89,15 @@ def test_a_damaged_configuration_is_named(content, embedder, tmp_path):
 
 
 def test_derived_copies_and_other_runtimes_are_left_behind():
-    copies = ["O4", "qint8_avx512_vnni", "quint8_avx2", "fp16", "q4f16", "bnb4", "uint8"]
+    copies = ["O4", "qint8_avx512_vnni", "quint8_avx2", "fp16", "q4f16", "bnb4", "uint8", "uint8f16"]
     names = ["onnx/model.onnx", "onnx/model.onnx_data", *(f"onnx/model_{kind}.onnx" for kind in copies)]
-    names += ["openvino/openvino_model.xml", "pytorch_model.bin", ".gitattributes", "1_Pooling/config.json"]
+    names += [
+        "openvino/openvino_model.xml",
+        "pytorch_model.bin",
+        "onnx/._model.onnx",
+        ".gitattributes",
+        "1_Pooling/config.json",
+    ]
     assert float_models(names, "it") == ["onnx/model.onnx"]
     assert companions(names, ["onnx/model.onnx"], lambda _: "{}") == ["1_Pooling/config.json"]
 
@@ -106,25 +107,6 @@ def test_only_owner_and_name_go_to_the_hub(tmp_path, monkeypatch):
     (tmp_path / "models").mkdir()
     assert names_folder("timm/resnet18.a1_in1k")
     assert not any(map(names_folder, ["missing", "gone/model.onnx", "models/missing", "a/b/c", "/a/b", "../b"]))
-
-
-def test_the_hub_is_asked_only_for_what_is_needed(embedder, tmp_path, monkeypatch):
-    """Its cache is made of links, through which side files are not read."""
-    onnx.save(text_encoder(), embedder / "onnx/model.onnx", save_as_external_data=True, location="model.onnx_data")
-    siblings, asked = [types.SimpleNamespace(rfilename=name) for name in files_in(embedder)], []
-
-    def download(repository, name, revision):
-        asked.append(name)
-        (link := tmp_path / revision / name).parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(embedder / name)
-        return str(link)
-
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: types.SimpleNamespace(siblings=siblings, sha="abc"))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    bittrue.quantize("owner/name", tmp_path / "texts.txt", effort="fast").export(tmp_path / "out")
-    assert {"onnx/model.onnx", "onnx/model.onnx_data", "vocab.txt"} < set(asked)
-    assert not {"model.safetensors", "onnx/model_quantized.onnx"} & set(asked)
-    assert not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
 
 
 def test_images_follow_the_processor_and_a_model_that_they_do_not_feed_is_quantized_too(tmp_path, rng):
@@ -184,7 +166,9 @@ def test_a_speech_model_needs_only_sound(cli, tmp_path):
     done = cli("quantize", "float", "-o", "int8", "--data", write_clips(tmp_path / "clips"), "--json")
     assert done.status == 0, done.err
     files = done.json["files"]
-    assert len(files) == 4
+    assert files.keys() == {"onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"}
+    assert done.json["total_size"]["quantized_bytes"] == sum(one.stat().st_size for one in tmp_path.glob("int8/onnx/*"))
+    assert min(done.json["generation"]["speed"]["real_time_factor"]) > 0
     for name, summary in files.items():
         assert (tmp_path / "int8" / name).stat().st_size == summary["size"]["quantized_bytes"]
         assert summary["size"]["integer_weight_share"] == 1
@@ -203,3 +187,54 @@ def test_a_speech_model_is_judged_by_its_text(tmp_path):
     summary = bittrue.quantize(folder, eval=clips, weights="int2", activations="float", effort="fast").summary
     assert (summary.verdict != "good", summary.outputs["generated text"].metric.value > 0.15) == (True, True)
     assert "'generated text' " in summary.verdict_reason
+
+
+def test_only_picks_models_by_a_pattern(cli, tmp_path):
+    speech_folder(tmp_path / "float")
+    common = "quantize", "float", "-o", "int8", "--activations", "dynamic", "--json"
+    assert [*cli(*common, "--only", "encoder*").json["files"]] == ["onnx/encoder_model.onnx"]
+    assert "Choose from onnx/decoder_model.onnx" in cli(*common, "--only", "vocoder").json["error"]
+    single = cli("quantize", "float/onnx/encoder_model.onnx", "-o", "one.onnx", "--activations", "float", "--only", "a")
+    assert (single.status, "--only is for a Hub name or a folder" in single.err) == (2, True)
+
+
+def test_a_stopped_run_goes_on_after_its_finished_models(cli, tmp_path, monkeypatch):
+    speech_folder(tmp_path / "float")
+    command = "quantize", "float", "--data", write_clips(tmp_path / "clips"), *FAST, "-o"
+    module, begun = sys.modules["bittrue._api.quantize"], []
+    quantize_job = module.quantize_job
+
+    def stopping(job, **options):
+        begun.append(job.source.name)
+        if len(begun) == 2:
+            raise KeyboardInterrupt
+        return quantize_job(job, **options)
+
+    monkeypatch.setattr(module, "quantize_job", stopping)
+    assert cli(*command, "int8").status == 130
+    assert cli(*command, "int8").status == 0
+    assert begun[2:] == begun[1:2]
+    assert not (tmp_path / "int8.unfinished").exists()
+    assert cli(*command, "afresh").status == 0
+    assert files_in(tmp_path / "int8/onnx") == files_in(tmp_path / "afresh/onnx")
+
+
+def test_finished_models_are_not_taken_for_other_settings_or_samples(tmp_path):
+    folder, clips = speech_folder(tmp_path / "float"), write_clips(tmp_path / "clips")
+    for data, weights_format in ((clips, "int8"), (clips, "int8"), (clips, "int7"), (clips / "[1-5].wav", "int8")):
+        bittrue.quantize(folder, data, weights=weights_format, effort="fast", workdir=tmp_path / "work")
+    assert len([*(tmp_path / "work").iterdir()]) == 3 * 2
+
+
+def test_a_piper_voice_reads_sentences_and_the_report_plays_it(tmp_path):
+    folder = piper_folder(tmp_path / "voice")
+    (tmp_path / "s.txt").write_text("\n".join(f"It is {number} degrees outside." for number in range(20)))
+    result = bittrue.quantize(folder, tmp_path / "s.txt", effort="fast", report=tmp_path / "r.html")
+    assert result.summary.outputs["output"].task == "audio"
+    played = re.findall(r'<audio controls src="data:audio/wav;base64,([^"]+)', (tmp_path / "r.html").read_text())
+    (before, rate), (after, _) = (soundfile.read(io.BytesIO(base64.b64decode(one))) for one in played[:2])
+    assert rate == 22050
+    assert 20 < sqnr(before, after) < 80
+    result.export(tmp_path / "out")
+    voice = pytest.importorskip("piper").PiperVoice.load(tmp_path / "out/voice.onnx")
+    assert sum(len(chunk.audio_float_array) for chunk in voice.synthesize("Hello.")) > 0

@@ -5,6 +5,7 @@ import pytest
 from support import build, normal, weights
 from task_cases import ANCHORED_HEADS, CORNERS, OBJECTS, PLACED_HEADS, SIDE, as_outputs, batch_of, tasks_of, value_of
 
+import bittrue
 from bittrue import InputError
 from bittrue._tasks.transcription import edit_distance
 
@@ -184,3 +185,15 @@ def test_the_interval_of_agreement_is_jeffreys():
 def test_a_task_that_does_not_fit_is_refused():
     with pytest.raises(InputError, match=r"'y' .* cannot be read as segmentation"):
         tasks_of([{"y": normal(1, 5)}], chosen={"y": "segmentation"})
+
+
+def test_noise_in_the_pauses_of_a_voice_is_not_good_whatever_its_snr(rng):
+    times, hiss = np.arange(16000), rng.choice([-0.0024, 0.0024], (24, 16000))  # which rounds up to one step
+    sounds = np.sin(rng.uniform(0.1, 0.5, (24, 1)) * times) * (times < 8000) / 2 + hiss
+    header = "(float[N,1,125,128] x) => (float[N,1,16000] audio) "
+    model = build(header + "{ y = MatMul(x, w) audio = Reshape(y, s) }", w=np.eye(128, dtype="f"), s=[-1, 1, 16000])
+    data = sounds.reshape(24, 1, 125, 128).astype(np.float32)
+    narrow = bittrue.quantize(model, data, activations="int8", effort="fast").summary
+    assert narrow.outputs["audio"].metric.value > 30
+    assert (narrow.verdict, "more noise in its pauses" in narrow.verdict_reason) == ("degraded", True)
+    assert bittrue.quantize(model, data).summary.verdict == "good"

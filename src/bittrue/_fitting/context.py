@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from bittrue._backends.backend import Backend
 from bittrue._backends.registry import find_backend
 from bittrue._data.samples.samples import Samples
+from bittrue._fitting.sample_budget import scanned_samples
 from bittrue._guard.noise import NoiseMeter
 from bittrue._guard.sensitivity import SensitivityScan
 from bittrue._plan.plan import State
@@ -31,7 +32,7 @@ class Context:
     deadline: float | None = None  # the `time.perf_counter()` at which the run should be over
     tasks: TaskChoices = field(default_factory=TaskChoices)
     loud: Samples | None = None  # the outlier samples in `calibration`, whose peaks far exceed the others'
-    most_scanned: int | None = None
+    affordable: int | None = None  # as in `Splits`
     _last_scan: list[SensitivityScan] = field(default_factory=list, init=False)
 
     @property
@@ -55,9 +56,8 @@ class Context:
     def scan(self, state: State) -> SensitivityScan:
         """The sensitivity analysis of a state, at `watched` and `outputs`. Consecutive steps share it."""
         if not self._last_scan:
-            samples = self.samples.few(
-                _SCAN_STRETCHES if self.samples.is_stream else self.most_scanned or _SCAN_SAMPLES
-            )
+            count = _SCAN_STRETCHES if self.samples.is_stream else scanned_samples(self.affordable, _SCAN_SAMPLES)
+            samples = self.samples.few(count)
             meter = NoiseMeter(state.model, list(dict.fromkeys(self.watched + self.outputs)), samples, self.seed)
             self._last_scan.append(SensitivityScan(state, meter))
         elif self._last_scan[0].state is not state:

@@ -21,6 +21,7 @@ from bittrue._hub.generation.comparison import OUTPUT, GeneratedText, compare_ge
 from bittrue._hub.generation.greedy import Generator, Interfaces
 from bittrue._hub.output.result import FolderResult
 from bittrue._hub.samples.model_data import FloatTexts, feed_models
+from bittrue._hub.samples.piper import voice_settings
 from bittrue._hub.samples.reader import FolderReader
 from bittrue._pipeline.inputs.files import InputFiles
 from bittrue._pipeline.inputs.opening import DataOptions, preprocessing_of
@@ -85,7 +86,9 @@ def quantize_folder(
         for name, fed in data_by_model.items():
             own = replace(request, data=fed.data, evaluation=fed.evaluation, data_options=fed.options)
             own = replace(own, skip=[*skips[name], *unmatched], task=task, searches=not is_judged_together)
-            if fed.lack and request.activations != "float":
+            if is_open and voice_settings(folder, name):  # 8 bits put noise into its pauses, which a search would find
+                own = replace(own, activations="float")
+            elif fed.lack and request.activations != "float":
                 own = replace(own, activations="dynamic", steps=())
             if request.time_budget is not None:
                 left = max(request.time_budget - (time.perf_counter() - started), 1e-3)

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from bittrue._data.samples.splits import Splits, draw_guard_samples
 from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
+from bittrue._fitting.sample_budget import can_scan, limit_large_samples
 from bittrue._fitting.tied_weights import tie_weights
 from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
 from bittrue._guard.guard import CandidateEvaluator, Guard, error_of
@@ -41,12 +44,14 @@ def run_effort(
         step.check(context)
     watched = named_tensors(model, recipe.guard.watch)
     if splits is None or splits.calibration is None or not (steps or own_steps):
+        splits = splits and limit_large_samples(model, splits)
         with context.progress.stage(_FITTING):
-            return fit_plan(state, context), splits, []
+            return fit_plan(state, replace(context, calibration=splits and splits.calibration)), splits, []
     outputs = watched or smooth_outputs(model, splits.calibration.state_outputs)
     watched = watched or before_softmax(model, outputs)
     loud = splits.loud.rows if splits.loud else ()
     guarded = splits if splits.guard is not None else draw_guard_samples(splits, context.seed)
+    guarded = limit_large_samples(model, guarded)
     for step in steps:
         state, guarded = step.start(state, guarded, context)
     calibration = guarded.calibration
@@ -63,9 +68,9 @@ def run_effort(
         return fit_plan(state, context), splits, []
 
     context = replace(context, calibration=calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True)
-    context = replace(context, most_scanned=guarded.most_scanned)
+    context = replace(context, affordable=guarded.affordable)
     spare = calibration.without([*loud, *guarded.guard.rows])
-    can_add = bool(spare) and not spare.is_stream and guarded.most_scanned is None
+    can_add = bool(spare) and not spare.is_stream and (guarded.affordable or np.inf) >= len(calibration)
 
     def more(count: int) -> CandidateEvaluator:
         """Takes the last spare samples, since some steps are fitted to the first few."""
@@ -139,7 +144,9 @@ class _StepRunner:
             splits = _without_loud(splits, for_good=bool(context.recipe.steps.outliers.enabled))
             context = replace(context, calibration=splits.calibration, loud=None)
         is_accurate = guard.error < noise_ratio(step.enough_db(context, self._meter)) and not guard.fails_a_task
-        idle = has_no_work or is_accurate or self._wins_second_chance(step)
+        is_optional = step.switch(getattr(context.recipe.steps, step.name)) is None
+        is_too_dear = step.scans and is_optional and not can_scan(context.affordable) and not guard.fails_a_task
+        idle = has_no_work or is_accurate or is_too_dear or self._wins_second_chance(step)
         if guard.attempt(step.name, lambda state: state if idle else _apply(step, state, context)):
             self._context, self.splits, self._waiting = context, splits, None
         elif step.second_chance is not None and guard.rejected is not None:

@@ -15,6 +15,7 @@ from bittrue._graph.core.access import all_nodes, constant, holds_indices, input
 from bittrue._graph.core.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
 from bittrue._graph.patterns.clamps import clamps_after
 from bittrue._graph.patterns.layers import as_layer, is_embedding, weight_values
+from bittrue._graph.patterns.predicted_lengths import length_predictors
 from bittrue._numerics.formats import Format, QParams
 from bittrue._plan.plan import Fallback, Mode, Placement
 from bittrue._plan.recipe import is_default_int8
@@ -23,7 +24,7 @@ from bittrue._plan.target import Target
 from bittrue._support.errors import InputError
 from bittrue._support.files.mapping import release
 
-WEIGHTS_ONLY = "activations are float, as asked"
+WEIGHTS_ONLY = "activations are float"
 SKIPPED = "skipped, as asked"
 
 
@@ -69,7 +70,7 @@ class _Placer:
         fallbacks: Mapping[str, Fallback],
     ) -> None:
         self._nodes, self._settings, self._target, self._fallbacks = nodes, by_node, target, fallbacks
-        self._sizes = _size_arithmetic(nodes)
+        self._sizes, self._length_predictors = _size_arithmetic(nodes), length_predictors(nodes)
         self._placed: dict[ir.Node, Placement] = {}
         self._anchors: set[ir.Node] = set()
         self._in_integer: set[ir.Value] = set()
@@ -104,6 +105,8 @@ class _Placer:
             return Placement(Mode.FLOAT, SKIPPED)
         if self._sizes.issuperset(node.outputs) and not is_embedding(node):
             return Placement(Mode.FLOAT, "it computes from sizes, not from data")
+        if node in self._length_predictors and "format" not in settings.weights.model_fields_set:
+            return Placement(Mode.FLOAT, "it predicts a length, which the least error would change")
         for weight in weight_values(node):
             if not is_finite(weight):
                 return Placement(Mode.FLOAT, "its weights hold NaN or infinity")

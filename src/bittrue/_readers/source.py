@@ -21,7 +21,9 @@ class SourceModel:
     @property
     def loadable(self) -> Path | ir.Model:
         """What to load into ONNX Runtime: the user's own file if it is the same model and fits, or else the graph."""
-        return self.files[0] if self.files and not self.converted and not is_huge(self.model) else self.model
+        is_linked = len(self.files) > 1 and self.files[0].is_symlink()  # some releases refuse such side files
+        is_other = self.converted or is_linked or is_huge(self.model)
+        return self.files[0] if self.files and not is_other else self.model
 
     @property
     def tflite(self) -> Path | None:

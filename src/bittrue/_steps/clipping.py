@@ -102,4 +102,4 @@ def _enough_db(context: Context, meter: NoiseMeter) -> float:
     )
 
 
-STEP = Step("clipping", "Clipping ranges", clip_by_output_error, ("standard", "max"), enough_db=_enough_db)
+STEP = Step("clipping", "Clipping ranges", clip_by_output_error, ("standard", "max"), enough_db=_enough_db, scans=True)

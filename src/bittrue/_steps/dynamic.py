@@ -25,9 +25,6 @@ PER_TOKEN = Fallback("no one range suits all of its inputs", dynamic=True)
 _FROM_THE_START = Fallback("a decoder's calls differ too much for one static range", dynamic=True)
 # Calibration is cut to about as many tokens as the step `rounding` draws, but to no fewer samples than this.
 _ENOUGH_TOKENS, _FEWEST_SAMPLES = 4096, 24
-# Long samples, such as Whisper's of 1,500 frames, need to be fewer still. The guard takes half as many, and the
-# sensitivity analysis a quarter.
-_AMPLE_TOKENS, _FEWEST_LONG_SAMPLES = 12288, 8
 _COUNTED_SAMPLES = 4  # from which the tokens per sample are estimated
 
 
@@ -45,13 +42,9 @@ def start_transformer(state: State, splits: Splits, context: Context) -> tuple[S
     assert splits.calibration is not None
     if not is_mostly_wide(state.model, context) or len(splits.calibration) <= _FEWEST_SAMPLES:
         return state, splits
-    counted = count_rows(state.model, name_of(layers[0].input), splits.calibration.few(_COUNTED_SAMPLES))
-    ample = max(_AMPLE_TOKENS * _COUNTED_SAMPLES // max(counted, 1), _FEWEST_LONG_SAMPLES)
-    enough = max(min(_FEWEST_SAMPLES, ample), _ENOUGH_TOKENS * _COUNTED_SAMPLES // max(counted, 1))
-    splits = replace(splits, calibration=splits.calibration.few(enough))
-    if ample >= _FEWEST_SAMPLES or splits.guard is None:
-        return state, splits
-    return state, replace(splits, guard=splits.guard.few(ample // 2), most_scanned=ample // 4)
+    tokens = count_rows(state.model, name_of(layers[0].input), splits.calibration.few(_COUNTED_SAMPLES))
+    enough = max(_FEWEST_SAMPLES, _ENOUGH_TOKENS * _COUNTED_SAMPLES // max(tokens, 1))
+    return state, replace(splits, calibration=splits.calibration.few(enough))
 
 
 def make_ranges_dynamic(state: State, context: Context) -> State:

@@ -132,4 +132,5 @@ STEP = Step(
     ("standard", "max"),
     applies=lambda model, context: context.constraints.target.allows_float(model),
     enough_db=_enough_db,
+    scans=True,
 )

@@ -30,6 +30,7 @@ class Step:
     start: Callable[[State, Splits, Context], tuple[State, Splits]] = lambda state, splits, context: (state, splits)
     second_chance: "SecondChance | None" = None
     keeps_time_budget: bool = False  # the time budget applies to this step alone, which schedules its work by it
+    scans: bool = False  # it runs the model dozens of times, for a sensitivity analysis
     once_per_search: bool = False  # `tune` runs it once for all trials
 
     def is_chosen(self, recipe: Recipe, effort: str) -> bool:

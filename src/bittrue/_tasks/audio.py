@@ -22,6 +22,9 @@ _USUAL_RATE = 16000
 _NYQUIST_HZ = 8000  # a model does not say its rate, which would only move the bands a little
 _FEWEST_BINS = 65  # those of a 128-point FFT
 _LOUDEST = 1.5  # a waveform lies within 1, and an unclamped one a little beyond
+# Powers of a frame, relative to the sound's mean: under the first it is a pause, and under the second inaudible.
+_PAUSE, _INAUDIBLE = 1e-3, 1e-6
+_AUDIBLE_DB = 2.0  # of more noise in the pauses; listeners just notice about 1 dB
 _SPECTRUM_DB = 60  # the dynamic range of a drawn spectrogram
 _SPECTRUM_COLOURS = np.array([(0, 0, 4), (81, 18, 124), (183, 55, 121), (252, 137, 97), (252, 253, 191)])
 
@@ -66,13 +69,22 @@ class Audio(Task[Array]):
         return np.asarray(np.sqrt(np.square(spectra) @ _mel_filters(spectra.shape[-1])))
 
     def tally(self, wanted: Array, actual: Array) -> Array:
-        signal = np.square(wanted).sum(dtype=np.float64)
-        if wanted.shape == actual.shape:
-            return np.array([signal, np.square(wanted - actual).sum(dtype=np.float64)])
-        return np.array([signal, min(signal, sum(map(_warped_noise, wanted, actual)))])
+        """The signal and the noise, and each model's power in the float one's pauses."""
+        signal, powers = np.square(wanted).sum(dtype=np.float64), np.square(wanted).sum(axis=2, dtype=np.float64)
+        if wanted.shape != actual.shape:
+            return np.array([signal, min(signal, sum(map(_warped_noise, wanted, actual))), 0, 0])
+        mean = signal / max(powers.size, 1)
+        pauses = [
+            (np.square(one[powers < _PAUSE * mean]).sum(axis=1) + _INAUDIBLE * mean).sum() for one in (wanted, actual)
+        ]
+        return np.array([signal, np.square(wanted - actual).sum(dtype=np.float64), *pauses])
 
     def value(self, sums: Array) -> Array:
         return decibels(sums[..., 0], sums[..., 1])
+
+    def defect(self, sums: Array) -> str | None:
+        rise = decibels(sums[3], sums[2]) if sums[2] else 0
+        return f"{rise:.1f} dB more noise in its pauses, where no sound masks it" if rise > _AUDIBLE_DB else None
 
     def why_uninformative(self, sums: Array) -> str | None:
         return None if sums[0] else "the float model gives only silence. Check the preprocessing, and the samples"
@@ -95,6 +107,10 @@ class Enhancement(Audio):
     """
 
     good, broken = 32.0, 12.0
+
+    def defect(self, sums: Array) -> str | None:
+        """Its pauses keep some of the input's noise in float too, and its score counts that."""
+        return None
 
 
 def _is_waveform(evidence: Evidence, name: str, axis: int) -> bool:

@@ -126,6 +126,10 @@ class Task(ABC, Generic[Decoded]):
         """Further tasks to score loud samples by, if the metric would not notice that the outputs are clipped."""
         return []
 
+    def defect(self, sums: Array) -> str | None:
+        """What the output has that a user would notice, though the metric hardly counts it."""
+        return None
+
     def why_uninformative(self, sums: Array) -> str | None:
         """Why these samples cannot show an error, and what to do about it. None if they can."""
         return None

@@ -14,7 +14,7 @@ from bittrue._verification.verdict import FEWEST_SAMPLES
 
 _ENOUGH_OF_EVAL = 64  # so many samples of --eval stand alone
 _MOST_POOLED = 512
-_ROUND = 32  # batches, after each of which the scoring may end
+_ROUND, _SMALLEST_ROUND = 32, 8  # batches, after each of which the scoring may end
 _SETTLED_WIDTH = 0.5  # of the allowed loss; more samples would not move a loss whose interval is narrower
 _SLIGHT_LOSS, _SLIGHT_DOUBT = 0.2, 2.0  # likewise; they would hardly take such a value and upper end over the line
 
@@ -42,7 +42,7 @@ def score_further_samples(
         return batch.rows[0] in fitted, [judge.score(run, with_labels=with_labels) for judge in judges]
 
     with progress.stage("Scoring the other samples"):
-        for part in rest.shards(_ROUND):
+        for part in rest.shards(min(_ROUND, max(splits.affordable or _ROUND, _SMALLEST_ROUND))):
             is_pooling &= any(judge.samples < _MOST_POOLED for judge in judges)
             if not (is_pooling or checked):
                 return

@@ -80,6 +80,9 @@ def findings_of(judges: Sequence[TaskJudge], max_drop: MaxDrop) -> list[Finding]
     """Grade each task. An output that is constant and exact, such as a length, is ignored if others vary."""
     informative = [one for one in judges if not (one.pooled.batches and one.pooled.is_constant and one.pooled.is_exact)]
     findings = [_finding(judge, max_drop) for judge in informative or judges]
+    for judge in informative:
+        if judge.pooled.batches and (defect := judge.task.defect(judge.pooled.sums)):
+            findings.append(Finding("degraded", f"{outputs_text(judge.task)} has {defect}"))
     judged = [one.held_out for one in informative if one.held_out.batches >= FEWEST_SAMPLES]
     singles = (single_sample_findings(one, one.mean_signal) for one in judged if not one.is_constant)
     return [*findings, *(finding for some in singles for finding in some)]

@@ -36,7 +36,7 @@ class Splits:
     loud: Samples | None = None
     loud_verified: Samples | None = None
     data: Samples | None = None  # all of --data that is usable, if verification has other samples
-    most_scanned: int | None = None  # for sensitivity analysis, where each sample is long
+    affordable: int | None = None  # how many samples one pass may take, if they are so large that it matters
 
     @property
     def not_verified(self) -> Samples | None:

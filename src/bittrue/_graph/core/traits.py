@@ -48,6 +48,8 @@ class Trait(Flag):
     SUBTRACTS = auto()  # its second input from its first
     REDUCES = auto()  # sums or averages along some axes
     PICKS = auto()  # gives the places of some entries, and leaves the others out
+    ROUNDS = auto()  # to a whole number
+    COUNTS = auto()  # its inputs' values give its output's size
     TAKES_LOGITS = auto()  # and gives probabilities that sum to one
     ROTATES = auto()  # its constants are tables of sines and cosines, and no weights
     CASTS = auto()  # to the type in the attribute `to`
@@ -125,7 +127,9 @@ _TRAITS = {
     "Softmax": Traits(Kind.OTHER, Trait.TAKES_LOGITS),
     "Cast": Traits(Kind.OTHER, Trait.CASTS),
     **_all("TopK NonMaxSuppression NonZero", Traits(Kind.DECISION, Trait.PICKS)),
-    **_all("ArgMax ArgMin Hardmax Round Floor Ceil Sign", Traits(Kind.DECISION)),
+    **_all("Round Floor Ceil", Traits(Kind.DECISION, Trait.ROUNDS)),
+    **_all("Range ConstantOfShape", Traits(Kind.OTHER, Trait.COUNTS)),
+    **_all("ArgMax ArgMin Hardmax Sign", Traits(Kind.DECISION)),
     **_all("Greater GreaterOrEqual Less LessOrEqual Equal", Traits(Kind.DECISION)),
     **_all("Shape Size", Traits(Kind.SHAPE)),
     "If": Traits(Kind.CONTROL, Trait.BRANCHES | Trait.PASSES_SEQUENCES, foldable=False),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ def download(name: str, revision: str | None, only: Sequence[str]) -> tuple[Path
     try:
         repository = hub.model_info(name, revision=revision)
     except Exception as error:  # the client has many types for a connection that fails
-        if not isinstance(error, hub.errors.RevisionNotFoundError) and (cached := _snapshot(hub, name, revision)):
+        if not isinstance(error, hub.errors.RevisionNotFoundError) and (cached := _snapshot(name, revision)):
             return cached, None
         raise _refusal(hub, name, revision, error) from error
     files = [file.rfilename for file in repository.siblings]
@@ -41,8 +42,8 @@ def download(name: str, revision: str | None, only: Sequence[str]) -> tuple[Path
     return roots.pop(), files
 
 
-def _snapshot(hub: Any, name: str, revision: str | None) -> Path | None:
-    repository = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+def _snapshot(name: str, revision: str | None) -> Path | None:
+    repository = Path(import_module("huggingface_hub.constants").HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     reference = repository / "refs" / (revision or "main")
     snapshot = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "main")
     return snapshot if snapshot.is_dir() else None

@@ -10,6 +10,7 @@ import numpy as np
 
 from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
+from bittrue._fitting.sample_budget import scanned_samples
 from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
 from bittrue._guard.guard import error_of
 from bittrue._guard.noise import NoiseMeter
@@ -156,4 +157,5 @@ def _joint_noise(meter: NoiseMeter, state: State, sources: Sequence[NoiseSource]
 def _meter(state: State, context: Context, samples: int) -> NoiseMeter:
     assert context.calibration is not None
     watched = before_softmax(state.model, smooth_outputs(state.model, context.calibration.state_outputs))
-    return NoiseMeter(state.model, watched, context.calibration.few(samples), context.seed)
+    some = context.calibration.few(scanned_samples(context.affordable, samples))
+    return NoiseMeter(state.model, watched, some, context.seed)

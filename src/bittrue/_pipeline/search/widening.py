@@ -113,9 +113,8 @@ class _Widening:
     def _widen_sensitive_layers(self, base: _Trial) -> None:
         job, start = self._job, base.outcome
         assert start.splits is not None
-        context = Context(
-            start.constraints, start.splits.calibration, job.progress, job.seed, thorough=True, tasks=job.tasks
-        )
+        context = Context(start.constraints, start.splits.calibration, job.progress, job.seed, tasks=job.tasks)
+        context = replace(context, thorough=True, affordable=start.splits.affordable)
         space = rough_space(start.state, context)
         path = _path(space, {layer.name: layer.weights.size for layer in start.state.quantized_layers()})
         whole = start.constraints.recipe.activations

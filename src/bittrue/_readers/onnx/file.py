@@ -31,7 +31,7 @@ def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
             raise _damaged(name, "it has no graph with outputs")
         check_size(model, name)
         model.graph.sort()
-        side_files = _load_constants(model, name)
+        side_files = _load_constants(model, name, path)
         check_structure(model)
         extras_from_onnx_metadata(model)
     except InputError:
@@ -69,7 +69,7 @@ def _copy(source: object) -> ir.Model:
     return from_proto(copy.deepcopy(cast(onnx.ModelProto, source)))
 
 
-def _load_constants(model: ir.Model, name: str) -> list[Path]:
+def _load_constants(model: ir.Model, name: str, path: Path | None) -> list[Path]:
     """Load or map every constant, and remove constants from the inputs, where old files list them."""
     side_files: dict[Path, mmap.mmap | None] = {}
     arrays = {}
@@ -79,7 +79,7 @@ def _load_constants(model: ir.Model, name: str) -> list[Path]:
                 raise ValueError("that lies outside the model's folder")
             if Path(external.path) not in side_files:
                 refuse_pointer(Path(external.path))
-            arrays[id(external)] = _mapped(external, side_files)
+            arrays[id(external)] = _mapped(_through_link(external, path), side_files)
         except InputError:
             raise
         except (OSError, ValueError) as error:
@@ -100,6 +100,15 @@ def _load_constants(model: ir.Model, name: str) -> list[Path]:
     model.graph.inputs.extend(inputs)
     model.ir_version = max(model.ir_version, 4)  # the first that allows this
     return list(side_files)
+
+
+def _through_link(tensor: ir.ExternalTensor, model: Path | None) -> ir.ExternalTensor:
+    """Follow a link only to the folder that the model's own link leads to, as both do in the Hub's cache."""
+    links = [path for path in (Path(tensor.path), model) if path is not None and path.is_symlink()]
+    if len(links) < 2 or len({(link.parent / link.readlink()).parent.resolve() for link in links}) > 1:
+        return tensor
+    file, layout = links[0].resolve(), (tensor.offset, tensor.length, tensor.dtype)
+    return ir.ExternalTensor(file.name, *layout, shape=tensor.shape, name=tensor.name or "", base_dir=file.parent)
 
 
 def _mapped(tensor: ir.ExternalTensor, mappings: dict[Path, mmap.mmap | None]) -> Array:
