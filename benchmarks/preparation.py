@@ -11,6 +11,11 @@ import numpy as np
 from benchmarks.samples import MAKERS
 from benchmarks.subjects import CACHE, CORPUS, ROOT, SUBJECTS, TRANSFORMERS, Subject
 
+_EXPORTERS = {
+    **dict.fromkeys((*TRANSFORMERS, "gpt2"), "transformer_exports"),
+    **dict.fromkeys(("resnet18", "resnet50"), "resnet"),
+    **dict.fromkeys(("mobilenet-v3", "efficientnet"), "efficientnets"),
+}
 _WHEELS = dict.fromkeys(("ocr-detection", "ocr-recognition"), "rapidocr-onnxruntime==1.4.4") | {
     "silero": "silero-vad==6.2.3"
 }
@@ -22,9 +27,9 @@ def prepare(name: str) -> Subject:
     CACHE.mkdir(exist_ok=True)
     if not CORPUS.is_dir():
         sys.exit(f"The corpus is not at {CORPUS}. Point BITTRUE_CORPUS at it.")
-    if name in (*TRANSFORMERS, "gpt2", "resnet18", "resnet50") and not subject.model.exists():
-        exporter = "benchmarks.resnet" if name.startswith("resnet") else "benchmarks.transformer_exports"
-        subprocess.run([sys.executable, "-m", exporter, name, subject.model], check=True, cwd=ROOT)
+    if name in _EXPORTERS and not subject.model.exists():
+        command = [sys.executable, "-m", f"benchmarks.{_EXPORTERS[name]}", name, subject.model]
+        subprocess.run(command, check=True, cwd=ROOT)
     if name in _WHEELS and not subject.model.exists():
         _unpack(_WHEELS[name], subject.model)
     if not subject.evaluation.exists():

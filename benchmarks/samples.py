@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.scoring import open_session
-from benchmarks.subjects import CORPUS, IMAGES, SUBJECTS
+from benchmarks.subjects import CORPUS, IMAGES, STANDARDIZED, SUBJECTS
 
 Pair = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
 
@@ -45,6 +45,21 @@ def _yolox() -> Pair:
         return {"images": pixels.transpose(0, 3, 1, 2)[:, None, ::-1].astype(np.float32, order="C")}
 
     return read("calib"), read("eval")
+
+
+def _people(name: str, size: tuple[int, int], convert: Callable[[np.ndarray], np.ndarray]) -> Pair:
+    """COCO's 200 tallest people, cut out. Half of them calibrate."""
+    crops = []
+    for labels in sorted(CORPUS.glob("data/coco/labels/*.txt")):
+        picture = Image.open(labels.parents[1] / "images" / f"{labels.stem}.jpg").convert("RGB")
+        for _, *box in (row for row in np.loadtxt(labels, ndmin=2) if row[0] == 0):
+            centre, sides = np.reshape(box, (2, 2)) * picture.size
+            half = 0.6 * max(sides / size) * np.array(size)
+            crops.append((-sides[1], len(crops), picture.crop((*centre - half, *centre + half)).resize(size)))
+    pixels = np.stack([np.asarray(crop, np.float32) for *_, crop in sorted(crops)[:200]])
+    feeds = convert(pixels).transpose(0, 3, 1, 2)[:, None].astype(np.float32, order="C")
+    key = open_session(SUBJECTS[name].model).get_inputs()[0].name
+    return {key: feeds[::2]}, {key: feeds[1::2]}
 
 
 def _luma_112(image: Image.Image) -> np.ndarray:
@@ -151,6 +166,10 @@ MAKERS: dict[str, Callable[[], Pair]] = {
     "mnist": _mnist,
     "fastestdet": lambda: _photographs("input.1", _bgr_352),
     "yolox": _yolox,
+    "sinet": lambda: _people("sinet", (224, 224), lambda rgb: (rgb[..., ::-1] - 118) / 66 / 255),
+    "simplepose": lambda: _people(
+        "simplepose", (192, 256), lambda rgb: (rgb / 255 - STANDARDIZED["mean"]) / STANDARDIZED["std"]
+    ),
     "super-resolution": lambda: _photographs("input", _luma_112),
     "gtcrn": _gtcrn,
     "ocr-detection": lambda: _rendered_text(320, 320, 5, (14, 34)),

@@ -65,11 +65,15 @@ CLASSIFIERS = {
     "resnet50": _classifier("ResNet-50", CACHE / "resnet50.onnx", STANDARDIZED),
     "mobilenet-v2": _classifier("MobileNetV2", _MOBILENETS / "mobilenet_v2_1.0_224.onnx", MINUS_ONE_TO_ONE, 1),
     "mobilenet-v1": _classifier("MobileNetV1-0.25", _MOBILENETS / "mobilenet_v1_0.25_224.onnx", MINUS_ONE_TO_ONE, 1),
+    "mobilenet-v3": _classifier("MobileNetV3", CACHE / "mobilenet-v3.onnx", STANDARDIZED),
+    "efficientnet": _classifier("EfficientNet-B0", CACHE / "efficientnet.onnx", STANDARDIZED),
 }
 OTHERS = {
     "mnist": _prepared("mnist", "MNIST CNN", CORPUS / "models/mnist/mnist_cnn.onnx"),
     "fastestdet": _prepared("fastestdet", "FastestDet", CORPUS / "models/onnx/fastestdet.onnx"),
     "yolox": _prepared("yolox", "YOLOX-nano", CORPUS / "models/onnx/yolox_nano.onnx"),
+    "sinet": _prepared("sinet", "SINet", CORPUS / "models/onnx/sinet.onnx"),
+    "simplepose": _prepared("simplepose", "SimplePose", CORPUS / "models/onnx/simplepose.onnx"),
     "super-resolution": _prepared("super-resolution", "Super-resolution", CORPUS / "models/onnx/super_resolution.onnx"),
     "gtcrn": _prepared(
         "gtcrn",

@@ -192,3 +192,12 @@ def test_a_graph_that_comes_fused_is_quantized_whole(model, data):
     floats = [one for one in written.graph.initializer if one.data_type == onnx.TensorProto.FLOAT]
     assert max(np.prod(one.dims) for one in floats) <= 300
     assert worst_sqnr(model, written, data) > 28
+
+
+def test_the_summary_names_the_runtimes_own_operators_and_its_integer_providers():
+    result = bittrue.quantize(attention(), activations="dynamic", effort="fast")
+    own = {node.op_type for node in exported(result).graph.node if node.domain == "com.microsoft"}
+    assert "MultiHeadAttention" in own
+    assert (set(result.summary.contrib_operators), result.summary.integer_providers) == (own, ["CPU", "DirectML"])
+    floating = bittrue.quantize(attention(), activations="float", effort="fast").summary
+    assert floating.integer_providers == []

@@ -5,7 +5,7 @@ import onnx
 from PIL import Image
 from support import build, normal, outputs, small_cnn, weights
 from task_cases import tiny_detector
-from tiny_folders import speech_folder, text_encoder, write_clips, write_folder
+from tiny_folders import piper_folder, speech_folder, text_encoder, write_clips, write_folder
 
 _WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "is", "good", "bad", "very", "not"]
 
@@ -66,6 +66,7 @@ _MAKERS = {
     "minilm/": lambda folder: write_folder(folder, {"onnx/model.onnx": text_encoder()}),
     "smollm/": lambda folder: write_folder(folder, {"model.onnx": text_encoder()}),
     "whisper/": speech_folder,
+    "voice/": piper_folder,
     "clips/": lambda folder: write_clips(folder, 3),
     "bert/": _tokenizer,
     "sentences.txt": _sentences,

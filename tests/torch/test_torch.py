@@ -337,3 +337,10 @@ def test_two_ranks_keep_equal_ranges(tmp_path, monkeypatch):
     first, second = (torch.load(tmp_path / str(rank)) for rank in range(2))
     assert torch.equal(first, second)
     assert first[0, 1] > IMAGES[0::2].max() * 0.8
+
+
+def test_a_module_in_bfloat16_is_taken_and_stays_so(net):
+    halved = copy.deepcopy(net).bfloat16().eval()
+    written = exported(bittrue.quantize(halved, IMAGES.bfloat16(), effort="fast"))
+    assert halved.head.weight.dtype == torch.bfloat16
+    assert sqnr(scores(halved.float()), outputs(written, IMAGES.numpy())[0]) > 25
