@@ -88,6 +88,16 @@ def test_an_encoder_decoder_generates_what_pytorch_would(architecture, tmp_path,
     assert in_pytorch(model, feeds | {"decoder_input_ids": np.array([tokens[:-1]])})[0].argmax(1).tolist() == tokens[1:]
 
 
+def test_sizes_that_an_old_configuration_leaves_out_are_written(tmp_path):
+    safetensors_folder(tmp_path / "float", "T5ForConditionalGeneration")
+    config = json.loads((tmp_path / "float/config.json").read_text())
+    del config["num_decoder_layers"]
+    (tmp_path / "float/config.json").write_text(json.dumps(config))
+    bittrue.quantize(tmp_path / "float", activations="dynamic", effort="fast").export(tmp_path / "out")
+    written = json.loads((tmp_path / "out/config.json").read_text())
+    assert written == written | config | {"num_decoder_layers": 1}
+
+
 def test_a_speech_model_goes_from_safetensors_to_one_summary(cli, tmp_path):
     safetensors_folder(tmp_path / "float", "WhisperForConditionalGeneration")
     done = cli("quantize", "float", "--data", write_clips(tmp_path / "clips"), "--effort", "fast", "-o", "int8")

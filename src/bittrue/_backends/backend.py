@@ -1,14 +1,14 @@
 """The interface between the rest of Bittrue and one target's runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable
+from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable, Timed
 from bittrue._backends.file_format import FileFormat, OutputSpec
 from bittrue._backends.onnxruntime.releases import adapt_to_release, require_release
 from bittrue._data.labels.class_names import read_class_names
@@ -22,6 +22,7 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
+from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._writers.onnx.qdq import QdqLowering
 
@@ -113,6 +114,14 @@ class Backend(ABC):
 
     def open_baseline(self, source: SourceModel) -> Runner | None:
         """Open the user's model for timing. None means: time the reference."""
+        return None
+
+    def estimated_seconds(self, state: State, feeds: Tensors) -> float | None:
+        """The latency by a cost model. None for a target that does not run on a CPU like this one."""
+        return None
+
+    def timed_in_float(self, source: SourceModel, in_float: Callable[[], State]) -> Timed | None:
+        """If the reference runs on another runtime, the float model on the target's. `in_float` makes its plan."""
         return None
 
     def build(self, state: State) -> AbstractContextManager[Artifact]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from bittrue._backends.cost_model import KernelCall
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._execution.session import Runner
 from bittrue._support.arrays import Array, Tensors
@@ -11,6 +12,7 @@ from bittrue._writers.c.files import Footprint
 
 # file: the written file ran on its runtime. reference: bit-identical code ran. estimate: other arithmetic ran.
 VerifiedBy = Literal["file", "reference", "estimate"]
+Timed = Callable[[Tensors], Callable[[], object]]  # makes the call to time
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,10 @@ class Deployment:
     runner: Runner
     runtime: str
     kernels: Kernels
-    timed: Callable[[Tensors], Callable[[], object]] | None  # makes the call to time; None for a simulated device
+    timed: Timed | None  # None for a simulated device
     unfused: Runner | None = None
-    timed_float: Callable[[Tensors], Callable[[], object]] | None = None  # the float model on the same runtime
+    timed_float: Timed | None = None  # the float model on the same runtime
+    profile: Callable[[Tensors], list[KernelCall]] | None = None
     verified_by: VerifiedBy = field(kw_only=True)
 
 

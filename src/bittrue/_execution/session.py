@@ -78,6 +78,7 @@ class Session:
         *,
         frugal: bool = False,
         copy_in_one_file: bool = False,
+        profile: Path | None = None,
     ) -> None:
         """Random operators of a graph get fixed noise; a file runs as it is. `frugal` frees memory after each run."""
         ort = runtime()
@@ -85,6 +86,8 @@ class Session:
         options.intra_op_num_threads, options.logid = 1, OWN_LOG_ID
         options.log_severity_level = 4  # failures come back as exceptions
         options.enable_cpu_mem_arena = options.enable_mem_pattern = not frugal and optimization != "none"
+        if profile is not None:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
         if optimization == "none":
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         elif optimization == "float":
@@ -113,9 +116,14 @@ class Session:
             # Only the writing failed. Old releases cannot write constant strings when there is a side file.
             if copy_in_one_file or "Unsupported type" not in str(error):
                 raise OSError(errno.ENOSPC, "The runtime could not write its copy of the model") from error
-            self._session = Session(model, optimization, optimized_copy, frugal=frugal, copy_in_one_file=True)._session
+            again = Session(model, optimization, optimized_copy, frugal=frugal, copy_in_one_file=True, profile=profile)
+            self._session = again._session
         self._inputs: list[str] = [value.name for value in self._session.get_inputs()]
         self._outputs: list[str] = [value.name for value in self._session.get_outputs()]
+
+    def end_profile(self) -> Path:
+        """The file of the runs so far, in Chrome's trace format."""
+        return Path(self._session.end_profiling())
 
     @first_call_alone
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:

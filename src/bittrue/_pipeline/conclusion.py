@@ -1,18 +1,23 @@
 """Write a run's model, run the file, and judge it."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from bittrue._backends.deployment import Deployment
+from bittrue._backends.backend import Backend
+from bittrue._backends.deployment import Deployment, Timed
 from bittrue._backends.registry import find_backend
 from bittrue._backends.weight_share import integer_weight_share
 from bittrue._data.samples.samples import Samples
-from bittrue._execution.session import Runner
+from bittrue._execution.session import Runner, RuntimeRefusalError
+from bittrue._pipeline.speed import float_state
 from bittrue._reports.run.outcome import Outcome, Written, summarize
 from bittrue._reports.run.verdict import decisive_finding
 from bittrue._reports.summary import Summary
+from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
 from bittrue._verification.further_samples import score_further_samples
 from bittrue._verification.judging import TaskHints
@@ -41,7 +46,11 @@ def write_and_verify(
     with output.file_format.build(outcome.state) as artifact:
         verification, findings = None, list[Finding]()
         if reference:
-            verification, findings = _judge(outcome, artifact.deploy(), reference, baseline or reference, progress)
+            deployed = artifact.deploy()
+            if samples and baseline is None and deployed.timed and not deployed.timed_float:
+                deployed = replace(deployed, timed_float=_timed_in_float(outcome, backend, samples))
+            verification, findings = _judge(outcome, deployed, reference, baseline or reference, progress)
+            del deployed  # its session holds the file open
         portability = artifact.portability()
         share = artifact.weight_share() if artifact.weight_share else integer_weight_share(backend.lower(outcome.state))
     compiled = output.budget_format.compile_and_run(outcome.state, samples, output.device.cpu)
@@ -62,6 +71,12 @@ def write_and_verify(
         _decisive(outcome, verification, findings),
         formats_run if len(backend.formats) > 1 else None,
     )
+
+
+def _timed_in_float(outcome: Outcome, backend: Backend, samples: Samples) -> Timed | None:
+    with suppress(InputError, RuntimeRefusalError):  # the target lacks a float kernel
+        return backend.timed_in_float(outcome.source, partial(float_state, outcome.source, backend, samples))
+    return None
 
 
 def finding_of(outcome: Outcome, reference: Runner) -> Finding:

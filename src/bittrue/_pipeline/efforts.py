@@ -46,7 +46,7 @@ def run_effort(
     if splits is None or splits.calibration is None or not (steps or own_steps):
         splits = splits and limit_large_samples(model, splits)
         with context.progress.stage(_FITTING):
-            return fit_plan(state, replace(context, calibration=splits and splits.calibration)), splits, []
+            return fit_plan(state, replace(context, calibration=splits.calibration if splits else None)), splits, []
     outputs = watched or smooth_outputs(model, splits.calibration.state_outputs)
     watched = watched or before_softmax(model, outputs)
     loud = splits.loud.rows if splits.loud else ()

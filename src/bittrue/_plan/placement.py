@@ -137,6 +137,8 @@ class _Placer:
             )
         if name_of(layer.weight) in self._fallbacks and is_default_int8(settings.weights, settings.activations):
             return Placement(Mode.DYNAMIC)
+        if self._target.is_faster_in_float(layer) and not settings.activations.model_fields_set:
+            return Placement(Mode.WEIGHTS, "its integer kernel is slower than the float one")
         placement = self._integer(node)
         if node.op_type in self._target.float_output_ops:
             placement = Placement(Mode.INTEGER, float_output=True)

@@ -83,6 +83,10 @@ class Target:
     def has_integer_kernel(self, node: ir.Node) -> bool:
         return not node.domain and node.op_type in self.integer_ops
 
+    def is_faster_in_float(self, layer: Layer) -> bool:
+        """Whether the layer's integer kernel is the slower one."""
+        return False
+
     def has_dynamic_kernel(self, layer: Layer) -> bool:
         """Whether the layer can run with dynamic quantization. Asked only if the target has that mode."""
         return True

@@ -64,6 +64,9 @@ class Speed:
     speedup: float
     prefill: PhaseSpeed | None = None  # these two only for a decoder with a cache
     decoding: PhaseSpeed | None = None
+    # Shares of the written model's time, by operator: of those that compute in integer, and of the float islands.
+    integer_shares: dict[str, float] = field(default_factory=dict)
+    float_shares: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,10 @@ def _cost_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         change = ratio_text(speed.speedup, "faster", "slower")
         times = f"{speed.float_ms:.3g} ms -> {speed.quantized_ms:.3g} ms on one thread"
         yield "Speed", f"{_which_format(summary)}{times}, {change}"
+    for where, shares in (("integer", speed.integer_shares), ("float", speed.float_shares)) if speed else ():
+        if shares:
+            parts = ", ".join([f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005][:4])
+            yield "Time", f"{sum(shares.values()):.0%} in {where}{': ' * bool(parts)}{parts}"
     if (cost := summary.footprint) is not None:
         yield from _footprint_rows(cost)
     if kernels is not None:

@@ -1,25 +1,31 @@
 """Empirical bias correction: measure and cancel the mean error of each output channel."""
 
-import numpy as np
+from collections.abc import Mapping
 
-from bittrue._data.samples.samples import Samples
+import numpy as np
+import onnx_ir as ir
+
+from bittrue._data.samples.samples import Batch, Samples
+from bittrue._execution.running import run_batch
+from bittrue._execution.taps import Taps
 from bittrue._fitting.biases import with_correction
-from bittrue._fitting.calibration.collector import Request, collect_statistics
 from bittrue._fitting.calibration.saturation import Saturation
 from bittrue._fitting.calibration.sequential import SequentialPass
 from bittrue._fitting.context import Context
 from bittrue._fitting.wide_layers import is_mostly_wide
 from bittrue._graph.core.access import name_of
-from bittrue._graph.patterns.activations import Interval
+from bittrue._graph.patterns.activations import Interval, feeds_smooth_rectifier
 from bittrue._graph.patterns.effects import effects
 from bittrue._graph.patterns.layers import Layer
-from bittrue._numerics.statistics import Statistics
+from bittrue._numerics.statistics import Statistics, channel_sums
 from bittrue._plan.plan import Plan, State
 from bittrue._plan.step_settings import BiasCorrection, StepSettings
 from bittrue._steps.step import Step
-from bittrue._support.arrays import Array
+from bittrue._support.arrays import Array, Tensors
+from bittrue._support.process.progress import Progress
 
 _LEAST_ACTIVITY = 0.02  # damps the correction of rarely active channels, whose mean error is uncertain; heuristic
+_CAUTION = 2.0  # 1 to 3 gain 0.2 dB on MobileNetV2, and more on EfficientNet-B0
 _ACTIVITY_STRIDE, _FEW_ROWS = 17, 100  # for speed, activity is counted on a subsample of longer arrays
 # Means are taken on as many samples as give this many values, within these bounds. Tried on MobileNetV1, MobileNetV2
 # and GTCRN, which end within 0.1 dB of what all their samples give.
@@ -35,15 +41,16 @@ def measure_biases(state: State, context: Context) -> State:
     moments = state.statistics.moments
     results = {name: effect for name, effect in effects(state.quantized_layers()).items() if effect.tensor in moments}
     layers = [layer for layer in state.quantized_layers() if layer.bias is not None and layer.name in results]
+    # One weight for each channel rounds exactly, and a bias there would move the kink of a rewritten PRelu.
+    layers = [layer for layer in layers if not (layer.is_depthwise and layer.weights.size == layer.output_channels)]
     if not layers or is_mostly_wide(state.model, context):
         return state
     tensors = [results[layer.name].tensor for layer in layers]
     samples = _enough_samples(context.samples, state.statistics, tensors)
     limits = _saturation_limits(state, tensors)
-    if limits or len(samples) < len(context.samples):  # the float means must be those of the same values
-        request = Request(tensors, moments=True, ranges=False, limits=limits)
-        moments = collect_statistics(state.model, request, samples, context.progress, "Taking means").moments
-        layers = [layer for layer in layers if results[layer.name].tensor in moments]
+    for layer in (layer for layer in layers if feeds_smooth_rectifier(layer.output)):
+        limits[name_of(layer.output)] = np.zeros(1), np.array([np.inf])
+    wanted, sizes = _float_sums(state.model, dict(zip(tensors, layers, strict=True)), limits, samples, context.progress)
     walk = SequentialPass(state, context.backend, samples, tensors)
 
     def fit(layer: Layer, plan: Plan) -> Plan:
@@ -70,14 +77,49 @@ def measure_biases(state: State, context: Context) -> State:
                 sums[3] += len(some)
             return sums
 
-        total, count, active, counted = sum(walk.read([stored], tally), np.zeros((4, 1)))
-        if not count.all() or not np.isfinite(total).all():
+        totals, counts, active, counted = np.stack(list(walk.read([stored], tally)), axis=1)
+        errors = wanted[result] - (totals - counts * stored.zero_point) * stored.scale
+        # A batch whose size differs from float's, or that takes another branch, says nothing of the bias.
+        usable = (counts[:, 0] == sizes[result]) & (counts[:, 0] > 0)
+        if not usable.any() or not np.isfinite(errors[usable]).all():
             return plan
-        share = (active / counted + _LEAST_ACTIVITY) / (1 + _LEAST_ACTIVITY)
-        shift = (moments[result].value[0] - (total / count - stored.zero_point) * stored.scale) / share
+        share = (active.sum(axis=0) / counted.sum(axis=0) + _LEAST_ACTIVITY) / (1 + _LEAST_ACTIVITY)
+        shift = _common_error(errors[usable], counts[usable]) / share
         return with_correction(plan, layer, plan.corrections.get(name_of(layer.bias), 0) + shift)
 
     return walk.refit(layers, fit, context.progress, "Correcting biases")
+
+
+def _common_error(errors: Array, counts: Array) -> Array:
+    """Each channel's mean error, shrunk by as much as chance explains (James-Stein). Both are sums, [batch, channel].
+
+    In a SiLU network a few samples have huge activations and errors, which must not shift the bias for all others.
+    """
+    mean = errors.sum(axis=0) / counts.sum(axis=0)
+    variance = np.square(errors - mean * counts).sum(axis=0) / np.square(counts.sum(axis=0))
+    return np.asarray(mean * np.maximum(1 - _CAUTION * variance / (np.square(mean) + 1e-300), 0))
+
+
+def _float_sums(
+    model: ir.Model, layers: Mapping[str, Layer], limits: Mapping[str, Interval], samples: Samples, progress: Progress
+) -> tuple[Tensors, Tensors]:
+    """By tensor: each batch's sum for each channel, within the limits, and how many values a channel has in it."""
+    taps = Taps(model, layers)
+
+    def sums(batch: Batch) -> dict[str, tuple[Array, int]]:
+        found = {}
+        for name, arrays in run_batch(taps.run, batch).items():
+            axis, total, count = layers[name].channel_axis, np.zeros(layers[name].output_channels), 0
+            for array in (array for array in arrays if array.size):
+                ends = [end.astype(array.dtype).reshape(-1, *[1] * (-1 - axis)) for end in limits.get(name, ())]
+                more, added = channel_sums(_clamped(array, *ends) if ends else array, axis)
+                total, count = total + more[0], count + added
+            found[name] = total, count
+        return found
+
+    found = list(samples.map(sums, progress, "Taking means"))
+    totals, counts = ({name: np.array([one[name][part] for one in found]) for name in layers} for part in (0, 1))
+    return totals, counts
 
 
 def _saturation_limits(state: State, tensors: list[str]) -> dict[str, Interval]:

@@ -1,12 +1,13 @@
 """Run the written file on the real runtime, beside the user's float model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 import numpy as np
 
+from bittrue._backends.cost_model import KernelCall
 from bittrue._backends.deployment import Deployment, Kernels, VerifiedBy
 from bittrue._data.samples.samples import Batch, Samples
 from bittrue._execution.layerwise import LayerwiseSession
@@ -29,6 +30,7 @@ _UNFUSED_SAMPLES = 3  # that also run without kernel fusion, to reveal saturatio
 _MASK_SAMPLES = 8  # from which the weak channels are found
 _WORST_SAMPLES = 5
 _TIMING_SECONDS = 0.2
+_SHORTEST_PROFILED = 1e-3  # seconds; under that, the profiler's own cost hides the kernels'
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Verification:
     fused_and_unfused: dict[str, tuple[float, float]] = field(default_factory=dict)  # SQNR on a few samples
     judgement: Judgement | None = None
     phases: tuple[PhaseSpeed, PhaseSpeed] | None = None  # a decoder's prefill and decoding
+    profile: Sequence[KernelCall] = ()
 
 
 def verify(
@@ -131,7 +134,8 @@ def verify(
     else:
         before, after = median_seconds([lambda: baseline.run(feeds), deployed.timed(feeds)], _TIMING_SECONDS)
         verification = replace(verification, phases=time_phases(deployed, baseline, samples))
-    return replace(verification, seconds=(before, after), fused_and_unfused=pairs)
+    profile = deployed.profile(feeds) if deployed.profile and after > _SHORTEST_PROFILED else ()
+    return replace(verification, seconds=(before, after), fused_and_unfused=pairs, profile=profile)
 
 
 def _numbers(outputs: Tensors) -> Tensors:

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from bittrue._backends.backend import Backend
-from bittrue._backends.deployment import Deployment, Kernels, Runnable
+from bittrue._backends.deployment import Deployment, Kernels, Runnable, Timed
 from bittrue._backends.device_common.compiled.emulator import check_core
 from bittrue._backends.device_common.formats import DEVICE_FORMATS, DeviceFormat
 from bittrue._backends.device_common.preparation import PreparationPolicy
@@ -28,6 +28,7 @@ from bittrue._graph.patterns.watched_tensors import with_outputs
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
+from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
 from bittrue._tflite.extras import Extras
 from bittrue._writers.onnx.qdq import QdqLowering
@@ -95,6 +96,12 @@ class DeviceBackend(Backend):
 
     def open_baseline(self, source: SourceModel) -> Runner | None:
         return open_source(source) if source.tflite and not source.rounds and variable_names(source.model) else None
+
+    def estimated_seconds(self, state: State, feeds: Tensors) -> float | None:
+        return self.runtime.estimated_seconds(state)
+
+    def timed_in_float(self, source: SourceModel, in_float: Callable[[], State]) -> Timed | None:
+        return None if source.tflite and not source.rounds else self.runtime.timed_in_float(in_float)
 
     def runnable(self, state: State) -> Runnable:
         device = self.runtime.load(program := self.runtime.program(state), state)

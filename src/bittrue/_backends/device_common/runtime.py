@@ -1,12 +1,12 @@
 """The part of a device back end that lowers a state to a program, and runs it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Deployment, Kernels, Runnable
+from bittrue._backends.deployment import Deployment, Kernels, Runnable, Timed
 from bittrue._backends.device_common.layer_formats import layer_formats
 from bittrue._backends.device_common.runner import Device
 from bittrue._backends.device_common.warnings import device_warnings
@@ -60,6 +60,12 @@ class DeviceRuntime:
         if _has_float_kernels(program):
             return Device(program, Interpreter(self.tflite(program, state), *program.port_names))
         return Device(program)
+
+    def estimated_seconds(self, state: State) -> float | None:
+        return None
+
+    def timed_in_float(self, in_float: Callable[[], State]) -> Timed | None:
+        return None
 
     def warnings(self, program: Program, state: State) -> Iterator[str]:
         return device_warnings(program, state)

@@ -1,20 +1,21 @@
 """Load and time a file on LiteRT."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bittrue._backends.deployment import Deployment, Kernels, Runnable
+from bittrue._backends.deployment import Deployment, Kernels, Runnable, Timed
 from bittrue._backends.device_common.backend import DeviceBackend
 from bittrue._backends.device_common.preparation import PreparationPolicy
 from bittrue._backends.device_common.runner import Device
 from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._backends.device_common.streaming import as_stream
 from bittrue._backends.litert.any_size import ResizedProgram, find_resized, size_warnings
+from bittrue._backends.litert.costs import COSTS, kernel_calls
 from bittrue._backends.litert.dialect import LiteRtDialect
 from bittrue._backends.litert.interpreter import (
     Interpreter,
@@ -68,6 +69,12 @@ class LiteRt(DeviceRuntime):
     def deploy(self, program: Program, state: State) -> Deployment:
         device = self.load(program, state)
         return Deployment(device, litert_name(), device.kernels(), device.call, verified_by="file")
+
+    def estimated_seconds(self, state: State) -> float:
+        return COSTS.seconds(kernel_calls(self.program(state)))
+
+    def timed_in_float(self, in_float: Callable[[], State]) -> Timed:
+        return self.load(self.program(state := in_float()), state).call
 
     def warnings(self, program: Program, state: State) -> Iterator[str]:
         yield from super().warnings(program, state)

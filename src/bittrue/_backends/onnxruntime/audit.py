@@ -15,7 +15,7 @@ INTEGER_LAYERS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMu
 INTEGER_LAYERS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulNBits"}
 _FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 _FLOAT_LAYERS |= {"LSTM", "GRU", "RNN", "MatMulNBits", "DeformConv"}
-_CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _LAYOUT = {"ReorderInput", "ReorderOutput", "Cast"}
 _GIVES_INTEGERS = {"QuantizeLinear", "DynamicQuantizeLinear", "Shape", "Size", "NonZero", "ArgMax", "ArgMin"}
 _GIVES_INTEGERS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
@@ -51,7 +51,7 @@ def audit(optimized_copy: Path) -> Kernels:
             integer_values.update(node.outputs)
 
         idle = kind_of(node) in (Kind.MOVE, Kind.JOIN, Kind.SHAPE, Kind.CONTROL) and "Pool" not in name
-        if name in _CONVERSIONS:
+        if name in CONVERSIONS:
             conversions += 1
         elif quantized or (reads_integers and "Pool" in name):
             integer[name] += 1

@@ -19,6 +19,7 @@ from bittrue._plan.recipe import Activations, Weights
 _SMALLEST_PADDED_SIDE = 32
 # The smallest layer that is padded; the first layers of ResNet and MobileNetV2 qualify.
 _FEWEST_PADDED_INPUTS, _FEWEST_PADDED_OUTPUTS = 3, 16
+_NARROW_INPUTS, _LARGE_SIDE = 4, 64  # as in SINet's first and last layers
 
 
 class _OnnxRuntime(OnnxCpuTarget):
@@ -27,6 +28,12 @@ class _OnnxRuntime(OnnxCpuTarget):
         if block and has_kernel and form.axis is not None and placement.mode is not Mode.INTEGER:
             return replace(form, axis=1 - form.axis, block=block, narrow=False, pair_limit=None)
         return replace(form, pairs_by_position=placement.padding > 0 and form.pair_limit is not None)
+
+    def is_faster_in_float(self, layer: Layer) -> bool:
+        """With few channels on a large picture, im2col takes two to four times as long as the float convolution."""
+        area = [size for size in (layer.output.shape or ())[2:] if isinstance(size, int)]
+        is_narrow = layer.input_channels <= _NARROW_INPUTS and layer.output_channels % 8 > 0
+        return is_narrow and layer.groups == 1 and len(area) == 2 and min(area) >= _LARGE_SIDE
 
     def has_dynamic_kernel(self, layer: Layer) -> bool:
         return not layer.is_convolution or runtime_release() >= ALL_FORMATS

@@ -1,8 +1,8 @@
 """Collect calibration statistics (ranges, histograms, moments) in one streaming pass of the float model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from bittrue._execution.running import run_batch
 from bittrue._execution.taps import Tapped, Taps
 from bittrue._fitting.calibration.subsamples import SubsampleStore
 from bittrue._graph.core.access import all_nodes, name_of
-from bittrue._graph.patterns.activations import Interval
 from bittrue._graph.patterns.clamps import is_rectifier
 from bittrue._graph.patterns.coupled_channels import channel_axes
 from bittrue._graph.patterns.layers import all_layers
@@ -33,14 +32,12 @@ SubsampleSink = Callable[[str, list[Subsample]], None]
 
 @dataclass(frozen=True)
 class Request:
-    """What to collect. Unless `ranges` is off, each of `tensors` gets a histogram and the range of each channel."""
+    """What to collect. Each of `tensors` gets a histogram and the range of each channel."""
 
     tensors: Sequence[str]
     layers: Sequence[str] = ()  # whose mean input patch is wanted
     moments: bool = False  # each channel's mean and mean square, for the tensors whose channel axis is known
-    ranges: bool = True
     rescalable: bool = False  # keep the histograms' subsamples, to bin them again after equalization
-    limits: Mapping[str, Interval] = field(default_factory=dict)  # by channel; a tensor's moments are taken within them
     exact: bool = False  # for display: true minima after a rectifier, moments of all tensors, no padding samples
 
 
@@ -116,16 +113,13 @@ class _Observer:
 
     def _record(self, found: "_Pending", name: str, array: Array, phase: int, frames: int) -> None:
         request, axis, sums = self._request, self.axes.get(name), None
-        if name in self._observed and request.ranges:
+        if name in self._observed:
             sketch = Sketch.of(array, axis, phase, frames, rectified=name in self._rectified)
             found.sketches[name].append(sketch)
             found.values += sketch.subsample.values.size + _BOOKKEEPING
         if name in self._observed and request.exact:
             array = np.nan_to_num(array, posinf=0, neginf=0) if not found.sketches[name][-1].finite else array
             found.moments[name].append(channel_sums(array.reshape(1, -1) if axis is None else array, axis or 0))
-        elif name in request.limits and axis is not None:
-            low, high = (end.astype(array.dtype).reshape(-1, *[1] * (-1 - axis)) for end in request.limits[name])
-            found.moments[name].append(channel_sums(np.minimum(np.maximum(array, low), high), axis))
         elif name in self._observed and request.moments and axis is not None:
             found.moments[name].append(sums := channel_sums(array, axis))
         for layer, patches in self._readers[name]:

@@ -62,15 +62,7 @@ def _as_affine(layer: Layer, node: ir.Node) -> tuple[Array, Array] | None:
     channels = layer.output_channels
     is_matmul = is_op(layer.node, "MatMul")
     if is_op(node, "BatchNormalization"):
-        if is_matmul or attribute(node, "training_mode", 0) or any(v.name for v in node.outputs[1:]):
-            return None
-        found = [per_channel(constant(value), 1, 0, channels) for value in node.inputs[1:]]
-        if len(vectors := [vector for vector in found if vector is not None]) != 4:
-            return None
-        gain, shift, mean, variance = vectors
-        with np.errstate(all="ignore"):
-            factors = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-            return factors, shift - mean * factors
+        return None if is_matmul else batch_norm_as_affine(node, channels)
     if not is_op(node, "Add", "Sub", "Mul", "Div"):
         return None
     ours_first = node.inputs[0] is layer.output
@@ -84,6 +76,18 @@ def _as_affine(layer: Layer, node: ir.Node) -> tuple[Array, Array] | None:
     if node.op_type == "Sub":
         return (ones, -operand) if ours_first else (-ones, operand)
     return (operand if node.op_type == "Mul" else 1 / operand), zeros
+
+
+def batch_norm_as_affine(node: ir.Node, channels: int) -> tuple[Array, Array] | None:
+    """Its factor and offset for each channel, if they are constant."""
+    found = [per_channel(constant(value), 1, 0, channels) for value in node.inputs[1:]]
+    is_training = attribute(node, "training_mode", 0) or any(value.name for value in node.outputs[1:])
+    if is_training or len(vectors := [vector for vector in found if vector is not None]) != 4:
+        return None
+    gain, shift, mean, variance = vectors
+    with np.errstate(all="ignore"):
+        factors = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+        return factors, shift - mean * factors
 
 
 def per_channel(array: Array | None, rank: int, axis: int, channels: int) -> Array | None:

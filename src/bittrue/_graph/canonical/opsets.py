@@ -1,9 +1,10 @@
 """Upgrade a model to opset 21 or newer, and correct what ONNX's version converter gets wrong."""
 
+import numpy as np
 import onnx_ir as ir
 from onnx import defs, helper, version_converter
 
-from bittrue._graph.core.access import all_nodes, attribute, constant, input_at
+from bittrue._graph.core.access import all_nodes, attribute, constant, input_at, rank_of
 from bittrue._graph.core.editing import Editor
 from bittrue._graph.core.naming import name_everything
 from bittrue._graph.core.serial import NEWEST_QDQ_OPSET, flesh_out, skeleton
@@ -29,6 +30,9 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
         model.opset_imports[""] = NEWEST_QDQ_OPSET
     if version >= CANONICAL_OPSET:
         return model
+    for node in all_nodes(model.graph):
+        if is_op(node, "BatchNormalization") and attribute(node, "spatial", 1) == 0:
+            _make_spatial(Editor(model), node)
     if version < _UNBATCHED_SCAN_OPSET and any(is_op(node, "Scan") for node in all_nodes(model.graph)):
         _convert(model, _UNBATCHED_SCAN_OPSET, sparing="Scan")
         for node in all_nodes(model.graph):
@@ -48,6 +52,20 @@ def _is_unchanged(node: ir.Node, version: int) -> bool:
     if node.domain or not defs.has(node.op_type, version) or is_op(node, "Cast", "Einsum"):
         return True
     return bool(defs.get_schema(node.op_type, version).since_version <= NEWEST_QDQ_OPSET)
+
+
+def _make_spatial(editor: Editor, norm: ir.Node) -> None:
+    """Later opsets have no statistics for each position. MXNet asks for those, but stores them for each channel."""
+    del norm.attributes["spatial"]
+    if all(rank_of(value) == 1 for value in norm.inputs[1:]):
+        return
+    shape = editor.before(norm, "Shape", norm.inputs[:1], f"{norm.name}_shape")
+    norm.replace_input_with(0, editor.before(norm, "Flatten", norm.inputs[:1], f"{norm.name}_rows"))
+    flat = editor.constant(f"{norm.name}_flat", np.array([-1]))
+    for at in range(1, len(norm.inputs)):
+        norm.replace_input_with(at, editor.before(norm, "Reshape", [norm.inputs[at], flat], f"{norm.name}_vector"))
+    editor.append_to(norm.outputs[0], "Reshape", shape)
+    norm.outputs[0].shape = None
 
 
 def _scan_each_sample(scan: ir.Node) -> None:

@@ -79,6 +79,12 @@ def as_self_gate(node: ir.Node) -> SelfGate | None:
     return None
 
 
+def feeds_smooth_rectifier(value: ir.Value) -> bool:
+    """Whether it is the input of a SiLU, hard-swish, GELU or Mish, which pass little of a negative value."""
+    gates = filter(None, map(as_self_gate, value.consumers()))
+    return any(gated.argument is value for gated in gates) or is_op(sole_reader(value), "Gelu", "Mish")
+
+
 def gate_factors(gated: SelfGate) -> Array | None:
     """The per-channel factors that equalization put at the start of the gate, if any."""
     affine = as_affine(gated.gate[0]) if gated.gate and is_op(gated.gate[0], "Mul") else None

@@ -1,5 +1,6 @@
 """Load a folder's safetensors with transformers, and write its ONNX files. No code of the folder runs."""
 
+import json
 import shlex
 import tempfile
 from pathlib import Path
@@ -53,6 +54,7 @@ def export_folder(folder: ModelFolder, root: Path, progress: Progress) -> None:
             for name, graphs in files.items():
                 with progress.stage(f"Exporting {name}"):
                     _write(model, graphs, root / "onnx" / name)
+            _complete_config(model, folder, root)
             if has_vocabulary(folder.root) and "tokenizer.json" not in folder.companions:
                 tokenizer = library.AutoTokenizer.from_pretrained(folder.root, **LOCAL_ONLY)
                 if hasattr(tokenizer, "backend_tokenizer"):
@@ -67,6 +69,14 @@ def export_folder(folder: ModelFolder, root: Path, progress: Progress) -> None:
             "python -m venv optimum && optimum/bin/pip install 'optimum-onnx[onnxruntime]' && "
             f"optimum/bin/optimum-cli export onnx --model {shlex.quote(folder.name)} --task {task} exported"
         ) from error
+
+
+def _complete_config(model: Any, folder: ModelFolder, root: Path) -> None:
+    """An old config.json leaves sizes to the class, such as T5's decoder layers, which transformers.js must read."""
+    stated = folder.settings("config.json")
+    sizes = {key: one for key, one in model.config.to_dict().items() if type(one) is int and key not in stated}
+    if sizes and model.can_generate():
+        (root / "config.json").write_text(json.dumps(stated | sizes, indent=2), encoding="utf-8")
 
 
 def _load(library: Any, folder: ModelFolder, architecture: str) -> Any:

@@ -15,7 +15,7 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
     weights: dict[tuple[object, ...], ir.Value] = {}
     outputs = [ir.Value(name=one.name, type=one.type, shape=one.shape) for one in first.graph.outputs]
     for output in outputs:
-        if output.name not in map(name_of, later.graph.outputs):
+        if name_of(output) not in [*map(name_of, later.graph.outputs)]:
             later.graph.append(empty := _empty_cache(output))
             later.graph.outputs.append(empty.outputs[0])
     for prefix, graph in (("", first.graph), ("cached", later.graph)):

@@ -54,7 +54,7 @@ class ModelFolder:
         """The files that were exported to `scratch` become the folder's models and companions."""
         files = [file.relative_to(self.scratch).as_posix() for file in self.scratch.rglob("*") if file.is_file()]
         self.models, self._exported = float_models(files, self.name, self.only), files
-        self.companions += [name for name in files if "/" not in name]
+        self.companions += [name for name in files if "/" not in name and name not in self.companions]
 
     def path(self, name: str) -> Path:
         return (self.scratch if name in self._exported else self.root) / name

@@ -9,18 +9,21 @@ import numpy as np
 
 from bittrue._execution.session import Runner
 from bittrue._fitting.context import Context
+from bittrue._fitting.plan import fit_plan
 from bittrue._graph.core.serial import constant_bytes
 from bittrue._pipeline.conclusion import finding_of
 from bittrue._pipeline.run import Job, run_steps
 from bittrue._pipeline.search.bisection import Drops, bisect_path
 from bittrue._pipeline.search.space import Space, extended, rough_space
 from bittrue._pipeline.search.trial import build_trial, merged_stages
+from bittrue._pipeline.speed import SpeedEstimate
 from bittrue._plan.placement import SKIPPED, WEIGHTS_ONLY
-from bittrue._plan.plan import Mode, State
+from bittrue._plan.plan import Mode, Plan, State
 from bittrue._reports.run.outcome import Outcome
 from bittrue._reports.summary import Attempt
 from bittrue._support.errors import InputError
 from bittrue._support.process.deadline import OutOfTimeError, check_time, until
+from bittrue._support.process.progress import Progress
 from bittrue._verification.verdict import GRADES, Finding
 
 FIRST_ATTEMPT = "as first quantized"
@@ -32,6 +35,7 @@ _WORTHWHILE = 0.5  # a result that is still not good is taken only if it leaves 
 _MOST_SCANNED_BYTES = 512 << 20  # of a model; a larger one takes too long to load for each measurement
 # The search itself chooses what stays in float, and a trial is not worth training.
 _TRIAL_STEPS = {"steps": {"care": False, "reconstruction": False}}
+_INT16 = {"activations": {"format": "int16"}}
 _REASON = "8 bits lost too much of the task's score"
 
 
@@ -52,20 +56,21 @@ def needs_precision(outcome: Outcome, finding: Finding) -> bool:
     return finding.excess > 1 and finding.grade != "good" and has_samples and not outcome.odd_samples
 
 
-def widen(job: Job, outcome: Outcome, finding: Finding, reference: Runner) -> Outcome:
+def widen(job: Job, outcome: Outcome, finding: Finding, reference: Runner, speed: SpeedEstimate | None) -> Outcome:
     """The result has the record of the search. It keeps the state of `outcome` if nothing else was worth its cost."""
-    search = _Widening(job, reference, first := _Trial(FIRST_ATTEMPT, outcome, finding))
+    search = _Widening(job, reference, speed, first := _Trial(FIRST_ATTEMPT, outcome, finding))
     with suppress(OutOfTimeError), until(job.deadline):
         search.run()
     chosen = search.best()
     attempts = [Attempt(one.change, one.finding.grade, one.finding.loss, one is chosen) for one in search.trials]
     state = outcome.state if chosen is first else _with_reasons(chosen.outcome.state, outcome.state)
-    return replace(chosen.outcome, state=state, effort=outcome.effort, search=attempts)
+    found = replace(chosen.outcome, state=state, effort=outcome.effort, search=attempts)
+    return replace(found, integer_speedup=outcome.integer_speedup)
 
 
 class _Widening:
-    def __init__(self, job: Job, reference: Runner, first: _Trial) -> None:
-        self._job, self._reference, self.trials = job, reference, [first]
+    def __init__(self, job: Job, reference: Runner, speed: SpeedEstimate | None, first: _Trial) -> None:
+        self._job, self._reference, self._speed, self.trials = job, reference, speed, [first]
         self._effort = "standard" if job.effort == "fast" else job.effort
 
     def run(self) -> None:
@@ -92,12 +97,14 @@ class _Widening:
         return any(one.finding.grade == "good" for one in self.trials)
 
     def _wider_formats(self) -> Iterator[str]:
-        target, state = self._job.backend.target, self.trials[0].outcome.state
+        target, state = self._job.backend.target, (first := self.trials[0].outcome).state
+        if not self._job.recipe.widest_activations:
+            return
         layers = state.quantized_layers()
         is_large = constant_bytes(state.model) > _MOST_SCANNED_BYTES
         if is_large and Mode.DYNAMIC in target.modes and any(layer.works_on_rows for layer in layers):
             yield "dynamic"
-        if not target.has_cheap_float and target.widest_bits >= 16:
+        if not target.has_cheap_float and target.widest_bits >= 16 and not self._is_slow(first, _INT16):
             yield "int16"
         if target.allows_float(state.model):
             yield "float"
@@ -136,6 +143,8 @@ class _Widening:
         assert start.splits is not None
         check_time()
         constraints = replace(start.constraints, recipe=extended(start.constraints.recipe, tables))
+        if self._is_slow(start, tables):
+            return None
         with suppress(InputError):  # the target has no kernel
             state, stages = build_trial(
                 start.state, start.splits, context, "standard", tables | _TRIAL_STEPS, self._job.own_steps
@@ -144,9 +153,22 @@ class _Widening:
             return self._judged(change, replace(start, constraints=constraints, state=state, stages=stages))
         return None
 
+    def _is_slow(self, start: Outcome, tables: dict[str, Any]) -> bool:
+        """Whether these settings would be no faster than float, by a plan that no step has improved."""
+        if self._speed is None or start.splits is None or start.splits.calibration is None:
+            return False
+        constraints = replace(start.constraints, recipe=extended(start.constraints.recipe, tables))
+        context = Context(constraints, start.splits.calibration.few(1), Progress(), self._job.seed)
+        bare = replace(start.state, plan=Plan(fallbacks=start.state.plan.fallbacks))
+        with suppress(InputError):  # the graph was prepared for other formats
+            return self._speed.shortfall(fit_plan(bare, context)) is not None
+        return False
+
     def _judged(self, change: str, outcome: Outcome) -> _Trial | None:
-        """None if it does not fit the device."""
+        """None if it does not fit the device, or is no faster than float."""
         output = self._job.output
+        if self._speed is not None and self._speed.shortfall(outcome.state) is not None:
+            return None
         if output.has_budget:
             use, device = output.budget_format.memory_use(outcome.state), output.device
             if use.flash_bytes > (device.max_flash or np.inf) or use.ram_bytes > (device.max_ram or np.inf):

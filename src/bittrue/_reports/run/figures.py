@@ -54,7 +54,12 @@ def speed_of(verification: Verification) -> Speed | None:
     if verification.seconds is None:
         return None
     before, after = verification.seconds
-    return Speed(1000 * before, 1000 * after, before / after, *(verification.phases or ()))
+    total, shares = sum(call.seconds for call in verification.profile), (dict[str, float](), dict[str, float]())
+    for call in (call for call in verification.profile if call.seconds):
+        shares[call.in_float][call.operator] = shares[call.in_float].get(call.operator, 0) + call.seconds / total
+    integer, floating = (dict(sorted(some.items(), key=lambda item: -item[1])) for some in shares)
+    prefill, decoding = verification.phases or (None, None)
+    return Speed(1000 * before, 1000 * after, before / after, prefill, decoding, integer, floating)
 
 
 def left_in_float(state: State) -> dict[str, list[str]]:

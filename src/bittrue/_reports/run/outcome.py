@@ -53,6 +53,7 @@ class Outcome:
     odd_samples: str | None = None  # how they are unlike what the model expects
     max_drop: MaxDrop = field(default_factory=MaxDrop)
     search: list[Attempt] = field(default_factory=list)
+    integer_speedup: float | None = None  # as estimated, if activations stay float because it is too small
 
 
 def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
@@ -139,6 +140,12 @@ def _warnings(run: Outcome, written: Written, samples: SampleCounts, size: Size)
         yield (
             f"Output {name!r} already differs ({decibels:.0f} dB) after conversion to ONNX opset 21 and float32, "
             "before any quantization. Export the model again at that opset."
+        )
+    if run.integer_speedup is not None:
+        yield (
+            f"Activations stay float, so the model gains only size: integer kernels would run at about "
+            f"{run.integer_speedup:.2f} times float's speed on this CPU. For a phone, an NPU or another CPU on which "
+            "they are faster, give --activations int8."
         )
     yield from written.warnings
     specs = run.state.plan.specs

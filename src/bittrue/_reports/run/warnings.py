@@ -111,8 +111,8 @@ def benefit_warnings(size: Size, speed: Speed | None, *, computes_in_integer: bo
         yield f"{verdict} Its weights are unpacked as it runs, so it gains only size. For speed: --activations dynamic."
     elif computes_in_integer:
         yield (
-            f"{verdict} Integer kernels cannot help this model on this CPU, and it gains only size; "
-            "--activations float gives that size at float's speed, with less error."
+            f"{verdict} With these formats it gains only size on this CPU; --activations float gives that size at "
+            "float's speed, with less error."
         )
 
 
