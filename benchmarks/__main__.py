@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     cortex_m,
     devices,
+    faster,
     hub,
     hub_names,
     language,
@@ -32,6 +33,8 @@ from benchmarks.verdicts import registry as verdicts
 SECTIONS = {
     "classifiers": (tables.side_by_side, list(CLASSIFIERS)),
     "others": (tables.side_by_side, list(OTHERS)),
+    "faster": (faster.beside_the_best_peer, faster.MODELS),
+    "cost-model": (faster.estimates, faster.CHECKED),
     "transformers": (tables.side_by_side, list(TRANSFORMERS)),
     "language": (language.perplexities, ["gpt2"]),
     "hub": (hub.beside_peers, list(hub.SUBJECTS)),

@@ -189,3 +189,15 @@ def test_compare_does_not_count_a_cut_range_as_error(activation, sizes, options)
         layers = bittrue.compare(model, candidate, DATA)["layers"]
         assert min(layer["sqnr_db"] for layer in layers) > 22
         assert max(layer["clipped"] for layer in layers) < 0.02
+
+
+def test_errors_where_a_silu_is_flat_do_not_shift_the_bias(rng):
+    """The input's range ends at -4, so a fifth of the values are off by 2.5, which the SiLU all but cuts off."""
+    text = "(float[N,8] x) => (float[N,8] y) { h = Gemm(x, w) g = Sigmoid(h) a = Mul(h, g) y = Gemm(a, w) }"
+    data = rng.choice(np.float32([-6.5, -4, 1, 2, 2]), (256, 8))
+    recipe = {
+        "activations": {"range": "percentile", "percentile": 75},
+        "steps": {"bias_correction": {"measured": True}},
+    }
+    (stage,) = bittrue.quantize(build(text, w=np.eye(8)), data, effort="fast", recipe=recipe).summary.stages
+    assert stage.error_after < stage.error_before < 0.01

@@ -22,21 +22,23 @@ from bittrue._support.arrays import Array
 
 _LEAST_GAIN = 2  # a per-token range must divide the noise by this; heuristic
 PER_TOKEN = Fallback("no one range suits all of its inputs", dynamic=True)
-_FROM_THE_START = Fallback("a decoder's calls differ too much for one static range", dynamic=True)
+_FROM_THE_START = Fallback("its calls differ too much for one static range", dynamic=True)
 # Calibration is cut to about as many tokens as the step `rounding` draws, but to no fewer samples than this.
 _ENOUGH_TOKENS, _FEWEST_SAMPLES = 4096, 24
 _COUNTED_SAMPLES = 4  # from which the tokens per sample are estimated
 
 
 def start_transformer(state: State, splits: Splits, context: Context) -> tuple[State, Splits]:
-    """Start decoders and tied weights with dynamic ranges, and limit a transformer's calibration samples.
+    """Start a transformer with dynamic ranges, and limit its calibration samples.
 
-    An encoder starts static, because its padding tokens would double a dynamic range.
+    A text encoder starts static, because its padding tokens would double a dynamic range. One of pictures or sound,
+    which a convolution cuts into tokens, has none.
     """
     if not (layers := wide_layers(state.model, context)):
         return state, splits
     shares_weights = len(layers_by_storage(layers)) < len(layers) or tied_embeddings(state.model, layers)
-    if cache_outputs(state.model) or shares_weights:
+    has_stem = next(iter(all_layers(state.model))).is_convolution and is_mostly_wide(state.model, context)
+    if cache_outputs(state.model) or shares_weights or has_stem:
         fallbacks = {name_of(layer.weight): _FROM_THE_START for layer in layers}
         state = replace(state, plan=Plan(fallbacks=fallbacks | dict(state.plan.fallbacks)))
     assert splits.calibration is not None

@@ -18,7 +18,7 @@ from bittrue._graph.core.access import all_nodes, attribute, name_of
 from bittrue._support.arrays import Tensors
 
 _FREE = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Shape", "Identity", "If", "Loop", "Scan"}  # or in their bodies
-# Fitted to the kernels of the benchmark's CNNs, in float and quantized. Its table `speed` checks the sums.
+# Fitted to the kernels of the benchmark's CNNs, in float and quantized. Its table `cost-model` checks the sums.
 COSTS = CostModel(
     per_call=2000,
     by_kind={
