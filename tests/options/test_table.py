@@ -14,6 +14,7 @@ from bittrue._tasks.registry import TASKS
 from bittrue._tuning.strategies import STRATEGIES
 
 PYTHON_ONLY = {"model", "quantized", "options", "progress", "steps", "executor", "higher_is_better", "budget_for"}
+PYTHON_ONLY |= {"workdir"}
 
 
 @pytest.mark.parametrize("command", ["quantize", "tune", "compare", "stats", "run"])

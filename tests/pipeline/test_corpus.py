@@ -65,6 +65,7 @@ def test_the_cases_that_break_quantizers(case):
 def test_the_standard_effort_on_a_real_network(cli):
     images = CORPUS / "data/imagenet"
     arguments = ["--data", images / "calib", "--eval", images / "eval/*0_*.jpg", "--divisor", 127.5, "--offset", -1]
+    arguments += ["--activations", "int8"]  # without VNNI it is no faster than float
     done = cli("quantize", CORPUS / "models/imagenet/mobilenet_v1_0.25_224.onnx", *arguments, "-o", "q.onnx", "--json")
     assert done.json["outputs"]["logits"]["sqnr_db"] > 21
     assert (done.json["kernels"]["integer_layers"], done.json["kernels"]["float"]) == (28, {})

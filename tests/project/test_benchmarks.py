@@ -40,7 +40,7 @@ def test_imports_form_no_cycle(tmp_path):
 
 def test_each_table_has_one_page_and_replaces_only_itself():
     pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/benchmarks").glob("*.md"))
-    shown = [name for name in re.findall(r"<!-- ([\w-]+) -->", pages) if name != "end"]
+    shown = [name for name in re.findall(r"<!-- ([\w-]+) -->", pages) if name not in ("end", "verdict-totals")]
     assert sorted(shown) == sorted(filter(page_of, SECTIONS))
     page = "a\n<!-- x -->\nold\n<!-- end -->\n<!-- y -->\nold\n<!-- end -->\n"
     assert with_table(page, "x", "new\n") == page.replace("old", "new", 1)

@@ -76,7 +76,7 @@ def test_uneven_channels_are_evened_out_in_one_pass(name, target, monkeypatch):
     options = {"target": target, "activations": "int8"}
     plain = bittrue.quantize(model, DATA, effort="fast", **options)
     monkeypatch.setattr(collector, "collect_into", lambda *arguments: passes.append(1) or collect(*arguments))
-    equalized = bittrue.quantize(model, DATA, **EQUALIZED, **options)
+    equalized = bittrue.quantize(model, DATA, **EQUALIZED | options)
     assert sqnr(outputs(model, FRESH)[0], outputs(ir.to_proto(equalized._state.model), FRESH)[0]) > 100
     assert written_sqnr(model, equalized) > written_sqnr(model, plain) + 10
     assert (equalized.summary.kernels.integer_layers, equalized.summary.kernels.layers) == (2, 2)

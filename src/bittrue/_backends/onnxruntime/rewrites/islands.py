@@ -19,7 +19,8 @@ _LARGEST_DENSIFIED = 1 << 14  # weights of a grouped convolution, with the zeros
 
 def without_float_islands(canonical: ir.Model, recipe: Recipe, kernel_bits: int) -> ir.Model:
     """Only operators of pictures between two convolutions change, and only where the recipe wants integers."""
-    if not any(is_op(node, *_REWRITES) for node in _between_convolutions(canonical.graph)):
+    has_islands = any(is_op(node, *_REWRITES) for node in _between_convolutions(canonical.graph))
+    if not has_islands or recipe.steps.ssd.enabled:  # that step needs plain pairs of layers
         return canonical
     model = canonical.clone()
     editor, settings = Editor(model), resolve_rules(model, recipe)
