@@ -29,6 +29,9 @@ def open_job(model: object, request: RunRequest) -> Job:
     backend.require()
     if recipe.device.accelerator is not None:
         backend.check_accelerator(recipe.device.accelerator)
+    if options.get("features") is not None:
+        backend.require_c("--features", recipe)
+        recipe = recipe.with_device(file_format="c")
     opened = open_inputs(model, data, request.evaluation, options)
     recipe = backend.with_class_names(recipe, options.get("classes"))
     backend.check_job(opened.source.model, recipe)

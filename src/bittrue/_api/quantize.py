@@ -44,6 +44,7 @@ def quantize(
     input_type: str | None = None,
     output_type: str | None = None,
     cpu: str | None = None,
+    library: bool = False,
     max_flash: int | str | None = None,
     max_ram: int | str | None = None,
     budget_for: str | None = None,
@@ -115,6 +116,8 @@ def quantize(
         preprocess: A function from a file's path to a sample, or `"FILE.py:FUNCTION"`, which runs that file.
         divisor, offset, mean, std: Samples become `(x / divisor + offset - mean) / std`.
         seed: Decides which samples are held out.
+        features: For C: a front end from PCM to the model's input, by name, as a TOML file or as a dict.
+        library: With C, `export` also writes the files that make its folder a library.
         revision, only: A Hub name's branch, tag or commit; and patterns of the models to take from it or from a folder.
         workdir: For a folder of several models: where finished ones are kept, so that the same call goes on after them.
         progress: Show progress bars on standard error. By default they show if that is a terminal.
@@ -141,6 +144,7 @@ def quantize(
             "input_type": input_type,
             "output_type": output_type,
             "cpu": cpu,
+            "library": library or None,
             "accelerator": accelerator,
             "max_flash": max_flash,
             "max_ram": max_ram,

@@ -18,6 +18,7 @@ from bittrue._execution.session import Optimization, Runner, unknown_nodes
 from bittrue._graph.canonical.form import canonicalize
 from bittrue._graph.core.random_ops import draws_noise
 from bittrue._graph.patterns.quantizers import PresetQuantizer
+from bittrue._numerics.front_ends.definition import FrontEnd
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.target import Target
@@ -73,9 +74,19 @@ class Backend(ABC):
             raise InputError(
                 f"--cpu runs generated C, which the target {self.target.name} does not write. Write a .c file."
             )
+        if recipe.device.library:
+            self.require_c("--library", recipe)
 
-    def specialize(self, model: ir.Model, samples: Samples) -> None:  # noqa: B027 (most need nothing)
-        """Edit the canonical graph in place, to fold in what all samples have in common."""
+    def require_c(self, flag: str, recipe: Recipe) -> None:
+        if not self.output_spec(recipe).budget_format.is_compiled or recipe.device.integer_only is False:
+            raise InputError(f"{flag} is for generated C. Write a .c file, for a target such as tflite-micro.")
+
+    def specialize(self, model: ir.Model, samples: Samples, recipe: Recipe) -> None:  # noqa: B027 (most need nothing)
+        """Edit the canonical graph in place, by what its samples show."""
+
+    def split_front_end(self, model: ir.Model, samples: Samples, recipe: Recipe) -> tuple[FrontEnd, ir.Model] | None:
+        """A front end of the canonical graph that the written file computes in its own way, and the rest."""
+        return None
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe

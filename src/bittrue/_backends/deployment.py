@@ -72,6 +72,17 @@ class MemoryUse:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """An input or output of a device's file."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    axes: list[int]  # for each of its axes, that of the float model
+    transposed: bool  # whether that changes the order of its values
+
+
+@dataclass(frozen=True)
 class Artifact:
     """A written model. The callables do their work only when it is needed."""
 
@@ -82,6 +93,7 @@ class Artifact:
     weight_share: Callable[[], float] | None = None  # of integer weights; None means: count them in the QDQ graph
     payload: str = "onnx"  # the format that `deploy` loads
     warnings: tuple[str, ...] = ()
+    layouts: Sequence[Layout] = ()  # where they can differ from the float model's
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class FileFormat(ABC):
         """Verify source code on this machine, or on an emulated `cpu`. None if nothing was compiled."""
         return None
 
+    def code_bytes(self, state: State, cpu: str | None) -> int:
+        """Of source code that is compiled for `cpu`. Zero where that is not known."""
+        return 0
+
     def memory_use(self, state: State) -> MemoryUse:
         """Flash and RAM on a device. Only the formats of targets that take budgets have it."""
         raise NotImplementedError

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from bittrue._graph.core.access import all_nodes, all_values, attribute, constant
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of
+from bittrue._plan.device.options import is_edge
 from bittrue._support.extras import tflite_schema
 from bittrue._tflite.objects import indices, operator_kind, unpack
 from bittrue._tflite.passthrough import is_passthrough, passthrough_model
@@ -55,7 +56,9 @@ def _constants(model: ir.Model) -> Iterator[_Constant]:
         tensor = ir.convenience.get_const_tensor(value)
         if tensor is None or len(tensor.shape) < 2 or not value.uses():
             continue
-        if any(_is_parameter(use.node, use.idx) or _unpacks_bytes(use.node) for use in value.uses()):
+        if any(
+            _is_parameter(use.node, use.idx) or _unpacks_bytes(use.node) or is_edge(use.node) for use in value.uses()
+        ):
             continue
         if tensor.dtype.is_floating_point() and all(has(use.node, Trait.ADDS) for use in value.uses()):
             continue  # an offset, as a bias is: a detector's anchors, or a mask

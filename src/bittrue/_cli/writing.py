@@ -41,6 +41,7 @@ def quantize_to_file(
     source = functools.cache(lambda: read_model(model, trust_code=options.get("trust_code", False)))
     inputs = InputFiles.of(source().files if risky else [model], map(options.get, ("data", "eval")), options)
     recipe = read_recipe(options.get("recipe")).with_device(accelerator=options.get("accelerator"))
+    recipe = recipe.with_device(library=options.get("library") or None)
     check_export(output, backend, recipe, lambda: source().model, inputs, force=force)
     source.cache_clear()
     if len(backend.formats) > 1:

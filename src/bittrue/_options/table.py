@@ -246,6 +246,18 @@ _VERDICT = (
 )
 _DEVICES = (
     Option(
+        "features",
+        "NAME|FILE.toml",
+        "For C: a front end that turns PCM into the model's input, as in mlperf-kws. The samples are then signals.",
+        _SCORING,
+    ),
+    Option(
+        "library",
+        None,
+        "For C: make its folder a library for CMake, Arduino, PlatformIO, Zephyr and ESP-IDF.",
+        _QUANTIZE,
+    ),
+    Option(
         "integer_only",
         None,
         "Refuse an operator that has no integer kernel, or leave it in float. Only litert leaves it by default.",
@@ -262,12 +274,17 @@ _DEVICES = (
     Option(
         "max_flash", "BYTES", "Narrow weights until the constants fit, as in 256kB. Exit 3 if they cannot.", _QUANTIZE
     ),
-    Option("max_ram", "BYTES", "Narrow activations until the arena fits. Exit 3 if it cannot.", _QUANTIZE),
+    Option(
+        "max_ram",
+        "BYTES",
+        "Run the first layers row by row, or narrow activations, until the arena fits. Exit 3 if it cannot.",
+        _QUANTIZE,
+    ),
     Option(
         "cpu",
         "CORE",
-        "Verify the C on this emulated core, such as cortex-m4 or cortex-m55, and count instructions and code size. "
-        "Needs arm-none-eabi-gcc and qemu-system-arm.",
+        "Verify the C on this emulated core, such as cortex-m4, cortex-m55 or rv32imac, and count instructions and "
+        "code size. Needs its GCC and QEMU.",
         _QUANTIZING,
     ),
     Option(

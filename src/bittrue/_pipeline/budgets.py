@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from bittrue._backends.deployment import MemoryUse
 from bittrue._execution.session import Runner
 from bittrue._fitting.budgets import narrowing_rules, with_rules
 from bittrue._fitting.context import Context
 from bittrue._graph.patterns.watched_tensors import before_softmax, smooth_outputs
 from bittrue._pipeline.run import Job, run_steps
+from bittrue._plan.plan import State
 from bittrue._plan.recipe import Rule
 from bittrue._reports.budget import Budget
 from bittrue._reports.run.outcome import Outcome
@@ -24,7 +26,7 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
     outputs = smooth_outputs(draft.state.model, calibration.state_outputs if calibration else ())
     watched = tuple(before_softmax(draft.state.model, outputs))
     context = Context(draft.constraints, calibration, job.progress, job.seed, watched=watched, outputs=watched)
-    spare, tried = 0, list[list[Rule]]()
+    spare, tried = _code_bytes(job, draft.state), list[list[Rule]]()
     for _attempt in range(_ATTEMPTS):
         with job.progress.stage("Fitting the budget"):
             rules = narrowing_rules(draft.state, context, spare)
@@ -33,7 +35,7 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
         tried.append(rules)
         narrowed = replace(job, recipe=with_rules(job.recipe, rules))
         outcome, reference = run_steps(narrowed)
-        use = job.output.budget_format.memory_use(outcome.state)
+        use = memory_with_code(job, outcome.state)
         if wanted.max_flash is None or use.flash_bytes <= wanted.max_flash:
             break
         spare += use.flash_bytes - wanted.max_flash
@@ -41,3 +43,14 @@ def run_within_budget(job: Job) -> tuple[Job, Outcome, Runner | None, Budget | N
     activations = [rule.name[0] for rule in rules if rule.activations.model_fields_set]
     budget = Budget(wanted.max_flash, wanted.max_ram, 0, 0, False, weights, activations).with_use(use)
     return narrowed, outcome, reference, budget
+
+
+def memory_with_code(job: Job, state: State) -> MemoryUse:
+    """With --cpu, the flash includes the code."""
+    use = job.output.budget_format.memory_use(state)
+    return replace(use, flash_bytes=use.flash_bytes + _code_bytes(job, state))
+
+
+def _code_bytes(job: Job, state: State) -> int:
+    device = job.output.device
+    return 0 if device.max_flash is None else job.output.budget_format.code_bytes(state, device.cpu)

@@ -70,6 +70,7 @@ def write_and_verify(
         findings,
         _decisive(outcome, verification, findings),
         formats_run if len(backend.formats) > 1 else None,
+        artifact.layouts,
     )
 
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from bittrue._pipeline.advice import try_remedies
-from bittrue._pipeline.budgets import run_within_budget
+from bittrue._pipeline.budgets import memory_with_code, run_within_budget
 from bittrue._pipeline.conclusion import write_and_verify
 from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import Job, run_steps
@@ -32,7 +32,7 @@ def quantize_job(job: Job, *, searches: bool) -> Result:
             first, outcome = outcome, widen(job, outcome, written.finding, reference, speed)
             if outcome.state is not first.state:
                 written = write_and_verify(outcome, reference, job.progress)
-                budget = budget and budget.with_use(job.output.budget_format.memory_use(outcome.state))
+                budget = budget and budget.with_use(memory_with_code(job, outcome.state))
         written = replace(written, remedies=())
     elif reference is not None and written.finding.grade in ("degraded", "broken") and not outcome.odd_samples:
         with job.progress.stage("Trying wider formats"):

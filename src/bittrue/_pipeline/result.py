@@ -1,6 +1,7 @@
 """`Result`: export, save and load a quantized model."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from bittrue._reports.summary import Summary
 from bittrue._reports.tabular.formats import tensor_formats
 from bittrue._support.errors import BrokenResultError, InputError
 from bittrue._support.files.checksums import Fingerprint
-from bittrue._support.files.output import StrPath, check_output, replacing
+from bittrue._support.files.output import StrPath, check_output, replacing, side_files_of
 
 RUN_SUFFIX = ".bittrue"
 
@@ -70,7 +71,7 @@ class Result:
 
         with replacing(path, check) as draft:
             file_format.write(self._state, draft)
-            sides = [path.with_name(file.name) for file in sorted(draft.parent.iterdir()) if file != draft]
+            sides = [place for _, place in side_files_of(draft, path)]
         self._summary = _as_exported(self._summary, self._state, self._backend.output_spec(self._recipe), file_format)
         return sides
 
@@ -133,7 +134,8 @@ def check_export(
 def _check_side_file(
     side_file: Path, path: Path, file_format: FileFormat, recipe: Recipe, protected: Iterable[Path], *, force: bool
 ) -> None:
-    check_output(side_file, (), protected)
+    # A library has a subfolder, which is made if it is missing.
+    check_output(side_file if os.path.lexists(side_file.parent) else side_file.parent, (), protected)
     # An empty file has nothing to lose, and build systems make them.
     has_content = side_file.exists() and side_file.stat().st_size
     if not force and has_content and not file_format.owns(side_file, path, recipe.device):

@@ -18,7 +18,10 @@ from bittrue._execution.streams import with_float_state
 from bittrue._fitting.context import Context
 from bittrue._graph.canonical.constants import HugeConstantError
 from bittrue._graph.canonical.form import canonicalize
+from bittrue._graph.core.access import name_of, static_shape
 from bittrue._pipeline.efforts import run_effort
+from bittrue._plan.device.front_end import attach_front_end
+from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._plan.specs import PlanConstraints
@@ -110,8 +113,17 @@ def starting_point(
 ) -> tuple[ir.Model, PlanConstraints]:
     shapes = {name: array.shape for name, array in next(samples.batches()).feeds.items()} if samples else {}
     model = canonicalize(source.model)
+    parts = source.parts or (samples and backend.split_front_end(model, samples, recipe))
+    if parts:
+        front_end, network = parts
+        model, quantizers = backend.prepare(network, {name_of(network.graph.inputs[0]): (*front_end.shape,)}, recipe)
+        features, port = model.graph.inputs[0], source.model.graph.inputs[0]
+        name = name_of(port)
+        attach_front_end(model, front_end, name, shapes.get(name) or static_shape(port))
+        renamed = {name_of(features): name_of(behind_cast(model.graph.inputs[0]))}
+        return model, PlanConstraints(recipe, backend.target, {renamed.get(k, k): one for k, one in quantizers.items()})
     if samples:
-        backend.specialize(model, samples)
+        backend.specialize(model, samples, recipe)
     model, quantizers = backend.prepare(model, shapes, recipe)
     quantizers |= backend.adapt_inputs(model, samples, recipe) if samples else {}
     return model, PlanConstraints(recipe, backend.target, quantizers, samples.state_map if samples else {})

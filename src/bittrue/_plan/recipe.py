@@ -116,6 +116,7 @@ class DeviceSettings(SettingsTable):
     input_type: _PortType | None = None
     output_type: _PortType | None = None
     cpu: str | None = None  # the emulated core on which the C is verified
+    library: bool | None = None
     class_names: tuple[str, ...] = ()
     accelerator: str | None = None
     max_flash: _Bytes | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from bittrue._graph.core.serial import is_huge
+from bittrue._numerics.front_ends.definition import FrontEnd
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class SourceModel:
     converted: bool = False  # whether the file has another format than ONNX, or the graph was cut from it
     rounds: bool = False  # whether the file is pre-quantized, so that its runtime rounds where the graph does not
     rewritten: bytes | None = None  # the TFLite file after a cut or a merge of signatures
+    parts: tuple[FrontEnd, ir.Model] | None = None  # with --features: the front end, and the canonical network after it
 
     @property
     def loadable(self) -> Path | ir.Model:
@@ -27,4 +29,5 @@ class SourceModel:
 
     @property
     def tflite(self) -> Path | None:
-        return self.files[0] if self.converted and self.files and self.files[0].suffix.lower() == ".tflite" else None
+        is_tflite = self.converted and self.files and self.files[0].suffix.lower() == ".tflite"
+        return self.files[0] if is_tflite and self.parts is None else None

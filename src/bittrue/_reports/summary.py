@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from bittrue._backends.deployment import Kernels, Npu, VerifiedBy
+from bittrue._backends.deployment import Kernels, Layout, Npu, VerifiedBy
 from bittrue._guard.noise import Stage
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.budget import Budget
@@ -148,6 +148,7 @@ class Summary:
     formats_run: list[str] | None = None  # for a target that writes both "c" and "tflite"
     integer_providers: list[str] = field(default_factory=list)  # of ONNX Runtime
     contrib_operators: list[str] = field(default_factory=list)  # of the domain com.microsoft
+    layouts: list[Layout] = field(default_factory=list)  # for TFLite and C
     search: list[Attempt] = field(default_factory=list)
     withheld: bool = False  # it is broken and no format was given, so only `force` writes it
 

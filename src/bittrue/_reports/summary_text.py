@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from bittrue._numerics.metrics import SQNR_LIMIT_DB
 from bittrue._reports.text import bytes_text, labelled_lines, options_text, printable, ratio_text, stage_label
+from bittrue._support.arrays import shape_text
 from bittrue._support.errors import counted, listing, percent
 from bittrue._tasks.registry import TASKS
 from bittrue._tasks.task import Task
@@ -126,6 +127,10 @@ def _cost_rows(summary: Summary) -> Iterator[tuple[str, str]]:
             yield "Time", f"{sum(shares.values()):.0%} in {where}{': ' * bool(parts)}{parts}"
     if (cost := summary.footprint) is not None:
         yield from _footprint_rows(cost)
+    for port in (port for port in summary.layouts if port.transposed):
+        own = shape_text([port.shape[port.axes.index(axis)] for axis in range(len(port.axes))])
+        axes = ", ".join(map(str, port.axes))
+        yield "Layout", f"{port.name} is {shape_text(port.shape)}: the float model's {own} with its axes as {axes}"
     if kernels is not None:
         conversions = counted(kernels.conversions, "conversion")
         verb = "are planned" if summary.verified_by == "estimate" else "ran" if summary.verified_by else "run"
@@ -136,13 +141,20 @@ def _cost_rows(summary: Summary) -> Iterator[tuple[str, str]]:
 
 
 def _footprint_rows(cost: Footprint) -> Iterator[tuple[str, str]]:
-    memory = f"{bytes_text(cost.ram_bytes)} of RAM (the arena, with inputs and outputs)"
+    held = "with inputs and outputs" if cost.holds_input else "without the input, which you can feed by rows"
+    memory = f"{bytes_text(cost.ram_bytes)} of RAM (the arena, {held})"
     yield "As C", f"{bytes_text(cost.flash_bytes)} of flash for constants, {memory}"
     yield "As C", f"{cost.macs:,} multiply-accumulates"
+    if cost.by_rows:
+        yield "As C", f"row by row, to fit the RAM: the first {counted(cost.by_rows, 'operation')}"
+    if cost.slow_layers:
+        yield "As C", f"in general loops, several times slower than the kernels: {listing(cost.slow_layers)}"
     if cost.instructions is None:
         return
     sizes = f"{bytes_text(cost.code_bytes or 0)} of code, {bytes_text(cost.stack_bytes or 0)} of stack"
     yield "As C", f"on {cost.cpu}: {cost.instructions:,} instructions (not cycles), {sizes}"
+    if cost.cycles is not None:
+        yield "As C", f"an estimated {cost.cycles:,} cycles, by Arm's timings and without wait states"
     costliest = sorted(enumerate(cost.layers), key=lambda entry: -entry[1].instructions)[:_MOST_LAYERS]
     width = max((len(layer.operator) for _, layer in costliest), default=0)
     yield "Layers", f"{'':<{width + 4}} {'instructions':>12} {'code':>8} {'flash':>8} {'RAM':>8}"

@@ -11,6 +11,7 @@ from bittrue._backends.backend import Backend
 from bittrue._backends.deployment import Deployment, Kernels, Runnable, Timed
 from bittrue._backends.device_common.compiled.emulator import check_core
 from bittrue._backends.device_common.formats import DEVICE_FORMATS, DeviceFormat
+from bittrue._backends.device_common.front_ends import split_front_end
 from bittrue._backends.device_common.preparation import PreparationPolicy
 from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._backends.device_common.streaming import as_stream
@@ -19,12 +20,14 @@ from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.samples import Samples
 from bittrue._device.prepare.control_flow import fix_switches
 from bittrue._device.prepare.pixels import fold_normalization
+from bittrue._device.prepare.raw_units import normalize_at_input
 from bittrue._device.program.unquantized import is_quantized
 from bittrue._execution.session import FunctionRunner, Runner, unknown_nodes
 from bittrue._graph.core.access import name_of
 from bittrue._graph.core.variables import variable_names
 from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._graph.patterns.watched_tensors import with_outputs
+from bittrue._numerics.front_ends.definition import FrontEnd
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe
 from bittrue._readers.source import SourceModel
@@ -65,8 +68,18 @@ class DeviceBackend(Backend):
         if device.max_ram is not None and self.policy.dynamic_shapes:
             raise InputError(f"{name} has no arena of a fixed size. Drop --max-ram, or use tflite-micro.")
 
-    def specialize(self, model: ir.Model, samples: Samples) -> None:
+    def specialize(self, model: ir.Model, samples: Samples, recipe: Recipe) -> None:
         fix_switches(model, (batch.feeds for batch in samples.batches()))
+        device = recipe.device
+        if device.input_type == "float32" or not (device.input_type or device.integer_only):
+            float_fallback = self.policy.falls_back(device)
+            for port in [port for port in model.graph.inputs if port.name not in samples.state_map.values()]:
+                arrays = (batch.feeds[name_of(port)] for batch in samples.batches() if port.name in batch.feeds)
+                normalize_at_input(model, port, arrays, float_fallback=float_fallback)
+
+    def split_front_end(self, model: ir.Model, samples: Samples, recipe: Recipe) -> tuple[FrontEnd, ir.Model] | None:
+        is_c = self.output_spec(recipe).file_format.is_compiled and not self.policy.falls_back(recipe.device)
+        return split_front_end(model, samples) if is_c else None
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe

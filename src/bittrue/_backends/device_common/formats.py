@@ -8,8 +8,9 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from bittrue._backends.deployment import Artifact, CompiledRun, Deployment, MemoryUse, Portability
+from bittrue._backends.deployment import Artifact, CompiledRun, Deployment, Layout, MemoryUse, Portability
 from bittrue._backends.device_common.compiled.checking import check_compiled
+from bittrue._backends.device_common.compiled.emulator import compiled_code_bytes
 from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._backends.file_format import FileFormat
 from bittrue._backends.litert.releases import oldest_release
@@ -19,10 +20,12 @@ from bittrue._data.samples.samples import Samples
 from bittrue._device.ops import LOWERINGS
 from bittrue._device.prepare.unsupported import check_micro_kernels
 from bittrue._device.program.executor import execute
+from bittrue._device.program.input_stages import Normalize
 from bittrue._device.program.operation import Reshape, Transpose
 from bittrue._device.program.program import Program
 from bittrue._device.program.support import SPELT_OUT_OPS
 from bittrue._device.program.unquantized import FLOAT, Dequantize, Quantize
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import State
 from bittrue._plan.recipe import DeviceSettings
 from bittrue._support.errors import InputError
@@ -31,6 +34,7 @@ from bittrue._writers.c.files import Footprint, c_side_files, check_c_name, foot
 from bittrue._writers.c.ops import KERNELS
 from bittrue._writers.c.output.banner import is_generated
 from bittrue._writers.c.output.class_names import class_names
+from bittrue._writers.c.output.library_files import library_files
 from bittrue._writers.c.output.self_test import synthetic_inputs
 from bittrue._writers.tflite.firmware import write_firmware
 from bittrue._writers.tflite.ops import WRITERS
@@ -85,6 +89,7 @@ class TfliteFile(DeviceFormat):
             lambda: tflite_weight_share(content),
             self.payload,
             tuple(self.runtime.warnings(program, state)),
+            _layouts(program),
         )
         return nullcontext(artifact)
 
@@ -135,10 +140,23 @@ class CSource(DeviceFormat):
     def write(self, state: State, path: Path) -> None:
         if not _compiles_to_c(program := self.runtime.program(state)):
             raise InputError(f"Cannot write {path}: C has no float kernels. Quantize with --integer-only.")
-        write_c(program, synthetic_inputs(program), path, class_names(state.model, program))
+        names, is_library = class_names(state.model, program), DeviceOptions.of(state.model).library
+        write_c(program, synthetic_inputs(program), path, names, is_library=is_library)
 
     def side_files(self, path: Path, device: DeviceSettings, model: Callable[[], ir.Model]) -> Sequence[Path]:
-        return c_side_files(path)
+        return [*c_side_files(path), *(path.parent / name for name in library_files(path.stem) if device.library)]
+
+    def owns(self, side_file: Path, path: Path, device: DeviceSettings) -> bool:
+        text = library_files(path.stem).get(side_file.relative_to(path.parent).as_posix())
+        return (
+            is_generated(side_file)
+            if text is None
+            else side_file.read_bytes().splitlines() == text.encode().splitlines()
+        )
+
+    def code_bytes(self, state: State, cpu: str | None) -> int:
+        program = self.runtime.program(state)
+        return compiled_code_bytes(program, cpu) if cpu is not None and _compiles_to_c(program) else 0
 
     def memory_use(self, state: State) -> MemoryUse:
         if not _compiles_to_c(program := self.runtime.program(state)):
@@ -157,11 +175,12 @@ class CSource(DeviceFormat):
             """Of the same model as .tflite, which a saved run can be exported to."""
             twin = TfliteFile(self.runtime)
             can_write = TfliteFile in map(DEVICE_FORMATS.get, self.runtime.target.suffixes) and twin.is_available
-            return twin.portability(self.runtime.tflite(program, state), state) if can_write else Portability()
+            is_alone = program.has_front_end or not can_write
+            return Portability() if is_alone else twin.portability(self.runtime.tflite(program, state), state)
 
         cost, warnings = footprint(program), tuple(self.runtime.warnings(program, state))
         artifact = Artifact(cost.flash_bytes, deploy, lambda: cost, portability, None, self.payload, warnings)
-        return nullcontext(artifact)
+        return nullcontext(replace(artifact, layouts=_layouts(program)))
 
     def compile_and_run(self, state: State, samples: Samples | None, cpu: str | None) -> CompiledRun | None:
         program = self.runtime.program(state)
@@ -179,8 +198,15 @@ def lowered_operators(suffixes: Iterable[str]) -> frozenset[str]:
     )
 
 
+def _layouts(program: Program) -> list[Layout]:
+    return [
+        Layout(port.name, port.tensor.dtype.name, [*port.tensor.shape], [*port.order], port.is_transposed)
+        for port in (*program.inputs, *program.outputs)
+    ]
+
+
 def _compiles_to_c(program: Program) -> bool:
     """Whether every operation has a C kernel. Only conversions, reshapes and transposes may touch floats."""
     on_floats = [op for op in program.ops if any(tensor.qparams is FLOAT for tensor in (*op.inputs, *op.outputs))]
-    converts = all(isinstance(op, Quantize | Dequantize | Reshape | Transpose) for op in on_floats)
+    converts = all(isinstance(op, Quantize | Normalize | Dequantize | Reshape | Transpose) for op in on_floats)
     return converts and all(type(op) in KERNELS for op in program.ops)

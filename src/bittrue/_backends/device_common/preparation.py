@@ -21,11 +21,11 @@ from bittrue._device.prepare.io_types import (
 from bittrue._device.prepare.other_sizes import probe_sizes
 from bittrue._device.prepare.unsupported import float_front_end, leave_in_float, refusal
 from bittrue._device.program.support import PROGRAM_OPS, check_ports
-from bittrue._graph.core.access import name_of, values_by_name
+from bittrue._graph.core.access import name_of, sole_reader, values_by_name
 from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifiers
 from bittrue._plan.device.full_integer import behind_cast
-from bittrue._plan.device.options import DeviceOptions
-from bittrue._plan.recipe import Recipe
+from bittrue._plan.device.options import DeviceOptions, is_edge
+from bittrue._plan.recipe import DeviceSettings, Recipe
 from bittrue._plan.specs import preset_in_format
 from bittrue._plan.target import Target
 from bittrue._tflite.extras import FILE_NAMES
@@ -40,6 +40,9 @@ class PreparationPolicy:
     keeps_io_types: bool = False  # whether the input and output types that an app relies on are kept
     packs_weights: bool = False  # whether 4-bit weights are packed even without a flash budget
     rewrites: tuple[Callable[[ir.Model, Collection[str]], None], ...] = ()  # run last, given the preset tensors
+
+    def falls_back(self, device: DeviceSettings) -> bool:
+        return self.float_fallback if device.integer_only is None else not device.integer_only
 
     def prepare(
         self,
@@ -59,7 +62,7 @@ class PreparationPolicy:
         other_sizes = probe_sizes(model, prepared, lambda sizes: to_form(sizes)[0]) if self.dynamic_shapes else []
         copy_constant_outputs(prepared)
 
-        float_fallback = self.float_fallback if device.integer_only is None else not device.integer_only
+        float_fallback = self.falls_back(device)
         faults = runtime.unsupported_nodes(prepared)
         if float_fallback:
             leave_in_float(prepared, faults, quantizers, target.name, names, fixed_shapes=not self.dynamic_shapes)
@@ -71,6 +74,7 @@ class PreparationPolicy:
         file_format.check_graph(prepared, names)
 
         types = port_types(prepared, device, keep_own=self.keeps_io_types)
+        types |= {name_of(port): "float32" for port in prepared.graph.inputs if is_edge(sole_reader(port))}
         pixels = raw_bytes(prepared, types)
         if recipe.activations.bits == 8:
             quantizers |= {name_of(behind_cast(port)): byte_quantizer() for port in pixels}
@@ -80,10 +84,12 @@ class PreparationPolicy:
             float_fallback,
             types,
             dict.fromkeys(map(name_of, pixels), (1.0, 0)),
-            packs_weights=self.packs_weights or device.max_flash is not None,
+            packs_weights=self.packs_weights or device.max_flash is not None or (recipe.weights.bits or 8) <= 4,
             other_sizes=other_sizes,
             class_names=list(device.class_names),
             accelerator=device.accelerator,
+            max_ram=device.max_ram,
+            library=bool(device.library),
         ).attach(prepared)
         for rewrite in self.rewrites:
             rewrite(prepared, quantizers)

@@ -10,6 +10,7 @@ from bittrue._backends.device_common.builtin_layers import builtin_layers
 from bittrue._device.float_ops.branches import all_ops
 from bittrue._device.float_ops.builder import Builtin
 from bittrue._device.program.executor import Executor
+from bittrue._device.program.input_stages import Normalize
 from bittrue._device.program.program import Program
 from bittrue._device.program.unquantized import Dequantize, Quantize
 from bittrue._execution.session import RuntimeRefusalError
@@ -74,5 +75,5 @@ class Device:
             layers - sum(layer.is_float for layer in others),
             dict((integer - in_float).most_common()),
             dict(in_float.most_common()),
-            sum(isinstance(op, Quantize | Dequantize) for op in self.program.ops),
+            sum(isinstance(op, Quantize | Normalize | Dequantize) for op in self.program.ops),
         )

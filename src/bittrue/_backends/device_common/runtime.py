@@ -20,6 +20,7 @@ from bittrue._device.program.support import unsupported_nodes
 from bittrue._plan.plan import State
 from bittrue._plan.target import Target
 from bittrue._readers.source import SourceModel
+from bittrue._support.errors import InputError
 from bittrue._writers.tflite import tflite_bytes
 from bittrue._writers.tflite.flatbuffer import TfliteDialect
 
@@ -44,6 +45,8 @@ class DeviceRuntime:
         return lower_program(state, self.arithmetic, lower_float)
 
     def tflite(self, program: Program, state: State) -> bytes:
+        if program.has_front_end:
+            raise InputError("The model has a front end in fixed point, which only C computes. Write a .c file.")
         return tflite_bytes(program, state.model, self.tflite_dialect)
 
     def load(self, program: Program, state: State) -> Device:

@@ -96,7 +96,7 @@ class TfliteMicro(DeviceRuntime):
     def _load(self, program: Program, state: State) -> Device | None:
         """None if TFLite Micro is not installed, or cannot run the program's float operators."""
         floats = [op for op in program.ops if isinstance(op, Builtin)]
-        if not has_micro() or not all(map(_has_kernel, floats)):
+        if not has_micro() or program.has_front_end or not all(map(_has_kernel, floats)):
             return None
         interpreter = MicroInterpreter(self.tflite(program, state), *program.port_names)
         if floats:

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. Where TFLite's fused LSTM does not fit, the steps are unrolled into 16-bit operations."""
+"""LSTM, GRU and RNN. Where TFLite's fused LSTM does not fit, a step is spelt out in 16-bit operations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from bittrue._device.program.arithmetic import Arithmetic, Tflite
 from bittrue._device.program.builder import OpLowering, ProgramBuilder
 from bittrue._device.program.layout import View, plain
 from bittrue._device.program.operation import OpHeader, Shape, Tensor
+from bittrue._device.program.recurrence import Recurrence
 from bittrue._graph.core.access import attribute, constant, input_at, name_of, static_shape
 from bittrue._graph.patterns.windows import Window
 from bittrue._numerics.formats import QParams
@@ -163,8 +164,18 @@ def _unrolled(builder: ProgramBuilder, node: ir.Node, view: View, direction: int
     if view.tensor.dtype.itemsize == 1:
         view = builder.requantized(view, fixed_qparams(view.tensor.scale / 128), node)
     rows = memory.shaped(memory.arranged(view, plain(3)), (length * batch, width))
-    ahead, step = steps.dense(1, rows.qparams, steps.biases[0])(rows), _step_of(steps, node)
-    state, hidden = _first_state(builder, node, steps, direction), {}
+    project, step = steps.dense(1, rows.qparams, steps.biases[0]), _step_of(steps, node)
+    if builder.keeps_loops and length > 1:
+        state, start = _first_state(builder, node, steps, direction), len(memory.ops)
+        row = memory.tensor("row", (batch, width), rows.qparams)
+        before, last = ([memory.tensor("state", one.shape, one.qparams) for one in state] for _ in range(2))
+        after, body = step(project(row), before), tuple(memory.ops[start:])
+        del memory.ops[start:]
+        results = [memory.tensor("sequence", (length * batch, steps.units), state[0].qparams), *last]
+        ends = name_of(node), (rows, *state), tuple(results)
+        memory.emit(Recurrence(*ends, node.op_type, body, row, tuple(before), tuple(after), backwards))
+        return results
+    ahead, state, hidden = project(rows), _first_state(builder, node, steps, direction), {}
     for at in reversed(range(length)) if backwards else range(length):
         state = step(steps.part(ahead, 0, at * batch, batch), state)
         hidden[at] = state[0]

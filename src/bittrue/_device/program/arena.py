@@ -26,6 +26,7 @@ class Arena:
     scratch: dict[Op, int]
     ports: dict[Tensor, Tensor]  # the input or output that a tensor is, or is a reshape of
     in_use: dict[Op, int]  # the bytes that hold something while it runs
+    holds_inputs: bool = True
 
 
 @dataclass(eq=False)
@@ -36,8 +37,12 @@ class _Buffer:
     leads: dict["_Buffer", int] = field(default_factory=dict)  # over the buffer that it may overlap
 
 
-def plan_arena(program: Program, needs: Mapping[Op, MemoryNeeds]) -> Arena:
+def plan_arena(program: Program, needs: Mapping[Op, MemoryNeeds], *, holds_inputs: bool = True) -> Arena:
     buffers, ports = _buffers(program, needs)
+    for port in () if holds_inputs else program.inputs:
+        buffers[port.tensor].size = 0
+        for buffer in buffers.values():
+            buffer.leads.pop(buffers[port.tensor], None)
     scratch = {
         op: _Buffer(_aligned(needs[op].scratch), at, at) for at, op in enumerate(program.ops) if needs[op].scratch
     }
@@ -56,6 +61,7 @@ def plan_arena(program: Program, needs: Mapping[Op, MemoryNeeds]) -> Arena:
         {op: offsets[buffer] for op, buffer in scratch.items()},
         ports,
         {op: _covered(offsets, at) for at, op in enumerate(program.ops)},
+        holds_inputs,
     )
 
 
@@ -74,7 +80,7 @@ def _buffers(program: Program, needs: Mapping[Op, MemoryNeeds]) -> tuple[dict[Te
     for at, op in enumerate(program.ops):
         ending = [tensor for tensor in op.inputs if tensor.codes is None and buffers[tensor].last == at]
         for result in op.outputs:
-            spare = [tensor for tensor in ending if (tensor.shape, tensor.dtype) == (result.shape, result.dtype)]
+            spare = [tensor for tensor in ending if (tensor.shape, tensor.nbytes) == (result.shape, result.nbytes)]
             origins[result], buffer = result, _Buffer(_aligned(result.nbytes), at, at)
             is_view = isinstance(op, Reshape) and op.inputs[0].codes is None
             if is_view and not (result in outputs and origins[op.inputs[0]] in named):

@@ -22,8 +22,8 @@ MAX_TFLITE_AXES = 5
 
 
 class ProgramBuilder:
-    def __init__(self, state: State, arithmetic: Arithmetic) -> None:
-        graph = state.model.graph
+    def __init__(self, state: State, arithmetic: Arithmetic, *, keeps_loops: bool = False) -> None:
+        graph, self.keeps_loops = state.model.graph, keeps_loops
         self._plan, self.arithmetic = state.plan, arithmetic
         self.memory = Memory([name_of(value) for value in (*graph.inputs, *graph.outputs)])
         self.views: dict[ir.Value, View] = {}

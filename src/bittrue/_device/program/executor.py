@@ -1,11 +1,11 @@
 """Run an integer program exactly, in NumPy."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from bittrue._device.program.operation import Computation, Op, Tensor
+from bittrue._device.program.operation import Tensor
 from bittrue._device.program.program import Program
 from bittrue._support.arrays import Array, Tensors
 
@@ -29,8 +29,7 @@ class Executor(threading.local):
         last_reader = {tensor: op for op in program.ops for tensor in op.inputs}
         outputs = {port.tensor for port in program.outputs}
         for op in program.ops:
-            inputs = [values[tensor] if tensor.codes is None else tensor.codes for tensor in op.inputs]
-            values.update(zip(op.outputs, _results(op, inputs), strict=True))
+            op.apply(values)
             for tensor in op.inputs:
                 if last_reader[tensor] is op and tensor not in outputs:
                     values.pop(tensor, None)
@@ -40,11 +39,3 @@ class Executor(threading.local):
 def execute(program: Program, feeds: Mapping[str, Array]) -> Tensors:
     """Run once, from the reset state."""
     return Executor(program).run(feeds)
-
-
-def _results(op: Op, inputs: list[Array]) -> Iterator[Array]:
-    results = op.run(*inputs)
-    for tensor, result in zip(op.outputs, results if isinstance(results, tuple) else (results,), strict=True):
-        clamped = result.clip(*op.limits) if isinstance(op, Computation) else result
-        # A view of a variable would change with its next update.
-        yield np.asarray(clamped).astype(tensor.dtype, copy=bool(op.variables)).reshape(tensor.shape)

@@ -1,6 +1,8 @@
 """Lower a state to an integer program. `support.py` has already refused what `ops/` cannot lower."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 
 import onnx_ir as ir
 
@@ -15,20 +17,31 @@ from bittrue._device.program.program import Program
 from bittrue._device.program.tidying import tidy
 from bittrue._device.program.variables import with_variables
 from bittrue._graph.core.access import constant, is_static, name_of, rank_of
+from bittrue._graph.core.traits import Kind, kind_of
 from bittrue._graph.core.variables import variable_state_map
+from bittrue._plan.device.front_end import FRONT_END
 from bittrue._plan.device.full_integer import behind_cast
+from bittrue._plan.device.options import DeviceOptions
 from bittrue._plan.plan import Mode, State
 
+FloatLowering = Callable[[ProgramBuilder, ir.Node], None]
 
-def lower_program(
-    state: State, arithmetic: Arithmetic, lower_float: Callable[[ProgramBuilder, ir.Node], None] | None = None
-) -> Program:
+
+def lower_program(state: State, arithmetic: Arithmetic, lower_float: FloatLowering | None = None) -> Program:
     """`lower_float` lowers the nodes that stay float, on targets with a float fallback."""
-    graph, builder = state.model.graph, ProgramBuilder(state, arithmetic)
+    program = _lowered(state, arithmetic, lower_float, keeps_loops=False)
+    if not any(kind_of(node) is Kind.RECURRENT for node in state.model.graph):
+        return program
+    return replace(program, with_loops=cache(partial(_lowered, state, arithmetic, lower_float, keeps_loops=True)))
+
+
+def _lowered(state: State, arithmetic: Arithmetic, lower_float: FloatLowering | None, *, keeps_loops: bool) -> Program:
+    graph, builder = state.model.graph, ProgramBuilder(state, arithmetic, keeps_loops=keeps_loops)
     images, ports = _images(graph), Ports(state, builder)
 
     def order(value: ir.Value) -> Shape:
-        is_image = behind_cast(value) in images and is_static(value)
+        is_signal = value.is_graph_input() and FRONT_END.get(state.model) is not None
+        is_image = behind_cast(value) in images and is_static(value) and not is_signal
         return (channels_last if is_image else plain)(rank_of(value) or 0)
 
     inputs = {name_of(value): ports.input(value, order(value)) for value in graph.inputs}
@@ -39,7 +52,8 @@ def lower_program(
             lower_float(builder, node)
     fed = {output: inputs[name] for output, name in variable_state_map(map(name_of, graph.outputs)).items()}
     outputs = tuple(ports.output(value, order(value), fed.get(name_of(value))) for value in graph.outputs)
-    return tidy(with_variables(Program(tuple(inputs.values()), outputs, tuple(builder.memory.ops)), graph))
+    program = tidy(with_variables(Program(tuple(inputs.values()), outputs, tuple(builder.memory.ops)), graph))
+    return replace(program, max_ram=DeviceOptions.of(state.model).max_ram)
 
 
 def _lower(builder: ProgramBuilder, node: ir.Node) -> None:

@@ -86,6 +86,14 @@ class Op(ABC):
     def run(self, *inputs: Array) -> Array | tuple[Array, ...]:
         """The exact codes of the output, or a tuple with those of each output. Variables are updated in place."""
 
+    def apply(self, values: dict[Tensor, Array]) -> None:
+        """Add its outputs to the known values, in their own types and shapes."""
+        results = self.run(*(values[tensor] if tensor.codes is None else tensor.codes for tensor in self.inputs))
+        for tensor, result in zip(self.outputs, results if isinstance(results, tuple) else (results,), strict=True):
+            clamped = result.clip(*self.limits) if isinstance(self, Computation) else result
+            # A view of a variable would change with its next update.
+            values[tensor] = np.asarray(clamped).astype(tensor.dtype, copy=bool(self.variables)).reshape(tensor.shape)
+
 
 @dataclass(frozen=True, eq=False)
 class Computation(Op):

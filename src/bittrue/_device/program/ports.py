@@ -1,19 +1,25 @@
 """The program's inputs and outputs, in the types that the caller gets."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from bittrue._device.ops.lstm import fixed_qparams
 from bittrue._device.program.builder import ProgramBuilder
-from bittrue._device.program.layout import View, permuted
+from bittrue._device.program.input_stages import Features, Normalize, Spectrogram
+from bittrue._device.program.layout import View, permuted, plain
 from bittrue._device.program.operation import Reshape, Shape, Tensor
 from bittrue._device.program.program import Port
 from bittrue._device.program.unquantized import FLOAT, is_quantized, unquantized
 from bittrue._graph.core.access import constant, name_of, sole_reader, static_shape
 from bittrue._graph.core.traits import Trait, has
 from bittrue._numerics.formats import Format, QParams, fit_qparams
+from bittrue._numerics.front_ends.definition import PCM_SCALE, FrontEnd
+from bittrue._numerics.front_ends.fixed_point import Finishing, Spectrum
 from bittrue._numerics.rounding import Rounding
+from bittrue._plan.device.front_end import FRONT_END
 from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.device.options import DeviceOptions, is_edge
 from bittrue._plan.plan import Mode, State
@@ -37,11 +43,16 @@ class _Pixels(QParams):
 class Ports:
     def __init__(self, state: State, builder: ProgramBuilder) -> None:
         self._plan, self._builder, self._options = state.plan, builder, DeviceOptions.of(state.model)
+        self._front_end = FRONT_END.get(state.model)
 
     def input(self, value: ir.Value, order: Shape) -> Port:
         name, inner, shape = name_of(value), behind_cast(value), static_shape(value)
         readers, spec = inner.consumers(), self._plan.specs.get(name_of(inner))
         stated = self._options.types.get(name)
+        if self._front_end is not None:
+            return self._through_front_end(value, self._front_end)
+        if stated == "float32" and is_edge(sole_reader(value)):
+            return self._normalized(value, order)
         read_in_float = any(self._plan.mode(name_of(reader)) is not Mode.INTEGER for reader in readers)
         if spec is None or stated == "float32" or (read_in_float and stated is None):
             inside = self._builder.unquantized(inner)
@@ -51,6 +62,35 @@ class Ports:
         tensor = Tensor(name, permuted(shape, order), outside)
         self._builder.views[inner] = self._converted(View(tensor, shape, order), inside, value)
         return Port(name, tensor, order, _undoing_normalization(value, outside))
+
+    def _through_front_end(self, value: ir.Value, front_end: FrontEnd) -> Port:
+        name, shape, inner, memory = name_of(value), static_shape(value), behind_cast(value), self._builder.memory
+        pcm = fixed_qparams(PCM_SCALE * front_end.full_scale)
+        pcm = replace(pcm, format=replace(pcm.format, rounding=Rounding.HALF_AWAY_FROM_ZERO))
+        port = Port(name, Tensor(name, shape, self._typed(name, pcm)), plain(len(shape)))
+        signal = self._converted(View(port.tensor, shape, port.order), pcm, value).tensor
+        levels = memory.tensor("levels", (front_end.frames, len(front_end.bands) + 1), unquantized("uint16"))
+        memory.emit(Spectrogram("front end", (signal,), (levels,), Spectrum(front_end)))
+        qparams, sizes = (
+            self._builder.qparams(inner),
+            (front_end.frames, math.prod(front_end.shape) // front_end.frames),
+        )
+        codes, limits = memory.tensor(name_of(inner), sizes, qparams), (qparams.format.lowest, qparams.format.highest)
+        memory.emit(Features("front end", (levels,), (codes,), limits, Finishing(front_end, codes.scale)))
+        view = View(codes, sizes, (0, 1)).transposed((0, 1) if front_end.time_first else (1, 0))
+        self._builder.views[inner] = memory.reshaped(view, tuple(front_end.shape))
+        return port
+
+    def _normalized(self, value: ir.Value, order: Shape) -> Port:
+        name, shape, inner = name_of(value), static_shape(value), behind_cast(value)
+        port, qparams = Port(name, Tensor(name, permuted(shape, order), FLOAT), order), self._builder.qparams(inner)
+        operands = (constant(node.inputs[1]) for node in (sole_reader(value), inner.producer()) if node)
+        offsets, gains = (port.to_device(np.asarray(one)) for one in operands)
+        codes = self._builder.memory.tensor(name_of(inner), port.tensor.shape, qparams)
+        limits = qparams.format.lowest, qparams.format.highest
+        self._builder.memory.emit(Normalize(name, (port.tensor,), (codes,), limits, offsets, gains))
+        self._builder.views[inner] = View(codes, shape, order)
+        return port
 
     def output(self, value: ir.Value, order: Shape, like: Port | None) -> Port:
         """An output port. For a state output, `like` is the input that it feeds."""

@@ -1,13 +1,14 @@
 """Fold padding, batch normalization and per-channel constants into the neighbouring layer."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.core.access import attribute, constant, input_at, rank_of, sole_reader
 from bittrue._graph.core.editing import Editor, hand_over, remember, remove
-from bittrue._graph.core.traits import is_op
+from bittrue._graph.core.traits import RESHAPES, is_op
 from bittrue._graph.patterns.layers import Layer, as_layer
 from bittrue._support.arrays import Array
 
@@ -57,17 +58,59 @@ def fold_into_layer(editor: Editor, node: ir.Node) -> None:
         remember(adder, *formers)
 
 
-def _as_affine(layer: Layer, node: ir.Node) -> tuple[Array, Array] | None:
-    """A node's effect on a layer's output, as a factor and an offset for each channel."""
+def fold_across_reshapes(editor: Editor, node: ir.Node) -> None:
+    """Likewise where axes of length one come or go first, as after Keras's Conv1D. A Relu moves up to the layer."""
+    layer, moves = as_layer(node), list[ir.Node]()
+    if layer is None or not layer.is_convolution or layer.bias is None:
+        return
+    value, axis = layer.output, 1
+    while (follower := sole_reader(value)) is not None:
+        if (moved := _moved_axis(follower, axis)) is not None:
+            moves.append(follower)
+            value, axis = follower.outputs[0], moved
+            continue
+        if not moves:
+            return
+        affine = _as_affine(replace(layer, output=value), follower, (rank_of(value) or 0, axis))
+        if not is_op(follower, "Relu") and (affine is None or not np.isfinite(affine).all()):
+            return
+        if affine is None:
+            remember(editor.append_to(layer.output, "Relu"), follower)
+        else:
+            editor.set_input(node, 1, layer.scale_outputs(affine[0]), f"{node.name}_weight")
+            editor.set_input(
+                node, 2, (constant(node.inputs[2]) * affine[0] + affine[1]).astype("f"), f"{node.name}_bias"
+            )
+            remember(node, follower)
+        hand_over(follower.outputs[0], value)
+        remove(follower)
+        if affine is None or (layer := as_layer(node)) is None:
+            return
+
+
+def _moved_axis(node: ir.Node, axis: int) -> int | None:
+    """Where a Transpose, or a reshape that only adds or drops axes of length one, puts an axis of a longer length."""
+    source, result = node.inputs[0], node.outputs[0]
+    if source is None or source.shape is None or result.shape is None:
+        return None
+    if is_op(node, "Transpose"):
+        return list(attribute(node, "perm", range(len(source.shape))[::-1])).index(axis)
+    before, after = ([at for at, size in enumerate(one) if size != 1] for one in (source.shape, result.shape))
+    is_alike = [source.shape[at] for at in before] == [result.shape[at] for at in after]
+    return after[before.index(axis)] if is_op(node, *RESHAPES) and is_alike and axis in before else None
+
+
+def _as_affine(layer: Layer, node: ir.Node, moved: tuple[int, int] | None = None) -> tuple[Array, Array] | None:
+    """A node's effect on a layer's output, as a factor and an offset for each channel. `moved` is its rank and axis."""
     channels = layer.output_channels
     is_matmul = is_op(layer.node, "MatMul")
     if is_op(node, "BatchNormalization"):
-        return None if is_matmul else batch_norm_as_affine(node, channels)
+        return None if is_matmul or (moved and moved[1] != 1) else batch_norm_as_affine(node, channels)
     if not is_op(node, "Add", "Sub", "Mul", "Div"):
         return None
     ours_first = node.inputs[0] is layer.output
     rank = (rank_of(layer.input) or 1) if is_matmul else layer.weights.ndim
-    operand = per_channel(constant(node.inputs[ours_first]), rank, layer.channel_axis, channels)
+    operand = per_channel(constant(node.inputs[ours_first]), *moved or (rank, layer.channel_axis), channels)
     if operand is None or (node.op_type == "Div" and not (ours_first and operand.all())):
         return None
     ones, zeros = np.ones(channels), np.zeros(channels)

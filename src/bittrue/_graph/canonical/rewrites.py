@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.canonical.einsum import einsum_to_matmul
-from bittrue._graph.canonical.folding import fold_into_layer, fold_padding, per_channel
+from bittrue._graph.canonical.folding import fold_across_reshapes, fold_into_layer, fold_padding, per_channel
 from bittrue._graph.canonical.plain_attributes import normalize_attributes
 from bittrue._graph.core.access import all_nodes, attribute, constant, input_at, name_of, rank_of, sole_reader
 from bittrue._graph.core.editing import Editor, absorb, become, remember, remove, retype
@@ -27,6 +27,7 @@ def simplify(model: ir.Model) -> None:
         fold_padding,
         standardize_layer,
         fold_into_layer,
+        fold_across_reshapes,
     ):
         for node in all_nodes(model.graph):
             if node.graph is not None:  # not absorbed by an earlier node

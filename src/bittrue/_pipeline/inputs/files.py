@@ -28,7 +28,7 @@ class InputFiles:
     def of(cls, models: Iterable[object], sources: Iterable[Any], options: Mapping[str, Any]) -> Self:
         """Collect the paths among a call's arguments."""
         function = options.get("preprocess")
-        named = [*models, *map(options.get, ("labels", "classes", "recipe", "tokenizer"))]
+        named = [*models, *map(options.get, ("labels", "classes", "recipe", "tokenizer", "features"))]
         named += [function.rpartition(":")[0]] if isinstance(function, str) else []
         tokenizer_files = [folder / name for folder in _paths([options.get("tokenizer")]) for name in _TOKENIZER_FILES]
         arguments = [one for source in sources for one in _arguments(source)]

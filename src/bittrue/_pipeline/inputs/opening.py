@@ -30,7 +30,9 @@ from bittrue._graph.core.access import name_of
 from bittrue._options.table import PREPROCESSING
 from bittrue._pipeline.inputs.class_folders import confirm_folder_labels
 from bittrue._pipeline.inputs.cut_samples import samples_at_cut
+from bittrue._pipeline.inputs.features import check_signals, with_front_end
 from bittrue._pipeline.result import RUN_SUFFIX, load
+from bittrue._plan.device.feature_settings import FeaturesOption, read_features
 from bittrue._readers.cutting import CutOption, cut_source, names_of
 from bittrue._readers.models import ModelSource, read_model
 from bittrue._readers.source import SourceModel
@@ -59,6 +61,7 @@ class DataOptions(TypedDict, total=False):
     letterbox: int | None
     letterbox_align: str | None
     sample_rate: int | None
+    features: FeaturesOption
     preprocess: PreprocessOption
 
 
@@ -96,6 +99,14 @@ def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions)
         source = read_model(cast(ModelSource, model), trust_code=options.get("trust_code", False))
     starts, stops = names_of(options.get("start_at")), names_of(options.get("stop_at"))
     cut = cut_source(source, starts, stops)
+    if (features := options.get("features")) is not None:
+        cut = with_front_end(cut, settings := read_features(features))
+        if data is not None or evaluation is not None:
+            rate: DataOptions = {} if options.get("preprocess") else {"sample_rate": settings.rate}
+            found = _open_for(cut, data, evaluation, options | rate)
+            for samples in filter(None, found):
+                check_signals(samples, settings)
+            return ModelAndSamples(cut, *found, device)
     if data is None and evaluation is None:
         return ModelAndSamples(cut, None, None, device)
     try:

@@ -11,6 +11,7 @@ from bittrue._execution.session import Runner
 from bittrue._fitting.context import Context
 from bittrue._fitting.plan import fit_plan
 from bittrue._graph.core.serial import constant_bytes
+from bittrue._pipeline.budgets import memory_with_code
 from bittrue._pipeline.conclusion import finding_of
 from bittrue._pipeline.run import Job, run_steps
 from bittrue._pipeline.search.bisection import Drops, bisect_path
@@ -170,7 +171,7 @@ class _Widening:
         if self._speed is not None and self._speed.shortfall(outcome.state) is not None:
             return None
         if output.has_budget:
-            use, device = output.budget_format.memory_use(outcome.state), output.device
+            use, device = memory_with_code(self._job, outcome.state), output.device
             if use.flash_bytes > (device.max_flash or np.inf) or use.ram_bytes > (device.max_ram or np.inf):
                 return None
         self.trials.append(_Trial(change, outcome, finding_of(outcome, self._reference)))

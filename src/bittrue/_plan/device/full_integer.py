@@ -22,10 +22,11 @@ def behind_cast(port: ir.Value) -> ir.Value:
 
     The quantized type replaces the port's own type, so the device computes neither the Cast nor those nodes.
     """
-    if is_edge(cast := sole_reader(port)):
-        while cast is not None and is_edge(cast):
-            port, cast = cast.outputs[0], sole_reader(cast.outputs[0])
+    if any(map(is_edge, port.consumers())):
+        while edges := [node for node in port.consumers() if is_edge(node)]:
+            port = edges[0].outputs[0]
         return port
+    cast = sole_reader(port)
     cast = cast if port.is_graph_input() else port.producer()
     if (
         cast is None

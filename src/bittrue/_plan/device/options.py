@@ -29,6 +29,8 @@ class DeviceOptions:
     other_sizes: list[OtherSizes] = field(default_factory=list)  # to try in this order
     class_names: list[str] = field(default_factory=list)  # for the header of the C
     accelerator: str | None = None  # the NPU that the file is compiled for
+    max_ram: int | None = None  # which the C meets by running its first layers row by row
+    library: bool = False  # whether the C comes with the files of a library
     fixed_inputs: list[str] = field(default_factory=list)  # whose dynamic shapes were fixed, for a warning
 
     @staticmethod
@@ -59,7 +61,7 @@ def stays_integer(node: ir.Node) -> bool:
 
 
 def mark_edge(node: ir.Node) -> None:
-    """An edge node only undoes the caller's normalization of an input, so the device does not compute it."""
+    """An edge node is not lowered. It undoes the caller's normalization, or is part of an input's conversion."""
     _EDGE.set(node, True)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from bittrue._backends.deployment import Portability
+from bittrue._backends.deployment import Layout, Portability
 from bittrue._data.samples.splits import Splits
 from bittrue._execution.session import runtime_name
 from bittrue._guard.noise import Stage
@@ -35,6 +35,7 @@ class Written:
     findings: Sequence[Finding]  # of each task
     finding: Finding  # that decides the verdict
     formats_run: list[str] | None
+    layouts: Sequence[Layout] = ()
     remedies: Sequence[Remedy] | None = None  # that were tried on it; None where no advice is given
 
 
@@ -109,6 +110,7 @@ def summarize(run: Outcome, written: Written, seconds: float) -> Summary:
         integer_providers=written.portability.integer_providers(verification.kernels) if verification else [],
         contrib_operators=[*written.portability.contrib_operators],
         search=run.search,
+        layouts=[*written.layouts],
     )
     return _shareable(summary)
 

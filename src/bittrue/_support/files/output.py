@@ -117,12 +117,18 @@ def replacing(path: Path, check_side_file: Callable[[Path], None] = check_output
         try:
             yield (draft := drafts.new_folder(path.parent) / path.name)
             # The main file goes last, so that it never refers to a side file that is not there yet.
-            for side in sorted(set(draft.parent.iterdir()) - {draft}):
-                check_side_file(path.with_name(side.name))
-                drafts.add(side, path.with_name(side.name))
+            for side, place in side_files_of(draft, path):
+                check_side_file(place)
+                drafts.add(side, place)
             drafts.add(draft, path)
         except OSError as error:
             raise unwritable(path, error) from error
+
+
+def side_files_of(draft: Path, path: Path) -> list[tuple[Path, Path]]:
+    """The other files in a draft's folder, each with its place beside `path`."""
+    files = sorted(file for file in draft.parent.rglob("*") if file.is_file() and file != draft)
+    return [(file, path.parent / file.relative_to(draft.parent)) for file in files]
 
 
 def flush_to_disk(file: Path) -> None:

@@ -4,7 +4,8 @@ A body reads `x` (or `x0`, `x1` and so on) and writes `y` (or `y0`, `y1` and so 
 that are variables. It may call the kernels in the C files of `kernels/`, which have paths for Cortex-M's extensions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,12 @@ from bittrue._writers.c.syntax import Loops, index, literal, loop, plus, strides
 
 
 class Kernel:
-    def __init__(self, op: Op, name: str) -> None:
-        self.op, self.name = op, name
+    def __init__(self, op: Op, name: str, *, unpacks_once: bool = False) -> None:
+        """`unpacks_once` spends scratch memory on all of a layer's 4-bit weights, which saves time."""
+        self.op, self.name, self.unpacks_once = op, name, unpacks_once
+        self.functions: list[str] = []  # of its own, which stand before its body
+        self.parts: list[KernelCall] = []  # the other operations whose functions its body calls
+        self.is_slow = False  # whether it is a layer that only the general loops can compute
         self.constants: dict[str, Array] = {}
         self.helium_constants: dict[str, Array] = {}
         self.includes: list[str] = []
@@ -106,6 +111,22 @@ class Kernel:
                     place += f"\nif (i{name} < 0 || i{name} >= {size}) continue;"
             body = loop(f"k{name}", window.kernel[axis], f"{place}\n{body}")
         return body
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    op: Op
+    kernel: Kernel
+    body: str
+
+    def with_parts(self) -> list["KernelCall"]:
+        return [*self.kernel.parts, self]
+
+    def statement(self, pointers: Sequence[str], scratch: str) -> str:
+        """A call of a part. `pointers` are for its outputs and its inputs that are no constants, of any type."""
+        tensors = [tensor for tensor in (*self.op.inputs, *self.op.outputs) if tensor.codes is None]
+        typed = [f"({type_name(one.dtype)} *)(void *)({at})" for one, at in zip(tensors, pointers, strict=True)]
+        return f"{self.kernel.name}({', '.join([*typed, *[scratch] * bool(self.kernel.scratch_bytes)])});"
 
 
 # Takes an operation of the class that it is registered for, and returns the body of its function.

@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 
 from bittrue._backends.deployment import CompiledRun
-from bittrue._backends.device_common.compiled.emulator import COMPILER, EMULATOR, emulate
+from bittrue._backends.device_common.compiled.cores import CORES
+from bittrue._backends.device_common.compiled.emulator import emulate, with_cycles
 from bittrue._backends.device_common.compiled.host import host_compiler, run_on_host
 from bittrue._backends.device_common.compiled.tools import ToolError
 from bittrue._backends.device_common.runner import Device
@@ -26,8 +27,9 @@ def check_compiled(program: Program, samples: Samples | None, cpu: str | None) -
     examples = _examples(program, samples, cost.macs)
     with tempfile.TemporaryDirectory(prefix="bittrue-") as folder:
         if cpu is not None:
-            place = f"an emulated {cpu} ({COMPILER}, {EMULATOR})"
+            place = f"an emulated {cpu} ({CORES[cpu].tools.compiler}, {CORES[cpu].tools.emulator})"
             wrong, cost = emulate(program, examples, cpu, Path(folder))
+            cost = with_cycles(program, cost, Path(folder))
         else:
             assert compiler is not None
             place = f"this machine ({Path(compiler).name})"

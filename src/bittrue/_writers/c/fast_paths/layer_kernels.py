@@ -23,6 +23,7 @@ _DEPTHWISE_BLOCK_COST = 1.5  # of starting a block, in pixels; tried on DS-CNN o
 
 def call_layer_kernel(kernel: Kernel, op: LinearOp) -> str | None:
     """The C that calls the kernel. None if only the general loops can compute the layer."""
+    op = layer_tables.without_dead_channels(op)
     source, window, factors = op.inputs[0], _window(op), layer_tables.normalized_factors(op)
     size = source.dtype.itemsize
     has_zero_points = source.zero_point or op.output.zero_point
@@ -54,14 +55,17 @@ def _window(op: LinearOp) -> Window:
 
 def _convolution(kernel: Kernel, op: LinearOp, window: Window, factors: Requantization) -> str:
     size, depth, pixels = op.output.dtype.itemsize, op.weights.values[0].size, math.prod(window.stops)
-    padded, unpacked = round_up(depth, 16), 2 * round_up(depth, 16) * layer_tables.has_nibbles(op)
-    sums = 4 * _PIXELS * round_up(len(op.bias.values) // op.groups, 8)
+    padded, nibbles = round_up(depth, 16), layer_tables.has_nibbles(op)
+    once = nibbles and kernel.unpacks_once and op.groups == 1
+    unpacked, sums = 2 * padded * (nibbles and not once), 4 * _PIXELS * round_up(len(op.bias.values) // op.groups, 8)
     # The panel, and after it first a patch and then the sums and the unpacked weights.
     helium = _PIXELS * padded * size + max(padded * size, sums + unpacked)
-    scratch = kernel.scratch(max(helium, _PIXELS * 2 * round_up(depth, 4) + max(padded * size, unpacked)))
+    own = max(helium, _PIXELS * 2 * round_up(depth, 4) + max(padded * size, unpacked))
+    scratch = kernel.scratch(own + once * (8 + padded * round_up(len(op.bias.values), 2)))
     starts = np.minimum(np.arange(0, pixels, _PIXELS), pixels - _PIXELS)
     kernel.lead = overlap_lead(op, window, starts, _PIXELS, copies_input=True) if op.groups == 1 else None
-    return _over_groups(kernel, op, window, factors, "convolution", 2, scratch, added=128 * (size == 1))
+    whole = f"{scratch} + {round_up(own, 8)}" if once else None
+    return _over_groups(kernel, op, window, factors, "convolution", 2, scratch, 128 * (size == 1), whole)
 
 
 def _dense(kernel: Kernel, op: LinearOp, window: Window, factors: Requantization) -> str:
@@ -101,7 +105,9 @@ def _over_groups(
     block: int,
     rest: str,
     added: int = 0,
+    unpacked: str | None = None,
 ) -> str:
+    """`unpacked` is where to put all of the weights first."""
     weights = kernel.constant("weights", *(layer_tables.filter_weights(op, block, helium=on) for on in (False, True)))
     channels = kernel.constant(
         "channels",
@@ -112,7 +118,9 @@ def _over_groups(
         weights, channels = (
             f"{table} + g * (sizeof {table} / sizeof *{table} / {op.groups})" for table in (weights, channels)
         )
-    return _call(kernel, op, window, factors, name, block, op.groups, f"{weights}, {channels}, {rest}")
+    arguments = f"{unpacked or weights}, {channels}, {rest}"
+    call = _call(kernel, op, window, factors, name, block, op.groups, arguments, is_packed=unpacked is None)
+    return f"bt_unpack({unpacked}, {weights}, 2 * sizeof {weights});\n{call}" if unpacked else call
 
 
 def _depthwise(kernel: Kernel, op: LinearOp, window: Window, factors: Requantization) -> str:
@@ -138,7 +146,16 @@ def _depthwise(kernel: Kernel, op: LinearOp, window: Window, factors: Requantiza
 
 
 def _call(
-    kernel: Kernel, op: LinearOp, window: Window, factors: Requantization, name: str, block: int, groups: int, rest: str
+    kernel: Kernel,
+    op: LinearOp,
+    window: Window,
+    factors: Requantization,
+    name: str,
+    block: int,
+    groups: int,
+    rest: str,
+    *,
+    is_packed: bool = True,
 ) -> str:
     source, result, (low, high) = op.inputs[0], op.output, op.limits
     depth, filters = source.shape[-1] // groups, result.shape[-1] // groups
@@ -156,7 +173,7 @@ def _call(
         ),
         **dict(zip(("dilation_y", "dilation_x", "pad_top", "pad_left"), window.dilations + window.before, strict=True)),
         "block": block,
-        "nibbles": layer_tables.has_nibbles(op),
+        "nibbles": is_packed and layer_tables.has_nibbles(op),
         "paired": name != "depthwise" and layer_tables.can_pair(op),
         "twice": op.scaling.twice,
         "away": op.scaling.twice and low < result.zero_point,

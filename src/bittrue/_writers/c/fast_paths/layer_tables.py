@@ -1,10 +1,10 @@
 """Lay out a layer's weights, biases and multipliers as `kernels/layer.h` and `kernels/products.h` describe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bittrue._device.ops.linear import LinearOp
+from bittrue._device.ops.linear import LinearOp, largest_sum
 from bittrue._support.arrays import Array
 
 _LARGEST_SUM = (1 << 31) - (1 << 18)  # leaves room to add the zero point before the last shift
@@ -22,6 +22,27 @@ class Requantization:
     @property
     def per_channel(self) -> bool:
         return self.multipliers.size > 1
+
+
+def without_dead_channels(op: LinearOp) -> LinearOp:
+    """Give plain numbers to each channel whose output is constant. Its tiny scale and huge bias suit no kernel."""
+    scaling, codes, source = op.scaling, op.weights.values, op.inputs[0]
+    if scaling.multiplier.size < len(codes) or op.bias_shift or scaling.left.any() or op.accumulator_bits > 32:
+        return op
+    ends = np.iinfo(source.dtype)
+    swing = max(ends.max - source.zero_point, source.zero_point - ends.min)
+    reach, bias = swing * np.abs(codes.astype(np.int64)).reshape(len(codes), -1).sum(axis=1), op.bias.values
+    limits = np.subtract(op.limits, op.output.zero_point)
+    least, most = (scaling.apply(bias + sign * reach).clip(*limits) for sign in (-1, 1))
+    if not (dead := least == most).any():
+        return op
+    weights = replace(op.weights, codes=np.where(dead[:, None, None, None], 0, codes).astype(codes.dtype))
+    start = replace(op.bias, codes=np.where(dead, 4 * least, bias).astype(bias.dtype))
+    multiplier, right = (1 << 30, 1) if scaling.twice else (1 << 14, 16)  # a quarter
+    scaling = replace(
+        scaling, multiplier=np.where(dead, multiplier, scaling.multiplier), right=np.where(dead, right, scaling.right)
+    )
+    return replace(op, weights=weights, bias=start, scaling=scaling, largest_sum=largest_sum(source, weights, start))
 
 
 def normalized_factors(op: LinearOp) -> Requantization | None:
@@ -46,7 +67,7 @@ def has_nibbles(op: LinearOp) -> bool:
 
 def can_pair(op: LinearOp) -> bool:
     """Whether two filters can share a halfword as 256 times the second plus the first."""
-    return not has_nibbles(op) and op.largest_sum < _LARGEST_PAIRED_SUM and op.weights.values.min() > -128
+    return op.largest_sum < _LARGEST_PAIRED_SUM and op.weights.values.min() > (-8 if has_nibbles(op) else -128)
 
 
 def filter_weights(op: LinearOp, block: int, *, helium: bool) -> Array:

@@ -47,6 +47,16 @@ BT_KERNEL void bt_fill(int8_t *to, int32_t byte, int32_t bytes) {
 #endif
 }
 
+#if BT_DSP && !BT_HELIUM
+/* Both pointers are aligned. */
+BT_KERNEL void bt_unpack_word(int8_t **to, const int8_t **from) {
+    int32_t both;
+    BT_NEXT_WORD(both, *from);
+    const int32_t low = __qsub8(both & 0x0F0F0F0F, 0x08080808), high = __qsub8((both >> 4) & 0x0F0F0F0F, 0x08080808);
+    __asm__ volatile("strd %1, %2, [%0], #8" : "+r"(*to) : "r"(low), "r"(high) : "memory");
+}
+#endif
+
 /* Make `bytes` weights from half as many bytes, whose nibbles hold the weights plus 8. Each chunk of the source, a
    vector with Helium and four bytes without, gives its low nibbles and then its high ones. */
 BT_KERNEL void bt_unpack(int8_t *to, const int8_t *from, int32_t bytes) {
@@ -57,12 +67,7 @@ BT_KERNEL void bt_unpack(int8_t *to, const int8_t *from, int32_t bytes) {
         bt_put_next_vector(&to, vsubq_n_s8(vreinterpretq_s8_u8(vshrq_n_u8(both, 4)), 8));
     }
 #elif BT_DSP
-    BT_ROLLED for (const int8_t *end = to + bytes; to != end; to += 8) {
-        int32_t both;
-        BT_NEXT_WORD(both, from);
-        bt_put_word(to, __qsub8(both & 0x0F0F0F0F, 0x08080808));
-        bt_put_word(to + 4, __qsub8((both >> 4) & 0x0F0F0F0F, 0x08080808));
-    }
+    BT_REPEAT(bytes / 8, 8, bt_unpack_word(&to, &from));
 #else
     for (const int8_t *end = to + bytes; to != end; to += 8, from += 4) {
         BT_UNROLLED for (int32_t i = 0; i < 4; ++i) {

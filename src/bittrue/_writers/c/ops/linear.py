@@ -22,6 +22,7 @@ def _layer(kernel: Kernel, op: LinearOp) -> str:
 
 def _general_loops(kernel: Kernel, op: LinearOp) -> str:
     """Plain loops, for transposed convolutions, wide weights or accumulators, and mixed widths."""
+    kernel.is_slow = True
     total, bias = f"int{op.accumulator_bits}_t", kernel.constant("bias", op.bias.values)
     factor = f" * (INT64_C(1) << {op.bias_shift})" if op.bias_shift else ""
     source, weights, filters = op.inputs[0], op.weights, op.weights.shape[0]

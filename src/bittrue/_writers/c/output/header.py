@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from bittrue._device.program.arena import ALIGNMENT, Arena
 from bittrue._device.program.program import Port
-from bittrue._device.program.unquantized import is_quantized
+from bittrue._device.program.unquantized import FLOAT, is_quantized
 from bittrue._support.arrays import shape_text
+from bittrue._writers.c.output.entry_points import EntryPoints
 from bittrue._writers.c.output.interface import Interface
-from bittrue._writers.c.syntax import comment, indented, literal, rounds_up, string, type_name
+from bittrue._writers.c.syntax import Loops, comment, indented, literal, rounds_up, strides_of, string, type_name
 
 _SCRATCH_ARENA = (
     "/* Scratch memory for one call. It needs no initial values, and nothing in it is kept between calls. */"
@@ -20,7 +21,9 @@ _OVERLAP = """\
    there is overwritten, and an output there lasts until the next input is written. */"""
 
 
-def header(interface: Interface, arena: Arena, layers: int, class_names: Sequence[str]) -> list[str]:
+def header(
+    interface: Interface, arena: Arena, layers: int, class_names: Sequence[str], extras: EntryPoints
+) -> list[str]:
     program, prefix = interface.program, interface.prefix
     rounding = program.inputs[0].tensor.qparams.format.rounding
     parts = [
@@ -34,9 +37,14 @@ def header(interface: Interface, arena: Arena, layers: int, class_names: Sequenc
         f"#ifndef {prefix}_ARENA_SECTION\n#define {prefix}_ARENA_SECTION\n#endif\n"
         f"#define {prefix}_DEFINE_ARENA(name) {prefix}_ARENA_SECTION uint64_t name[{prefix}_ARENA_BYTES / 8]",
         f"#define {prefix}_LAYER_COUNT {layers}",
-        "/* real value = (integer - ZERO_POINT) * SCALE. Images have their channels last.\n"
+        "/* real value = (integer - ZERO_POINT) * SCALE.\n"
         f"   To make an input: divide by SCALE, round {rounding}, add ZERO_POINT and saturate. */",
-        *(_macros(f"{prefix}_{label.upper()}", port, arena) for label, port in interface.ports.items()),
+        *(
+            _macros(
+                f"{prefix}_{label.upper()}", port, arena, is_placed=arena.holds_inputs or label in interface.outputs
+            )
+            for label, port in interface.ports.items()
+        ),
     ]
     if class_names:
         names = ", \\\n    ".join(map(string, class_names))
@@ -50,27 +58,54 @@ def header(interface: Interface, arena: Arena, layers: int, class_names: Sequenc
         functions.append(
             f"/* Call this before the first run, and before each new sequence. */\n{interface.reset_signature};"
         )
+    functions += map(indented, extras.declarations)
+    functions.append(
+        f"/* In the file of the self-test: the number of output values that differ from Bittrue's own. */\n"
+        f"long {interface.name}_self_test(void);"
+    )
     helpers = [
         text
         for label, port in interface.ports.items()
         if is_quantized(port.tensor) and port.tensor.dtype.kind in "iu"
         for text in (_readers if label in interface.outputs else _quantizer)(interface, label, port)
     ]
+    helpers += [_converter(interface, label, port) for label, port in interface.ports.items() if _converts(port)]
     return [*parts, opening, *functions, closing, *map(indented, helpers), "#endif"]
 
 
-def _macros(start: str, port: Port, arena: Arena) -> str:
+def _macros(start: str, port: Port, arena: Arena, *, is_placed: bool) -> str:
     tensor = port.tensor
     place = f"(({type_name(tensor.dtype)}*)(void*)((char*)(arena) + {arena.offsets[tensor]}))"
-    lines = [
-        f"SIZE {tensor.size}",
-        f"SCALE {tensor.scale:.9e}f",
-        f"ZERO_POINT {tensor.zero_point}",
-        f"IN(arena) {place}",
-    ]
-    return "\n".join(
-        [comment(f"{port.name}: {shape_text(tensor.shape)}"), *(f"#define {start}_{line}" for line in lines)]
-    )
+    lines = [f"SIZE {tensor.size}", f"SCALE {tensor.scale:.9e}f", f"ZERO_POINT {tensor.zero_point}"]
+    lines += [f"IN(arena) {place}"] * is_placed
+    notes = [comment(f"{port.name}: {shape_text(tensor.shape)}")]
+    if port.is_transposed:
+        axes = ", ".join(map(str, port.order))
+        notes.append(comment(f"The float model has {shape_text(port.shape)}. The order of its axes here is {axes}."))
+    elif sum(size > 1 for size in port.shape) > 1:
+        notes.append(comment("The order of the axes is that of the float model."))
+    return "\n".join([*notes, *(f"#define {start}_{line}" for line in lines)])
+
+
+def _converts(port: Port) -> bool:
+    """Indices have no real values, and raw pixels are not the float model's."""
+    return port.encoding is None and (is_quantized(port.tensor) or port.tensor.qparams is FLOAT)
+
+
+def _converter(interface: Interface, label: str, port: Port) -> str:
+    tensor, name, is_input = port.tensor, interface.name, label in interface.inputs
+    loops = Loops(tensor.shape, strides_of(tensor.shape), [strides_of(port.shape)[axis] for axis in port.order])
+    code, real, kind = f"codes[{loops.at(0)}]", f"values[{loops.at(1)}]", type_name(tensor.dtype)
+    convert = f"{name}_{'' if is_input else 'de'}quantize_{label}" * is_quantized(tensor)
+    if is_input:
+        signature, statement = f"const float values[], {kind} codes[]", f"{code} = {convert}({real});"
+    else:
+        signature, statement = f"const {kind} codes[], float values[]", f"{real} = {convert}({code});"
+    return f"""
+        /* The whole {label}. `values` are real, and in the order of the float model. */
+        static inline void {name}_convert_{label}({signature}) {{
+        {loops.around(statement)}
+        }}"""
 
 
 def _quantizer(interface: Interface, label: str, port: Port) -> list[str]:

@@ -32,7 +32,7 @@ def synthetic_inputs(program: Program) -> list[Tensors]:
     return [{port.name: damped(port.tensor, amplitude) for port in program.inputs} for amplitude in amplitudes]
 
 
-def self_test(interface: Interface, examples: Sequence[Tensors]) -> list[str]:
+def self_test(interface: Interface, examples: Sequence[Tensors], *, has_main: bool) -> list[str]:
     rng, prefix, name, program = np.random.default_rng(0), interface.prefix, interface.name, interface.program
     noise = {port.name: noise_for(port.tensor, rng) for port in program.inputs}
     executor = Executor(program)  # the cases form one sequence
@@ -68,13 +68,8 @@ def self_test(interface: Interface, examples: Sequence[Tensors]) -> list[str]:
         printf("{name}: %s, %ld values differ\\n", wrong ? "FAILED" : "passed", wrong);
         return wrong != 0;
         }}"""
-    return [
-        interface.include,
-        *vectors,
-        f"/* The number of output values that differ from Bittrue's own. */\nlong {name}_self_test(void);",
-        indented(test),
-        f"#ifndef {prefix}_NO_MAIN\n#include <stdio.h>\n\n{indented(main)}\n#endif",
-    ]
+    guard = f"#ifndef {prefix}_NO_MAIN" if has_main else f"#ifdef {prefix}_MAIN"
+    return [interface.include, *vectors, indented(test), f"{guard}\n#include <stdio.h>\n\n{indented(main)}\n#endif"]
 
 
 def noise_for(tensor: Tensor, rng: np.random.Generator) -> Array:

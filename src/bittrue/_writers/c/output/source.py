@@ -1,14 +1,15 @@
 """The source file: kernels, constants, a function for each step, and the entry points."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from bittrue._device.program.arena import Arena
 from bittrue._device.program.operation import Tensor
-from bittrue._support.arrays import Array
+from bittrue._writers.c.constants import first_uses
+from bittrue._writers.c.kernel import Kernel, KernelCall
 from bittrue._writers.c.library import helpers, kernel_files
+from bittrue._writers.c.output.entry_points import EntryPoints
 from bittrue._writers.c.output.interface import Interface
-from bittrue._writers.c.steps import KernelCall
 from bittrue._writers.c.syntax import array_definition, comment, indented, loop, string, type_name
 
 _MAX_NAME_LENGTH = 160
@@ -24,6 +25,9 @@ _PRELUDE = """\
 #endif
 #ifdef NET_PORTABLE
 #define BT_PORTABLE
+#endif
+#if defined(__GNUC__) && !defined(__OPTIMIZE__)
+#pragma message("Without optimization this model runs many times slower. Compile this file with -O2.")
 #endif
 
 /* Kernels load constants by words. A step that is not inlined has all the registers, and shows in a profile. */
@@ -43,9 +47,10 @@ _PRELUDE = """\
 typedef char right_shift_must_keep_the_sign[(-2 >> 1) == -1 ? 1 : -1];"""
 
 
-def source(interface: Interface, steps: Sequence[KernelCall], arena: Arena) -> list[str]:
-    parts, calls, prefix = [], [], interface.prefix
+def source(interface: Interface, steps: Sequence[KernelCall], arena: Arena, extras: EntryPoints) -> list[str]:
+    parts, calls, prefix = list[str](), list[str](), interface.prefix
     labels = {port.tensor: label for label, port in interface.ports.items()}
+    defined_as = {name: first for _, name, first in first_uses(steps)}
 
     def pointer(tensor: Tensor) -> str:
         if tensor in arena.ports:
@@ -53,61 +58,70 @@ def source(interface: Interface, steps: Sequence[KernelCall], arena: Arena) -> l
         return f"({type_name(tensor.dtype)} *)(void *)(memory + {arena.offsets[tensor]})"
 
     functions: dict[Hashable, str] = {}
-    twins = Counter(_sharing_key(step, arena) for step in steps)
+    twins = Counter(map(_sharing_key, steps))
     for number, step in enumerate(steps):
-        op, kernel, title = step.op, step.kernel, f"{step.op.label} {step.op.name}"[:_MAX_NAME_LENGTH]
-        parameters, body = _parameters(step, arena), step.body
-        pointers = [pointer(tensor) for tensor in (*op.inputs, *op.outputs) if tensor.codes is None]
+        op, kernel, body = step.op, step.kernel, step.body
+        inputs = [tensor for tensor in op.inputs if tensor.codes is None]
+        parameters = _parameters(step, apart=all(_apart(arena, one, other) for one in inputs for other in op.outputs))
+        pointers = [*map(pointer, (*inputs, *op.outputs))]
         pointers += [f"(int8_t *)(memory + {arena.scratch[op]})"] if op in arena.scratch else []
-        if twins[likeness := _sharing_key(step, arena)] > 1:
-            parameters, body = _with_constants_as_parameters(step, arena)
+        if twins[likeness := _sharing_key(step)] > 1:
+            parameters, body = _with_constants_as_parameters(step)
             pointers += kernel.constants
-        parts += _constants(step)
+        for part in kernel.parts:
+            parts += [*_constants(part.kernel, defined_as), _function(part, _parameters(part, apart=False), part.body)]
+        parts += [*_constants(kernel, defined_as), *map(indented, kernel.functions)]
         if (name := functions.setdefault(likeness, kernel.name)) == kernel.name:
-            parts.append(
-                f"{comment(title)}\n" + indented(f"BT_STEP void {name}({', '.join(parameters)}) {{\n{body}\n}}")
-            )
-        calls += [
-            f"{prefix}_BEFORE_LAYER({number}, {string(title)});",
-            f"{name}({', '.join(pointers)});",
-            f"{prefix}_AFTER_LAYER({number}, {string(title)});",
-        ]
-    start = "char *const memory = (char *)arena;"
+            parts.append(_function(step, parameters, body))
+        hook = f"LAYER({number}, {string(_title(step))});"
+        calls.append(f"{prefix}_BEFORE_{hook}\n{name}({', '.join(pointers)});\n{prefix}_AFTER_{hook}")
+
+    def entry_point(signature: str, *statements: str) -> str:
+        return indented("\n".join([f"{signature} {{", "char *const memory = (char *)arena;", *statements, "}"]))
+
     read = {arena.ports.get(tensor) for step in steps for tensor in step.op.inputs}
     unused = ["memory", *(label for label, port in interface.inputs.items() if port.tensor not in read)]
-    calls[:0] = [f"(void){name};" for name in unused]
-    parts.append(indented("\n".join([f"{interface.run_signature} {{", start, *calls, "}"])))
-    if fills := [
-        loop("i", tensor.size, f"({pointer(tensor)})[i] = {tensor.zero_point};")
-        for tensor in interface.program.variables
-    ]:
-        parts.append(indented("\n".join([f"{interface.reset_signature} {{", start, *fills, "}"])))
-    kernels = kernel_files(file for step in steps for file in step.kernel.includes)
-    small = helpers("".join(step.body for step in steps))
+    parts.append(entry_point(interface.run_signature, *(f"(void){name};" for name in unused), *calls))
+    variables = interface.program.variables
+    if fills := [loop("i", tensor.size, f"({pointer(tensor)})[i] = {tensor.zero_point};") for tensor in variables]:
+        parts.append(entry_point(interface.reset_signature, *fills))
+    parts += map(indented, extras.definitions)
+    parts += [entry_point(*extras.resuming, *calls[1:])] if extras.resuming else []
+    every = [part for step in steps for part in step.with_parts()]
+    kernels = kernel_files(file for step in every for file in step.kernel.includes)
+    small = helpers("".join(step.body for step in every))
     return [interface.include, _PRELUDE.replace("NET_", f"{prefix}_"), *small, *kernels, *parts]
 
 
-def _parameters(step: KernelCall, arena: Arena) -> list[str]:
-    op, kernel = step.op, step.kernel
+def _title(step: KernelCall) -> str:
+    return f"{step.op.label} {step.op.name}"[:_MAX_NAME_LENGTH]
+
+
+def _function(step: KernelCall, parameters: Sequence[str], body: str) -> str:
+    signature = f"BT_STEP void {step.kernel.name}({', '.join(parameters)})"
+    return f"{comment(_title(step))}\n" + indented(f"{signature} {{\n{body}\n}}")
+
+
+def _parameters(step: KernelCall, *, apart: bool) -> list[str]:
+    op, kernel, restrict = step.op, step.kernel, "restrict " * apart
     inputs = [(name, tensor) for name, tensor in zip(kernel.inputs, op.inputs, strict=True) if tensor.codes is None]
-    apart = "restrict " * all(_apart(arena, tensor, result) for _, tensor in inputs for result in op.outputs)
     parameters = [
-        f"{'' if tensor.variable or tensor in op.outputs else 'const '}{type_name(tensor.dtype)} *{apart}{name}"
+        f"{'' if tensor.variable or tensor in op.outputs else 'const '}{type_name(tensor.dtype)} *{restrict}{name}"
         for name, tensor in (*inputs, *zip(kernel.outputs, op.outputs, strict=True))
     ]
-    return [*parameters, "int8_t *scratch"] if op in arena.scratch else parameters
+    return [*parameters, "int8_t *scratch"] if kernel.scratch_bytes else parameters
 
 
-def _with_constants_as_parameters(step: KernelCall, arena: Arena) -> tuple[list[str], str]:
+def _with_constants_as_parameters(step: KernelCall) -> tuple[list[str], str]:
     """The step's parameters and body, with its constants passed as arguments."""
     constants = [f"const {type_name(array.dtype)} *{name}" for name, array in step.kernel.constants.items()]
     *constants, body = (text.replace(f"{step.kernel.name}_", "own_") for text in (*constants, step.body))
-    return [*(one.replace("restrict ", "") for one in _parameters(step, arena)), *constants], body
+    return [*_parameters(step, apart=False), *constants], body
 
 
-def _sharing_key(step: KernelCall, arena: Arena) -> Hashable:
+def _sharing_key(step: KernelCall) -> Hashable:
     """A key that is equal for steps that can share a function: they differ only in their constants' values."""
-    parameters, body = _with_constants_as_parameters(step, arena)
+    parameters, body = _with_constants_as_parameters(step)
     return step.kernel.name if "sizeof" in body else (*parameters, body)
 
 
@@ -115,13 +129,12 @@ def _apart(arena: Arena, one: Tensor, other: Tensor) -> bool:
     return not -one.nbytes < arena.offsets[one] - arena.offsets[other] < other.nbytes
 
 
-def _constants(step: KernelCall) -> list[str]:
-    def definitions(arrays: dict[str, Array]) -> str:
-        return "\n".join(f"BT_CONSTANT {array_definition(name, array)}" for name, array in arrays.items())
-
-    constants, helium = step.kernel.constants, step.kernel.helium_constants
-    parts = [definitions({name: array}) for name, array in constants.items() if name not in helium]
-    if helium:
-        others = definitions({name: constants[name] for name in helium})
-        parts.append(f"#if BT_HELIUM\n{definitions(helium)}\n#else\n{others}\n#endif")
-    return parts
+def _constants(kernel: Kernel, defined_as: Mapping[str, str]) -> Iterator[str]:
+    for name, array in kernel.constants.items():
+        definition = f"BT_CONSTANT {array_definition(name, array)}"
+        if defined_as[name] != name:
+            yield f"#define {name} {defined_as[name]}"
+        elif (helium := kernel.helium_constants.get(name)) is not None:
+            yield f"#if BT_HELIUM\nBT_CONSTANT {array_definition(name, helium)}\n#else\n{definition}\n#endif"
+        else:
+            yield definition

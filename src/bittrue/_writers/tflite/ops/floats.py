@@ -5,10 +5,11 @@ from dataclasses import replace
 from bittrue._device.float_ops.branches import Branches
 from bittrue._device.float_ops.builder import Builtin
 from bittrue._device.float_ops.passthrough import Passthrough
+from bittrue._device.program.input_stages import Normalize
 from bittrue._device.program.operation import Op
 from bittrue._device.program.unquantized import Dequantize, Quantize
 from bittrue._writers.tflite.ops import movement, resampling
-from bittrue._writers.tflite.writer import Entry, Writer
+from bittrue._writers.tflite.writer import Entry, Writer, variant
 
 _ENUMERATIONS = {"padding": "Padding", "outputType": "TensorType", "outType": "TensorType"}
 
@@ -42,6 +43,15 @@ def _quantize(writer: Writer, op: Quantize) -> None:
     writer.flat.add("QUANTIZE", op.inputs, op.output, versions=(1, 2))
 
 
+def _normalize(writer: Writer, op: Normalize) -> None:
+    (value,) = op.inputs
+    for kind, numbers in (("Add", op.offsets), ("Mul", op.gains)):
+        operand, result = replace(variant(value, f"{kind}_operand", numbers.shape), codes=numbers), variant(value, kind)
+        writer.flat.add(kind.upper(), [value, operand], result, kind, versions=(1, 1))
+        value = result
+    writer.flat.add("QUANTIZE", [value], op.output, versions=(1, 2))
+
+
 def _dequantize(writer: Writer, op: Dequantize) -> None:
     version = {"uint8": 1, "int8": 2}.get(op.inputs[0].dtype.name, 3)
     writer.flat.add("DEQUANTIZE", op.inputs, op.output, versions=(version, version))
@@ -52,5 +62,6 @@ WRITERS: dict[type[Op], Entry] = {
     Branches: Entry(_branches),
     Passthrough: Entry(_passthrough),
     Quantize: Entry(_quantize),
+    Normalize: Entry(_normalize),
     Dequantize: Entry(_dequantize),
 }
