@@ -30,6 +30,7 @@ MAY_NAME_OPERATORS = {
         "_graph/core/random_ops.py",
         "_graph/core/shapes.py",
         "_device/prepare",
+        "_plan/device/front_end.py",
         "_steps/equalization/rescaling.py",
     ],
     "the file's quantizers": ["_graph/core/serial.py"],

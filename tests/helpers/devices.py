@@ -92,7 +92,7 @@ def header_values(source):
 def as_c(source, inputs, flags=SANITIZED):
     """Every array is a heap block of just its size, so that the sanitizer sees any overrun."""
     name, header = source.stem, source.with_suffix(".h").read_text()
-    ports = re.findall(r"(const )?(int\d+)_t \*(\w+)", header)
+    ports = re.findall(r"(const )?(int\d+)_t \*(\w+)", re.search(rf"void {name}_run\(.*", header)[0])
     sizes = {port: f"{name.upper()}_{port.upper()}_SIZE" for *_, port in ports}
     blocks = "".join(f"{kind}_t *{port} = malloc(sizeof *{port} * {sizes[port]});" for _, kind, port in ports)
     reads = " && ".join(f"fread({port}, sizeof *{port}, {sizes[port]}, stdin)" for const, _, port in ports if const)
@@ -124,3 +124,15 @@ def differing(first, second):
 
 def program_of(result):
     return result._backend.runtime.program(result._state)
+
+
+def run_with(source, body, given=b""):
+    """Compile `body` as a main function that has an arena, and return what it writes."""
+    driver, program = source.with_name("own.c"), source.with_name("own")
+    driver.write_text(
+        f"""#include <stdio.h>\n#include <stdlib.h>\n#include "{source.stem}.h"
+        static NET_DEFINE_ARENA(arena);
+        {body}\n"""
+    )
+    call(["cc", *STRICT, *SANITIZED, driver, source, "-o", program])
+    return call([program], given)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import soundfile
 from PIL import Image
 from support import build, normal, outputs, small_cnn, weights
 from task_cases import tiny_detector
@@ -55,7 +56,28 @@ def _boxes(folder):
     (folder / "0.txt").write_text("0 0.25 0.4 0.4 0.25")
 
 
+def _keyword_model(path):
+    onnx.save(build("(float[N,49,10] x) => (float[N,4] y) { f = Flatten(x) y = Gemm(f, w) }", w=weights(490, 4)), path)
+
+
+def _words(folder):
+    folder.mkdir()
+    for index, noise in enumerate(normal(24, 16000)):
+        soundfile.write(folder / f"{index}.wav", 0.5 * np.sin(np.arange(16000) * index / 20) + noise / 50, 16000)
+
+
+def _autoencoder(path):
+    text = """(float[N,132] x) => (float[N,1] score) {
+        h = Gemm(x, down) r = Gemm(h, up) d = Sub(x, r) s = Mul(d, d) score = ReduceMean<axes=[1]>(s)
+    }"""
+    onnx.save(build(text, down=weights(132, 8), up=weights(132, 8).T), path)
+
+
 _MAKERS = {
+    "kws.onnx": _keyword_model,
+    "words/": _words,
+    "autoencoder.onnx": _autoencoder,
+    "healthy.npy": lambda path: np.save(path, normal(100, 256)),
     "yolox.onnx": _detector,
     "photos/": _images,
     "boxes/": _boxes,

@@ -14,12 +14,12 @@ from bittrue._tasks.registry import TASKS
 from bittrue._tuning.strategies import STRATEGIES
 
 PYTHON_ONLY = {"model", "quantized", "options", "progress", "steps", "executor", "higher_is_better", "budget_for"}
-PYTHON_ONLY |= {"workdir"}
 
 
 @pytest.mark.parametrize("command", ["quantize", "tune", "compare", "stats", "run"])
 def test_each_flag_is_a_keyword_and_each_keyword_a_flag(command):
     own = inspect.signature(getattr(bittrue, command)).parameters.keys() - PYTHON_ONLY
+    own -= {"workdir"} if command == "quantize" else set()
     flags = {name for name, option in options_of(command).items() if option.is_keyword}
     assert own <= flags <= own | DataOptions.__annotations__.keys()
 

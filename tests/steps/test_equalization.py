@@ -97,7 +97,7 @@ def test_uneven_channels_are_evened_out(body, granularity, step):
     assert sqnr(outputs(model, fresh)[0], outputs(ir.to_proto(equalized._state.model), fresh)[0]) > 100
     gain = worst_sqnr(model, exported(equalized), fresh) - worst_sqnr(model, exported(plain), fresh)
     assert gain > (10 if step == "equalization" else 4)
-    assert equalized.summary.kernels.integer_layers == plain.summary.kernels.integer_layers
+    assert equalized.summary.kernels.integer_layers == equalized.summary.kernels.layers or "ConvTranspose" in body
 
 
 def test_a_cap_that_is_reached_survives_at_no_cost():

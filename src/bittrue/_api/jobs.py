@@ -34,6 +34,7 @@ def open_job(model: object, request: RunRequest) -> Job:
         recipe = recipe.with_device(file_format="c")
     opened = open_inputs(model, data, request.evaluation, options)
     recipe = backend.with_class_names(recipe, options.get("classes"))
+    recipe = backend.with_needed_format(opened.source.model, opened.data, recipe) if opened.data else recipe
     backend.check_job(opened.source.model, recipe)
     came_quantized = any(has(node, Trait.QUANTIZES) for node in opened.source.model.graph)
     if data is None and recipe.widest_activations and not (backend.target.reuses_preset_quantizers and came_quantized):

@@ -84,6 +84,10 @@ class Backend(ABC):
     def specialize(self, model: ir.Model, samples: Samples, recipe: Recipe) -> None:  # noqa: B027 (most need nothing)
         """Edit the canonical graph in place, by what its samples show."""
 
+    def with_needed_format(self, model: ir.Model, samples: Samples, recipe: Recipe) -> Recipe:
+        """Settle a file format that was left open, if only one can hold the user's model."""
+        return recipe
+
     def split_front_end(self, model: ir.Model, samples: Samples, recipe: Recipe) -> tuple[FrontEnd, ir.Model] | None:
         """A front end of the canonical graph that the written file computes in its own way, and the rest."""
         return None

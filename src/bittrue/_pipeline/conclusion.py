@@ -61,7 +61,7 @@ def write_and_verify(
         runtime = ", and on ".join([*ran, *filter(None, [compiled.runtime])])
         verification = replace(verification, runtime=runtime, verified_by=compiled.verified_by)
     return Written(
-        artifact.bytes,
+        compiled.footprint.flash_bytes if compiled and output.file_format.is_compiled else artifact.bytes,
         verification,
         compiled.footprint if compiled else artifact.footprint(),
         backend.warnings + artifact.warnings + portability.warnings + (compiled.warnings if compiled else ()),

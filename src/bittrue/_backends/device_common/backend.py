@@ -23,7 +23,9 @@ from bittrue._device.prepare.pixels import fold_normalization
 from bittrue._device.prepare.raw_units import normalize_at_input
 from bittrue._device.program.unquantized import is_quantized
 from bittrue._execution.session import FunctionRunner, Runner, unknown_nodes
+from bittrue._graph.canonical.form import canonicalize
 from bittrue._graph.core.access import name_of
+from bittrue._graph.core.traits import is_op
 from bittrue._graph.core.variables import variable_names
 from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._graph.patterns.watched_tensors import with_outputs
@@ -76,6 +78,12 @@ class DeviceBackend(Backend):
             for port in [port for port in model.graph.inputs if port.name not in samples.state_map.values()]:
                 arrays = (batch.feeds[name_of(port)] for batch in samples.batches() if port.name in batch.feeds)
                 normalize_at_input(model, port, arrays, float_fallback=float_fallback)
+
+    def with_needed_format(self, model: ir.Model, samples: Samples, recipe: Recipe) -> Recipe:
+        output, as_c = self.output_spec(recipe), recipe.with_device(file_format="c")
+        is_open = output.budget_format.is_compiled and not output.file_format.is_compiled
+        may_have = is_open and any(is_op(node, "Log") for node in model.graph)
+        return as_c if may_have and self.split_front_end(canonicalize(model), samples, as_c) else recipe
 
     def split_front_end(self, model: ir.Model, samples: Samples, recipe: Recipe) -> tuple[FrontEnd, ir.Model] | None:
         is_c = self.output_spec(recipe).file_format.is_compiled and not self.policy.falls_back(recipe.device)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bittrue._numerics.front_ends.gain_control import controlled
 from bittrue._support.arrays import Array
 
 PCM_SCALE = 2.0**-15
@@ -32,6 +33,7 @@ class FrontEnd:
     power: int = 2
     full_scale: float = 1.0  # the real value of 32,768 in the PCM
     divides_by_peak: bool = False
+    controls_gain: bool = False  # before the logarithm, as `gain_control.py` does
     is_logarithmic: bool = True
     floor: float = 0.0
     adds_floor: bool = True  # else it is a lower limit
@@ -62,6 +64,8 @@ class FrontEnd:
         peak = max(float(signal.max()), PCM_SCALE * self.full_scale) if self.divides_by_peak else 1
         spectra = np.abs(np.fft.rfft(self.framed(signal.astype(np.float64) / peak) * self.window, self.fft))
         values = spectra**self.power @ self.filterbank()
+        if self.controls_gain:
+            values = controlled(np.sqrt(values) / (PCM_SCALE * self.full_scale), self.fft)
         if self.is_logarithmic:
             values = np.log(values + self.floor if self.adds_floor else np.maximum(values, self.floor))
             values = values if self.depth is None else np.maximum(values, values.max() - self.depth)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bittrue._numerics.front_ends import gain_control
 from bittrue._numerics.front_ends.definition import PCM_SCALE, FrontEnd
 from bittrue._support.arrays import Array
 
@@ -148,9 +149,51 @@ def level_of(values: Array) -> Array:
     return np.asarray((whole << LEVEL_BITS) + ((interpolate(LOG2_TABLE, fraction, 11) + 16) >> 5))
 
 
+def value_of(levels: Array) -> Array:
+    """Rounded down, and under 2 ** 31."""
+    levels = levels.clip(-_ONE, 31 * _ONE - 1)
+    return np.asarray((32768 + interpolate(EXP2_TABLE, levels & 1023, 5)) << 15 >> (30 - (levels >> LEVEL_BITS)))
+
+
 def interpolate(table: Array, offsets: Array, bits: int) -> Array:
     first, following = (table[(offsets >> bits) + at].astype(np.int64) for at in (0, 1))
     return np.asarray(first + (((following - first) * (offsets & ((1 << bits) - 1))) >> bits))
+
+
+@dataclass(frozen=True, eq=False)
+class GainControl:
+    """From levels of power to those of its result. Shares have 14 fraction bits, the noise 10 and a ratio 12."""
+
+    front_end: FrontEnd
+
+    shares = tuple(round(share * 2**14) for share in gain_control.SMOOTHING)
+    least_kept, strength = round(gain_control.LEAST_KEPT * 2**14), round(gain_control.STRENGTH * 2**14)
+
+    @property
+    def step(self) -> int:
+        return gain_control.amplitude_step(self.front_end.fft)
+
+    @property
+    def signal_bias(self) -> int:
+        return round((Spectrum(self.front_end).unit - 2 * math.log2(self.step)) * _ONE)
+
+    @property
+    def offset(self) -> int:
+        return round(gain_control.OFFSET / self.step * 2**10)
+
+    @property
+    def ratio_bias(self) -> int:
+        return round((12 + math.log2(self.step) - gain_control.STRENGTH * (math.log2(self.step) - 10)) * _ONE)
+
+    def levels(self, powers: Array) -> Array:
+        signal, shares = value_of((powers + self.signal_bias) >> 1), np.resize(self.shares, powers.shape[1])
+        noise = np.zeros_like(signal)
+        for at, row in enumerate(signal):
+            noise[at] = ((row << 10) * shares + noise[at - 1] * (2**14 - shares)) >> 14
+        kept = np.maximum(((signal << 10) - noise) >> 10, signal * self.least_kept >> 14)
+        gains = self.ratio_bias - (level_of(noise + self.offset) * self.strength >> 14)
+        ratio = value_of(level_of(kept) + gains) * (kept > 0)
+        return level_of(np.where(ratio < 2 << 12, ratio**2 >> 20, (ratio >> 6) - 64) * self.step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +206,8 @@ class Finishing:
     @cached_property
     def _unit(self) -> float:
         """As `Spectrum.unit`, for the input's own scale, or for its peak once that level is taken off."""
+        if self.front_end.controls_gain:
+            return 0.0
         scale = 1 if self.front_end.divides_by_peak else PCM_SCALE * self.front_end.full_scale
         return Spectrum(self.front_end).unit + self.front_end.power * math.log2(scale)
 
@@ -177,8 +222,8 @@ class Finishing:
 
     @property
     def exponent(self) -> int:
-        """Without a logarithm: added to a level, it gives that of the code."""
-        return round((self._unit + math.log2(self.front_end.gain / self.scale)) * _ONE)
+        """Without a logarithm: added to a level, it gives that of twice the code."""
+        return round((1 + self._unit + math.log2(self.front_end.gain / self.scale)) * _ONE)
 
     @cached_property
     def matrix(self) -> Array | None:
@@ -212,10 +257,9 @@ class Finishing:
         """[frame, feature]"""
         front_end, levels = self.front_end, levels.astype(np.int64)
         values = levels[:, :-1] - front_end.divides_by_peak * front_end.power * levels[:, -1].max()
+        values = GainControl(front_end).levels(values) if front_end.controls_gain else values
         if not front_end.is_logarithmic:
-            values = (values + self.exponent).clip(-2 << LEVEL_BITS, 16 << LEVEL_BITS)
-            mantissas = 32768 + interpolate(EXP2_TABLE, values & 1023, 5)
-            return np.asarray((((mantissas << 2 >> (16 - (values >> LEVEL_BITS))) + 1) >> 1) + self.biases)
+            return np.asarray(((value_of(np.minimum(values + self.exponent, 17 * _ONE)) + 1) >> 1) + self.biases)
         gaps = np.abs(values - self.floor).clip(0, 12 << LEVEL_BITS)
         lowest = self.floor if self.depth is None else max(self.floor, int(values.max()) - self.depth)
         values = np.maximum(values, lowest) + (interpolate(SUM_TABLE, gaps, 8) if front_end.adds_floor else 0)

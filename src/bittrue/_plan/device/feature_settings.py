@@ -20,14 +20,17 @@ from bittrue._support.files.reading import read_text
 
 FeaturesOption = str | os.PathLike[str] | Mapping[str, Any] | None
 _Length = Annotated[int, Field(ge=8, le=8192)]
+_MICRO_FFT_SIZES = [1 << bits for bits in range(6, 14)]
 _LOG_GAINS = {"none": 1.0, "ln": 1.0, "log10": 1 / math.log(10), "db": 10 / math.log(10)}
 
 _TENSORFLOW = {"frame": 480, "hop": 320, "fft": 512, "power": 1, "mel": "tensorflow", "bands": 40, "dct": "tensorflow"}
 _TENSORFLOW |= {"low": 20, "high": 4000}
 _DECIBELS = {"log": "db", "floor": 1e-10, "floor_mode": "max", "top_db": 80, "bands": 128}
+_MICRO = {"frame": 480, "hop": 320, "window": "midpoint-hann", "mel": "tensorflow", "low": 125, "high": 7500}
 PRESETS: dict[str, dict[str, Any]] = {
     "tensorflow": _TENSORFLOW,
     "mlperf-kws": _TENSORFLOW | {"coefficients": 10, "normalize": "peak", "samples": 16000},
+    "tflite-micro": _MICRO | {"pcan": True, "floor": 1, "floor_mode": "max", "std": 0.4},
     "librosa": _DECIBELS | {"rate": 22050, "frame": 2048, "hop": 512, "center": "zeros", "mel": "slaney"},
     "torchaudio": _DECIBELS | {"frame": 400, "hop": 200, "center": "reflect", "mel": "htk"},
     "spectrum": {"frame": 256, "hop": 128},
@@ -44,13 +47,14 @@ class FeatureSettings(SettingsTable):
     frame: _Length
     hop: _Length
     fft: _Length | None = None
-    window: Literal["hann", "hamming", "rectangular"] = "hann"
+    window: Literal["hann", "midpoint-hann", "hamming", "rectangular"] = "hann"
     center: Literal["none", "zeros", "reflect"] = "none"
     power: Literal[1, 2] = 2
     mel: Literal["none", "tensorflow", "htk", "slaney"] = "none"
     bands: Annotated[int, Field(ge=1, le=512)] = 40
     low: Annotated[float, Field(ge=0)] = 0
     high: PositiveFloat | None = None
+    pcan: bool = False
     log: Literal["none", "ln", "log10", "db"] = "ln"
     floor: PositiveFloat = 1e-6
     floor_mode: Literal["add", "max"] = "add"
@@ -100,13 +104,17 @@ def front_end_for(settings: FeatureSettings, shape: Sequence[int]) -> FrontEnd:
             f"The model takes {frames} frames, which {samples:,} samples at a hop of {hop} do not give. "
             f"Correct hop, or set samples to between {least:,} and {least + hop - 1:,}."
         )
-    taper = {"hann": 0.5, "hamming": 0.46, "rectangular": 0.0}[settings.window]
+    is_plain = is_logarithmic and settings.power == 2 and settings.normalize == "none" and not settings.top_db
+    if settings.pcan and not (is_plain and fft in _MICRO_FFT_SIZES):
+        raise InputError("pcan needs power 2, a logarithm, an FFT of 64, 128 and so on, and no normalize or top_db.")
+    taper = {"hamming": 0.46, "rectangular": 0.0}.get(settings.window, 0.5)
+    places = np.arange(frame) + 0.5 * (settings.window == "midpoint-hann")
     return FrontEnd(
         samples,
         ((fft - frame) // 2 - fft // 2) * is_centred,
         frames,
         hop,
-        (1 - taper - taper * np.cos(2 * np.pi * np.arange(frame) / frame)).tolist(),
+        (1 - taper - taper * np.cos(2 * np.pi * places / frame)).tolist(),
         fft,
         bands_of(filterbank),
         list(shape),
@@ -115,6 +123,7 @@ def front_end_for(settings: FeatureSettings, shape: Sequence[int]) -> FrontEnd:
         power=settings.power,
         full_scale=settings.full_scale,
         divides_by_peak=settings.normalize == "peak",
+        controls_gain=settings.pcan,
         is_logarithmic=is_logarithmic,
         floor=settings.floor,
         adds_floor=settings.floor_mode == "add",

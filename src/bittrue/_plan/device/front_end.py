@@ -1,11 +1,14 @@
 """Put a front end before a network, as float operators. A device computes its fixed-point form in their place."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from bittrue._graph.core.annotations import Annotation
 from bittrue._graph.core.editing import Editor
+from bittrue._numerics.front_ends import gain_control
 from bittrue._numerics.front_ends.definition import PCM_SCALE, FrontEnd
 from bittrue._plan.device.options import mark_edge
 
@@ -39,6 +42,8 @@ def attach_front_end(model: ir.Model, front_end: FrontEnd, name: str, shape: tup
     x = add("Unsqueeze", add("Slice", add("Pad", x, [0, 0, 0, unused]), [start], [end], [1]), [2])
     x = add("ReduceSumSquare", add("STFT", x, front_end.hop, np.pad(front_end.window, (0, unused))), [3], keepdims=0)
     x = add("MatMul", x if front_end.power == 2 else add("Sqrt", x), front_end.filterbank())
+    if front_end.controls_gain:
+        x = _controlled(add, x, front_end)
     if front_end.is_logarithmic:
         x = add("Log", add("Add" if front_end.adds_floor else "Max", x, float(front_end.floor)))
     if front_end.is_logarithmic and front_end.depth is not None:
@@ -51,3 +56,15 @@ def attach_front_end(model: ir.Model, front_end: FrontEnd, name: str, shape: tup
     features.replace_all_uses_with(x)
     model.graph.inputs[0] = signal
     FRONT_END.set(model, front_end)
+
+
+def _controlled(add: Callable[..., ir.Value], powers: ir.Value, front_end: FrontEnd) -> ir.Value:
+    step, parity = float(gain_control.amplitude_step(front_end.fft)), np.arange(len(front_end.bands)) % 2.0
+    signal = add("Floor", add("Div", add("Sqrt", powers), PCM_SCALE * front_end.full_scale * step))
+    filtered = add("MatMul", gain_control.noise_filters(front_end.frames), signal)
+    noise = add("ReduceSum", add("Mul", filtered, np.stack([1 - parity, parity])[:, None]), [0])
+    kept = add("Floor", add("Max", add("Sub", signal, noise), add("Mul", signal, gain_control.LEAST_KEPT)))
+    gain = add("Pow", add("Add", add("Mul", noise, step), gain_control.OFFSET), -gain_control.STRENGTH)
+    ratio = add("Mul", add("Mul", kept, step), gain)
+    shrunk = add("Add", add("Div", add("Pow", add("Min", ratio, 2.0), 2.0), 4.0), add("Relu", add("Sub", ratio, 2.0)))
+    return add("Mul", add("Floor", add("Mul", shrunk, float(gain_control.RESULT_STEPS))), step)

@@ -18,6 +18,7 @@ from bittrue._writers.c.kernel import KernelCall
 from bittrue._writers.c.ops import write_call
 
 Steps = tuple[list[KernelCall], Arena]
+_UNPACKING_BYTES = 5000  # that the arena may grow by without a budget: room for 64 by 64 weights
 
 
 @lru_cache(maxsize=2)
@@ -66,7 +67,7 @@ def _within_budget(program: Program, steps: list[KernelCall]) -> Steps:
 
 def _unpacking_once(program: Program, steps: list[KernelCall], arena: Arena) -> Steps:
     """Let convolutions unpack all their 4-bit weights at once, as far as the arena has room."""
-    room = max(arena.size, program.max_ram or 0)
+    room = arena.size + _UNPACKING_BYTES if program.max_ram is None else max(arena.size, program.max_ram)
     for at, step in enumerate(steps):
         if isinstance(op := step.op, LinearOp) and has_nibbles(op) and arena.in_use[op] + op.weights.size <= room:
             changed = [*steps[:at], write_call(op, step.kernel.name, unpacks_once=True), *steps[at + 1 :]]

@@ -93,3 +93,9 @@ BT_KERNEL uint16_t bt_level(uint64_t value, const uint16_t *table) {
     const int32_t fraction = (int32_t)(value << zeros >> 47) & 0xFFFF;
     return (uint16_t)((63 - zeros) * 1024 + ((bt_interpolate(table, fraction, 11) + 16) >> 5));
 }
+
+/* The value of a level, rounded down and under 2^31. */
+BT_KERNEL int32_t bt_value(int32_t level, const uint16_t *table) {
+    level = BT_MAX(BT_MIN(level, 31 * 1024 - 1), -1024);
+    return (32768 + bt_interpolate(table, level & 1023, 5)) << 15 >> (30 - (level >> 10));
+}

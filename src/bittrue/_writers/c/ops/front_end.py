@@ -4,7 +4,7 @@ import numpy as np
 
 from bittrue._device.program.input_stages import Features, Spectrogram
 from bittrue._device.program.operation import Op
-from bittrue._numerics.front_ends.fixed_point import DIRECTIONS, EXP2_TABLE, LOG2_TABLE, SUM_TABLE
+from bittrue._numerics.front_ends.fixed_point import DIRECTIONS, EXP2_TABLE, LOG2_TABLE, SUM_TABLE, GainControl
 from bittrue._writers.c.kernel import Kernel, KernelWriter
 from bittrue._writers.c.syntax import loop, plus, round_up
 
@@ -114,16 +114,21 @@ def _features(kernel: Kernel, op: Features) -> str:
             loop("frame", frames, f"peak = BT_MAX(peak, {front_end.power} * x[frame * {bands + 1} + {bands}]);")
         )
     if not front_end.is_logarithmic:
-        body = f"""const int32_t value = clamp({plus(level, finishing.exponent)}, -2048, 16384);
-            const int32_t mantissa = 32768 + bt_interpolate({kernel.constant("powers", EXP2_TABLE)}, value & 1023, 5);
-            *y++ = {kernel.clamped(f"(((mantissa << 2 >> (16 - (value >> 10))) + 1) >> 1) + {biases}[0]")};"""
+        doubled = f"bt_value(BT_MIN({plus(level, finishing.exponent)}, 17408), {kernel.constant('powers', EXP2_TABLE)})"
+        body = f"*y++ = {kernel.clamped(f'(({doubled} + 1) >> 1) + {biases}[0]')};"
         return "\n".join([*lines, loop("frame", frames, loop("band", bands, body))])
     lines.append(f"int32_t lowest = {finishing.floor};")
     if finishing.depth is not None:
         lines.append(
             loop("frame", frames, loop("band", bands, f"lowest = BT_MAX(lowest, {level} - {finishing.depth});"))
         )
-    floored = f"const int32_t level = {level};\nint32_t value = BT_MAX(level, lowest);"
+    scratch_bytes = 4 * bands * ((finishing.matrix is not None) + front_end.controls_gain)
+    scratch = f"(int32_t *)(void *){kernel.scratch(scratch_bytes)}" if scratch_bytes else ""
+    floored = f"int32_t level = {level};\n"
+    if front_end.controls_gain:
+        lines += [f"int32_t *const noises = {scratch};", loop("band", bands, "noises[band] = 0;")]
+        floored += _gain_control(kernel, GainControl(front_end))
+    floored += "int32_t value = BT_MAX(level, lowest);"
     if front_end.adds_floor:
         floored += f"""\nconst int32_t gap = {plus("level", -finishing.floor)}, distance = gap < 0 ? -gap : gap;
             value += bt_interpolate({kernel.constant("sums", SUM_TABLE)}, BT_MIN(distance, 12288), 8);"""
@@ -135,12 +140,27 @@ def _features(kernel: Kernel, op: Features) -> str:
     if finishing.matrix is None:
         frame = loop("band", bands, f"{floored}\n{store(f'({biases}[0] + value)')}")
     else:
-        lines.append(f"int32_t *const values = (int32_t *)(void *){kernel.scratch(4 * bands)};")
-        product = loop("band", bands, "sum += (int64_t)values[band] * *weight++;")
+        lines.append(f"int32_t *const values = {plus(scratch, bands * front_end.controls_gain)};")
+        product = "BT_UNROLLED " + loop("band", bands, "sum += (int64_t)values[band] * *weight++;")
         frame = f"const int16_t *weight = {kernel.constant('matrix', finishing.matrix)};\n"
         frame += loop("band", bands, f"{floored}\nvalues[band] = value;") + "\n"
         frame += loop("feature", len(finishing.matrix), f"int64_t sum = {biases}[feature];\n{product}\n{store('sum')}")
     return "\n".join([*lines, loop("frame", frames, frame)])
+
+
+def _gain_control(kernel: Kernel, control: GainControl) -> str:
+    """It replaces `level`."""
+    powers, logarithms = kernel.constant("powers", EXP2_TABLE), kernel.constant("logarithms", LOG2_TABLE)
+    return f"""const int64_t signal = bt_value(({plus("level", control.signal_bias)}) >> 1, {powers});
+        const int64_t share = band & 1 ? {control.shares[1]} : {control.shares[0]};
+        const int32_t noise = noises[band] = (int32_t)(((signal << 10) * share + noises[band] * (16384 - share)) >> 14);
+        const int64_t kept = BT_MAX(((signal << 10) - noise) >> 10, signal * {control.least_kept} >> 14);
+        level = bt_level((uint64_t)noise + {control.offset}, {logarithms});
+        level = {control.ratio_bias} - (level * {control.strength} >> 14);
+        const int32_t ratio = kept ? bt_value(level + bt_level((uint64_t)kept, {logarithms}), {powers}) : 0;
+        const int32_t shrunk = ratio < 8192 ? ratio * ratio >> 20 : (ratio >> 6) - 64;
+        level = bt_level((uint64_t)shrunk * {control.step}, {logarithms});
+        """
 
 
 KERNELS: dict[type[Op], KernelWriter] = {Spectrogram: _spectrogram, Features: _features}

@@ -25,7 +25,10 @@ def header(
     interface: Interface, arena: Arena, layers: int, class_names: Sequence[str], extras: EntryPoints
 ) -> list[str]:
     program, prefix = interface.program, interface.prefix
-    rounding = program.inputs[0].tensor.qparams.format.rounding
+    rule = "real value = (integer - ZERO_POINT) * SCALE."
+    for tensor in [port.tensor for port in program.inputs if is_quantized(port.tensor)][:1]:
+        rounding = tensor.qparams.format.rounding
+        rule += f"\n   To make an input: divide by SCALE, round {rounding}, add ZERO_POINT and saturate."
     parts = [
         f"#ifndef {prefix}_H\n#define {prefix}_H",
         "#include <stdint.h>",
@@ -37,8 +40,7 @@ def header(
         f"#ifndef {prefix}_ARENA_SECTION\n#define {prefix}_ARENA_SECTION\n#endif\n"
         f"#define {prefix}_DEFINE_ARENA(name) {prefix}_ARENA_SECTION uint64_t name[{prefix}_ARENA_BYTES / 8]",
         f"#define {prefix}_LAYER_COUNT {layers}",
-        "/* real value = (integer - ZERO_POINT) * SCALE.\n"
-        f"   To make an input: divide by SCALE, round {rounding}, add ZERO_POINT and saturate. */",
+        f"/* {rule} */",
         *(
             _macros(
                 f"{prefix}_{label.upper()}", port, arena, is_placed=arena.holds_inputs or label in interface.outputs
