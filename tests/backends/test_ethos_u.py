@@ -83,3 +83,13 @@ def test_an_accelerator_that_cannot_be_had_is_refused(target, accelerator, messa
     monkeypatch.setitem(sys.modules, "ethosu.vela", None)
     with pytest.raises(bittrue.InputError, match=message):
         bittrue.quantize(classifier(), IMAGES, target=target, accelerator=accelerator)
+
+
+@needs_vela
+@pytest.mark.parametrize("function", ["Gelu(a)", "Exp(a)", "Log(p)"])
+def test_functions_that_vela_has_stay_on_the_npu(function):
+    text = f"(float[1,8] x) => (float[1,8] y) {{ a = Gemm(x, w) p = Sigmoid(a) b = {function} y = Gemm(b, w) }}"
+    model = build(text, 20, 9, w=weights(8, 8))
+    summary = bittrue.quantize(model, normal(24, 8), target="ethos-u", effort="fast", activations="int8").summary
+    assert summary.npu.cpu_operators == {}
+    assert summary.outputs["y"].sqnr_db > 25

@@ -120,3 +120,13 @@ def test_the_simulator_keeps_out_of_the_json(project):
 def test_other_widths_are_refused():
     with pytest.raises(bittrue.InputError, match="Choose int8 or int16"):
         for_htp(small_cnn(), activations="int4")
+
+
+@needs_simulator
+def test_the_estimate_for_int16_attention_is_the_simulators(monkeypatch):
+    model = build("(float[1,16,32] x) => (float[1,16,16] y) { t = Transpose<perm=[0,2,1]>(x) y = MatMul(x, t) }")
+    data = normal(24, 16, 32)
+    simulated = least_db_on_htp(for_htp(model, data, data[:3], activations="int16"))
+    monkeypatch.setattr(simulator, "is_installed", lambda: False)
+    estimated = for_htp(model, data, data[:3], activations="int16").summary.outputs["y"].sqnr_db
+    assert estimated == pytest.approx(simulated, abs=1)

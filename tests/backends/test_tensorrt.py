@@ -2,11 +2,13 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from support import build, exported, normal, op_counts, outputs, quantized, small_cnn, sqnr, stored, weights
 from tensorrt_rules import broken_rules
 
 import bittrue
+from bittrue._backends.tensorrt import rules
 
 IMAGES = normal(60, 3, 8, 8)
 TOKENS = np.random.default_rng(0).integers(0, 300, (40, 6))
@@ -112,3 +114,23 @@ def test_the_rules_refuse_the_files_of_another_target(model, data, options, expe
     onnx.save(quantized(model(), data, **options), tmp_path / "model.onnx")
     faults = "\n".join(broken_rules(tmp_path / "model.onnx"))
     assert [text for text in expected if text not in faults] == []
+
+
+def test_a_depthwise_transposed_convolution_has_one_scale():
+    text = "(float[N,3,8,8] x) => (float[N,3,9,9] y) { y = ConvTranspose<group=3>(x, w) }"
+    written = exported(for_tensorrt(build(text, w=weights(3, 1, 2, 2)), IMAGES))
+    assert {array.size for name, array in stored(written).items() if "scale" in name} == {1}
+
+
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        ("q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = Relu(d)", "several scales for an activation"),
+        ("d = DequantizeLinear<axis=0>(w, s, z) y = MatMul(x, d)", "not along the layer's output channels"),
+        ("d = DequantizeLinear<axis=0, block_size=2>(w, b) y = MatMul(x, d)", "whole blocks of 64 or 128"),
+    ],
+)
+def test_the_checker_knows_where_scales_may_lie(body, fault):
+    constants = {"s": np.ones(4), "z": np.zeros(4, np.int8), "w": np.ones((4, 4), np.int8), "b": np.ones((2, 4))}
+    model = build(f"(float[1,4] x) => (float[1,4] y) {{ {body} }}", 21, 10, **constants)
+    assert any(fault in found for found in rules.broken_rules(ir.from_proto(model)))

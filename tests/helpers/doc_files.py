@@ -8,6 +8,8 @@ from support import build, normal, outputs, small_cnn, weights
 from task_cases import tiny_detector
 from tiny_folders import piper_folder, speech_folder, text_encoder, write_clips, write_folder
 
+import bittrue
+
 _WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "is", "good", "bad", "very", "not"]
 
 
@@ -73,7 +75,12 @@ def _autoencoder(path):
     onnx.save(build(text, down=weights(132, 8), up=weights(132, 8).T), path)
 
 
+def _float_tflite(path):
+    bittrue.quantize(small_cnn(), target="litert", weights="float", activations="float").export(path)
+
+
 _MAKERS = {
+    "keras.tflite": _float_tflite,
     "kws.onnx": _keyword_model,
     "words/": _words,
     "autoencoder.onnx": _autoencoder,

@@ -60,6 +60,11 @@ class _File:
             yield "has a scale that is not positive"
         if stored is None and self.array(node.input[1]).size > 1:
             yield "has several scales for an activation"
+        elif self.array(node.input[1]).size > 1 and "block_size" not in settings:
+            for reader in (reader for reader in self.readers[node.output[0]] if reader.input[1:2] == node.output):
+                wanted = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - _settings(reader).get("transB", 0)}
+                if settings.get("axis", 1) != wanted.get(reader.op_type, len(stored.dims) - 1):
+                    yield "has scales along another axis than the output channels"
 
     def faults(self, node):
         if node.domain:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from bittrue._api.compare import compare_result
 from bittrue._backends.registry import find_backend
+from bittrue._graph.core.access import name_of, static_shape
 from bittrue._graph.core.traits import Trait, has
 from bittrue._pipeline.inputs.opening import open_inputs
 from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import Job
 from bittrue._plan.recipe import with_training_options
+from bittrue._readers.scikit_learn import refuse_trees
 from bittrue._support.errors import InputError
 from bittrue._support.files.output import check_output
 from bittrue._support.process.progress import Progress
@@ -32,7 +34,11 @@ def open_job(model: object, request: RunRequest) -> Job:
     if options.get("features") is not None:
         backend.require_c("--features", recipe)
         recipe = recipe.with_device(file_format="c")
-    opened = open_inputs(model, data, request.evaluation, options)
+    if options.get("ultralytics") and (not backend.restores_free_axes or recipe.device.input_type == "uint8"):
+        raise InputError("--ultralytics is for a .tflite file of the target litert, without uint8 input. Drop it.")
+    options = options.copy()  # a model can bring its classes
+    opened = open_inputs(model, data, request.evaluation, options, for_device=".onnx" not in backend.formats)
+    refuse_trees(opened.source)
     recipe = backend.with_class_names(recipe, options.get("classes"))
     recipe = backend.with_needed_format(opened.source.model, opened.data, recipe) if opened.data else recipe
     backend.check_job(opened.source.model, recipe)
@@ -70,5 +76,7 @@ def finish(result: Result, job: Job, request: RunRequest) -> Result:
     if (path := request.report) is not None and (samples := job.evaluation or job.data) is not None:
         samples = samples.without(samples.non_finite_rows())
         some = samples.at_most(_REPORT_SAMPLES)
+        if job.backend.restores_free_axes:
+            some = some.at_sizes({name_of(port): static_shape(port) for port in result._state.model.graph.inputs})
         compare_result(job.source, result, some, job.progress, job.tasks, job.max_drop, own_verdict=True).save(path)
     return result

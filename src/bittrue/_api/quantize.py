@@ -117,6 +117,7 @@ def quantize(
         divisor, offset, mean, std: Samples become `(x / divisor + offset - mean) / std`.
         seed: Decides which samples are held out.
         features: For C: a front end from PCM to the model's input, by name, as a TOML file or as a dict.
+        ultralytics: For a YOLO as TFLite: follow the conventions of Ultralytics' loader.
         library: With C, `export` also writes the files that make its folder a library.
         revision, only: A Hub name's branch, tag or commit; and patterns of the models to take from it or from a folder.
         workdir: For a folder of several models: where finished ones are kept, so that the same call goes on after them.

@@ -40,6 +40,11 @@ class Backend(ABC):
         """The format that the path's suffix names, which must be one of the target's."""
         return self.formats[path.suffix.lower()]
 
+    @property
+    def restores_free_axes(self) -> bool:
+        """Whether the graph that it plans has fixed shapes, while its file may take others."""
+        return False
+
     def output_spec(self, recipe: Recipe) -> OutputSpec:
         """Decide what a run with this recipe writes. A format that the target lacks counts as not stated."""
         device, formats = recipe.device, self.formats.values()

@@ -252,6 +252,12 @@ _DEVICES = (
         _SCORING,
     ),
     Option(
+        "ultralytics",
+        None,
+        "For a YOLO as .tflite: normalized boxes and packed metadata, as Ultralytics' loader wants them.",
+        _SCORING,
+    ),
+    Option(
         "library",
         None,
         "For C: make its folder a library for CMake, Arduino, PlatformIO, Zephyr and ESP-IDF.",

@@ -95,7 +95,7 @@ def run_steps(job: Job) -> tuple[Outcome, Runner | None]:
             loading.result()  # if the model is invalid, the runtime says best why
             raise
         reference = loading.result()
-    odd_samples = preprocessing_problem(lambda: model, splits.verification) if splits and reference else None
+    odd_samples = preprocessing_problem(lambda: model, splits.fitting_verification) if splits and reference else None
     changed = checking.result()
     outcome = Outcome(source, constraints, job.effort, splits, state, stages, changed)
     return replace(outcome, tasks=job.tasks, odd_samples=odd_samples, max_drop=job.max_drop), reference
@@ -105,13 +105,20 @@ def split_job(job: Job, reference: Callable[[], Runner | None]) -> Splits | None
     def prepare(samples: Samples) -> Samples:
         return with_float_state(samples, reference(), job.progress) if samples.is_stream else samples
 
-    return split_samples(job.data, job.evaluation, job.seed, prepare)
+    splits = split_samples(job.data, job.evaluation, job.seed, prepare)
+    if splits is None or splits.calibration is None or not job.backend.restores_free_axes:
+        return splits
+    return replace(splits, calibration=splits.calibration.at_sizes(_shapes(splits.calibration)))
+
+
+def _shapes(samples: Samples) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in next(samples.batches()).feeds.items()}
 
 
 def starting_point(
     source: SourceModel, recipe: Recipe, backend: Backend, samples: Samples | None
 ) -> tuple[ir.Model, PlanConstraints]:
-    shapes = {name: array.shape for name, array in next(samples.batches()).feeds.items()} if samples else {}
+    shapes = _shapes(samples) if samples else {}
     model = canonicalize(source.model)
     parts = source.parts or (samples and backend.split_front_end(model, samples, recipe))
     if parts:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from bittrue._graph.core.access import all_nodes, constant, holds_indices, input_at, name_of, reads
 from bittrue._graph.core.traits import Kind, Trait, data_inputs, has, kind_of, traits_of
 from bittrue._graph.patterns.clamps import clamps_after
+from bittrue._graph.patterns.indirect_weights import indirect_weights
 from bittrue._graph.patterns.layers import as_layer, is_embedding, weight_values
 from bittrue._graph.patterns.predicted_lengths import length_predictors
 from bittrue._numerics.formats import Format, QParams
@@ -112,7 +113,7 @@ class _Placer:
                 return Placement(Mode.FLOAT, "its weights hold NaN or infinity")
             if name_of(weight) in self._fallbacks and not self._fallbacks[name_of(weight)].dynamic:
                 return Placement(Mode.FLOAT, self._fallbacks[name_of(weight)].reason)
-        if is_embedding(node):
+        if is_embedding(node) or indirect_weights(node):
             return Placement(Mode.WEIGHTS)
         if settings.activations.format == "float":
             return Placement(Mode.WEIGHTS, WEIGHTS_ONLY)

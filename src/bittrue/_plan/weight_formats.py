@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from bittrue._graph.core.access import name_of
+from bittrue._graph.patterns.indirect_weights import indirect_weights
 from bittrue._graph.patterns.layers import as_layer, is_embedding
 from bittrue._numerics.formats import Format
 from bittrue._plan.plan import Mode, Placement
@@ -30,7 +31,11 @@ def weight_format(
     is_matrix = layer is not None and not layer.is_convolution
     # Embeddings and the output head keep 8 bits: their errors do not average out in a later sum.
     scores_words = layer is not None and is_matrix and layer.output_channels in facts.vocabularies
-    if (is_embedding(node) or scores_words) and settings == facts.usual and (settings.bits or 8) < 8:
+    if (
+        (is_embedding(node) or scores_words or indirect_weights(node))
+        and settings == facts.usual
+        and (settings.bits or 8) < 8
+    ):
         settings = settings.model_copy(update={"format": "int8"})
     in_pairs = layer is not None and (mode is Mode.DYNAMIC or (mode is Mode.INTEGER and not layer.is_depthwise))
     form = target.weight_format(settings, axis, name_of(node), multiplied_in_pairs=in_pairs)

@@ -24,7 +24,7 @@ _RARE_SHARE, _LARGEST_SHARE = 0.15, 0.5
 
 def find_loud_samples(model: ir.Model, splits: Splits, context: Context) -> Splits:
     """Mark the outliers in the splits. This uses peaks in the float model only, so no held-out error leaks in."""
-    calibration, verification, settings = splits.calibration, splits.verification, context.recipe.steps.outliers
+    calibration, verification, settings = splits.calibration, splits.fitting_verification, context.recipe.steps.outliers
     if calibration is None or not (tensors := _first_quantized(model, context)):
         return splits
     peaks = [sample_peaks(model, tensors, part) for part in (calibration, verification)[: 1 + splits.held_out]]

@@ -32,7 +32,7 @@ def tflite_layers(model: Any, subgraph: int = 0) -> Iterator[TfliteLayer]:
             weights = next(graph.tensors[index] for index in indices(operator.inputs)[1:] if index >= 0)
             yield TfliteLayer(kind, macs, weights.type in (types.FLOAT32, types.FLOAT16))
         for options, field in called_subgraphs(operator):
-            rounds = _rounds(model, graph, operator) if kind == "WHILE" else 1
+            rounds = while_rounds(model, graph, operator) if kind == "WHILE" else 1
             for layer in tflite_layers(model, getattr(options, field)):
                 yield replace(layer, macs=layer.macs * (rounds or 1), is_exact=layer.is_exact and rounds is not None)
 
@@ -56,7 +56,7 @@ def _macs(model: Any, graph: Any, operator: Any, kind: str) -> int:
     return 0
 
 
-def _rounds(model: Any, graph: Any, loop: Any) -> int | None:
+def while_rounds(model: Any, graph: Any, loop: Any) -> int | None:
     """The iteration count of a WHILE whose condition compares constant-step counters with constants, or else None."""
     options = loop.builtinOptions
     test, body = model.subgraphs[options.condSubgraphIndex], model.subgraphs[options.bodySubgraphIndex]

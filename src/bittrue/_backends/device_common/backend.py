@@ -18,13 +18,16 @@ from bittrue._backends.device_common.streaming import as_stream
 from bittrue._backends.litert.interpreter import open_source
 from bittrue._data.samples.inputs import ModelInput
 from bittrue._data.samples.samples import Samples
+from bittrue._device.prepare.broadcasts import masked_logits, soften_mask
 from bittrue._device.prepare.control_flow import fix_switches
 from bittrue._device.prepare.pixels import fold_normalization
 from bittrue._device.prepare.raw_units import normalize_at_input
 from bittrue._device.program.unquantized import is_quantized
 from bittrue._execution.session import FunctionRunner, Runner, unknown_nodes
+from bittrue._execution.taps import Taps
 from bittrue._graph.canonical.form import canonicalize
 from bittrue._graph.core.access import name_of
+from bittrue._graph.core.editing import Editor
 from bittrue._graph.core.traits import is_op
 from bittrue._graph.core.variables import variable_names
 from bittrue._graph.patterns.quantizers import PresetQuantizer
@@ -54,6 +57,10 @@ class DeviceBackend(Backend):
 
     def require(self) -> None:
         self.runtime.require()
+
+    @property
+    def restores_free_axes(self) -> bool:
+        return self.policy.dynamic_shapes
 
     def check_accelerator(self, name: str) -> None:
         (self.accelerator_check or super().check_accelerator)(name)
@@ -97,6 +104,13 @@ class DeviceBackend(Backend):
         return self.policy.prepare(model, shapes, recipe, self.runtime, file_format)
 
     def adapt_inputs(self, model: ir.Model, samples: Samples, recipe: Recipe) -> dict[str, PresetQuantizer]:
+        if recipe.widest_activations and (masks := masked_logits(model)):
+            taps = Taps(model, masks)
+            found = [
+                {name: arrays[0].min() for name, arrays in taps.run(one.feeds).items()} for one in samples.batches()
+            ]
+            for name, node in masks.items():
+                soften_mask(Editor(model), node, float(min(one[name] for one in found)))
         return fold_normalization(model, samples, recipe) if recipe.device.input_type == "uint8" else {}
 
     def open_candidate(self, state: State, tensors: Sequence[str]) -> Runner | None:

@@ -17,11 +17,14 @@ from bittrue._device.prepare.io_types import (
     copy_constant_outputs,
     port_types,
     raw_bytes,
+    take_ids_as_integers,
 )
 from bittrue._device.prepare.other_sizes import probe_sizes
 from bittrue._device.prepare.unsupported import float_front_end, leave_in_float, refusal
 from bittrue._device.program.support import PROGRAM_OPS, check_ports
 from bittrue._graph.core.access import name_of, sole_reader, values_by_name
+from bittrue._graph.core.traits import Trait, has
+from bittrue._graph.patterns.indirect_weights import indirect_weights, mark_indirect_weights
 from bittrue._graph.patterns.quantizers import PresetQuantizer, restore_rectifiers
 from bittrue._plan.device.full_integer import behind_cast
 from bittrue._plan.device.options import DeviceOptions, is_edge
@@ -56,15 +59,22 @@ class PreparationPolicy:
         hard_swish = recipe.widest_activations <= 8 or not target.is_byte_only(ir.node("HardSwish", []))
         restore_rectifiers(source := model.clone(), partial(_is_reusable, target, recipe))
         expand_definitions(source, FLOAT_OPS | PROGRAM_OPS)
-        to_form = partial(to_device_form, source, hard_swish=hard_swish)
+        float_fallback = self.falls_back(device)
+        # The number of copies may follow a free axis.
+        is_free = any(not isinstance(size, int) for port in model.graph.inputs for size in (port.shape or ())[1:])
+        native = ("Expand", "Tile") if is_free and float_fallback and self.dynamic_shapes else ()
+        to_form = partial(to_device_form, source, hard_swish=hard_swish, native=native)
         names = model.graph.meta.get(FILE_NAMES) or {name: name for name in values_by_name(model)}
         prepared, quantizers = to_form(shapes)
         other_sizes = probe_sizes(model, prepared, lambda sizes: to_form(sizes)[0]) if self.dynamic_shapes else []
         copy_constant_outputs(prepared)
 
-        float_fallback = self.falls_back(device)
+        if not float_fallback:
+            take_ids_as_integers(prepared)
         faults = runtime.unsupported_nodes(prepared)
         if float_fallback:
+            mark_indirect_weights(prepared, lambda reader, layer: reader in faults or layer in faults)
+            faults |= {node: "a layer's computed weights" for node in prepared.graph if indirect_weights(node)}
             leave_in_float(prepared, faults, quantizers, target.name, names, fixed_shapes=not self.dynamic_shapes)
         elif faults:
             other = "drop --integer-only" if self.float_fallback else "use the target litert"
@@ -74,7 +84,8 @@ class PreparationPolicy:
         file_format.check_graph(prepared, names)
 
         types = port_types(prepared, device, keep_own=self.keeps_io_types)
-        types |= {name_of(port): "float32" for port in prepared.graph.inputs if is_edge(sole_reader(port))}
+        edges = {name_of(port): sole_reader(port) for port in prepared.graph.inputs}
+        types |= {name: "float32" for name, node in edges.items() if is_edge(node) and not has(node, Trait.CASTS)}
         pixels = raw_bytes(prepared, types)
         if recipe.activations.bits == 8:
             quantizers |= {name_of(behind_cast(port)): byte_quantizer() for port in pixels}

@@ -69,7 +69,8 @@ class Device:
         floats = [op for op in ops if isinstance(op, Builtin) and not op.is_hybrid]
         integer, in_float = (Counter(op.label for op in part) for part in (ops, floats))
         others = builtin_layers(self.program)
-        layers = len(self.program.weighted) + len(others)
+        # The steps of a recurrent layer share their weights.
+        layers = len({(op.name, getattr(op, "weights", op)) for op in self.program.weighted}) + len(others)
         return Kernels(
             layers,
             layers - sum(layer.is_float for layer in others),

@@ -24,6 +24,7 @@ from bittrue._support.errors import InputError, listing
 from bittrue._support.extras import tflite_schema
 
 _LONGEST_POOL_SIDE = 256
+_VELA_FUNCTIONS = frozenset({"Exp", "Gelu", "Log"})  # it makes a table on the NPU for each
 
 
 class EthosU(DeviceRuntime):
@@ -85,11 +86,16 @@ def _global_pools_as_windows(model: ir.Model, preset: Collection[str]) -> None:
                 node.attributes.add(ir.AttrInt64s("kernel_shape", area))
 
 
-_TARGET = TfliteTarget(
+class _VelaTarget(TfliteTarget):
+    def is_byte_only(self, node: ir.Node) -> bool:
+        return super().is_byte_only(node) or is_op(node, "Gelu", "Sqrt")
+
+
+_TARGET = _VelaTarget(
     "ethos-u", "Arm's Ethos-U NPUs through Vela: int8, or int16 activations with int8 weights", (".tflite",)
 )
 BACKEND = DeviceBackend(
-    EthosU(_TARGET, Tflite()),
+    EthosU(_TARGET, Tflite(_VELA_FUNCTIONS)),
     PreparationPolicy(rewrites=(_global_pools_as_windows,)),
     format_types={".tflite": VelaFile},
     accelerator_check=vela.check_accelerator,

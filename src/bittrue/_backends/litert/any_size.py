@@ -7,11 +7,14 @@ from typing import NamedTuple
 from bittrue._backends.device_common.runtime import DeviceRuntime
 from bittrue._device.prepare.other_sizes import at_sizes
 from bittrue._device.program.program import Program
+from bittrue._device.program.recurrence import Recurrence
 from bittrue._plan.device.options import DeviceOptions, OtherSizes, float_reason
 from bittrue._plan.plan import State
 from bittrue._support.arrays import shape_text
 from bittrue._writers.tflite import flat_model
 from bittrue._writers.tflite.dynamic_sizes import can_make_dynamic
+
+_MOST_UNROLLED = 4  # steps of a recurrent layer, at 2 kB each
 
 
 class ResizedProgram(NamedTuple):
@@ -28,6 +31,9 @@ def find_resized(program: Program, state: State, runtime: DeviceRuntime) -> Resi
         model = at_sizes(state.model, sizes)
         if model is not None and all(map(float_reason, runtime.unsupported_nodes(model))):
             resized = runtime.program(replace(state, model=model))
+            is_loop = any(isinstance(op, Recurrence) and op.length > _MOST_UNROLLED for op in program.as_loops().ops)
+            if is_loop and all(sizes.inputs[port.name][1:] == [*port.shape[1:]] for port in program.inputs):
+                continue  # a free batch alone is not worth a copy of each step
             if can_make_dynamic(*(flat_model(one, options, runtime.tflite_dialect) for one in (program, resized))):
                 return ResizedProgram(resized, sizes)
     return None

@@ -27,12 +27,14 @@ from bittrue._backends.litert.interpreter import (
 )
 from bittrue._backends.litert.target import LITERT_FUNCTIONS, TfliteTarget
 from bittrue._data.samples.inputs import ModelInput
+from bittrue._device.ops.lstm import Lstm
 from bittrue._device.program.arithmetic import Tflite
 from bittrue._device.program.program import Program
 from bittrue._execution.session import FunctionRunner
 from bittrue._plan.plan import State
 from bittrue._readers.source import SourceModel
 from bittrue._readers.tflite.ops.state import is_streaming
+from bittrue._readers.ultralytics import needs_conventions
 from bittrue._support.extras import tflite_schema
 from bittrue._support.files.reading import require_file
 from bittrue._tflite.extras import Extras
@@ -43,7 +45,7 @@ _RESIZED: WeakKeyDictionary[State, ResizedProgram | None] = WeakKeyDictionary() 
 
 
 class LiteRt(DeviceRuntime):
-    tflite_dialect = TfliteDialect(signature_subgraphs=True, flexible_int4_dense=True)
+    tflite_dialect = TfliteDialect(signature_subgraphs=True, flexible_int4_dense=True, loops=True)
     max_guard_macs = math.inf
 
     def require(self) -> None:
@@ -79,6 +81,13 @@ class LiteRt(DeviceRuntime):
     def warnings(self, program: Program, state: State) -> Iterator[str]:
         yield from super().warnings(program, state)
         yield from size_warnings(program, state, self._resized(program, state))
+        if needs_conventions(state.model):
+            yield "The file has the model's own outputs. To load it with Ultralytics' YOLO class, add --ultralytics."
+        if any(isinstance(op, Lstm) for op in program.ops):
+            yield (
+                "On x86, LiteRT's integer LSTM is several times slower than its float one. Time the file on your "
+                "device; --activations dynamic gives the same size with float states."
+            )
 
     def open_file(self, path: Path) -> Runnable:
         require_file(path, "a model")

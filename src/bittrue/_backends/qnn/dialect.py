@@ -21,15 +21,25 @@ class QnnLowering(QdqLowering):
 
     def _lower_inputs(self, node: ir.Node, placement: Placement) -> None:
         source = node.inputs[0] if node.inputs else None
-        operand = constant(input_at(node, 1))
+        operand = constant(second := input_at(node, 1))
         super()._lower_inputs(node, placement)
         if placement.mode is not Mode.INTEGER or source is None:
             return
-        if node.op_type in NORMALIZATIONS:
+        if is_op(node, "MatMul") and operand is None and second is not None:
+            self._narrow_second_operand(node, self._plan.reading(name_of(second), name_of(node)).fitted)
+        elif node.op_type in NORMALIZATIONS:
             self._quantize_gain_and_bias(node, self._plan.reading(name_of(source), name_of(node)).fitted)
         elif is_op(node, "PRelu", "Min") and operand is not None:
             form = _GAIN_FORMAT if is_op(node, "PRelu") else self._plan.reading(name_of(source), name_of(node)).format
             self._quantize_constant(node, 1, operand, fit_qparams(form, operand.min(), operand.max()))
+
+    def _narrow_second_operand(self, node: ir.Node, wide: QParams) -> None:
+        """The HTP multiplies by 8 bits of it whatever the file says, so the file says that, and estimates hold."""
+        if wide.format.bits > 8:
+            name, qparams = f"{node.name}_input1", fit_qparams(_GAIN_FORMAT, *wide.bounds())
+            inputs = [node.inputs[1], *self._parameters_of(qparams, name)]
+            codes = self._editor.before(node, "QuantizeLinear", inputs, f"{name}_q")
+            node.replace_input_with(1, self._restore(node, codes, name, qparams))
 
     def _quantize_gain_and_bias(self, node: ir.Node, source: QParams) -> None:
         if (gain := constant(node.inputs[1])) is None:

@@ -21,6 +21,7 @@ from bittrue._plan.device.options import DeviceOptions, keep_float
 from bittrue._plan.recipe import Recipe
 
 _NATIVE = {*NORMALIZATIONS, "HardSigmoid", "Neg", "Gather", "LogSoftmax", "Softplus", "LSTM", "GRU", "RNN"}
+_NATIVE |= {"Expand", "Tile"}
 _HIGHEST_RANK = 5
 
 

@@ -26,6 +26,8 @@ class _TensorRt(Target):
 
     def weight_layout(self, form: Format, layer: Layer, placement: Placement, block: int) -> Format:
         """INT4 is only for the matrices beside float activations, in whole blocks."""
+        if layer.is_transposed and layer.weight_axis == 0:
+            return replace(form, axis=None)  # its scales must lie along the second axis, and a depthwise one has one
         size = int(np.clip(block, _SMALLEST_BLOCK, _LARGEST_BLOCK))
         has_kernel = form.bits == 4 and placement.mode is Mode.WEIGHTS and not layer.is_convolution
         if block and has_kernel and form.axis is not None and layer.input_channels % size == 0:

@@ -69,6 +69,7 @@ class Samples:
         self.state_map = state_map
         self.remarks = Remarks()
         self.guessed_labels = False  # from the names of folders, which need not be the model's classes
+        self.sizes: Mapping[str, tuple[int, ...]] = {}  # that samples are cut or repeated to, by input
         self.recorded: Container[int] = ()  # the frames whose state is known, whichever are selected
         self.inputs, self.columns, self.labels, self.preprocessing = inputs, columns, labels, preprocessing
         stateless = [one for one in inputs if one.name not in state_map.values()]
@@ -122,6 +123,12 @@ class Samples:
         changed.columns = {**self.columns, **columns}
         return changed
 
+    def at_sizes(self, sizes: Mapping[str, tuple[int, ...]]) -> Self:
+        """For a graph of fixed shapes that stands for a model with free axes."""
+        resized = copy.copy(self)
+        resized.sizes = sizes
+        return resized
+
     def starts_clip(self, row: int) -> bool:
         return row in self._lead.starts
 
@@ -164,6 +171,10 @@ class Samples:
 
     def _batch(self, rows: Sequence[int]) -> Batch:
         feeds = fill_batch([self._feeds(row) for row in rows], self.inputs, self._stacked, self.name(rows[0]))
+        for name, shape in self.sizes.items():
+            if feeds[name].shape != shape and feeds[name].ndim == len(shape) and feeds[name].size:
+                places = (np.arange(new) % old for new, old in zip(shape, feeds[name].shape, strict=True))
+                feeds[name] = feeds[name][np.ix_(*places)]
         labels = None if self.labels is None else self.labels[list(rows)]
         masks = [feeds[one.name] for one in self.inputs if one.is_mask and feeds[one.name].min(initial=1) == 0]
         mask = masks[0] == 1 if len(masks) == 1 and masks[0].max() == 1 else None

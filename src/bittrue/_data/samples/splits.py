@@ -49,6 +49,11 @@ class Splits:
         return rest.select(sorted(rest.rows, key=fitted.__contains__)) or None
 
     @property
+    def fitting_verification(self) -> Samples:
+        """The verification samples at the sizes of those for calibration."""
+        return self.verification.at_sizes(self.calibration.sizes) if self.calibration else self.verification
+
+    @property
     def has_own_evaluation(self) -> bool:
         """Whether the verification samples come from another source than those for calibration."""
         return self.calibration is None or self.verification.columns is not self.calibration.columns

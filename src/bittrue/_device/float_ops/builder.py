@@ -15,6 +15,7 @@ from bittrue._device.program.layout import View, permuted, plain
 from bittrue._device.program.operation import UNKNOWN, Op, Shape, Tensor
 from bittrue._device.program.unquantized import is_quantized, unquantized
 from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.patterns.indirect_weights import indirect_weights
 from bittrue._numerics.formats import QParams
 from bittrue._plan.plan import Mode
 from bittrue._support.arrays import Array
@@ -81,7 +82,7 @@ class FloatBuilder(ProgramBuilder):
     @property
     def is_micro(self) -> bool:
         """Whether the file is for TFLite Micro, which lacks some of LiteRT's kernels, GELU among them."""
-        return not isinstance(self.arithmetic, Tflite) or "Gelu" not in self.arithmetic.more_functions
+        return not isinstance(self.arithmetic, Tflite) or not self.arithmetic.long_indices
 
     def written(self, node: ir.Node) -> list[ir.Value]:
         return [value for value in node.outputs if value.name]
@@ -96,6 +97,8 @@ class FloatBuilder(ProgramBuilder):
 
     def view(self, value: ir.Value) -> View:
         if (array := constant(value)) is not None:
+            if any(value is self._node.inputs[index] for index in indirect_weights(self._node)):
+                return as_view(self.weights(value, np.asarray))
             shift = self._plan.corrections.get(name_of(value))
             return self.literal(array if shift is None else array + shift)
         view = self.views[value]

@@ -74,9 +74,10 @@ def _indices(floats: FloatBuilder, node: ir.Node, lengths: int | Sequence[int]) 
 
 
 def _gather(floats: FloatBuilder, node: ir.Node) -> View:
-    lengths, shape = static_shape(node.inputs[0]), static_shape(node.outputs[0])
+    lengths, count = static_shape(node.inputs[0]), math.prod(static_shape(node.inputs[1]))
     axis = attribute(node, "axis", 0) % len(lengths)
-    indices = floats.plain(_indices(floats, node, lengths[axis]))
+    shape = (*lengths[:axis], count, *lengths[axis + 1 :])  # LiteRT's GPU delegate takes only a vector of indices
+    indices = floats.memory.shaped(floats.plain(_indices(floats, node, lengths[axis])), (count,))
     table = floats.stored_weights(node.inputs[0], np.asarray) if is_embedding(node) else floats.plain(floats.read(node))
     if not is_quantized(table):
         return as_view(floats.emit("GATHER", [table, indices], shape, None, "Gather", axis=axis))
@@ -185,12 +186,13 @@ def _filled(floats: FloatBuilder, node: ir.Node) -> View:
 
 
 def _one_hot(floats: FloatBuilder, node: ir.Node) -> View:
-    shape, (off, on) = static_shape(node.outputs[0]), required(node, 2)
+    shape = static_shape(node.outputs[0])
+    off, on = (taken(floats, floats.read(node, 2), 0, np.array([at])) for at in (0, 1))
     axis = attribute(node, "axis", -1) % len(shape)
-    chosen = floats.map("FLOOR_MOD", floats.cast(floats.read(node), "int32"), shape[axis])
-    chosen = floats.reshaped(chosen, (*shape[:axis], 1, *shape[axis + 1 :]))
-    hits = floats.map("EQUAL", chosen, np.indices(shape, sparse=True)[axis], dtype="bool")
-    return floats.map("SELECT_V2", hits, floats.literal(on), floats.literal(off))
+    chosen = floats.reshaped(floats.cast(floats.read(node), "int32"), (*shape[:axis], 1, *shape[axis + 1 :]))
+    places = np.indices(shape, sparse=True)[axis]
+    hits = [floats.map("EQUAL", chosen, one, dtype="bool") for one in (places, places - shape[axis])]
+    return floats.map("SELECT_V2", floats.map("LOGICAL_OR", *hits), on, off)
 
 
 LOWERINGS: dict[str, FloatLowering] = {

@@ -72,7 +72,9 @@ def _lower_gather(builder: ProgramBuilder, node: ir.Node) -> View:
         places = Tensor(name_of(indices), fixed.shape, unquantized("int32"), np.int32(fixed % table.shape[axis]))  # type: ignore[arg-type]
     else:
         places = memory.arranged(builder.views[indices], plain(len(static_shape(indices))))
-    op = Gather(name_of(node), (table, places), (builder.moved(table, node.outputs[0], shape),), axis)
+    places = memory.shaped(places, (places.size,))  # LiteRT's GPU delegate takes only a vector
+    stored = (*table.shape[:axis], places.size, *table.shape[axis + 1 :])
+    op = Gather(name_of(node), (table, places), (builder.moved(table, node.outputs[0], stored),), axis)
     return View(memory.emit(op), shape, plain(len(shape)))
 
 

@@ -1,11 +1,14 @@
 """Inline branches with constant conditions and unroll loops of fixed length, so that their layers can be quantized."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
 
 from bittrue._graph.canonical.constants import gather_constants
+from bittrue._graph.canonical.loops.counting import counted_rounds
+from bittrue._graph.canonical.loops.recurrent import replace_recurrent_loops
 from bittrue._graph.core.access import (
     all_nodes,
     attribute,
@@ -15,9 +18,11 @@ from bittrue._graph.core.access import (
     is_static,
     name_of,
     reads,
+    static_shape,
 )
 from bittrue._graph.core.annotations import Annotation
-from bittrue._graph.core.editing import Editor, hand_over, prune, remember
+from bittrue._graph.core.editing import Editor, prune, remember
+from bittrue._graph.core.insertion import Inserter
 from bittrue._graph.core.naming import name_everything
 from bittrue._graph.core.traits import is_op
 from bittrue._support import limits
@@ -65,12 +70,13 @@ def _is_single(value: ir.Value) -> bool:
 
 def flatten_control_flow(model: ir.Model) -> bool:
     """Inline each branch with a constant condition and unroll each loop of fixed length. False if there was none."""
+    if replace_recurrent_loops(model):
+        return True
+    editor = Editor(model)
     for node in reversed(all_nodes(model.graph)):  # an owner first, which may drop the nodes inside it
         flatten = None if node.domain else _FLATTENERS.get(node.op_type)
-        if flatten is not None and (results := flatten(paster := _Paster(Editor(model), node), node)) is not None:
-            for value, result in zip(node.outputs, results, strict=True):
-                if value.name:
-                    hand_over(value, paster.add("Identity", result))
+        if flatten is not None and (results := flatten(add := _Paster(editor, node), node)) is not None:
+            add.replace_by(*results)
             prune(model.graph)
             name_everything(model)
             gather_constants(model)
@@ -79,67 +85,46 @@ def flatten_control_flow(model: ir.Model) -> bool:
     return False
 
 
-class _Paster:
-    """Inserts nodes, and copies of subgraphs, before the control-flow node that they replace."""
-
-    def __init__(self, editor: Editor, owner: ir.Node) -> None:
-        self._editor, self._owner = editor, owner
-
-    def add(self, op_type: str, *inputs: ir.Value | Array, **attributes: int) -> ir.Value:
-        name = f"{self._owner.name}_{op_type.lower()}"
-        return self._editor.before(self._owner, op_type, list(map(self._value, inputs)), name, **attributes)
+class _Paster(Inserter):
+    """Also inserts copies of subgraphs."""
 
     def paste(self, body: ir.Graph, arguments: Sequence[ir.Value | Array]) -> list[ir.Value]:
         copy = body.clone(allow_outer_scope_values=True)
         outputs, nodes = list(copy.outputs), list(copy)
         copy.outputs.clear()
-        bound = dict(zip(copy.inputs, map(self._value, arguments), strict=True))
-        bound |= {one: self._value(array) for one in copy.initializers.values() if (array := constant(one)) is not None}
+        bound = dict(zip(copy.inputs, map(self.value, arguments), strict=True))
+        bound |= {one: self.value(array) for one in copy.initializers.values() if (array := constant(one)) is not None}
         for formal, actual in bound.items():
             formal.replace_all_uses_with(actual)
         copy.remove(nodes)
-        self._owner.prepend(nodes)
+        self._anchor.prepend(nodes)
         for node in nodes:
-            remember(node, self._owner)
+            remember(node, self._anchor)
         return [bound.get(value, value) for value in outputs]
 
     def stacked(self, steps: Sequence[ir.Value], axis: int) -> ir.Value:
-        return self.add("Concat", *(self.add("Unsqueeze", step, np.array([axis])) for step in steps), axis=axis)
+        return self("Concat", *(self("Unsqueeze", step, [axis]) for step in steps), axis=axis)
 
-    def _value(self, one: ir.Value | Array) -> ir.Value:
-        return one if isinstance(one, ir.Value) else self._editor.constant(f"{self._owner.name}_constant", one)
+    def count_rounds(self, body: ir.Graph) -> int:
+        return len(counted_rounds(self._anchor, self._editor.model.opset_imports[""], _most_rounds(body)) or ())
 
 
-def _branch(paster: _Paster, node: ir.Node) -> list[ir.Value] | None:
+def _branch(add: _Paster, node: ir.Node) -> list[ir.Value] | None:
     if (condition := constant(node.inputs[0])) is None:
         return None
-    return paster.paste(attribute(node, "then_branch" if condition.all() else "else_branch"), [])
+    return add.paste(attribute(node, "then_branch" if condition.all() else "else_branch"), [])
 
 
-def _loop(paster: _Paster, node: ir.Node) -> list[ir.Value] | None:
-    body, count, carried = attribute(node, "body"), constant(input_at(node, 0)), list(filter(None, node.inputs[2:]))
-    conditions = [] if input_at(node, 1) is None else [node.inputs[1], body.outputs[0]]
-    if count is None or not _is_short(body, count.item()) or not all(_is_true(one, body) for one in conditions):
-        return None
-    steps = []
-    for step in range(count.item()):
-        _, *results = paster.paste(body, [np.array(step), np.array(True), *carried])
+def _loop(add: _Paster, node: ir.Node) -> list[ir.Value] | None:
+    body, carried, steps = attribute(node, "body"), list(filter(None, node.inputs[2:])), []
+    for step in range(add.count_rounds(body)):
+        _, *results = add.paste(body, [np.array(step), np.array(True), *carried])
         steps.append(results[len(carried) :])
         carried = results[: len(carried)]
-    return [*carried, *(paster.stacked(rows, 0) for rows in zip(*steps, strict=True))]
+    return [*carried, *(add.stacked(rows, 0) for rows in zip(*steps, strict=True))] if steps else None
 
 
-def _is_true(value: ir.Value | None, body: ir.Graph) -> bool:
-    """Whether a loop's condition holds in every iteration, given that it holds in the first."""
-    if value is None or value is body.inputs[1]:
-        return True
-    if (maker := value.producer()) is not None and is_op(maker, "Identity", "Cast"):
-        return _is_true(maker.inputs[0], body)
-    tensor = ir.convenience.get_const_tensor(value)
-    return tensor is not None and bool(tensor.numpy().all())
-
-
-def _scan(paster: _Paster, node: ir.Node) -> list[ir.Value] | None:
+def _scan(add: _Paster, node: ir.Node) -> list[ir.Value] | None:
     body, split = attribute(node, "body"), len(node.inputs) - attribute(node, "num_scan_inputs")
     carried, scanned = list(filter(None, node.inputs[:split])), list(filter(None, node.inputs[split:]))
 
@@ -148,23 +133,73 @@ def _scan(paster: _Paster, node: ir.Node) -> list[ir.Value] | None:
         return list(zip(axes, directions, strict=True))
 
     inputs, outputs = settings("input", len(scanned)), settings("output", len(node.outputs) - split)
-    if not is_static(scanned[0]) or not _is_short(body, count := scanned[0].shape.numpy()[inputs[0][0]]):  # type: ignore[union-attr]
+    if not is_static(scanned[0]) or (count := static_shape(scanned[0])[inputs[0][0]]) > _most_rounds(body):
         return None
     steps = []
     for step in range(count):
         slices = [
-            paster.add("Gather", value, np.array(count - 1 - step if backwards else step), axis=axis)
+            add("Gather", value, count - 1 - step if backwards else step, axis=axis)
             for value, (axis, backwards) in zip(scanned, inputs, strict=True)
         ]
-        results = paster.paste(body, [*carried, *slices])
+        results = add.paste(body, [*carried, *slices])
         steps.append(results[split:])
         carried = results[:split]
     columns = zip(zip(*steps, strict=True), outputs, strict=True)
-    return [*carried, *(paster.stacked(rows[:: -1 if backwards else 1], axis) for rows, (axis, backwards) in columns)]
+    return [*carried, *(add.stacked(rows[:: -1 if backwards else 1], axis) for rows, (axis, backwards) in columns)]
 
 
-def _is_short(body: ir.Graph, steps: int) -> bool:
-    return 0 < steps * max(len(all_nodes(body)), 1) <= limits.UNROLLED_NODES
+def _most_rounds(body: ir.Graph) -> int:
+    return limits.UNROLLED_NODES // max(len(all_nodes(body)), 1)
+
+
+def _elements(add: _Paster, sequence: ir.Value | None) -> list[ir.Value] | None:
+    """The tensors of a sequence, if constants tell which they are."""
+    edits = []
+    while (maker := sequence.producer() if sequence is not None else None) is not None:
+        if not is_op(maker, "Identity", "SequenceInsert", "SequenceErase"):
+            break
+        sequence = maker.inputs[0]
+        edits += [] if is_op(maker, "Identity") else [maker]
+    if maker is None or (found := _first_elements(add, maker)) is None:
+        return None
+    for edit in reversed(edits):
+        tensor = edit.inputs[1] if is_op(edit, "SequenceInsert") else None
+        if (place := constant(stated := input_at(edit, 1 if tensor is None else 2))) is None and stated is not None:
+            return None
+        if tensor is None:
+            del found[-1 if place is None else place.item()]
+        else:
+            found.insert(len(found) if place is None else place.item(), tensor)
+    return found
+
+
+def _first_elements(add: _Paster, maker: ir.Node) -> list[ir.Value] | None:
+    if is_op(maker, "SequenceEmpty", "SequenceConstruct"):
+        return list(filter(None, maker.inputs))
+    whole, axis, sizes = input_at(maker, 0), attribute(maker, "axis", 0), constant(input_at(maker, 1))
+    if not is_op(maker, "SplitToSequence") or whole is None or not is_static(whole):
+        return None
+    length = static_shape(whole)[axis]
+    if input_at(maker, 1) is None:
+        return [
+            add("Gather", whole, [at] if attribute(maker, "keepdims", 1) else at, axis=axis) for at in range(length)
+        ]
+    if sizes is None:
+        return None
+    starts = [0, *np.cumsum(sizes).tolist()] if sizes.ndim else [*range(0, length, sizes.item()), length]
+    return [add("Slice", whole, [start], [end], [axis]) for start, end in pairwise(starts)]
+
+
+def _read_sequence(add: _Paster, node: ir.Node) -> list[ir.Value] | None:
+    if not (tensors := _elements(add, node.inputs[0])):
+        return None
+    if is_op(node, "SequenceAt"):
+        return None if (place := constant(node.inputs[1])) is None else [tensors[place.item()]]
+    if is_op(node, "SequenceLength"):
+        return [add.value(len(tensors))]
+    axis = attribute(node, "axis")
+    return [add.stacked(tensors, axis) if attribute(node, "new_axis") else add("Concat", *tensors, axis=axis)]
 
 
 _FLATTENERS = {"If": _branch, "Loop": _loop, "Scan": _scan}
+_FLATTENERS |= dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SequenceLength"), _read_sequence)

@@ -9,7 +9,7 @@ from bittrue._graph.core.editing import Editor, remember
 from bittrue._support.arrays import Array
 
 
-class Inserter:
+class Decomposer:
     """The original node always becomes the last of its replacements, so that its name and output stay."""
 
     def __init__(self, model: ir.Model) -> None:

@@ -6,7 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue._device.prepare import normalizations
-from bittrue._device.prepare.decomposition import Inserter
+from bittrue._device.prepare.broadcasts import broadcast_late, mask_by_arithmetic, repeat_by_concat
+from bittrue._device.prepare.decomposition import Decomposer
+from bittrue._device.prepare.rare_operators import rewrite_rare_operators
 from bittrue._device.prepare.static_shapes import fix_shapes
 from bittrue._graph.canonical.constants import fold_constants
 from bittrue._graph.canonical.rewrites import simplify, standardize_layer
@@ -21,9 +23,11 @@ from bittrue._graph.core.access import (
     static_shape,
 )
 from bittrue._graph.core.editing import become, prune, retype
+from bittrue._graph.core.insertion import Inserter
 from bittrue._graph.core.shapes import infer_shapes
-from bittrue._graph.core.traits import data_inputs_by_position, is_op
+from bittrue._graph.core.traits import Trait, data_inputs_by_position, has, is_op
 from bittrue._graph.patterns.clamps import clamp_limits, clamps_after
+from bittrue._graph.patterns.indirect_weights import mark_indirect_weights
 from bittrue._graph.patterns.layers import as_layer
 from bittrue._graph.patterns.quantizers import PresetQuantizer, strip_quantizers
 from bittrue._graph.patterns.windows import stated_padding, window_of
@@ -39,6 +43,13 @@ def to_device_form(
     """
     model = canonical.clone()
     fix_shapes(model, sample)
+    if rewrite_rare_operators(model):
+        prune(model.graph)
+        fix_shapes(model, sample)
+    mark_indirect_weights(model, lambda *_: False)
+    broadcast_late(model)
+    fold_constants(model)
+    prune(model.graph)
     rewriter = _Rewriter(model, hard_swish=hard_swish)
     for node in _static_nodes(model):
         if node.op_type not in native:
@@ -70,14 +81,16 @@ def _static_nodes(model: ir.Model) -> list[ir.Node]:
     ]
 
 
-class _Rewriter(Inserter):
+class _Rewriter(Decomposer):
     def __init__(self, model: ir.Model, *, hard_swish: bool) -> None:
         super().__init__(model)
         self._has_hard_swish = hard_swish
         self.copies: dict[str, str] = {}
 
     def decompose(self, node: ir.Node) -> None:
-        if self._has_hard_swish and (argument := _hard_swish_argument(node)) is not None:
+        if is_op(node, "Where", "Add"):
+            mask_by_arithmetic(Inserter(self.editor, node), node)
+        elif self._has_hard_swish and (argument := _hard_swish_argument(node)) is not None:
             become(node, "HardSwish", argument)
         elif node.op_type in _DECOMPOSITIONS and (is_op(node, "Gather") or not holds_indices(node.outputs[0])):
             _DECOMPOSITIONS[node.op_type](self, node)
@@ -160,15 +173,41 @@ class _Rewriter(Inserter):
         become(node, "Conv", node.inputs[0], *parameters)
         node.attributes.add(ir.AttrInt64("group", len(factors)))
 
-    def _ungroup(self, node: ir.Node) -> None:
-        """Expand groups into one dense weight with zeros between them, since no kernel for this layer has groups."""
-        weights = constant(node.inputs[1])
-        if weights is None or attribute(node, "group", 1) <= 1:
+    def _simplify_transposed(self, node: ir.Node) -> None:
+        """Its kernels have no groups or dilation. Without strides it is a Conv; else zeros fill its weights."""
+        weights, groups = constant(node.inputs[1]), attribute(node, "group", 1)
+        if weights is None or max(groups, *(dilations := attribute(node, "dilations", [1] * (weights.ndim - 2)))) == 1:
             return
-        groups = node.attributes.pop("group").as_int()
-        blocks = weights.reshape(groups, -1, *weights.shape[1:])
-        dense = np.einsum("gio...,gh->giho...", blocks, np.eye(groups, dtype=weights.dtype))
-        self.editor.set_input(node, 1, dense.reshape(len(weights), -1, *weights.shape[2:]), f"{node.name}_weight")
+        blocks, reach = weights.reshape(groups, -1, *weights.shape[1:]), (np.array(weights.shape[2:]) - 1) * dilations
+        pads = np.tile(reach, 2) - attribute(node, "pads", 0)
+        grown = np.subtract(static_shape(node.outputs[0]), static_shape(node.inputs[0]))[2:]
+        is_plain = max(attribute(node, "strides", [1])) == 1 and (pads.reshape(2, -1).sum(0) - reach == grown).all()
+        if is_plain and pads.min() >= 0:
+            flipped = np.flip(blocks.swapaxes(1, 2), tuple(range(3, blocks.ndim)))
+            become(node, "Conv", *node.inputs)
+            self.editor.set_input(node, 1, flipped.reshape(-1, *flipped.shape[2:]).copy(), f"{node.name}_weight")
+            for name, numbers in (("dilations", dilations), ("pads", pads.tolist())):
+                node.attributes.add(ir.AttrInt64s(name, numbers))
+            node.attributes.add(ir.AttrInt64("group", groups))
+            return
+        dense = np.zeros((len(weights), groups * weights.shape[1], *(reach + 1)), weights.dtype)
+        taps = dense[tuple(slice(None, None, step) for step in (1, 1, *dilations))]
+        taps[...] = np.einsum("gio...,gh->giho...", blocks, np.eye(groups)).reshape(taps.shape)
+        for name in ("group", "dilations", "kernel_shape"):
+            node.attributes.pop(name, None)
+        self.editor.set_input(node, 1, dense, f"{node.name}_weight")
+
+    def _repeat(self, node: ir.Node) -> None:
+        repeat_by_concat(Inserter(self.editor, node), node)
+
+    def _look_up_before_reshaping(self, node: ir.Node) -> None:
+        """Indices keep the shape that they came with, since only values can be reshaped in integer."""
+        indices = node.inputs[1]
+        while indices is not None and (maker := indices.producer()) is not None and has(maker, Trait.RESHAPES):
+            indices = maker.inputs[0]
+        if indices is not node.inputs[1] and indices is not None and indices.is_graph_input():
+            rows = self.before(node, "Gather", node.inputs[0], indices, axis=attribute(node, "axis", 0))
+            become(node, "Reshape", rows, self.sizes(node, *static_shape(node.outputs[0])))
 
     def _reduce_by_pool(self, node: ir.Node) -> None:
         axes = constant(input_at(node, 1))
@@ -178,6 +217,8 @@ class _Rewriter(Inserter):
 
     def _gather_by_slice(self, node: ir.Node) -> None:
         indices = constant(node.inputs[1])
+        if indices is None:
+            self._look_up_before_reshaping(node)
         if indices is None or indices.ndim > 1 or not indices.size:
             return
         axis, shape = attribute(node, "axis", 0), static_shape(node.outputs[0])
@@ -200,7 +241,8 @@ _DECOMPOSITIONS: dict[str, Callable[[_Rewriter, ir.Node], None]] = {
     **normalizations.DECOMPOSITIONS,
     "Neg": _Rewriter._negate_by_mul,
     "Sum": _Rewriter._sum_by_add,
-    "ConvTranspose": _Rewriter._ungroup,
+    "ConvTranspose": _Rewriter._simplify_transposed,
+    **dict.fromkeys(("Expand", "Tile"), _Rewriter._repeat),
     "BatchNormalization": _Rewriter._normalize_by_layer,
     "Gather": _Rewriter._gather_by_slice,
     "ReduceMax": _Rewriter._reduce_by_pool,

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.core.access import constant, name_of
+from bittrue._graph.core.access import constant, name_of, sole_reader
 from bittrue._graph.core.editing import Editor, become
+from bittrue._graph.core.traits import Trait, has
 from bittrue._graph.core.variables import variable_names
 from bittrue._graph.patterns.quantizers import PresetQuantizer
 from bittrue._plan.device.full_integer import behind_cast
-from bittrue._plan.device.options import keep_integer
+from bittrue._plan.device.options import keep_integer, mark_edge
 from bittrue._plan.recipe import DeviceSettings
 from bittrue._tflite.extras import MEDIAPIPE_METADATA, Extras
 
@@ -66,3 +67,12 @@ def anchor_integer_ports(model: ir.Model, wanted: DeviceSettings) -> None:
         for port in list(ports) if stated not in (None, "float32") else ():
             if port.name not in hidden and (inner := behind_cast(port)).dtype == ir.DataType.FLOAT:
                 keep_integer(editor.append_to(inner, "Identity"))
+
+
+def take_ids_as_integers(model: ir.Model) -> None:
+    """Keras gives an embedding float ids by default. The device takes them as the integers that they are cast to."""
+    for port in model.graph.inputs:
+        cast = sole_reader(port) if port.dtype == ir.DataType.FLOAT else None
+        uses = cast.outputs[0].uses() if cast is not None and has(cast, Trait.CASTS) else ()
+        if cast is not None and uses and all(has(use.node, Trait.LOOKS_UP) and use.idx for use in uses):
+            mark_edge(cast)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._device.prepare.decomposition import Inserter
+from bittrue._device.prepare.decomposition import Decomposer
 from bittrue._graph.core.access import attribute, constant, input_at, is_static, rank_of, sole_reader, static_shape
 from bittrue._graph.core.editing import become
 from bittrue._graph.core.traits import RESHAPES, data_inputs, is_op
@@ -30,7 +30,7 @@ def is_rsqrt(node: ir.Node) -> bool:
 
 
 def _standardized(
-    graph: Inserter, node: ir.Node, source: ir.Value | None, axes: Iterable[int]
+    graph: Decomposer, node: ir.Node, source: ir.Value | None, axes: Iterable[int]
 ) -> list[ir.Value | None]:
     """The centred input and its reciprocal standard deviation, whose product is the normalized value."""
     over = graph.sizes(node, *axes)
@@ -41,7 +41,9 @@ def _standardized(
     return [source, graph.before(node, "Pow", variance, *graph.numbers(node, _RSQRT))]
 
 
-def _finish(graph: Inserter, node: ir.Node, op_type: str, inputs: list[ir.Value | None], spatial_axes: int = 0) -> None:
+def _finish(
+    graph: Decomposer, node: ir.Node, op_type: str, inputs: list[ir.Value | None], spatial_axes: int = 0
+) -> None:
     """Turn the node into `op_type` followed by its gain and bias, leaving out those that are neutral."""
     for step, neutral, value in (("Mul", 1, input_at(node, 1)), ("Add", 0, input_at(node, 2))):
         array = constant(value)
@@ -54,7 +56,7 @@ def _finish(graph: Inserter, node: ir.Node, op_type: str, inputs: list[ir.Value 
     become(node, op_type, *inputs)
 
 
-def _layer_norm(graph: Inserter, node: ir.Node) -> None:
+def _layer_norm(graph: Decomposer, node: ir.Node) -> None:
     if not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         rank = len(static_shape(node.inputs[0]))
         node.resize_outputs(1)
@@ -62,19 +64,19 @@ def _layer_norm(graph: Inserter, node: ir.Node) -> None:
         _finish(graph, node, "Mul", _standardized(graph, node, node.inputs[0], axes))
 
 
-def _instance_norm(graph: Inserter, node: ir.Node) -> None:
+def _instance_norm(graph: Decomposer, node: ir.Node) -> None:
     rank = len(static_shape(node.inputs[0]))
     _finish(graph, node, "Mul", _standardized(graph, node, node.inputs[0], range(2, rank)), rank - 2)
 
 
-def _group_norm(graph: Inserter, node: ir.Node) -> None:
+def _group_norm(graph: Decomposer, node: ir.Node) -> None:
     shape, groups = static_shape(node.inputs[0]), attribute(node, "num_groups")
     grouped = graph.before(node, "Reshape", node.inputs[0], graph.sizes(node, shape[0], groups, shape[1] // groups, -1))
     result = graph.before(node, "Mul", *_standardized(graph, node, grouped, (2, 3)))
     _finish(graph, node, "Reshape", [result, graph.sizes(node, *shape)], len(shape) - 2)
 
 
-def _l2_norm(graph: Inserter, node: ir.Node) -> None:
+def _l2_norm(graph: Decomposer, node: ir.Node) -> None:
     if attribute(node, "p", 2) == 2:
         source, axis = node.inputs[0], graph.sizes(node, attribute(node, "axis", -1))
         total = graph.before(node, "ReduceSum", graph.before(node, "Mul", source, source), axis)
@@ -82,13 +84,13 @@ def _l2_norm(graph: Inserter, node: ir.Node) -> None:
         become(node, "Mul", source, graph.before(node, "Pow", total, *graph.numbers(node, _RSQRT)))
 
 
-def _length(graph: Inserter, node: ir.Node) -> None:
+def _length(graph: Decomposer, node: ir.Node) -> None:
     squares = graph.before(node, "Mul", node.inputs[0], node.inputs[0])
     attributes = {name: one.value for name, one in node.attributes.items()}
     become(node, "Sqrt", graph.before(node, "ReduceSum", squares, *node.inputs[1:], **attributes))
 
 
-def _power(graph: Inserter, node: ir.Node) -> None:
+def _power(graph: Decomposer, node: ir.Node) -> None:
     exponent, base = exponent_of(node), node.inputs[0]
     if exponent == 2:
         become(node, "Mul", base, base)
@@ -96,7 +98,7 @@ def _power(graph: Inserter, node: ir.Node) -> None:
         become(node, "Sqrt", base)
 
 
-def _reciprocal(graph: Inserter, node: ir.Node) -> None:
+def _reciprocal(graph: Decomposer, node: ir.Node) -> None:
     """Turn 1 / sqrt(x), with or without a lower clamp, into one reciprocal square root."""
     maker, low = _producer(node.inputs[0]), 0.0
     if maker is not None and (limits := clamp_limits(maker)) and limits[0] >= 0 and np.isinf(limits[1]).all():
@@ -106,7 +108,7 @@ def _reciprocal(graph: Inserter, node: ir.Node) -> None:
         become(node, "Pow", square, *graph.numbers(node, _RSQRT))
 
 
-def _divide(graph: Inserter, node: ir.Node) -> None:
+def _divide(graph: Decomposer, node: ir.Node) -> None:
     dividend, divisor = node.inputs
     if divisor is None or divisor.dtype != ir.DataType.FLOAT:
         return
@@ -122,7 +124,7 @@ def _divide(graph: Inserter, node: ir.Node) -> None:
     become(node, "Mul", dividend, inverse)
 
 
-def _maximum(graph: Inserter, node: ir.Node) -> None:
+def _maximum(graph: Decomposer, node: ir.Node) -> None:
     for source, limit in (node.inputs, node.inputs[::-1]) if len(node.inputs) == 2 else ():
         low = constant(limit)
         fits = source is not None and is_static(source) and source.shape == node.outputs[0].shape
@@ -131,7 +133,7 @@ def _maximum(graph: Inserter, node: ir.Node) -> None:
             return
 
 
-DECOMPOSITIONS: dict[str, Callable[[Inserter, ir.Node], None]] = {
+DECOMPOSITIONS: dict[str, Callable[[Decomposer, ir.Node], None]] = {
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_norm),
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,

@@ -18,6 +18,8 @@ from bittrue._tflite.passthrough import is_passthrough
 # Each dynamic axis grows by a factor of its own, so that a size tells which axis it follows. Odd factors keep an odd
 # size odd, as models with strides need.
 _FACTORS = (3, 5, 7, 11)
+# The axes that grow, and what is added to their multiples. A batch of one needs fewer transposes than a larger one.
+_PROBES = ((slice(None), 1), (slice(1, None), 1), (slice(None), 0), (slice(1, None), 0), (slice(1), 0))
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -31,8 +33,8 @@ def probe_sizes(canonical: ir.Model, prepared: ir.Model, prepare: Callable[[Shap
         return []
     own = {name_of(value): static_shape(value) for value in prepared.graph.inputs}
     found: list[OtherSizes] = []
-    for batch_only, extra in ((False, 1), (False, 0), (True, 0)):
-        shapes = _grown(canonical, own, extra, batch_only=batch_only)
+    for axes, extra in _PROBES:
+        shapes = _grown(canonical, own, extra, axes)
         sizes = {name: list(shape) for name, shape in shapes.items()}
         if shapes != own and all(sizes != earlier.inputs for earlier in found):
             try:
@@ -57,15 +59,15 @@ def at_sizes(model: ir.Model, sizes: OtherSizes) -> ir.Model | None:
     return model if all(math.prod(static_shape(old)) == math.prod(static_shape(new)) for old, new in reshapes) else None
 
 
-def _grown(canonical: ir.Model, own: Shapes, extra: int, *, batch_only: bool) -> Shapes:
+def _grown(canonical: ir.Model, own: Shapes, extra: int, axes: slice) -> Shapes:
     factors, shapes = dict[object, int](), {}
     for value in canonical.graph.inputs:
         sizes = list(own[name_of(value)])
-        for axis, declared in enumerate(list(value.shape or ())[: 1 if batch_only else None]):
+        for axis, declared in enumerate(value.shape or ()):
             if not isinstance(declared, int) or declared <= 0:
                 key = axis if axis == 0 or isinstance(declared, int) else declared.value or axis
-                sizes[axis] *= factors.setdefault(key, _FACTORS[len(factors) % len(_FACTORS)])
-                sizes[axis] += extra * (axis > 0)
+                grown = sizes[axis] * factors.setdefault(key, _FACTORS[len(factors) % len(_FACTORS)])
+                sizes[axis] = grown + extra * (axis > 0) if axis in range(len(sizes))[axes] else sizes[axis]
         shapes[name_of(value)] = tuple(sizes)
     return shapes
 

@@ -13,7 +13,7 @@ from bittrue._device.program.layout import View, permuted, plain
 from bittrue._device.program.operation import Reshape, Shape, Tensor
 from bittrue._device.program.program import Port
 from bittrue._device.program.unquantized import FLOAT, is_quantized, unquantized
-from bittrue._graph.core.access import constant, name_of, sole_reader, static_shape
+from bittrue._graph.core.access import constant, holds_indices, name_of, sole_reader, static_shape
 from bittrue._graph.core.traits import Trait, has
 from bittrue._numerics.formats import Format, QParams, fit_qparams
 from bittrue._numerics.front_ends.definition import PCM_SCALE, FrontEnd
@@ -51,7 +51,7 @@ class Ports:
         stated = self._options.types.get(name)
         if self._front_end is not None:
             return self._through_front_end(value, self._front_end)
-        if stated == "float32" and is_edge(sole_reader(value)):
+        if stated == "float32" and is_edge(sole_reader(value)) and not holds_indices(inner):
             return self._normalized(value, order)
         read_in_float = any(self._plan.mode(name_of(reader)) is not Mode.INTEGER for reader in readers)
         if spec is None or stated == "float32" or (read_in_float and stated is None):
@@ -141,7 +141,7 @@ def _in_type(qparams: QParams, dtype: np.dtype[np.integer]) -> QParams:
 
 def _undoing_normalization(port: ir.Value, pixels: QParams) -> QParams | None:
     gain, offset, value = np.ones((), np.float32), np.zeros((), np.float32), port
-    while (node := sole_reader(value)) is not None and is_edge(node):
+    while (node := sole_reader(value)) is not None and is_edge(node) and not has(node, Trait.CASTS):
         operand, value = constant(node.inputs[1]), node.outputs[0]
         assert operand is not None
         gain, offset = (gain * operand, offset * operand) if has(node, Trait.MULTIPLIES) else (gain, offset + operand)

@@ -1,4 +1,4 @@
-"""A recurrent layer as a loop over one step's operations. TFLite files get the steps unrolled instead."""
+"""A recurrent layer as a loop over one step's operations."""
 
 from dataclasses import dataclass
 

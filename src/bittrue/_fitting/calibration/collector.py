@@ -112,7 +112,7 @@ class _Observer:
         return found
 
     def _record(self, found: "_Pending", name: str, array: Array, phase: int, frames: int) -> None:
-        request, axis, sums = self._request, self.axes.get(name), None
+        request, axis, sums = self._request, self.axes.get(name) if array.ndim else None, None
         if name in self._observed:
             sketch = Sketch.of(array, axis, phase, frames, rectified=name in self._rectified)
             found.sketches[name].append(sketch)

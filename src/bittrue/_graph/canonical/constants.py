@@ -56,10 +56,10 @@ def fold_constants(model: ir.Model) -> None:
         given = sum(array.size for array in known.values())
         if _result_size(node, known, model.opset_imports[""]) > max(given, _GROWTH_LIMIT):
             continue
-        results = _evaluate(node, known, model.opset_imports[""])
+        results = evaluate(node, known, model.opset_imports[""])
         if not results:
             continue
-        limit = _GROWTH_LIMIT if results[0].dtype.kind == "f" else _INDEX_GROWTH_LIMIT
+        limit = _GROWTH_LIMIT if results[0].dtype.kind in "fb" else _INDEX_GROWTH_LIMIT
         if sum(array.size for array in results) <= max(given, limit):
             replace_by_constants(editor, node, results)
 
@@ -86,7 +86,7 @@ def _result_size(node: ir.Node, inputs: dict[str, Array], opset: int) -> int:
     return size
 
 
-def _evaluate(node: ir.Node, inputs: dict[str, Array], opset: int) -> list[Array] | None:
+def evaluate(node: ir.Node, inputs: dict[str, Array], opset: int) -> list[Array] | None:
     from onnx.reference import ReferenceEvaluator
 
     try:

@@ -5,6 +5,8 @@ from onnx_ir.passes import common
 
 from bittrue._graph.canonical.constants import fold_constants, gather_constants
 from bittrue._graph.canonical.fused_operators import unfuse_runtime_operators
+from bittrue._graph.canonical.loops.recurrent import replace_recurrent_loops
+from bittrue._graph.canonical.ml_operators import rewrite_ml_operators
 from bittrue._graph.canonical.opsets import upgrade_opset
 from bittrue._graph.canonical.precision import narrow_double_layers, widen_half_precision
 from bittrue._graph.canonical.rewrites import simplify
@@ -12,6 +14,7 @@ from bittrue._graph.core.access import all_nodes
 from bittrue._graph.core.editing import prune
 from bittrue._graph.core.naming import name_everything
 from bittrue._graph.core.shapes import forget_shapes, infer_shapes
+from bittrue._graph.patterns.indirect_weights import mark_indirect_weights
 
 
 def canonicalize(source: ir.Model) -> ir.Model:
@@ -27,6 +30,7 @@ def canonicalize(source: ir.Model) -> ir.Model:
     name_everything(model)  # the converter adds nodes and constants of its own
     gather_constants(model)
     unfuse_runtime_operators(model)
+    rewrite_ml_operators(model)
     infer_shapes(model)
     widen_half_precision(model)
     fold_constants(model)
@@ -34,8 +38,11 @@ def canonicalize(source: ir.Model) -> ir.Model:
     infer_shapes(model)
     narrow_double_layers(model)
     prune(model.graph)
+    if replace_recurrent_loops(model):
+        infer_shapes(model)
     simplify(model)
     prune(model.graph)
+    mark_indirect_weights(model)
     common.RemoveUnusedOpsetsPass()(model)
     _restore_interface(source, model)
     return model

@@ -5,13 +5,13 @@ import onnx_ir as ir
 from onnx import defs, helper, version_converter
 
 from bittrue._graph.core.access import all_nodes, attribute, constant, input_at, rank_of
-from bittrue._graph.core.editing import Editor
+from bittrue._graph.core.editing import Editor, remove
+from bittrue._graph.core.insertion import Inserter
 from bittrue._graph.core.naming import name_everything
 from bittrue._graph.core.serial import NEWEST_QDQ_OPSET, flesh_out, skeleton
 from bittrue._graph.core.traits import is_op
 from bittrue._support.errors import InputError, one_line
 
-OLDEST_OPSET = 7
 CANONICAL_OPSET = 21
 _UNBATCHED_SCAN_OPSET = 9
 _ASIDE = "bittrue.aside"  # a temporary domain, which hides operators from the converter
@@ -19,11 +19,6 @@ _ASIDE = "bittrue.aside"  # a temporary domain, which hides operators from the c
 
 def upgrade_opset(model: ir.Model) -> ir.Model:
     version = model.opset_imports.setdefault("", CANONICAL_OPSET)
-    if version < OLDEST_OPSET:
-        raise InputError(
-            f"The model uses opset {version}, and Bittrue reads opset {OLDEST_OPSET} and newer. "
-            "Export it again, or convert it with onnx.version_converter."
-        )
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", CANONICAL_OPSET)])
     model.ir_version = max(model.ir_version, needed)
     if version > NEWEST_QDQ_OPSET and all(_is_unchanged(node, version) for node in all_nodes(model.graph)):
@@ -33,6 +28,10 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
     for node in all_nodes(model.graph):
         if is_op(node, "BatchNormalization") and attribute(node, "spatial", 1) == 0:
             _make_spatial(Editor(model), node)
+        elif is_op(node, *_WITHDRAWN):
+            add = Inserter(Editor(model), node)
+            add.replace_by(_WITHDRAWN[node.op_type](add, node))
+            remove(node)
     if version < _UNBATCHED_SCAN_OPSET and any(is_op(node, "Scan") for node in all_nodes(model.graph)):
         _convert(model, _UNBATCHED_SCAN_OPSET, sparing="Scan")
         for node in all_nodes(model.graph):
@@ -52,6 +51,26 @@ def _is_unchanged(node: ir.Node, version: int) -> bool:
     if node.domain or not defs.has(node.op_type, version) or is_op(node, "Cast", "Einsum"):
         return True
     return bool(defs.get_schema(node.op_type, version).since_version <= NEWEST_QDQ_OPSET)
+
+
+def _scale_image(add: Inserter, node: ir.Node) -> ir.Value:
+    scaled = add("Mul", node.inputs[0], attribute(node, "scale", 1.0))
+    return add("Add", scaled, np.reshape(attribute(node, "bias", [0.0]), (-1, 1, 1)))
+
+
+def _affine(add: Inserter, node: ir.Node) -> ir.Value:
+    return add("Add", add("Mul", node.inputs[0], attribute(node, "alpha", 1.0)), attribute(node, "beta", 0.0))
+
+
+def _crop(add: Inserter, node: ir.Node) -> ir.Value:
+    left, top, right, bottom = attribute(node, "border")
+    sizes, rest = attribute(node, "scale"), [-cut or 2**31 for cut in (bottom, right)]
+    ends = [top + sizes[0], left + sizes[1]] if sizes else rest
+    return add("Slice", node.inputs[0], starts=[top, left], ends=ends, axes=[2, 3])
+
+
+# Experimental operators of the first opsets, which converters from Caffe and Core ML wrote.
+_WITHDRAWN = {"ImageScaler": _scale_image, "Affine": _affine, "Crop": _crop}
 
 
 def _make_spatial(editor: Editor, norm: ir.Node) -> None:

@@ -23,6 +23,7 @@ def simplify(model: ir.Model) -> None:
     for rewrite in (
         normalize_attributes,
         einsum_to_matmul,
+        _drop_index_wrapping,
         _mean_to_global_pool,
         fold_padding,
         standardize_layer,
@@ -61,6 +62,22 @@ def _drop_no_op(node: ir.Node, dropped: defaultdict[ir.Node, list[ir.Node]]) -> 
         remove(node)
     elif producer is not None and len(producer.outputs) == 1 and sole_reader(source) is node:
         absorb(producer, node)
+
+
+def _drop_index_wrapping(editor: Editor, node: ir.Node) -> None:
+    """Keras looks up `where(ids < 0, ids + length, ids)`, which Gather does by itself."""
+    table, choice = (node.inputs[0], _maker(node.inputs[1], "Where")) if is_op(node, "Gather") else (None, None)
+    if choice is None or table is None or table.shape is None:
+        return
+    test, moved, ids = _maker(choice.inputs[0], "Less"), _maker(choice.inputs[1], "Add"), choice.inputs[2]
+    if test is not None and moved is not None and test.inputs[0] is moved.inputs[0] is ids:
+        numbers = [np.ravel(np.asarray(constant(one.inputs[1]))).tolist() for one in (test, moved)]
+        if numbers == [[0], [table.shape[attribute(node, "axis", 0)]]]:
+            node.replace_input_with(1, ids)
+
+
+def _maker(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    return value.producer() if value is not None and is_op(value.producer(), op_type) else None
 
 
 def _mean_to_global_pool(editor: Editor, node: ir.Node) -> None:

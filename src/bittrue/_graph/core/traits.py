@@ -32,6 +32,7 @@ class Trait(Flag):
     TRANSPOSED = auto()  # its window slides over its output, and its weights have the input channels first
     NO_BIAS_INPUT = auto()  # a constant that is added next serves as its bias
     LOOKS_UP = auto()  # takes entries of its first input by index, along the attribute `axis`
+    LOOKS_UP_BY_TUPLES = auto()  # takes entries of its first input by an index for each of several axes
     RESHAPES = auto()  # keeps every value, in the same order
     TAKES_SHAPE = auto()  # its second input is its output's shape
     FLATTENS = auto()  # gives a matrix, whose columns start at the attribute `axis`
@@ -45,6 +46,7 @@ class Trait(Flag):
     CAPS = auto()  # a clamp whose upper limit is an input
     ADDS = auto()  # its two inputs, with broadcasting
     MULTIPLIES = auto()  # its two inputs, with broadcasting
+    DIVIDES = auto()  # its first input by its second
     SUBTRACTS = auto()  # its second input from its first
     REDUCES = auto()  # sums or averages along some axes
     PICKS = auto()  # gives the places of some entries, and leaves the others out
@@ -102,6 +104,8 @@ _TRAITS = {
     "Split": Traits(Kind.MOVE, Trait.SPLITS),
     "Slice": Traits(Kind.MOVE, Trait.SLICES),
     "Gather": Traits(Kind.MOVE, Trait.LOOKS_UP),
+    "GatherND": Traits(Kind.OTHER, Trait.LOOKS_UP_BY_TUPLES),
+    "Div": Traits(Kind.OTHER, Trait.DIVIDES),
     "Resize": Traits(Kind.MOVE, Trait.RESIZES, channelwise=_SECOND_AXIS),
     "Pad": Traits(Kind.OTHER, Trait.COPIES | Trait.FILLS),
     "Concat": Traits(Kind.JOIN, data_inputs=None),

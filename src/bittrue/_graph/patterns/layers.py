@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from bittrue._graph.core.access import all_nodes, attribute, constant, input_at, name_of, sole_reader, static_shape
 from bittrue._graph.core.traits import Kind, Trait, has, kind_of, traits_of
+from bittrue._graph.patterns.indirect_weights import indirect_weights
 from bittrue._support.arrays import Array
 
 # Rows per column: 40 and 65 in the token embeddings of DistilBERT and GPT-2, 0.7 and 1.3 in their position embeddings.
@@ -165,6 +166,8 @@ def weight_inputs(node: ir.Node) -> dict[int, int | None]:
         return {index: 1 for index in (1, 2) if _float_constant(input_at(node, index)) is not None}
     if is_embedding(node):
         return {0: 0}
+    if indirect := indirect_weights(node):
+        return indirect
     if kind_of(node) is not Kind.LINEAR:
         found = {index: (_float_constant(input_at(node, index)), axis) for index, axis in traits_of(node).weights}
         return {index: axis % one.ndim for index, (one, axis) in found.items() if one is not None and one.ndim > 1}

@@ -265,4 +265,4 @@ class Finishing:
         values = np.maximum(values, lowest) + (interpolate(SUM_TABLE, gaps, 8) if front_end.adds_floor else 0)
         multiplier, shift = self.multiplier_and_shift
         sums = (values if self.matrix is None else values @ self.matrix.T) + self.biases
-        return np.asarray((sums * multiplier + (1 << shift >> 1)) >> shift)
+        return np.asarray(np.right_shift(sums * multiplier + (1 << shift >> 1), shift))

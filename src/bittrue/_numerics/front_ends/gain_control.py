@@ -20,7 +20,7 @@ def amplitude_step(fft: int) -> int:
 
 def noise_filters(frames: int) -> Array:
     """[parity of the band, frame, earlier frame]"""
-    age, share = np.subtract.outer(*[np.arange(frames)] * 2), np.reshape(SMOOTHING, (2, 1, 1))
+    age, share = np.arange(frames)[:, None] - np.arange(frames), np.reshape(SMOOTHING, (2, 1, 1))
     return np.asarray(share * (1 - share) ** age.clip(0) * (age >= 0))
 
 
@@ -29,6 +29,6 @@ def controlled(amplitudes: Array, fft: int) -> Array:
     step = amplitude_step(fft)
     signal = np.floor(amplitudes / step)
     even, odd = noise_filters(len(signal)) @ signal
-    noise = np.where(np.arange(signal.shape[1]) % 2, odd, even)
+    noise = np.asarray(np.where(np.arange(signal.shape[1]) % 2, odd, even))
     ratio = np.floor(np.maximum(signal - noise, LEAST_KEPT * signal)) * step * (noise * step + OFFSET) ** -STRENGTH
     return np.asarray(np.floor(RESULT_STEPS * np.where(ratio < 2, ratio**2 / 4, ratio - 1)) * step)

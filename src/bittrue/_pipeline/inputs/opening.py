@@ -35,7 +35,9 @@ from bittrue._pipeline.result import RUN_SUFFIX, load
 from bittrue._plan.device.feature_settings import FeaturesOption, read_features
 from bittrue._readers.cutting import CutOption, cut_source, names_of
 from bittrue._readers.models import ModelSource, read_model
+from bittrue._readers.scikit_learn import with_plain_outputs
 from bittrue._readers.source import SourceModel
+from bittrue._readers.ultralytics import for_ultralytics_loader
 from bittrue._support.errors import DataWarning, InputError, suggest
 from bittrue._support.files.output import StrPath
 from bittrue._support.process.progress import Progress
@@ -62,6 +64,7 @@ class DataOptions(TypedDict, total=False):
     letterbox_align: str | None
     sample_rate: int | None
     features: FeaturesOption
+    ultralytics: bool
     preprocess: PreprocessOption
 
 
@@ -91,12 +94,18 @@ def sample_reader(inputs: Sequence[ModelInput], outputs: Sequence[str], options:
     )
 
 
-def open_inputs(model: object, data: Any, evaluation: Any, options: DataOptions) -> ModelAndSamples:
+def open_inputs(
+    model: object, data: Any, evaluation: Any, options: DataOptions, *, for_device: bool = False
+) -> ModelAndSamples:
     preprocessing, device = preprocessing_of(options), None
     if _is_module(model):
         source, data, device = _read_module(model, data, options.get("example"), preprocessing, options.get("collate"))
     else:
         source = read_model(cast(ModelSource, model), trust_code=options.get("trust_code", False))
+    source, classes = with_plain_outputs(source) if for_device else (source, [])
+    if classes and options.get("classes") is None:
+        options["classes"] = classes
+    source = for_ultralytics_loader(source) if options.get("ultralytics") else source
     starts, stops = names_of(options.get("start_at")), names_of(options.get("stop_at"))
     cut = cut_source(source, starts, stops)
     if (features := options.get("features")) is not None:

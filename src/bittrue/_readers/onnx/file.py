@@ -14,6 +14,7 @@ from bittrue._graph.core.editing import set_constant
 from bittrue._graph.core.protos import from_proto
 from bittrue._graph.core.serial import load, skeleton
 from bittrue._readers.onnx.checks import check_size, check_structure, external_tensors, leaves_folder
+from bittrue._readers.onnx.early_opsets import upgrade_early_opset
 from bittrue._readers.source import SourceModel
 from bittrue._support.arrays import Array
 from bittrue._support.errors import InputError, one_line
@@ -33,6 +34,7 @@ def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
         model.graph.sort()
         side_files = _load_constants(model, name, path)
         check_structure(model)
+        converted = upgrade_early_opset(model)
         extras_from_onnx_metadata(model)
     except InputError:
         raise
@@ -44,7 +46,7 @@ def read_onnx(source: Path | onnx.ModelProto | ir.Model) -> SourceModel:
 
     files = () if path is None else (path, *side_files)
     size = sum(file.stat().st_size for file in files) if files else _size_in_memory(model)
-    return SourceModel(model, name if path is None else path.name, files, size)
+    return SourceModel(model, name if path is None else path.name, files, size, converted)
 
 
 def _damaged(name: str, cause: str) -> InputError:

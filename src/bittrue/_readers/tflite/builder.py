@@ -48,7 +48,7 @@ class GraphBuilder:
             Operator(operator_kind(flat, op), indices(op.inputs), indices(op.outputs), op.builtinOptions, op)
             for op in subgraph.operators or ()
         ]
-        self.outputs = indices(subgraph.outputs)
+        self.inputs, self.outputs = indices(subgraph.inputs), indices(subgraph.outputs)
         self._takes_any_size = any(
             -1 in indices(self._tensors[at].shapeSignature)[1:] for at in indices(subgraph.inputs)
         )
@@ -84,6 +84,20 @@ class GraphBuilder:
 
     def subgraph(self, number: int) -> "GraphBuilder":
         return GraphBuilder(self._flat, number)
+
+    def add_loop(self, body: ir.Graph, rounds: int, carried: Sequence[int], index: int) -> list[ir.Value]:
+        """Add a Loop over the graph of another builder, whose constants move here."""
+        constants, name = [*body.initializers.values()], self.name(index)
+        body.initializers.clear()
+        for value in (*constants, *body.inputs, *(value for node in body for value in node.outputs)):
+            value.name = self._editor.value_names.fresh(f"{name}/{value.name or 'round'}")
+        for node in body:
+            node.name = self._editor.node_names.fresh(f"{name}/{node.name or 'round'}")
+        for value in constants:
+            self.nodes.register_initializer(value)
+        given = [self.constant(index, np.array(rounds)), self.constant(index, np.array(True))]
+        first = self.node("Loop", [*given, *(self.value(one, first=False) for one in carried)], index, body=body)
+        return [first, *self.more_outputs(self.nodes[-1], len(body.outputs) - 2)]
 
     def declare_variable(self, name: str, index: int | None, shape: Sequence[int]) -> ir.Value:
         """Add the graph input for a variable's value at the start of a call.

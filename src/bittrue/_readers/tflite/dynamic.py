@@ -7,14 +7,11 @@ from bittrue._graph.core.access import attribute
 from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops import CONVERTERS
 from bittrue._readers.tflite.ops.common import Converter, activate, finish, option, sizes
+from bittrue._readers.tflite.ops.logic import as_int64
 from bittrue._readers.tflite.ops.resampling import RESIZES
 from bittrue._support.errors import InputError
 
 _END = np.iinfo(np.int32).max
-
-
-def _int64(graph: GraphBuilder, index: int) -> ir.Value:
-    return graph.node("Cast", [graph.value(index, first=False)], index, to=ir.DataType.INT64)
 
 
 def _made_by(graph: GraphBuilder, op: Operator, attribute_name: str) -> ir.Node:
@@ -31,7 +28,7 @@ def _windowed(graph: GraphBuilder, op: Operator) -> None:
 
 def _resize(graph: GraphBuilder, op: Operator) -> None:
     kept = graph.node("Shape", [graph.value(op.inputs[0], first=True)], op.outputs[0], end=2)
-    wanted = graph.node("Concat", [kept, _int64(graph, op.inputs[1])], op.outputs[0], axis=0)
+    wanted = graph.node("Concat", [kept, as_int64(graph, op.inputs[1])], op.outputs[0], axis=0)
     node = _made_by(graph, op, "coordinate_transformation_mode")
     node.resize_inputs(4)
     node.replace_input_with(2, None)
@@ -52,7 +49,7 @@ def _dense(graph: GraphBuilder, op: Operator) -> None:
 
 
 def _reshape(graph: GraphBuilder, op: Operator) -> None:
-    shape = _int64(graph, op.inputs[1]) if len(op.inputs) > 1 else sizes(graph, op, op.options.newShape)
+    shape = as_int64(graph, op.inputs[1]) if len(op.inputs) > 1 else sizes(graph, op, op.options.newShape)
     finish(graph, op, "Reshape", [graph.value(op.inputs[0], first=False), shape], False)
 
 
@@ -69,7 +66,7 @@ def _squeeze(graph: GraphBuilder, op: Operator) -> None:
 
 
 def _slice(graph: GraphBuilder, op: Operator) -> None:
-    (result,), starts, lengths = op.outputs, _int64(graph, op.inputs[1]), _int64(graph, op.inputs[2])
+    (result,), starts, lengths = op.outputs, as_int64(graph, op.inputs[1]), as_int64(graph, op.inputs[2])
     to_end = graph.node("Less", [lengths, sizes(graph, op, 0)], result)
     ends = graph.node("Where", [to_end, sizes(graph, op, _END), graph.node("Add", [starts, lengths], result)], result)
     finish(graph, op, "Slice", [graph.value(op.inputs[0], first=False), starts, ends], False)
@@ -84,7 +81,7 @@ def _strided_slice(graph: GraphBuilder, op: Operator) -> None:
     )
 
     def bound(position: int, mask: np.ndarray, unbounded: np.ndarray) -> ir.Value:
-        choices = [graph.constant(result, mask), sizes(graph, op, unbounded), _int64(graph, op.inputs[position])]
+        choices = [graph.constant(result, mask), sizes(graph, op, unbounded), as_int64(graph, op.inputs[position])]
         return graph.node("Where", choices, result)
 
     starts = bound(1, begin & ~shrink, np.where(steps > 0, 0, _END))
@@ -103,12 +100,6 @@ def _split(graph: GraphBuilder, op: Operator) -> None:
     CONVERTERS[op.kind](graph, op)
 
 
-def _shape(graph: GraphBuilder, op: Operator) -> None:
-    (result,) = op.outputs
-    found = graph.node("Shape", [graph.value(op.inputs[0], first=False)], result)
-    graph.define(result, graph.node("Cast", [found], result, to=graph.data_type(result)), first=False)
-
-
 # A converter that raises InputError leaves its operator to pass through.
 DYNAMIC_CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D"), _windowed),
@@ -120,5 +111,4 @@ DYNAMIC_CONVERTERS: dict[str, Converter] = {
     "SQUEEZE": _squeeze,
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,
-    "SHAPE": _shape,
 }

@@ -2,15 +2,18 @@
 
 import io
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from bittrue._graph.core.editing import prune
 from bittrue._readers.onnx.checks import leaves_folder
 from bittrue._readers.source import SourceModel
 from bittrue._readers.tflite.builder import GraphBuilder, Operator, text
 from bittrue._readers.tflite.dynamic import DYNAMIC_CONVERTERS
+from bittrue._readers.tflite.loops import convert_while, unfit_loops
 from bittrue._readers.tflite.ops import CONVERTERS, DATA_INPUTS
 from bittrue._readers.tflite.ops.state import operator_kinds
 from bittrue._readers.tflite.passthrough import pass_through
@@ -42,12 +45,9 @@ def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = (
             # The signatures, and the metadata for MediaPipe, describe inputs and outputs that are gone.
             extras = Extras(metadata={name: one for name, one in extras.metadata.items() if name != MEDIAPIPE_METADATA})
             rewritten = pack(flat)
-        builder = GraphBuilder(flat)
-        for operator in _needed(builder):
-            if not _converted(builder, operator):
-                pass_through(builder, operator, flat, rewritten or content)
-        model = builder.finish()
-        prune(model.graph)
+        builder, model = _read_graph(flat, rewritten or content, ())
+        if unfit := unfit_loops(model):
+            builder, model = _read_graph(flat, rewritten or content, unfit)
         _describe_ports(flat, builder, extras)
         model.doc_string = text(flat.description) or None
         extras.attach(model)
@@ -61,6 +61,21 @@ def read_tflite(path: Path, starts: Sequence[str] = (), stops: Sequence[str] = (
     return SourceModel(
         model, path.name, (path,), len(content), converted=True, rounds=builder.rounds, rewritten=rewritten
     )
+
+
+def _read_graph(flat: Any, content: bytes, unfit: Collection[str]) -> tuple[GraphBuilder, ir.Model]:
+    """`unfit` names the loops that pass through."""
+    builder = GraphBuilder(flat)
+    for operator in _needed(builder):
+        is_loop = operator.kind == "WHILE" and not _is_dynamic(builder, operator)
+        if is_loop and builder.name(operator.outputs[0]) not in unfit:
+            is_converted = convert_while(builder, operator, flat, _all_converted)
+        else:
+            is_converted = _converted(builder, operator)
+        if not is_converted:
+            pass_through(builder, operator, flat, content)
+    prune((model := builder.finish()).graph)
+    return builder, model
 
 
 def _needed(builder: GraphBuilder) -> list[Operator]:
@@ -97,6 +112,10 @@ def _converted(builder: GraphBuilder, operator: Operator) -> bool:
             raise
         return False
     return True
+
+
+def _all_converted(builder: GraphBuilder) -> bool:
+    return all(operator.outputs and _converted(builder, operator) for operator in _needed(builder))
 
 
 def _describe_ports(flat: Any, builder: GraphBuilder, extras: Extras) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from bittrue._device.program.operation import Computation
+from bittrue._device.program.operation import Computation, Op
 from bittrue._device.program.program import Program
+from bittrue._device.program.recurrence import Recurrence
 from bittrue._plan.device.options import DeviceOptions
 from bittrue._tflite.extras import Extras
 from bittrue._tflite.objects import with_shared_constants
@@ -16,6 +17,7 @@ from bittrue._writers.tflite.clamps import write_clamped
 from bittrue._writers.tflite.dynamic_sizes import make_dynamic
 from bittrue._writers.tflite.flatbuffer import FlatModel, TfliteDialect
 from bittrue._writers.tflite.ops import WRITERS
+from bittrue._writers.tflite.recurrence import write_recurrence
 from bittrue._writers.tflite.signatures import add_signatures, joined_signatures, signature_part, with_metadata
 from bittrue._writers.tflite.writer import Writer
 
@@ -27,6 +29,7 @@ def tflite_bytes(
 ) -> bytes:
     """The file's content. `model` supplies signatures and metadata. `resized` shows which sizes are dynamic."""
     options, extras = DeviceOptions.of(model), Extras.of(model)
+    program = program.as_loops() if dialect.loops and resized is None else program
 
     def written(part: Callable[[Program], Program]) -> Any:
         flat = flat_model(part(program), options, dialect)
@@ -46,10 +49,15 @@ def tflite_bytes(
 
 def flat_model(program: Program, options: DeviceOptions, dialect: TfliteDialect) -> Any:
     flat = FlatModel(options, dialect)
-    for op in program.ops:
-        entry = WRITERS[type(op)]
-        if isinstance(op, Computation):
-            write_clamped(flat, entry, op)
+
+    def write(op: Op) -> None:
+        if isinstance(op, Recurrence):
+            write_recurrence(flat, op, write)
+        elif isinstance(op, Computation):
+            write_clamped(flat, WRITERS[type(op)], op)
         else:
-            entry.write(Writer(flat), op)
+            WRITERS[type(op)].write(Writer(flat), op)
+
+    for op in program.ops:
+        write(op)
     return flat.finish(program)

@@ -14,6 +14,7 @@ from bittrue._plan.device.options import DeviceOptions
 from bittrue._support.arrays import Array
 from bittrue._support.extras import tflite_schema
 from bittrue._tflite.objects import Copier, builtin_code, code_index, empty_model, indices, unpack
+from bittrue._writers.tflite.versions import least_version
 
 _USUAL_VERSIONS = (2, 3)  # for most operators, the first versions that take int8 and int16
 _PACKED_VERSIONS = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}  # the first that take INT4
@@ -25,6 +26,7 @@ class TfliteDialect:
 
     signature_subgraphs: bool = False  # a subgraph for each signature; else one graph computes them all
     flexible_int4_dense: bool = False  # FULLY_CONNECTED takes packed weights with several scales, or a float input
+    loops: bool = False  # a recurrent layer of fixed sizes is a WHILE; else its steps are unrolled
     metadata: Mapping[str, bytes] = field(default_factory=dict)  # entries to add to the file's
 
 
@@ -144,19 +146,22 @@ class FlatModel:
             version = version if versions[0] == versions[1] else 1
         sources = [self.index(one) if isinstance(one, Tensor) else one for one in inputs]
         version = max(version, _PACKED_VERSIONS[kind]) if self._pack_weights(kind, sources) else version
-        operator = schema.OperatorT(
-            code_index(self.model, builtin_code(kind, version)), sources, [self.index(one) for one in results]
-        )
+        written = [self.index(one) for one in results]
+        tensors = [self._graph.tensors[at] for at in (*sources, *written) if at >= 0]
+        code = builtin_code(kind, max(version, least_version(kind, tensors, fields)))
+        operator = schema.OperatorT(code_index(self.model, code), sources, written)
         operator.intermediates = [self.index(one) for one in intermediates] or None
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)
         self._graph.operators.append(operator)
 
+    def set_ports(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self._graph.inputs, self._graph.outputs = [*map(self.index, inputs)], [*map(self.index, outputs)]
+
     def finish(self, program: Program) -> Any:
         """The model as the schema's objects, without signatures and metadata."""
-        ports = ([self.index(port.tensor) for port in side] for side in (program.inputs, program.outputs))
-        self._graph.inputs, self._graph.outputs = ports
+        self.set_ports(*([port.tensor for port in side] for side in (program.inputs, program.outputs)))
         return self.model
 
     def _add(

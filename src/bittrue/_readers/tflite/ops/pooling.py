@@ -8,6 +8,7 @@ from bittrue._readers.tflite.builder import GraphBuilder, Operator
 from bittrue._readers.tflite.ops.common import Converter, axis_in, finish, option, sizes, source_of, window_of
 
 _REDUCTIONS = {"MEAN": "ReduceMean", "SUM": "ReduceSum", "REDUCE_MAX": "ReduceMax", "REDUCE_MIN": "ReduceMin"}
+_REDUCTIONS |= {"REDUCE_PROD": "ReduceProd"}
 
 
 def _pool(op_type: str, graph: GraphBuilder, op: Operator) -> None:

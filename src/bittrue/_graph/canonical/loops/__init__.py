@@ -1,0 +1,1 @@
+"""Loops that only count, and the recurrent layers among them."""
