@@ -1,6 +1,7 @@
 """`prepare_qat`: calibrate a module for a target, and insert fake quantizers."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -23,9 +24,10 @@ from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError, suggest
 from bittrue.torch._assembly.assemble import assemble
 from bittrue.torch._assembly.registry import CONTAINER
-from bittrue.torch._prepared import Prepared, copy_of, route
+from bittrue.torch._prepared import Prepared, copy_of, route, uncompiled
 from bittrue.torch._quantizers.hooks import HookFactory
 from bittrue.torch._quantizers.quantizer import RangeEstimator, RangeType
+from bittrue.torch._simulation.baseline import Baseline
 from bittrue.torch._simulation.distillation import Distillation
 from bittrue.torch._simulation.float_source import FloatSource, QuantizerSettings, graph_without_parameters
 from bittrue.torch._simulation.rescaling import Rescaling, without_zeros
@@ -35,11 +37,18 @@ from bittrue.torch._tracing import trace_module
 _LAYER_TYPES = {"Conv": ("Conv",), "ConvTranspose": ("ConvTranspose",), "Linear": ("Gemm", "MatMul")}
 
 
+class _Unstated(str):
+    """A default that can be told from the same value, given."""
+
+
+_UNSTATED = _Unstated("onnxruntime")
+
+
 def prepare_qat(
     module: nn.Module,
     example: Any,
     *,
-    target: str = "onnxruntime",
+    target: str = _UNSTATED,
     weights: str | None = None,
     activations: str | None = None,
     weight_range: RangeType | None = None,
@@ -55,7 +64,7 @@ def prepare_qat(
     activation_quantizer: HookFactory | None = None,
     effort: str = "standard",
     distill: float = 0.0,
-    freeze_oscillations: bool = False,
+    freeze_oscillations: bool | None = None,
 ) -> Prepared:
     """A copy of the module that simulates the target's integers, and starts as the calibrated model.
 
@@ -73,7 +82,8 @@ def prepare_qat(
             before its quantizer, or return None.
         weight_quantizer, activation_quantizer: The same, for a module that takes the quantizer's place.
         distill: The weight of `Prepared.distillation_loss`. Above 0, a copy of the float module is kept as teacher.
-        freeze_oscillations: Hold a weight at one integer once it keeps jumping between two.
+        freeze_oscillations: Hold a weight at one integer once it keeps jumping between two. By default, a weight of
+            four bits or fewer.
     """
     _check_ranges(weight_range, activation_range, window, moving_rate)
     _check_module(module, effort, distill)
@@ -83,7 +93,13 @@ def prepare_qat(
                 "abs_max activations export as dynamic, which has 8 bits. Choose another activation_range."
             )
         activations = "dynamic"
-    find_backend(target)
+    backend, module = find_backend(target), uncompiled(module)
+    if target is _UNSTATED:
+        warnings.warn(
+            "No target was given, so this trains for ONNX Runtime, and only an .onnx file can be exported. For C give "
+            'target="tflite-micro", and for a phone target="litert"; target="onnxruntime" silences this.',
+            stacklevel=2,
+        )
     stated = read_recipe(recipe).with_options(weights, activations, skip, None)
     if stated.activations.format == "dynamic":
         activation_range = "abs_max"
@@ -95,7 +111,7 @@ def prepare_qat(
         *graph_without_parameters(source, module),
         trace,
         {one.name: feeds[one.name].astype(one.dtype) for one in model_inputs(source.model)},
-        target,
+        backend.target.name,
         _recipe_for_training(stated, weight_range, operators, source).to_dict(),
         QuantizerSettings(
             RangeEstimator(weight_range or "channel_wise_abs_max", window, moving_rate),
@@ -117,6 +133,7 @@ def prepare_qat(
     prepared = route(copy_of(module), simulation := Simulation(origin, rescaling))
     assemble(prepared, simulation, rescaling, start, state, samples)
     prepared._distillation = Distillation(copy_of(module), distill) if distill else None
+    prepared._baseline = Baseline.of(source.model, state, backend)
     return prepared
 
 

@@ -6,6 +6,7 @@ import itertools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, Self, cast
 
 import torch
@@ -14,12 +15,16 @@ from torch import Tensor, nn
 from bittrue._readers.pytorch.module import call_arguments, device_of, evaluating
 from bittrue._support.errors import InputError
 from bittrue.torch._assembly.registry import CONTAINER
-from bittrue.torch._calls.scopes import CallRouter, ScopedForward, is_recomputing, run_module
+from bittrue.torch._calls.scopes import CallRouter, ScopedForward, is_recomputing, never_compiled, run_module
 from bittrue.torch._checkpoints.state_dict import extra_entries, prepare_loading
+from bittrue.torch._quantizers.distributed import is_distributed, reducing_ranges
 from bittrue.torch._quantizers.quantizer import Quantizer
 from bittrue.torch._quantizers.weights import Norm
+from bittrue.torch._simulation.baseline import Baseline
 from bittrue.torch._simulation.distillation import Distillation
 from bittrue.torch._simulation.simulation import Simulation
+
+_COMPILED = "_orig_mod"  # the child of such a wrapper
 
 
 class Prepared(nn.Module):
@@ -29,10 +34,14 @@ class Prepared(nn.Module):
 
     _router: CallRouter
     _distillation: Distillation | None = None
+    _baseline: Baseline | None = None
 
+    @never_compiled
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        outputs = run_module(self._router, self, "", super().forward, arguments, keywords)
-        if self._distillation is not None and self.training and torch.is_grad_enabled() and not is_recomputing():
+        is_training = self.training and not is_recomputing() and isinstance(self._router, Simulation)
+        with reducing_ranges(self._simulation.paths.values()) if is_training and is_distributed() else nullcontext():
+            outputs = run_module(self._router, self, "", super().forward, arguments, keywords)
+        if self._distillation is not None and is_training and torch.is_grad_enabled():
             self._distillation.compare(outputs, arguments, keywords)
         return outputs
 
@@ -80,6 +89,7 @@ class Prepared(nn.Module):
                 simulation.freeze_norms(frozen)
                 for norm, momentum in momenta.items():
                     norm.momentum = momentum
+        simulation.norms_are_fresh = True
 
     def hook_parameters(self) -> list[nn.Parameter]:
         """The parameters of the hooks."""
@@ -163,6 +173,15 @@ def route(module: nn.Module, router: CallRouter) -> Prepared:
     vars(module)["_router"] = router
     module.__class__ = _prepared_class(cast(Any, type(module)))
     return cast(Prepared, module)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Without the wrappers of `torch.compile`, at any depth. A module that has some is copied."""
+    if not any(hasattr(part, _COMPILED) for part in module.modules()):
+        return module
+    plain = copy.copy(module := getattr(module, _COMPILED, module))
+    plain._modules = {name: None if child is None else uncompiled(child) for name, child in module._modules.items()}
+    return uncompiled(plain) if hasattr(plain, _COMPILED) else plain
 
 
 def copy_of(module: nn.Module) -> nn.Module:

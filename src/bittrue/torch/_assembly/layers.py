@@ -32,6 +32,8 @@ from bittrue.torch._simulation.operations import (
 from bittrue.torch._simulation.rescaling import output_ratios
 from bittrue.torch._simulation.simulation import Simulation, evaluate
 
+_OSCILLATING_BITS = 4  # with more, a weight that jumps by one step changes little
+
 
 def record_arguments(module: nn.Module, simulation: Simulation) -> dict[int, ArgumentRecorder]:
     """Run the example, and keep the arguments of each call that takes parameters, by the call's number."""
@@ -137,7 +139,8 @@ class LayerAssembly:
         assert spec.codes is not None
         calibrated = torch.tensor(spec.fitted.dequantize(spec.codes))
         quantizer.start_at(weights, calibrated)
-        if self._simulation.origin.freezes_oscillations and quantizer.replacement is None:
+        wanted = self._simulation.origin.freezes_oscillations
+        if (spec.format.bits <= _OSCILLATING_BITS if wanted is None else wanted) and quantizer.replacement is None:
             scale = spread(torch.tensor(spec.fitted.scale), spec.format, weights.ndim)
             quantizer.freezer = OscillationFreezer((calibrated / scale).round())
 

@@ -14,13 +14,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 Function = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Function)
 Line = tuple[str, int] | None  # a function, and a line counted from its start; None within PyTorch's own modules
 Key = tuple[str, Line, int]
 
@@ -130,6 +131,11 @@ def run_module(
     return latest_version(_within(_Frame(router, scope), router.run, module, forward, arguments, keywords))
 
 
+def never_compiled(function: _Function) -> _Function:
+    """Calls are told apart by Python's stack, which compiled code lacks. So `torch.compile` runs this as it is."""
+    return cast(_Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
+
+
 class ScopedForward:
     """Replaces the `forward` of each submodule of a prepared module. Unlike a closure, it can be pickled."""
 
@@ -140,6 +146,7 @@ class ScopedForward:
     def __wrapped__(self) -> Function:
         return self.replaced or type(self.module).forward.__get__(self.module)  # type: ignore[no-any-return]
 
+    @never_compiled
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return run_module(self.router, self.module, self.path, self.__wrapped__, arguments, keywords)
 

@@ -2,9 +2,10 @@
 
 import threading
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -28,18 +29,26 @@ from bittrue._pipeline.conclusion import conclude
 from bittrue._pipeline.inputs.class_folders import confirm_folder_labels
 from bittrue._pipeline.result import Result
 from bittrue._plan.plan import Origin, Plan, Spec, State
-from bittrue._readers.pytorch.module import device_of, evaluating
+from bittrue._readers.pytorch.module import as_tensors, device_of, evaluating
 from bittrue._reports.run.outcome import Outcome
 from bittrue._support.arrays import Array, Tensors
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
+from bittrue._verification.judging import TaskHints
 from bittrue.torch._assembly.layers import on_host
+from bittrue.torch._conversion.checks import LossMeter, code_differences, is_worse, regression_warning
 from bittrue.torch._conversion.hook_probing import activation_qparams_of, clip_of, weight_qparams_of
-from bittrue.torch._prepared import Prepared
+from bittrue.torch._prepared import Prepared, copy_of
 from bittrue.torch._quantizers.quantizer import Quantizer
 from bittrue.torch._quantizers.weights import WeightQuantizer
 from bittrue.torch._simulation.rescaling import output_ratios
 from bittrue.torch._simulation.simulation import Simulation, evaluate
+
+_FEWEST_FOR_NORMS = 16  # samples
+_MEASURED_AGAIN = (
+    "The batch norms' statistics had lagged behind the integers, so the result has them measured again on the example. "
+    "Call estimate_batch_norm with more training data first, to give the module the same."
+)
 
 
 def convert(
@@ -53,28 +62,59 @@ def convert(
     """Return the trained integers and scales as a `Result`, whose file is verified on the real runtime.
 
     The summary compares the file with the prepared module in eval mode, on `eval` or else on the example.
-    The module is not changed, so training can go on.
+    Batch norms are measured again on the example if that helps, and a warning comes first if training made the model
+    worse. The module is not changed, so training can go on.
     """
     started, prepared = time.perf_counter(), _find_prepared(prepared)
     if device_of(prepared).type == "meta":
         raise InputError("A module on the meta device has no values. Load a checkpoint into one that has.")
     if not all(parameter.isfinite().all() for parameter in prepared.parameters()):
         raise InputError("The module's parameters hold NaN or infinity. Train again with a lower learning rate.")
-    simulation = prepared._simulation
-    origin = simulation.origin
+    origin = prepared._simulation.origin
     source = origin.source(prepared)
     reader = SourceReader(model_inputs(source.model), collate=collate)
     samples = open_samples(origin.example if eval is None else eval, reader, "the eval data", labels, store=True)
     confirm_folder_labels(samples, source)
-    start, context = origin.start(source)
+    state, context = _state_of(prepared)
+    notes, outputs = [], [*map(name_of, source.model.graph.outputs)]
+    if prepared._baseline is not None:
+        in_float, calibrated = prepared._baseline.open()
+        meter = LossMeter(in_float, TaskHints(source.model), samples)
+        trained = meter.measure(Session(context.backend.lower(state), "float"))
+        if (other := _with_fresh_norms(prepared)) is not None:
+            fresh = meter.measure(Session(context.backend.lower(other_state := _state_of(other)[0]), "float"))
+            if is_worse(trained, fresh):
+                prepared, state, trained, notes = other, other_state, fresh, [_MEASURED_AGAIN]
+        if (regression := regression_warning(trained, meter.measure(calibrated))) is not None:
+            warnings.warn(regression, stacklevel=2)
+            notes.insert(0, regression)
     with evaluating(prepared):
-        with simulation.observing():
-            evaluate(prepared, origin.example)  # every quantizer then knows its final scale
-            state = _trained_state(simulation, simulation.rescaling.applied_to(start), context)
         outcome = Outcome(source, context.constraints, "training", Splits(None, samples, True), state, [], {})
-        reference = _ModuleRunner(prepared, [*map(name_of, source.model.graph.outputs)])
+        reference = _ModuleRunner(prepared, outputs)
         summary = conclude(outcome, reference, Progress(progress), started, Session(state.model))
-    return Result(state, context.recipe, summary)
+        if context.backend.target.quantizes_every_tensor:
+            with context.backend.build(state) as artifact:
+                notes += code_differences(state, reference, artifact.deploy().runner, samples)
+    return Result(state, context.recipe, replace(summary, warnings=[*notes, *summary.warnings]))
+
+
+def _state_of(prepared: Prepared) -> tuple[State, Context]:
+    simulation = prepared._simulation
+    start, context = simulation.origin.start(simulation.origin.source(prepared))
+    with evaluating(prepared), simulation.observing():
+        evaluate(prepared, simulation.origin.example)  # every quantizer then knows its final scale
+        return _trained_state(simulation, simulation.rescaling.applied_to(start), context), context
+
+
+def _with_fresh_norms(prepared: Prepared) -> Prepared | None:
+    """A copy whose batch norms are measured on the example. None if they need not be, or it has too few samples."""
+    simulation = prepared._simulation
+    count = min(len(np.atleast_1d(array)) for array in simulation.origin.example.values())
+    if simulation.norms_are_fresh or simulation.norms_frozen or count < _FEWEST_FOR_NORMS:
+        return None
+    other = cast(Prepared, copy_of(prepared))
+    other.estimate_batch_norm([as_tensors(other, simulation.origin.example)])
+    return other
 
 
 def _find_prepared(module: object) -> Prepared:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from bittrue._differentiable.fake import fake_quantize, spread, straight_through, widened
 from bittrue._numerics.formats import EMPTY_RANGE_SCALE, QParams
@@ -25,6 +25,12 @@ class RangeEstimator(NamedTuple):
     kind: RangeType
     window: int
     rate: float
+
+
+class Observation(NamedTuple):
+    ends: Tensor
+    calls: int  # before this one
+    steps: int  # since the last observation
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,7 @@ class Quantizer(ModuleWithScalars):
         self.scale: Tensor | None = None  # of the latest call
         self.zero_point: Tensor | int = 0  # likewise
         self._cached: _CachedScale | None = None
+        self.waiting: dict[Quantizer, Observation] | None = None  # in a distributed step, observations go there
         self.seen: list[Tensor] | None = None  # while it is a list, each call adds its extremes
 
     @property
@@ -157,12 +164,15 @@ class Quantizer(ModuleWithScalars):
         vars(self)["calls"] += 1
         steps = 1 if kind == "range_abs_max" or calls <= _FIRST_STEPS else _INTERVAL
         if calls % steps == 0:
-            self._observe(self.extremes(x, factors) * self.share, calls, steps)
+            observation = Observation(self.extremes(x, factors) * self.share, calls, steps)
+            if self.waiting is None:
+                self.observe(*observation)
+            else:
+                earlier = self.waiting.get(self, observation)
+                self.waiting[self] = observation._replace(ends=torch.maximum(earlier.ends, observation.ends))
         return self.ends
 
-    def _observe(self, seen: Tensor, calls: int, steps: int) -> None:
-        if self.stores_range and distributed.is_available() and distributed.is_initialized():
-            distributed.all_reduce(seen, distributed.ReduceOp.MAX)
+    def observe(self, seen: Tensor, calls: int, steps: int) -> None:
         # A step that overflows in half precision is skipped, and must not spoil the range.
         seen = torch.where(seen < math.inf, seen.to(self.ends.dtype), self.ends)
         if self.estimator.kind == "range_abs_max":
@@ -183,7 +193,7 @@ class Quantizer(ModuleWithScalars):
         if isinstance(zero_point, Tensor) and not zero_point.ndim:  # limits that are numbers spare two passes
             zero_point = 0 if zero_point.is_meta else int(zero_point.nan_to_num())
         if ends is self.ends and torch.is_grad_enabled():
-            vars(self)["_grid"] = _CachedScale(ends, ends._version, scale, zero_point)
+            vars(self)["_cached"] = _CachedScale(ends, ends._version, scale, zero_point)
         return scale, zero_point
 
     def _adjusted(self, scale: Tensor, size: int, least_scale: Tensor | None) -> Tensor:

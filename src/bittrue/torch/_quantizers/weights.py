@@ -1,7 +1,7 @@
 """Fake-quantize a layer's weights as they will be exported, without changing the module's parameters."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,12 @@ class WeightQuantizer(Quantizer):
         self.register_buffer("bias_rest", torch.zeros_like(output_factors))
         self.register_buffer("bias_offset", torch.zeros_like(output_factors))
         self.register_module("freezer", None)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """A checkpoint that did not hold oscillating weights resumes without that."""
+        if f"{prefix}offset" in state_dict and f"{prefix}freezer.codes" not in state_dict:
+            self.freezer = None
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @torch.no_grad()
     def start_at(self, weights: Tensor, calibrated: Tensor) -> None:

@@ -53,7 +53,7 @@ class FloatSource:
     recipe: dict[str, Any]
     weights: QuantizerSettings
     activations: QuantizerSettings
-    freezes_oscillations: bool
+    freezes_oscillations: bool | None  # None: for narrow weights
 
     def __deepcopy__(self, _: object) -> Self:
         return self

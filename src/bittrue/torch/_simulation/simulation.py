@@ -25,6 +25,7 @@ class Simulation(CallRouter):
         super().__init__()
         self.origin, self.scopes, self.norms_frozen = origin, origin.trace.scopes, False
         self.learning_norms: dict[Norm, None] = {}  # those that have updated their statistics
+        self.norms_are_fresh = True  # whether their statistics were measured after the last training step
         self.reset(rescaling)
 
     def reset(self, rescaling: Rescaling) -> None:
@@ -50,7 +51,7 @@ class Simulation(CallRouter):
             if self.norms_frozen:
                 with evaluating(module):
                     return forward(*arguments, **keywords)
-            self.learning_norms[module] = None
+            self.learning_norms[module], self.norms_are_fresh = None, False
         return forward(*arguments, **keywords)
 
     @contextmanager
