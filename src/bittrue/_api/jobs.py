@@ -1,19 +1,24 @@
 """What `quantize` and `tune` do before and after their work."""
 
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from bittrue._api.compare import compare_result
+from bittrue._backends.backend import Backend
 from bittrue._backends.registry import find_backend
 from bittrue._graph.core.access import name_of, static_shape
 from bittrue._graph.core.traits import Trait, has
-from bittrue._pipeline.inputs.opening import open_inputs
+from bittrue._pipeline.inputs.language import split_text
+from bittrue._pipeline.inputs.opening import open_inputs, preprocessing_of
 from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import Job
 from bittrue._plan.recipe import with_training_options
+from bittrue._readers.gguf.file import read_gguf
 from bittrue._readers.scikit_learn import refuse_trees
+from bittrue._steps.registry import STEPS
 from bittrue._support.errors import InputError
 from bittrue._support.files.output import check_output
 from bittrue._support.process.progress import Progress
@@ -29,6 +34,8 @@ def open_job(model: object, request: RunRequest) -> Job:
     if request.report is not None:
         check_output(Path(request.report), (".html",), request.input_files([model]))
     backend.require()
+    if backend.target.reads_gguf:
+        return _open_gguf_job(model, request, backend, started)
     if recipe.device.accelerator is not None:
         backend.check_accelerator(recipe.device.accelerator)
     if options.get("features") is not None:
@@ -67,6 +74,46 @@ def open_job(model: object, request: RunRequest) -> Job:
         deadline=None if request.time_budget is None else started + request.time_budget,
         tasks=replace(tasks, sample_rate=options.get("sample_rate")),
         max_drop=request.max_drop,
+    )
+
+
+def names_gguf(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".gguf"
+
+
+def _open_gguf_job(model: object, request: RunRequest, backend: Backend, started: float) -> Job:
+    if not names_gguf(model):
+        raise InputError(
+            "The target llama.cpp takes a float GGUF file. Make one with llama.cpp's convert_hf_to_gguf.py."
+        )
+    preprocessing_of(request.data_options)  # refuses unknown names
+    foreign = {"report": request.report, "steps": request.steps, "task": request.task, **request.data_options}
+    if given := next(
+        (name for name, value in foreign.items() if value is not None and value not in (False, (), [])), None
+    ):
+        raise InputError(f"--{given.replace('_', '-')} is not for a GGUF model. Leave it out.")
+    progress, stated = Progress(request.progress), request.merged_recipe()
+    with progress.stage("Reading the model"):
+        source = read_gguf(Path(str(model)))
+    backend.check_job(source.model, recipe := backend.with_defaults(source.model, stated))
+    calibrates = any(
+        step.name in (backend.target.only_steps or ()) and step.is_chosen(recipe, request.effort) for step in STEPS
+    )
+    return Job(
+        source,
+        None,
+        None,
+        recipe,
+        backend,
+        request.effort,
+        (),
+        request.seed,
+        progress,
+        started,
+        deadline=None if request.time_budget is None else started + request.time_budget,
+        max_drop=request.max_drop,
+        splits=split_text(source, request.data, request.evaluation, request.seed, progress, calibrates=calibrates),
+        has_default_formats=not stated.states_formats,
     )
 
 

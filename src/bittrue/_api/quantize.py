@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from bittrue._api.jobs import finish, open_job
+from bittrue._api.jobs import finish, names_gguf, open_job
 from bittrue._api.resuming import finished_or_new
 from bittrue._hub.folder.model_folder import names_folder, open_folder
 from bittrue._hub.quantize import quantize_folder
@@ -34,7 +34,7 @@ def quantize(
     model: "ModelSource | torch.nn.Module",
     data: Any = None,
     *,
-    target: str = "onnxruntime",
+    target: str | None = None,
     effort: str = "standard",
     weights: str | None = None,
     activations: str | None = None,
@@ -70,14 +70,17 @@ def quantize(
     """Quantize a model, and verify the written file on the target's real runtime.
 
     Args:
-        model: The path of an .onnx, .tflite or .pt2 file; or an ONNX model or a PyTorch module, which is not changed.
-            For a Hugging Face folder or Hub name, with ONNX files or safetensors, the result exports a folder.
+        model: The path of an .onnx, .tflite, .pt2 or float .gguf file; or an ONNX model or a PyTorch module, which is
+            not changed. For a Hugging Face folder or Hub name, with ONNX files or safetensors, the result exports a
+            folder.
         trust_code: Load a .pt2 file even if its pickles can run code.
         data: Typical inputs, about 100: a file, folder or glob; an array; a dict by input name; or any
             iterable of samples or batches; or what `capture()` recorded. Not needed with `activations="float"`.
-        target: The runtime to write for; see `targets()`.
+        target: The runtime to write for; see `targets()`. The default is `"onnxruntime"`, and for a .gguf file
+            `"llama.cpp"`.
         effort: `"standard"`; `"fast"` for ranges and bias correction in one pass; or `"max"`, which trains each block.
-        weights: `"int8"` (the default) or another `"intN"`.
+        weights: `"int8"` (the default) or another `"intN"`. For GGUF: `"q4_k_m"` (the default), `"q4_0"`, `"iq4_nl"`,
+            `"q5_k_m"`, `"q6_k"` or `"q8_0"`.
         activations: `"int8"` (the default), another `"intN"`, `"dynamic"`, or `"float"` to quantize only weights.
         min_qsnr: For `pow2`: give each tensor the narrowest of 8, 16 and 32 bits that beats this many decibels,
             unless its format is stated.
@@ -133,7 +136,7 @@ def quantize(
         data=data,
         evaluation=eval,
         data_options=options,
-        target=target,
+        target=target or ("llama.cpp" if names_gguf(model) else "onnxruntime"),
         effort=effort,
         recipe=recipe,
         weights=weights,
@@ -178,9 +181,9 @@ def quantize(
 
 
 def _quantize_model(model: object, request: RunRequest, workdir: StrPath | None = None) -> Result:
-    if request.data is None and request.steps:
+    if request.data is None and request.steps and not names_gguf(model):
         raise InputError("The guard needs samples to judge your steps on. Give about 100 typical inputs as data.")
-    if request.data is None and request.evaluation is None and request.report is not None:
+    if request.data is None and request.evaluation is None and request.report is not None and not names_gguf(model):
         raise InputError("A report needs samples to measure on. Give some with --eval.")
     job = open_job(model, request)
     run = partial(quantize_job, job, searches=request.searches)

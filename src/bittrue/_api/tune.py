@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from bittrue._api.jobs import finish, open_job
+from bittrue._api.jobs import finish, names_gguf, open_job
 from bittrue._options.table import check_options
 from bittrue._pipeline.inputs.opening import DataOptions
 from bittrue._pipeline.request import RunRequest
@@ -137,6 +137,8 @@ def tune(
     stated = request.merged_recipe()
     if stated.device.max_flash or stated.device.max_ram:
         raise InputError("tune has no budgets for flash and RAM. Remove them from the recipe, and give --max-size.")
+    if names_gguf(model):
+        raise InputError("tune does not take a GGUF model. Use quantize, and choose the type with --weights.")
     job = open_job(model, request)
     drop = goal.drop if goal.is_stated else None
     judge = TuningMetric.parse(metric, job.evaluation, drop, higher_is_better=higher_is_better)

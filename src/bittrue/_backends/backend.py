@@ -73,6 +73,10 @@ class Backend(ABC):
             f"{self.target.name} compiles for no accelerator. Drop --accelerator, or choose another target."
         )
 
+    def with_defaults(self, model: ir.Model, recipe: Recipe) -> Recipe:
+        """Fill in the formats that the recipe leaves open, if the target's are not int8."""
+        return recipe
+
     def check_job(self, model: ir.Model, recipe: Recipe) -> None:
         """Refuse a model or device option that the target cannot serve, before any work is done."""
         if recipe.device.cpu is not None and self._source_format is None:

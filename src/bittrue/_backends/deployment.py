@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from bittrue._backends.cost_model import KernelCall
@@ -27,6 +28,14 @@ class Kernels:
 
 
 @dataclass(frozen=True)
+class PhaseSpeed:
+    tokens: int  # of the prompt in prefill, and of the cache in decoding
+    float_ms: float
+    quantized_ms: float
+    speedup: float
+
+
+@dataclass(frozen=True)
 class Deployment:
     """The written model, loaded on its runtime."""
 
@@ -37,6 +46,8 @@ class Deployment:
     unfused: Runner | None = None
     timed_float: Timed | None = None  # the float model on the same runtime
     profile: Callable[[Tensors], list[KernelCall]] | None = None
+    # A decoder's prefill and decoding by the runtime's own benchmark, beside those of the given float file.
+    benchmark: Callable[[Path], tuple[PhaseSpeed, PhaseSpeed]] | None = None
     verified_by: VerifiedBy = field(kw_only=True)
 
 

@@ -8,7 +8,18 @@ from bittrue._readers.source import SourceModel
 from bittrue._support.errors import InputError, suggest
 
 # Each names a folder, whose backend.py has a `BACKEND`. The first that writes a suffix is the default for it.
-_FOLDERS = ("onnxruntime", "openvino", "tensorrt", "litert", "tflite_micro", "pow2", "sq8", "qnn", "ethos_u")
+_FOLDERS = (
+    "onnxruntime",
+    "openvino",
+    "tensorrt",
+    "litert",
+    "tflite_micro",
+    "pow2",
+    "sq8",
+    "qnn",
+    "ethos_u",
+    "llama_cpp",
+)
 
 BACKENDS: dict[str, Backend] = {
     backend.target.name: backend

@@ -9,12 +9,13 @@ from bittrue._fitting.context import Context
 from bittrue._fitting.min_qsnr import fit_narrowest
 from bittrue._graph.core.access import all_nodes, constant, name_of
 from bittrue._graph.patterns.layers import Layer, as_layer, weight_values
+from bittrue._numerics.block_types import round_to_nearest
 from bittrue._numerics.formats import QParams, fit_qparams
 from bittrue._numerics.pairs import bound_pairs, worst_pair
 from bittrue._numerics.statistics import Statistics
 from bittrue._plan.plan import Mode, Origin, Plan, Spec, State
 from bittrue._support.arrays import Array
-from bittrue._support.files.mapping import release
+from bittrue._support.files.mapping import release, spilled_if_large
 from bittrue._support.process.threads import parallel_map
 
 # Half of the int32 range, which leaves the other half for bias correction.
@@ -30,6 +31,7 @@ _BIAS_HEADROOM, _PRODUCT_SHARE = 4, 1 / 64  # for corrections of a bias that has
 def fit_weights(state: State, context: Context) -> State:
     plan = state.plan
     nodes = [node for node in all_nodes(state.model.graph) if plan.stores_integers(name_of(node))]
+    nodes = list({tuple(weight_values(node)) or node: node for node in nodes}.values())  # one reader of a shared table
     specs: dict[str, Spec] = {}
     for node, found in zip(nodes, parallel_map(lambda node: _fit_node(node, state), nodes), strict=True):
         specs.update(found)
@@ -110,6 +112,10 @@ def _fit(
     weights: Array, spec: Spec, layer: Layer | None, floor: Array, variances: Array | None
 ) -> tuple[QParams, Array]:
     form = spec.format
+    if (kind := form.block_type) is not None:
+        turned = np.transpose if form.axis else np.asarray
+        scales, offsets, levels = map(turned, round_to_nearest(kind, turned(weights)))
+        return QParams(form, np.ascontiguousarray(scales), np.ascontiguousarray(offsets)), spilled_if_large(levels)
     low, high = form.reduce(np.minimum, weights), form.reduce(np.maximum, weights)
     paired = np.zeros(())
     if layer is not None and form.pair_limit is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bittrue._numerics.block_types import BLOCK_TYPES, BlockType, reciprocal
 from bittrue._numerics.metrics import Energy
 from bittrue._numerics.rounding import Rounding, round_values
 from bittrue._support.arrays import Array
@@ -28,6 +29,15 @@ class Format:
     block: int | None = None  # instead, one scale per run of this many elements along `axis`
     pair_limit: int | None = None  # see `pairs`
     pairs_by_position: bool = False  # each kernel position's channels are padded, so no pair spans two
+    grid: str | None = None  # the name of one of llama.cpp's block types
+
+    @staticmethod
+    def of_blocks(kind: BlockType, axis: int) -> "Format":
+        return Format(kind.bits, symmetric=not kind.has_offset, axis=axis, block=kind.block, grid=kind.name)
+
+    @property
+    def block_type(self) -> BlockType | None:
+        return None if self.grid is None else BLOCK_TYPES[self.grid]
 
     def __post_init__(self) -> None:
         if not 2 <= self.bits <= 32:
@@ -55,7 +65,7 @@ class Format:
 
     @property
     def name(self) -> str:
-        return f"{'' if self.signed else 'u'}int{self.bits}"
+        return self.grid or f"{'' if self.signed else 'u'}int{self.bits}"
 
     def reduce(self, operation: np.ufunc, values: Array) -> Array:
         """Reduce `values` to one number for each scale of this format."""
@@ -81,7 +91,7 @@ class Format:
 
 @dataclass(frozen=True, eq=False)
 class QParams:
-    """real = (code - zero_point) * scale."""
+    """real = (code - zero_point) * scale. In a block type, real = code * scale - zero_point."""
 
     format: Format
     scale: Array
@@ -89,6 +99,9 @@ class QParams:
 
     def quantize(self, values: Array) -> Array:
         form = self.format
+        if (kind := form.block_type) is not None:
+            shifted = values + form.spread(self.zero_point, values.shape)
+            return kind.nearest(shifted * form.spread(reciprocal(self.scale), values.shape)).astype(form.dtype)
         # Runtimes divide in float32, which cannot tell the codes of wider formats apart.
         precision = np.float32 if form.bits <= 16 else np.float64
         with np.errstate(over="ignore", invalid="ignore"):
@@ -100,6 +113,8 @@ class QParams:
     def dequantize(self, codes: Array) -> Array:
         form = self.format
         steps: Array = codes.astype(np.float32 if form.bits <= 16 else np.float64)
+        if form.grid is not None:
+            return np.asarray(steps * form.spread(self.scale, codes.shape) - form.spread(self.zero_point, codes.shape))
         steps -= form.spread(self.zero_point, codes.shape)
         steps *= form.spread(self.scale, codes.shape)
         return steps.astype(np.float32, copy=False)

@@ -44,7 +44,7 @@ _MAIN = (
         "target",
         "NAME",
         "The runtime to deploy on; bittrue targets lists them. The default is onnxruntime for .onnx, litert for "
-        ".tflite and tflite-micro for .c and .cc.",
+        ".tflite, tflite-micro for .c and .cc, and llama.cpp for .gguf.",
         _QUANTIZING,
     ),
     Option(
@@ -153,7 +153,13 @@ PREPROCESSING = (
     Option("std", "X,Y,Z", "Divide by the standard deviation: one value, or one for each channel.", _READING),
 )
 _QUANTIZATION = (
-    Option("weights", "FORMAT", "int8 (default), or another width such as int4.", _QUANTIZING),
+    Option(
+        "weights",
+        "FORMAT",
+        "int8 (default), or another width such as int4. For GGUF: q4_k_m (default), q4_0, iq4_nl, q5_k_m, q6_k "
+        "or q8_0.",
+        _QUANTIZING,
+    ),
     Option(
         "activations",
         "FORMAT",

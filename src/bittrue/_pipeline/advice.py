@@ -38,7 +38,7 @@ def try_remedies(outcome: Outcome, reference: Runner) -> list[Remedy]:
 
 def _wider_formats(constraints: PlanConstraints) -> Iterator[dict[str, str]]:
     recipe, target = constraints.recipe, constraints.target
-    weights = {"weights": "int8"} if (recipe.weights.bits or 8) < 8 else {}
+    weights = {"weights": target.fine_weights} if (recipe.weights.bits or 8) < 8 else {}
     if (recipe.activations.bits or 8) < 8:
         yield weights | {"activations": "int8"}
     elif weights:

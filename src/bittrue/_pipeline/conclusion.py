@@ -19,6 +19,7 @@ from bittrue._reports.run.verdict import decisive_finding
 from bittrue._reports.summary import Summary
 from bittrue._support.errors import InputError
 from bittrue._support.process.progress import Progress
+from bittrue._support.process.tools import ToolError
 from bittrue._verification.further_samples import score_further_samples
 from bittrue._verification.judging import TaskHints
 from bittrue._verification.per_sample import per_sample_findings
@@ -50,6 +51,11 @@ def write_and_verify(
             if samples and baseline is None and deployed.timed and not deployed.timed_float:
                 deployed = replace(deployed, timed_float=_timed_in_float(outcome, backend, samples))
             verification, findings = _judge(outcome, deployed, reference, baseline or reference, progress)
+            if deployed.benchmark is not None:
+                with progress.stage("Measuring the speed"), suppress(ToolError):  # the float file may not fit in memory
+                    prefill, _ = phases = deployed.benchmark(outcome.source.files[0])
+                    seconds = prefill.float_ms / 1000, prefill.quantized_ms / 1000
+                    verification = replace(verification, seconds=seconds, phases=phases)
             del deployed  # its session holds the file open
         portability = artifact.portability()
         share = artifact.weight_share() if artifact.weight_share else integer_weight_share(backend.lower(outcome.state))

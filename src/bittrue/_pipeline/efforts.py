@@ -39,7 +39,9 @@ def run_effort(
     if splits is not None:
         splits = find_loud_samples(model, splits, context)
         context = replace(context, calibration=splits.calibration, loud=splits.loud)
-    steps = [step for step in STEPS if step.is_chosen(recipe, effort) and step.applies(model, context)]
+    only = context.constraints.target.only_steps
+    steps = [step for step in STEPS if only is None or step.name in only]
+    steps = [step for step in steps if step.is_chosen(recipe, effort) and step.applies(model, context)]
     for step in steps:
         step.check(context)
     watched = named_tensors(model, recipe.guard.watch)
@@ -67,8 +69,8 @@ def run_effort(
     if not meter.has_signal:
         return fit_plan(state, context), splits, []
 
-    context = replace(context, calibration=calibration, watched=tuple(watched), outputs=tuple(outputs), thorough=True)
-    context = replace(context, affordable=guarded.affordable)
+    context = replace(context, calibration=calibration, watched=tuple(watched), outputs=tuple(outputs))
+    context = replace(context, affordable=guarded.affordable, thorough=only is None)
     spare = calibration.without([*loud, *guarded.guard.rows])
     can_add = bool(spare) and not spare.is_stream and (guarded.affordable or np.inf) >= len(calibration)
 

@@ -38,7 +38,7 @@ def quantize_job(job: Job, *, searches: bool) -> Result:
         with job.progress.stage("Trying wider formats"):
             written = replace(written, remedies=try_remedies(outcome, reference))
     summary = summarize(outcome, written, time.perf_counter() - job.started)
-    summary = replace(summary, withheld=is_open and summary.verdict == "broken")
+    summary = replace(summary, withheld=(is_open or job.has_default_formats) and summary.verdict == "broken")
     if budget is not None:
         summary = replace(summary, budget=budget, warnings=[*budget.warnings(), *summary.warnings])
     return Result(outcome.state, outcome.constraints.recipe, summary, job.source.files)

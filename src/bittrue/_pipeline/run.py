@@ -53,6 +53,8 @@ class Job:
     deadline: float | None = None
     tasks: TaskChoices = field(default_factory=TaskChoices)
     max_drop: MaxDrop = field(default_factory=MaxDrop)
+    splits: Splits | None = None  # in place of `data` and `evaluation`, where the samples come divided
+    has_default_formats: bool = False  # the recipe states them for the target, and not for the user
 
     @cached_property
     def output(self) -> OutputSpec:
@@ -105,7 +107,7 @@ def split_job(job: Job, reference: Callable[[], Runner | None]) -> Splits | None
     def prepare(samples: Samples) -> Samples:
         return with_float_state(samples, reference(), job.progress) if samples.is_stream else samples
 
-    splits = split_samples(job.data, job.evaluation, job.seed, prepare)
+    splits = job.splits or split_samples(job.data, job.evaluation, job.seed, prepare)
     if splits is None or splits.calibration is None or not job.backend.restores_free_axes:
         return splits
     return replace(splits, calibration=splits.calibration.at_sizes(_shapes(splits.calibration)))
@@ -119,7 +121,7 @@ def starting_point(
     source: SourceModel, recipe: Recipe, backend: Backend, samples: Samples | None
 ) -> tuple[ir.Model, PlanConstraints]:
     shapes = _shapes(samples) if samples else {}
-    model = canonicalize(source.model)
+    model = source.model if source.language else canonicalize(source.model)
     parts = source.parts or (samples and backend.split_front_end(model, samples, recipe))
     if parts:
         front_end, network = parts
@@ -139,7 +141,7 @@ def starting_point(
 def _changed_outputs(
     source: SourceModel, reference: Runner | None, model: ir.Model, samples: Samples | None
 ) -> dict[str, float]:
-    if reference is None or samples is None:
+    if reference is None or samples is None or source.language:
         return {}
     native = native_backend(source).open_reference(source) if source.tflite else None
     return changed_outputs(native or reference, model, next(samples.batches()))

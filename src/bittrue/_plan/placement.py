@@ -25,7 +25,6 @@ from bittrue._plan.target import Target
 from bittrue._support.errors import InputError
 from bittrue._support.files.mapping import release
 
-WEIGHTS_ONLY = "activations are float"
 SKIPPED = "skipped, as asked"
 
 
@@ -116,7 +115,7 @@ class _Placer:
         if is_embedding(node) or indirect_weights(node):
             return Placement(Mode.WEIGHTS)
         if settings.activations.format == "float":
-            return Placement(Mode.WEIGHTS, WEIGHTS_ONLY)
+            return Placement(Mode.WEIGHTS, self._target.weights_only_reason)
         if not self._target.has_integer_kernel(node):
             return Placement(Mode.WEIGHTS, f"{self._target.name} has no integer {node.op_type}")
         if layer is None or not is_finite(layer.bias):

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic import model_validator as validates
 
+from bittrue._numerics.block_types import BLOCK_TYPES, MIXES
 from bittrue._numerics.ranges import RangeName
 from bittrue._numerics.rounding import Rounding
 from bittrue._plan.settings_table import SettingsTable, explain_error
@@ -26,8 +27,11 @@ RecipeSource = StrPath | Mapping[str, Any]
 def _format_name(name: str) -> str:
     name = name.strip().lower()
     width = re.fullmatch(r"int([0-9]{1,2})", name)
-    if name not in ("float", "dynamic") and not (width and 2 <= int(width[1]) <= 32):
-        raise ValueError(f"{name!r} is not a format. Use int8, another intN from int2 to int32, float or dynamic")
+    if name not in ("float", "dynamic", *BLOCK_TYPES, *MIXES) and not (width and 2 <= int(width[1]) <= 32):
+        raise ValueError(
+            f"{name!r} is not a format. Use int8, another intN from int2 to int32, float or dynamic; or for GGUF q4_0, "
+            "iq4_nl, q4_k_m, q5_k_m, q6_k or q8_0"
+        )
     return name
 
 
@@ -56,7 +60,13 @@ class _FormatSettings(SettingsTable):
     @property
     def bits(self) -> int | None:
         """None for float and for dynamic quantization."""
+        if self.is_block_type:
+            return BLOCK_TYPES[MIXES.get(self.format, self.format)].bits
         return int(self.format.removeprefix("int")) if self.format.startswith("int") else None
+
+    @property
+    def is_block_type(self) -> bool:
+        return self.format in BLOCK_TYPES or self.format in MIXES
 
 
 class Weights(_FormatSettings):

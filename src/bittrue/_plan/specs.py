@@ -60,7 +60,7 @@ def make_plan(model: ir.Model, constraints: PlanConstraints, fallbacks: Mapping[
     placed = [(node, placements[name_of(node)]) for node in all_nodes(model.graph) if node.name in placements]
     integer = {node: placement for node, placement in placed if placement.mode is Mode.INTEGER}
     specs, overrides = _ActivationPlanner(integer, by_node, constraints).plan(model.graph, wide_joins)
-    facts = ModelFacts(vocabularies(model), is_huge(model), constraints.recipe.weights)
+    facts = ModelFacts(model, vocabularies(model), is_huge(model), constraints.recipe.weights)
     tied = tied_weights(model) if target.stores_tied_weights_once else set()
     for node, placement in placed:
         if placement.mode in (Mode.INTEGER, Mode.DYNAMIC, Mode.WEIGHTS):

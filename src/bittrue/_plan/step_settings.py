@@ -91,6 +91,7 @@ class Steps(SettingsTable):
     per_token: PerToken = PerToken.model_construct()
     care: MixedPrecision = MixedPrecision.model_construct()
     clipping: Clipping = Clipping.model_construct()
+    type_mix: StepSettings = StepSettings.model_construct()
     rounding: CompensatedRounding = CompensatedRounding.model_construct()
     mixed_widths: MixedWidths = MixedWidths.model_construct()
     bias_correction: BiasCorrection = BiasCorrection.model_construct()

@@ -14,6 +14,7 @@ from bittrue._plan.recipe import Activations, Weights
 from bittrue._support.errors import InputError
 
 _Settings = TypeVar("_Settings", Weights, Activations)
+WEIGHTS_ONLY = "activations are float"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Target:
     has_wide_zero_points: ClassVar[bool] = True  # activations of over 8 bits may be asymmetric
     narrow_weights_save_bytes: ClassVar[bool] = True  # int4 weights always take less room than int8
     runs_on_host: ClassVar[bool] = True  # so that its speed on this machine says something
+    reads_gguf: ClassVar[bool] = False  # the model must be a GGUF file, and its samples are windows of text
+    # The only steps that apply, if the file cannot hold what the others change. They need no calibrated statistics.
+    only_steps: ClassVar[frozenset[str] | None] = None
+    fine_weights: ClassVar[str] = "int8"  # the format to advise where narrower weights lose too much
+    weights_only_reason: ClassVar[str] = WEIGHTS_ONLY  # for the summary
 
     @property
     def precise_format(self) -> str:
@@ -79,6 +85,10 @@ class Target:
         )
 
     # The rules below are what most runtimes follow.
+
+    def block_format(self, node: ir.Node, settings: Weights, model: ir.Model, *, is_usual: bool) -> Format | None:
+        """The weights' format on a runtime that has block types. `is_usual` unless a rule changed the settings."""
+        return None
 
     def has_integer_kernel(self, node: ir.Node) -> bool:
         return not node.domain and node.op_type in self.integer_ops
@@ -153,7 +163,7 @@ class Target:
         return settings.model_copy(update=changes)
 
     def _bits(self, settings: Weights | Activations, what: str, widest: int, node: str) -> int:
-        if settings.bits is None or settings.bits > widest:
+        if settings.bits is None or settings.bits > widest or settings.is_block_type:
             raise InputError(
                 f"{self.name} cannot hold {settings.format} {what} (at {node}). "
                 f"Choose int2 to int{widest}{', or float' if Mode.FLOAT in self.modes else ''}."

@@ -19,6 +19,7 @@ _DEFAULT_BLOCK = 32  # weights per scale; the benchmark compares all tools at th
 class ModelFacts:
     """What a weight's format depends on beyond its own node."""
 
+    model: ir.Model
     vocabularies: set[int]
     huge: bool
     usual: Weights  # what the recipe asks where no rule applies
@@ -27,6 +28,8 @@ class ModelFacts:
 def weight_format(
     node: ir.Node, axis: int | None, placement: Placement, settings: Weights, target: Target, facts: ModelFacts
 ) -> Format:
+    if (in_blocks := target.block_format(node, settings, facts.model, is_usual=settings == facts.usual)) is not None:
+        return in_blocks
     layer, mode = as_layer(node), placement.mode
     is_matrix = layer is not None and not layer.is_convolution
     # Embeddings and the output head keep 8 bits: their errors do not average out in a later sum.

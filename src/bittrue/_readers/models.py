@@ -28,7 +28,8 @@ _OTHER_FORMATS = {
     **dict.fromkeys((".pt", ".pth", ".ckpt"), _CHECKPOINT),
     ".safetensors": "a safetensors file, which has weights but no graph. Convert a Hugging Face model with "
     "`optimum-cli export onnx`, or load the weights into their module and call torch.onnx.export.",
-    ".gguf": "a GGUF file, for llama.cpp. Export the model that it was made from with `optimum-cli export onnx`.",
+    ".gguf": "a GGUF file. Those are only quantized, to another .gguf file: bittrue quantize float.gguf -o out.gguf. "
+    "To run or score one, use llama.cpp's programs.",
     ".ort": "in ONNX Runtime's own format. Give the .onnx file that it was made from.",
     ".bittrue": "a run file. Export it with `bittrue export`, or give the float model.",
 }

@@ -1,5 +1,6 @@
 """The user's model, as a graph."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,24 @@ import onnx_ir as ir
 
 from bittrue._graph.core.serial import is_huge
 from bittrue._numerics.front_ends.definition import FrontEnd
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The tokenizer that a language model's file holds."""
+
+    description: str  # as JSON, for the package `tokenizers`
+    opening: tuple[int, ...]  # the tokens that every text starts with
+    chat_template: str | None
+    special_tokens: Mapping[str, str]  # by their names in a template
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    vocabulary: Vocabulary
+    context_length: int
+    with_cache: Callable[[], ir.Model]  # builds the graph that generates text
 
 
 @dataclass(frozen=True)
@@ -19,6 +38,7 @@ class SourceModel:
     rounds: bool = False  # whether the file is pre-quantized, so that its runtime rounds where the graph does not
     rewritten: bytes | None = None  # the TFLite file after a cut or a merge of signatures
     parts: tuple[FrontEnd, ir.Model] | None = None  # with --features: the front end, and the canonical network after it
+    language: LanguageModel | None = None  # of a GGUF file, whose graph is canonical and must keep its weights
 
     @property
     def loadable(self) -> Path | ir.Model:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from bittrue._backends.deployment import Kernels, Layout, Npu, VerifiedBy
+from bittrue._backends.deployment import Kernels, Layout, Npu, PhaseSpeed, VerifiedBy
 from bittrue._guard.noise import Stage
 from bittrue._numerics.metrics import Energy
 from bittrue._reports.budget import Budget
@@ -12,7 +12,6 @@ from bittrue._reports.summary_text import summary_text
 from bittrue._tasks.common.choices import Decoding
 from bittrue._tasks.common.loss_scorer import Score
 from bittrue._tasks.registry import TASKS
-from bittrue._verification.decoding_speed import PhaseSpeed
 from bittrue._verification.loss import Loss
 from bittrue._verification.scoring import Metric
 from bittrue._verification.verdict import Grade

@@ -9,6 +9,7 @@ from bittrue._steps import (
     outliers,
     per_token,
     rounding,
+    type_mix,
     wide_ranges,
 )
 from bittrue._steps.equalization import cross_layer, smoothing, ssd
@@ -27,6 +28,7 @@ STEPS = (
     per_token.STEP,
     mixed_precision.STEP,
     clipping.STEP,
+    type_mix.STEP,
     rounding.STEP,
     mixed_widths.STEP,
     bias_correction.STEP,

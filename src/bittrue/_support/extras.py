@@ -26,3 +26,7 @@ def require_torch(purpose: str) -> None:
 
 def tflite_schema() -> Any:
     return require("ai_edge_litert.schema_py_generated", "tflite", "Working with TFLite files")
+
+
+def gguf_package() -> Any:
+    return require("gguf", "gguf", "Working with GGUF files")

@@ -1,11 +1,10 @@
 """Time a decoder's prefill, which is compute-bound, and its decoding, which is memory-bound."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from bittrue._backends.deployment import Deployment
+from bittrue._backends.deployment import Deployment, PhaseSpeed
 from bittrue._data.samples.samples import Samples
 from bittrue._data.streams.decoder_feeds import filled_caches, token_feeds, token_input
 from bittrue._execution.session import Runner, RuntimeRefusalError
@@ -13,14 +12,6 @@ from bittrue._execution.timing import median_seconds
 
 _PROMPT_TOKENS = 128
 _TIMING_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class PhaseSpeed:
-    tokens: int  # of the prompt in prefill, and of the cache in decoding
-    float_ms: float
-    quantized_ms: float
-    speedup: float
 
 
 def time_phases(deployed: Deployment, baseline: Runner, samples: Samples) -> tuple[PhaseSpeed, PhaseSpeed] | None:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 import numpy as np
 
 from bittrue._backends.cost_model import KernelCall
-from bittrue._backends.deployment import Deployment, Kernels, VerifiedBy
+from bittrue._backends.deployment import Deployment, Kernels, PhaseSpeed, VerifiedBy
 from bittrue._data.samples.samples import Batch, Samples
 from bittrue._execution.layerwise import LayerwiseSession
 from bittrue._execution.running import run_batch
@@ -22,7 +22,7 @@ from bittrue._support.arrays import Array, Tensors
 from bittrue._support.process.progress import Progress
 from bittrue._tasks.common.top1 import top1_agreement
 from bittrue._tasks.registry import task_outputs
-from bittrue._verification.decoding_speed import PhaseSpeed, time_phases
+from bittrue._verification.decoding_speed import time_phases
 from bittrue._verification.judging import Judgement, TaskHints, spread
 from bittrue._verification.task_judge import Run
 

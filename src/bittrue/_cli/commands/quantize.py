@@ -9,7 +9,7 @@ import bittrue
 from bittrue._cli.printing import GOAL_MISSED, Printer, exit_unless_good
 from bittrue._cli.writing import quantize_to_file
 
-_MODEL_HELP = "An .onnx, .tflite or .pt2 model, or a Hugging Face folder or Hub name."
+_MODEL_HELP = "An .onnx, .tflite, .pt2 or float .gguf model, or a Hugging Face folder or Hub name."
 
 
 def quantize(

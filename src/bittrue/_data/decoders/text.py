@@ -102,6 +102,10 @@ def string_table(files: Sequence[Path], model_input: ModelInput, classes: dict[s
     return Table({model_input.name: column}, labels)
 
 
+def texts_in(path: Path) -> Iterator[str]:
+    return (text for row in _rows(path, None) for text in (row.text, row.second) if text)
+
+
 def _read_texts(
     files: Sequence[Path],
     key: str | None,
@@ -149,8 +153,8 @@ def _rows(path: Path, key: str | None) -> Iterator[_Row]:
         ((key, *_TEXT_KEYS), TABLE_LABEL_KEYS) if key else (_TEXT_KEYS, (*LABEL_KEYS, *_TAG_KEYS, "relevance"))
     )
     if path.suffix.lower() == ".jsonl":
-        keys = list(dict.fromkeys(name for record in _json_records(path) for name in record))
-        records = _json_records(path)
+        keys = list(dict.fromkeys(name for record in json_records(path) for name in record))
+        records = json_records(path)
     else:
         keys, records = _table_records(path, (*text_keys, *label_keys))
     first, second, label = _roles(keys, text_keys, label_keys, path) if keys else ("", None, None)
@@ -182,7 +186,7 @@ def _roles(
     return first, second, label
 
 
-def _json_records(path: Path) -> Iterator[dict[str, Any]]:
+def json_records(path: Path) -> Iterator[dict[str, Any]]:
     """The objects of a JSONL file, without those that have only nulls. NaN, which Python writes, counts as null."""
     for number, line in enumerate(read_lines(path, "a text file"), start=1):
         try:

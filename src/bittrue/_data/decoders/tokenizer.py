@@ -1,6 +1,7 @@
 """Load and run tokenizers: with transformers if a folder's configuration names one, else with `tokenizers`."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -44,7 +45,7 @@ def padding_token(tokenizer: Any) -> int:
     return 0 if padding is None else int(padding["pad_id"] if isinstance(padding, dict) else padding.pad_id)
 
 
-def encode(tokenizer: Any, texts: Sequence[str | tuple[str, str]], longest: int) -> list[Any]:
+def encode(tokenizer: Any, texts: Sequence[str | tuple[str, str]], longest: int = sys.maxsize) -> list[Any]:
     """Tokenize with truncation and without padding. The tokenizer's own settings are not changed."""
     library = _library()
     with as_input_error("The tokenizer cannot encode these texts", "Give the model's own", 200):

@@ -36,13 +36,23 @@ class Covariances:
 
 
 def draw_patches(
-    walk: SequentialPass, layers: Sequence[Layer], counts: Sequence[int], seed: int, progress: Progress
+    walk: SequentialPass,
+    layers: Sequence[Layer],
+    counts: Sequence[int],
+    seed: int,
+    progress: Progress,
+    residual: str | None = None,
 ) -> list[DrawnPatches]:
-    """Sample patches in units of each input's scale, since GPTQ does not depend on the covariance's magnitude."""
+    """Sample patches in units of each input's scale, since GPTQ does not depend on the covariance's magnitude.
+
+    The rows of `residual`, a tensor that is added to a single layer's output, come as further columns.
+    """
     inputs, geometries = [walk.stored(layer) for layer in layers], [Patches(layer) for layer in layers]
 
     def draw(index: int, tapped: list[list[Array]]) -> list[tuple[int, Array, float]]:
         rng, drawn = np.random.default_rng([seed, index]), []
+        if residual is not None:
+            tapped = [[np.concatenate(pair, axis=-1) for pair in zip(*tapped, strict=True)]]
         for at, arrays in enumerate(tapped):
             # Spread the patches evenly over the batches. With fewer patches than batches, some are skipped.
             share = (index + 1) * counts[at] // walk.batches - index * counts[at] // walk.batches
@@ -54,22 +64,24 @@ def draw_patches(
         return drawn
 
     spool, places, independent = Spool(), [list[int]() for _ in layers], [0.0] * len(layers)
-    results = walk.read(inputs, draw)
+    results = walk.read([*inputs, *([walk.stored(layers[0], residual)] if residual else [])], draw)
     for drawn in progress.track(results, "Drawing patches", walk.batches) if len(layers) > 1 else results:
         for at, patches, worth in drawn:
             places[at].append(len(spool))
             independent[at] += min(patches.shape[1], worth)
             spool.append(patches)
     return [
-        DrawnPatches(_chunks(layer, stored, map(spool.__getitem__, own)), worth)
-        for layer, stored, own, worth in zip(layers, inputs, places, independent, strict=True)
+        DrawnPatches(_chunks(stored, map(spool.__getitem__, own)), worth)
+        for stored, own, worth in zip(inputs, places, independent, strict=True)
     ]
 
 
 def sum_covariances(
-    chunks: Iterator[Array], exact: Iterator[Array] | None, blocks: list[Array], *, centred: bool
+    chunks: Iterator[Array], exact: Iterator[Array] | None, blocks: list[Array], layer: Layer
 ) -> Covariances:
-    """`exact` has the same patches from the float graph. `centred` removes their mean, which a bias can absorb."""
+    """`exact` has the same patches from the float graph."""
+    centred = layer.bias is not None and not layer.works_on_rows  # the bias absorbs the mean
+    width = sum(map(len, blocks))
     zero = np.zeros((), np.float32)
     sums, crosses, count = list[Array]([zero] * len(blocks)), list[Array]([zero] * len(blocks)), 0
     origin = offset = missing = zero
@@ -78,23 +90,31 @@ def sum_covariances(
         if wanted is None or wanted.shape != patches.shape:  # one graph dropped patches that were not finite
             exact = None
         errors = None if exact is None or wanted is None else np.subtract(wanted, patches, out=wanted)
+        if layer.works_on_rows:  # a few tokens can be a hundred times larger than the rest, and would dominate
+            sizes = np.sqrt(np.vecdot(patches[..., :width], patches[..., :width]))[..., None]
+            excess = np.maximum(sizes / (_LARGEST_TOKEN * np.median(sizes) or np.inf), 1)
+            for array in (patches, errors) if errors is not None else (patches,):
+                array /= excess
         if centred and not count:  # a rough mean first, so that float32 keeps the small differences
             origin = _total(patches) / patches.shape[1]
         patches -= origin
         count, offset = count + patches.shape[1], offset + _total(patches)
         missing = missing if errors is None else missing + _total(errors)
         for index, columns in enumerate(blocks):
-            part = patches if len(blocks) == 1 else patches.take(columns, axis=2)
+            part = patches[..., :width] if len(blocks) == 1 else patches.take(columns, axis=2)
             sums[index] = sums[index] + part.mT @ part
             if errors is not None:
-                crosses[index] = crosses[index] + part.mT @ (errors if len(blocks) == 1 else errors.take(columns, 2))
+                own = errors if len(blocks) == 1 else errors.take(np.r_[columns, width : errors.shape[2]], axis=2)
+                crosses[index] = crosses[index] + part.mT @ own
     for total, cross, columns in zip(sums, crosses, blocks, strict=True) if centred and count else ():
         total -= offset[..., columns].mT * offset[..., columns] / count
         if exact is not None:
             cross -= offset[..., columns].mT * missing[..., columns] / count
     if exact is None or not count:
         return Covariances(sums, [None] * len(blocks), None, count)
-    return Covariances(sums, crosses, missing[:, 0] / count, count)
+    for cross, columns in zip(crosses, blocks, strict=True):
+        cross[..., len(columns) :] /= len(blocks)  # they share the residual's error
+    return Covariances(sums, crosses, missing[:, 0, :width] / count, count)
 
 
 def _total(patches: Array) -> Array:
@@ -102,12 +122,10 @@ def _total(patches: Array) -> Array:
     return np.asarray(np.ones((1, patches.shape[1]), np.float32) @ patches)
 
 
-def _chunks(layer: Layer, stored: StoredTensor, patches: Iterator[Array]) -> Iterator[Array]:
+def _chunks(stored: StoredTensor, patches: Iterator[Array]) -> Iterator[Array]:
     for chunk in _joined(patches):
-        chunk -= stored.zero_point
-        if layer.works_on_rows:  # a few tokens can be a hundred times larger than the rest, and would dominate
-            sizes = np.sqrt(np.vecdot(chunk, chunk))[..., None]
-            chunk /= np.maximum(sizes / (_LARGEST_TOKEN * np.median(sizes) or np.inf), 1)
+        if stored.zero_point:
+            chunk -= stored.zero_point
         yield chunk
 
 

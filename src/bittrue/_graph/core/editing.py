@@ -9,11 +9,10 @@ import onnx_ir as ir
 from bittrue._graph.core.access import all_nodes, all_values, name_of, reads, subgraphs
 from bittrue._graph.core.annotations import Annotation
 from bittrue._support.arrays import Array
-from bittrue._support.files.mapping import mapping_of, release, spilled
+from bittrue._support.files.mapping import mapping_of, release, spilled_if_large
 
 _FORMER_NAMES = Annotation("former_names", list[str])
 _FORMER_TYPE = Annotation("former_type", str)
-_SPILLED_BYTES = 1 << 22  # smaller arrays stay in memory
 
 
 class Names:
@@ -97,13 +96,8 @@ class Editor:
 def set_constant(value: ir.Value, array: Array) -> None:
     """Set a constant's value. A large array that replaces a memory-mapped one is spilled to disk too."""
     old = value.const_value
-    if (
-        array.nbytes >= _SPILLED_BYTES
-        and isinstance(old, ir.Tensor)
-        and mapping_of(old.numpy())
-        and not mapping_of(array)
-    ):
-        array = spilled(array)
+    if isinstance(old, ir.Tensor) and mapping_of(old.numpy()) and (mapped := spilled_if_large(array)) is not array:
+        array = mapped
         release(old.numpy())
     tensor = ir.tensor(np.asarray(array), name=value.name)
     value.const_value = tensor

@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from bittrue._graph.core.annotations import Annotation
 from bittrue._graph.core.protos import from_proto, graph_protos, restore_maps
 from bittrue._graph.core.traits import RUNTIME_DOMAIN
 
@@ -13,6 +14,7 @@ SMALL_CONSTANT_BYTES = 1024
 _SINGLE_FILE_BYTES = 1_900_000_000
 NEWEST_QDQ_OPSET = 27  # for which ONNX Runtime 1.32 has kernels of QuantizeLinear and DequantizeLinear
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+ALWAYS_BY_LAYER = Annotation("always_by_layer", bool)  # of a model that counts as huge at any size
 
 
 def constant_bytes(model: ir.Model, dtype: ir.DataType | None = None) -> int:
@@ -22,7 +24,7 @@ def constant_bytes(model: ir.Model, dtype: ir.DataType | None = None) -> int:
 
 def is_huge(model: ir.Model) -> bool:
     """Whether the float weights alone exceed the limit of one file. Such a model is handled layer by layer."""
-    return constant_bytes(model, ir.DataType.FLOAT) > _SINGLE_FILE_BYTES
+    return bool(ALWAYS_BY_LAYER.get(model)) or constant_bytes(model, ir.DataType.FLOAT) > _SINGLE_FILE_BYTES
 
 
 def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:

@@ -18,8 +18,9 @@ from bittrue._pipeline.search.bisection import Drops, bisect_path
 from bittrue._pipeline.search.space import Space, extended, rough_space
 from bittrue._pipeline.search.trial import build_trial, merged_stages
 from bittrue._pipeline.speed import SpeedEstimate
-from bittrue._plan.placement import SKIPPED, WEIGHTS_ONLY
+from bittrue._plan.placement import SKIPPED
 from bittrue._plan.plan import Mode, Plan, State
+from bittrue._plan.target import WEIGHTS_ONLY
 from bittrue._reports.run.outcome import Outcome
 from bittrue._reports.summary import Attempt
 from bittrue._support.errors import InputError

@@ -9,9 +9,10 @@ from bittrue._graph.core.traits import Kind, Trait, copies_values, has, kind_of
 from bittrue._graph.patterns.clamps import clamps_after
 from bittrue._graph.patterns.layers import as_layer, is_embedding, weight_values
 from bittrue._plan.device.options import float_reason, stays_integer
-from bittrue._plan.placement import SKIPPED, WEIGHTS_ONLY, is_finite
+from bittrue._plan.placement import SKIPPED, is_finite
 from bittrue._plan.plan import Fallback, Mode, Placement
 from bittrue._plan.rules import NodeSettings
+from bittrue._plan.target import WEIGHTS_ONLY
 
 _BESIDE_FLOAT = "beside a float operator, outside the layers"
 

@@ -1,13 +1,18 @@
 """Memory-mapped arrays, so that a model need not fit in memory."""
 
+import math
 import mmap
+import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from typing import BinaryIO
 
 import numpy as np
 
 from bittrue._support.arrays import Array
+
+_LARGE_BYTES = 1 << 22
 
 
 def mapping_of(array: Array | None) -> mmap.mmap | None:
@@ -33,6 +38,21 @@ def spilled(array: Array) -> Array:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), array.dtype).reshape(array.shape)
 
 
+def spilled_together(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
+    """Like `spilled`, but into one file, since each mapping holds a descriptor. One array at a time is in memory."""
+    places = {}
+    with tempfile.TemporaryFile(prefix="bittrue-") as file:
+        for name, array in arrays:
+            places[name] = array.shape, array.dtype, file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
+            file.write(np.ascontiguousarray(array).data)
+        file.flush()
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {
+        name: np.frombuffer(mapping, dtype, math.prod(shape), offset).reshape(shape)
+        for name, (shape, dtype, offset) in places.items()
+    }
+
+
 def mapped_copy(stream: BinaryIO) -> mmap.mmap:
     """Map a temporary copy of the file. Windows would refuse to replace the original while that is mapped."""
     with tempfile.TemporaryFile(prefix="bittrue-") as file:
@@ -40,3 +60,7 @@ def mapped_copy(stream: BinaryIO) -> mmap.mmap:
         shutil.copyfileobj(stream, file)
         file.flush()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def spilled_if_large(array: Array) -> Array:
+    return spilled(array) if array.nbytes >= _LARGE_BYTES and mapping_of(array) is None else array

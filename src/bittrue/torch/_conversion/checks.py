@@ -74,7 +74,7 @@ def code_differences(state: State, module: Runner, device: Runner, samples: Samp
         gaps = np.concatenate([np.ravel(ours[name] - theirs[name]) for ours, theirs in pairs])
         if (codes := np.abs(np.rint(gaps / state.plan.specs[name].fitted.scale))).any():
             yield (
-                f"{percent(float(np.mean(codes > 0)))} of the codes of output {name!r} differ from the trained module's "
-                f"in eval mode, by up to {codes.max():.0f}, since the target's kernels round in their own way. The "
-                "summary's figures are the file's."
+                f"{percent(float(np.mean(codes > 0)))} of the codes of output {name!r} differ from the trained "
+                f"module's in eval mode, by up to {codes.max():.0f}, since the target's kernels round in their own "
+                "way. The summary's figures are the file's."
             )

@@ -7,11 +7,11 @@ from bittrue._backends.deployment import CompiledRun
 from bittrue._backends.device_common.compiled.cores import CORES
 from bittrue._backends.device_common.compiled.emulator import emulate, with_cycles
 from bittrue._backends.device_common.compiled.host import host_compiler, run_on_host
-from bittrue._backends.device_common.compiled.tools import ToolError
 from bittrue._backends.device_common.runner import Device
 from bittrue._data.samples.samples import Samples
 from bittrue._device.program.program import Program
 from bittrue._support.arrays import Tensors
+from bittrue._support.process.tools import ToolError
 from bittrue._writers.c.files import footprint
 
 _MAX_HOST_FLASH = 16 << 20  # no microcontroller holds more, and compiling it would take minutes

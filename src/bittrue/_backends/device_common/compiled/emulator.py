@@ -8,10 +8,10 @@ from pathlib import Path
 
 from bittrue._backends.device_common.compiled.cores import ARM, CORES, Core, Toolchain
 from bittrue._backends.device_common.compiled.cycles import cycles_per_instruction
-from bittrue._backends.device_common.compiled.tools import ToolError, call
 from bittrue._device.program.program import Program
 from bittrue._support.arrays import Tensors
 from bittrue._support.errors import InputError
+from bittrue._support.process.tools import ToolError, call
 from bittrue._writers.c.files import Footprint, LayerFootprint, footprint, write_c
 from bittrue._writers.c.output.banner import write_generated
 from bittrue._writers.c.output.interface import Interface

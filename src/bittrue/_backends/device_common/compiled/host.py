@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from bittrue._backends.device_common.compiled.tools import call
 from bittrue._device.program.program import Program
 from bittrue._support.arrays import Tensors
+from bittrue._support.process.tools import call
 from bittrue._writers.c.files import write_c
 
 _MAIN = """#include <stdio.h>

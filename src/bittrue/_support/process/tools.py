@@ -1,4 +1,4 @@
-"""Call compilers and emulators."""
+"""Call other programs, such as compilers and emulators."""
 
 import subprocess
 from pathlib import Path
@@ -8,7 +8,7 @@ _MESSAGE_LENGTH = 1500
 
 
 class ToolError(RuntimeError):
-    """A compiler or an emulator failed."""
+    """Another program failed."""
 
 
 def call(folder: Path, *command: str) -> str:

@@ -1,0 +1,1 @@
+"""Read a float GGUF file of a language model."""
