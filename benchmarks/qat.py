@@ -1,4 +1,4 @@
-"""Quantization-aware training on MNIST, beside torchao's, over three seeds."""
+"""Quantization-aware training on MNIST: the plain loop with no option, and a tuned one beside torchao's."""
 
 import copy
 import functools
@@ -22,6 +22,7 @@ BATCH, CALIBRATION = 64, 256
 FLOAT_EPOCHS, FLOAT_RATE = 6, 1e-2
 EPOCHS, RATE = 3, 5e-3
 TIMED_STEPS = 24
+PLAIN_SEEDS, PLAIN_EPOCHS, PLAIN_RATE = (0, 1, 2, 3), 4, 1e-3
 
 
 @functools.cache
@@ -39,6 +40,38 @@ def network() -> nn.Module:
     for inputs, outputs, stride in ((16, 32, 2), (32, 32, 1), (32, 64, 2)):
         layers += unit(inputs, inputs, 3, stride, inputs) + unit(inputs, outputs, 1)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+class Transformer(nn.Module):
+    """Two blocks, on sixteen patches of seven pixels a side."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.patches, self.positions = nn.Conv2d(1, width, 7, 7), nn.Parameter(0.1 * torch.randn(16, width))
+        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        tokens = self.patches(images).flatten(2).transpose(1, 2) + self.positions
+        return self.head(self.norm(self.blocks(tokens)).mean(1))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix = nn.Linear(width, width)
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.project(x).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.mix(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return x + self.feed(x)
+
+
+NETWORKS = {"depthwise CNN": network, "transformer": Transformer}
 
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, rows: torch.Tensor) -> None:
@@ -63,9 +96,9 @@ def train(model: nn.Module, epochs: int, rate: float, before_last_epoch: Callabl
 
 
 @functools.cache
-def float_model(seed: int) -> nn.Module:
+def float_model(seed: int, kind: str = "depthwise CNN") -> nn.Module:
     torch.manual_seed(seed)
-    train(model := network(), FLOAT_EPOCHS, FLOAT_RATE)
+    train(model := NETWORKS[kind](), FLOAT_EPOCHS, FLOAT_RATE)
     return model.eval()
 
 
@@ -86,7 +119,7 @@ def with_bittrue(model: nn.Module, weights: int, activations: int) -> tuple[floa
     """Top-1 of the converted file before and after training, and the module as it trained."""
     images = digits("train_6000")[0]
     formats = {"weights": f"int{weights}", "activations": f"int{activations}"}
-    prepared = bittrue.torch.prepare_qat(model, images[:CALIBRATION], freeze_oscillations=True, **formats)
+    prepared = bittrue.torch.prepare_qat(model, images[:CALIBRATION], target="onnxruntime", **formats)
     before, untrained = file_top1(prepared), copy.deepcopy(prepared).train()
     train(prepared.train(), EPOCHS, RATE)
     prepared.estimate_batch_norm(images[rows] for rows in batches(1)[:30])
@@ -167,6 +200,29 @@ def beside_torchao(name: str, folder: Path, repeats: int) -> Iterator[Row]:
             "Loss won back": f"{(sum(after) - sum(before)) / (sum(floats) - sum(before)):.0%}",
             "Step over float's": f"{statistics.median(cost[at] for cost in costs):.2f}",
         }
+
+
+def plain_loop(name: str, folder: Path, repeats: int) -> Iterator[Row]:
+    torch.set_num_threads(1)
+    images, figures, costs = digits("train_6000")[0], [], []
+    for seed in PLAIN_SEEDS:
+        model = float_model(seed, name)
+        prepared = bittrue.torch.prepare_qat(model, images[:CALIBRATION], target="onnxruntime", weights="int2")
+        before = file_top1(prepared)
+        torch.manual_seed(seed)
+        train(prepared.train(), PLAIN_EPOCHS, PLAIN_RATE)
+        figures.append((module_top1(model), before, file_top1(prepared)))
+        plain, simulated = step_seconds([copy.deepcopy(model).train(), prepared])
+        costs.append(simulated / plain)
+    floats, calibrated, trained = map(list, zip(*figures, strict=True))
+    yield {
+        "Model": name,
+        "Float": _listed(floats),
+        "Calibrated": _listed(calibrated),
+        "Trained": _listed(trained),
+        "Loss won back": f"{(sum(trained) - sum(calibrated)) / (sum(floats) - sum(calibrated)):.0%}",
+        "Step over float's": f"{statistics.median(costs):.2f}",
+    }
 
 
 def _listed(figures: list[float]) -> str:

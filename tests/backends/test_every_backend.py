@@ -84,6 +84,7 @@ EXPECTED = {
     ("pow2", ".c"): Expected(compiled, "as C", least_db=27, marks=(needs_compiler,)),
 }
 SUFFIXES = {target["name"]: target["suffixes"] for target in bittrue.targets()}
+del SUFFIXES["llama.cpp"]  # it takes only language models, and test_llama_cpp.py has the same checks
 
 
 def test_the_template_covers_every_target_and_format():

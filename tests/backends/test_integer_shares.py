@@ -84,13 +84,16 @@ def looping(path, test):
     return net.save(path)
 
 
-@pytest.mark.parametrize(("test", "told"), [("LESS", "31% of its multiply-accumulates,"), ("NOT_EQUAL", "one round")])
-def test_layers_in_a_loop_count(test, told, tmp_path):
-    """The convolution has 42 * 4 * 27 = 4536 multiply-accumulates, and the loop 3 * 42 * 16 = 2016."""
-    result = bittrue.quantize(looping(tmp_path / "model.tflite", test), DATA, **LITERT)
+def test_a_counted_loop_is_unrolled_and_runs_in_integer(tmp_path):
+    summary = bittrue.quantize(looping(tmp_path / "model.tflite", "LESS"), DATA, **LITERT).summary
+    assert (summary.kernels.integer_layers, summary.kernels.layers, summary.size.integer_weight_share) == (4, 4, 1)
+
+
+def test_layers_in_a_loop_that_passes_through_count(tmp_path):
+    result = bittrue.quantize(looping(tmp_path / "model.tflite", "NOT_EQUAL"), DATA, **LITERT)
     summary = result.summary
     assert (summary.kernels.integer_layers, summary.kernels.layers) == (1, 2)
-    assert any(told in warning for warning in summary.warnings)
+    assert any("one round" in warning for warning in summary.warnings)
     assert summary.size.integer_weight_share == tflite_weight_share(tflite_bytes(result)) == 108 / (108 + 16)
 
 

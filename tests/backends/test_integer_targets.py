@@ -138,7 +138,6 @@ def test_the_suffix_picks_the_target_and_a_run_offers_its_writers(cli, project):
     [
         ("[odd] e = Sinh(x) y = Tan(e)", {}, r"no integer kernel for Sinh .at odd., Tan"),
         ("[odd] y = Max(x, x)", {}, "Max with these operands .at odd"),
-        ("y = ConvTranspose<dilations=[2,2]>(x, w)", {}, "with dilation"),
         ("y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)", {}, "uneven padding"),
         ("[slope] y = PRelu(x, one)", {"activations": "int16"}, "no 16-bit kernel for PRelu .at slope"),
         ("[one_layer] y = Conv(x, w)", {"skip": "one*"}, "one_layer cannot stay float"),

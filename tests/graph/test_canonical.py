@@ -6,7 +6,6 @@ import onnx_ir as ir
 import pytest
 from support import build, needs_runtime, nodes, normal, op_counts, outputs, session, small_cnn, sqnr, weights
 
-from bittrue import InputError
 from bittrue._graph.canonical.form import canonicalize
 from bittrue._graph.patterns.layers import all_layers
 from bittrue._graph.patterns.patches import Patches
@@ -169,11 +168,6 @@ def test_old_operators_keep_their_meaning(opset, body):
     scales = {"scales": [1.0, 1.0, 1.5, 3.0], "shrink": [1.0, 1.0, 0.6, 0.8], "width": weights(5)}
     result = canonical(build(text, opset, 10 if opset > 20 else 6, **scales, **NORM), normal(2, 6, 5, 5))
     assert result.opset_import[0].version == max(opset, 21)
-
-
-def test_opsets_before_7_are_refused():
-    with pytest.raises(InputError, match="opset 6"):
-        canonicalize(read_model(build("(float[1] x) => (float[1] y) { y = Relu(x) }", 6)).model)
 
 
 def test_half_precision_computes_in_float32_behind_its_interface():

@@ -1,5 +1,8 @@
 """Tiny stand-ins for the files that the manual's examples read. The fixture `project` has model.onnx and data.npz."""
 
+import json
+
+import gguf_models
 import numpy as np
 import onnx
 import soundfile
@@ -80,6 +83,9 @@ def _float_tflite(path):
 
 
 _MAKERS = {
+    "float.gguf": gguf_models.write_model,
+    "text.txt": lambda path: path.write_text(gguf_models.text(1500)),
+    "chats.jsonl": lambda path: path.write_text(json.dumps({"messages": [{"role": "user", "content": "the model"}]})),
     "keras.tflite": _float_tflite,
     "kws.onnx": _keyword_model,
     "words/": _words,

@@ -32,11 +32,11 @@ def _byte_pairs(pre):
     return tokens, [1] * len(tokens), {"model": "gpt2", "pre": pre, "merges": merges}
 
 
-def _sentence_pieces():
+def _sentence_pieces(words):
     pieces = [f"\u2581{word}"[start:end] for word in WORDS for start in range(2) for end in range(start + 1, 9)]
     pieces = list(dict.fromkeys([*pieces, *"".join(WORDS)]))
     tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
-    scores = [-float(at) for at in np.random.default_rng(0).permutation(len(tokens) + len(CONTROL))]
+    scores = [-float(at) for at in np.random.default_rng(0).permutation(words)]
     return tokens, [6] * 256 + [1] * len(pieces), {"model": "llama", "scores": scores}
 
 
@@ -59,10 +59,11 @@ def write_model(
 ):
     """Random weights whose inputs are correlated, as a trained model's are. `edit` may return None, to drop one."""
     rng, size = np.random.default_rng(0), width // heads[0]
-    tokens, kinds, settings = _sentence_pieces() if tokenizer == "spm" else _byte_pairs(tokenizer)
+    tokens, kinds, settings = _sentence_pieces(words) if tokenizer == "spm" else _byte_pairs(tokenizer)
     padding = [f"[PAD{at}]" for at in range(words - len(tokens) - len(CONTROL))]
     tokens, kinds = [*CONTROL, *tokens, *padding], [3] * len(CONTROL) + kinds + [5] * len(padding)
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    writer.data_alignment = (metadata or {}).get("general.alignment", writer.data_alignment)
     stated = {
         "context_length": context,
         "embedding_length": width,

@@ -25,6 +25,7 @@ EXPORTS = sorted(path for release in RELEASES for path in release.glob("exports/
 LEAKED = {"bittrue.accelerator", "bittrue.device", "bittrue.fixed_shapes", "bittrue.fixed_switches"}
 # Integers are exact. Float kernels differ between CPUs, and can flip a code.
 SAME_DB = 40
+CHOSEN_IN_THE_RUN = ("progress", "freeze_oscillations", "target")  # defaults that became None; see CHANGELOG.md
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -44,8 +45,9 @@ def expected(release, name):
 def test_every_call_that_was_valid_still_is(release, part):
     present = getattr(surface, part)()
     for name, parameters in pinned(release, part).items():
-        if present[name].get("progress") == ["keyword", "None"]:  # CHANGELOG.md has this step
-            parameters["progress"] = ["keyword", "None"]
+        for key in CHOSEN_IN_THE_RUN:
+            if present[name].get(key) == ["keyword", "None"]:
+                parameters[key] = ["keyword", "None"]
         assert {key: present[name].get(key) for key in parameters} == parameters, name
         assert not [key for key, form in present[name].items() if key not in parameters and form[1] == "required"]
 

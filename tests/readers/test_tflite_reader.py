@@ -221,8 +221,8 @@ def test_onnx_metadata_reaches_the_file(tmp_path):
 
 def test_an_operator_that_onnx_lacks_is_named(tmp_path):
     net = Net()
-    net.op("REVERSE_V2", [net.x, [1]], IMAGE)
-    with pytest.raises(bittrue.InputError, match=r"ONNX lacks: REVERSE_V2 .at t5"):
+    net.op("CUMSUM", [net.x, np.int32(1)], IMAGE, "Cumsum")
+    with pytest.raises(bittrue.InputError, match=r"ONNX lacks: CUMSUM .at t5"):
         bittrue.quantize(net.save(tmp_path / "model.tflite"), DATA)
 
 

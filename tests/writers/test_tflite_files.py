@@ -34,14 +34,14 @@ def custom(net, name):
 
 def test_an_operator_without_a_converter_passes_through_and_later_layers_are_calibrated(tmp_path):
     net = Net()
-    net.conv(net.op("REVERSE_V2", [net.x, [1]], IMAGE), IMAGE, weights(4, 3, 3, 4))
+    net.conv(net.op("CUMSUM", [net.x, np.int32(1)], IMAGE, "Cumsum"), IMAGE, weights(4, 3, 3, 4))
     path = net.save(tmp_path / "model.tflite")
     result = bittrue.quantize(path, DATA, target="litert")
     content = tflite_bytes(result)
-    assert tflite_kinds(content) == ["CONV_2D", "DEQUANTIZE", "REVERSE_V2", "QUANTIZE", "CONV_2D"]
+    assert tflite_kinds(content) == ["CONV_2D", "DEQUANTIZE", "CUMSUM", "QUANTIZE", "CONV_2D"]
     assert sqnr(on_litert(path.read_bytes(), [DATA])[0], real_outputs(content, [DATA])[0]) > 30
-    assert result.summary.left_in_float == {"REVERSE_V2 passes through unchanged": ["t5"]}
-    with pytest.raises(bittrue.InputError, match=r"REVERSE_V2 .at t5.. Cut that part off with --start-at t5, or"):
+    assert result.summary.left_in_float == {"CUMSUM passes through unchanged": ["t5"]}
+    with pytest.raises(bittrue.InputError, match=r"CUMSUM .at t5.. Cut that part off with --start-at t5, or"):
         bittrue.quantize(path, DATA, target="tflite-micro")
     for data in (normal(16, 7, 6, 4), DATA):  # for the cut model, and for the whole
         cut = bittrue.quantize(path, data, start_at="t5", **FAST)

@@ -11,7 +11,7 @@ from bittrue._support.arrays import Array
 from bittrue._support.process.deadline import check_time
 from bittrue._support.process.threads import parallel_map
 
-_MOST_AT_ONCE, _MOST_CACHE_BYTES = 32, 128 << 20  # of one batch of texts
+_MOST_AT_ONCE, _MOST_CACHE_BYTES = 64, 192 << 20  # of one batch of texts
 
 
 def sample_texts(model: ir.Model, prompts: Sequence[Sequence[int]], length: int, seed: int) -> Iterator[Array]:

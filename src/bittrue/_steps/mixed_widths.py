@@ -1,5 +1,7 @@
 """Mixed-width weights: use 8 bits for the 4-bit layers that cause the most error per weight."""
 
+import re
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -10,19 +12,20 @@ from bittrue._fitting.context import Context
 from bittrue._fitting.weights import fit_layer
 from bittrue._graph.core.access import name_of
 from bittrue._graph.patterns.layers import Layer, all_layers
-from bittrue._graph.patterns.tied_weights import tied_embeddings
-from bittrue._guard.layer_groups import by_role_and_depth
+from bittrue._graph.patterns.tied_weights import layers_by_storage, tied_embeddings
 from bittrue._numerics.ranges import RangeMethod
 from bittrue._plan.plan import State
 from bittrue._steps.step import Step
 
 _NARROW, _WIDE = 4, 8
+_DEPTHS = 3  # groups per role, since a transformer's first and last blocks are often the most sensitive
 _LARGEST_DEFAULT_SHARE = 1 / 3  # of the weights; heuristic
+
+_Group = list[list[Layer]]  # the layers of one role and depth, each with those that share its weights
 
 
 def widen_sensitive_layers(state: State, context: Context) -> State:
-    forms = {layer: state.plan.specs[name_of(layer.weight)].format for layer in state.quantized_layers()}
-    groups = by_role_and_depth([layer for layer, form in forms.items() if form.bits == _NARROW and form.block])
+    groups = _groups(state)
     sizes = [sum(tied[0].weights.size for tied in group) for group in groups]
     share = context.recipe.steps.mixed_widths.share
     if share is None:  # spend the bytes that storing a tied embedding once saves
@@ -42,6 +45,20 @@ def widen_sensitive_layers(state: State, context: Context) -> State:
             room -= sizes[at]
             chosen += [layer for tied in groups[at] for layer in tied]
     return _widened(state, chosen, context)
+
+
+def _groups(state: State) -> list[_Group]:
+    """Group layers by role (the name without its digits) and depth, since measuring each would take too many runs."""
+    forms = {layer: state.plan.specs[name_of(layer.weight)].format for layer in state.quantized_layers()}
+    roles = defaultdict(list)
+    for tied in layers_by_storage([layer for layer, form in forms.items() if form.bits == _NARROW and form.block]):
+        roles[re.sub(r"\d+", "", tied[0].name), tied[0].weights.shape].append(tied)
+    parts = (
+        role[len(role) * at // _DEPTHS : len(role) * (at + 1) // _DEPTHS]
+        for role in roles.values()
+        for at in range(_DEPTHS)
+    )
+    return [part for part in parts if part]
 
 
 def _widened(state: State, layers: list[Layer], context: Context) -> State:

@@ -39,7 +39,6 @@ _FINE_BITS = 8
 # For narrow weights that multiply tokens. They were chosen on SmolLM2-135M, by the KL on kinds of text that the
 # calibration lacked: with GPTQ's usual damping and a full refit, the weights fit the calibration text and no other.
 _TOKEN_DAMPING, _TOKEN_REFIT_SHARE = 0.15, 0.5
-_TOKENS = 4  # times the recipe's number of patches
 _WIDEST_TOKEN_BLOCK = 2048
 
 
@@ -119,7 +118,7 @@ class _LayerByLayer:
         count = _patch_count(layer, context)
         # An output head of 8 bits may also serve as the embedding, which a refit would spoil.
         if (exact := self._exact if on_tokens or not layer.works_on_rows else None) is not None:
-            count = int((_TOKENS if on_tokens else _REFITTING_PATCHES) * context.recipe.steps.rounding.patches)
+            count = int(_REFITTING_PATCHES * context.recipe.steps.rounding.patches)
 
         def draw(walk: SequentialPass) -> DrawnPatches:
             residual = self._residuals.get(layer.name)

@@ -1,5 +1,7 @@
 """In a mix of block types such as q4_k_m, give the wider type to the tensors that measure as most sensitive."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +12,6 @@ from bittrue._fitting.weights import fit_layer
 from bittrue._graph.core.access import name_of
 from bittrue._graph.patterns.layers import Layer
 from bittrue._guard.guard import error_of
-from bittrue._guard.layer_groups import by_role_and_depth
 from bittrue._guard.noise import NoiseMeter
 from bittrue._numerics.block_types import MIXES, WIDE_IN_A_MIX, BlockType, type_for_rows
 from bittrue._numerics.formats import Format
@@ -20,7 +21,11 @@ from bittrue._steps.step import Step
 from bittrue._support.files.mapping import release
 from bittrue._support.process.threads import parallel_map
 
-_SCANNED_WINDOWS, _SCANNED_TOKENS = 2, 128
+# Measuring each tensor would take too long. So each role is measured, and then the halves of the noisiest
+# groups: in SmolLM2-135M, two of its 210 tensors cause half of the noise.
+_SCANNED_WINDOWS, _SCANNED_TOKENS, _SPLITS = 2, 96, 16
+
+_Group = tuple[Layer, ...]
 
 
 def choose_wide_tensors(state: State, context: Context) -> State:
@@ -34,14 +39,22 @@ def choose_wide_tensors(state: State, context: Context) -> State:
     room = sum(costs[layer] for layer in layers if _type_of(layer, state) is wide[layer])
     if not room:
         return state
-    plain, gains = _with_types(state, narrow), {}
-    samples = context.samples.few(_SCANNED_WINDOWS).at_sizes({context.samples.inputs[0].name: (1, _SCANNED_TOKENS)})
-    meter = NoiseMeter(state.model, context.watched, samples, context.seed)
-    groups = [[tied[0] for tied in group] for group in by_role_and_depth(layers)]
-    for group in context.progress.track(groups, "Measuring groups of layers", len(groups)):
+    plain, samples = _with_types(state, narrow), context.samples.few(_SCANNED_WINDOWS)
+    samples = samples.at_sizes({samples.inputs[0].name: (1, _SCANNED_TOKENS)})
+    meter, roles = NoiseMeter(state.model, context.watched, samples, context.seed), defaultdict(list)
+
+    def noise_of(group: _Group) -> float:
         alone = Plan(specs={name: plain.plan.specs[name] for name in (name_of(layer.weight) for layer in group)})
-        noise = error_of(meter, context.backend, State(state.model, alone))
-        gains |= dict.fromkeys(group, noise / sum(costs[layer] for layer in group))
+        return error_of(meter, context.backend, State(state.model, alone))
+
+    for layer in layers:
+        roles[re.sub(r"\d+", "", layer.name)].append(layer)
+    noises = {group: noise_of(group) for group in map(tuple, roles.values())}
+    for _ in context.progress.track(range(_SPLITS), "Measuring groups of layers", _SPLITS):
+        if (group := max((one for one in noises if len(one) > 1), key=noises.__getitem__, default=None)) is not None:
+            del noises[group]
+            noises |= {half: noise_of(half) for half in (group[: len(group) // 2], group[len(group) // 2 :])}
+    gains = {layer: noise / len(group) / costs[layer] for group, noise in noises.items() for layer in group}
     chosen = dict(narrow)
     for layer in sorted(layers, key=lambda layer: -gains[layer]):
         if costs[layer] <= room:

@@ -58,7 +58,7 @@ class BlockLowering(QdqLowering):
             operands = [self._dequantized(node, stored, [-1, width]), node.inputs[1]]
             products.append(self._editor.before(node, "MatMul", operands, f"{node.name}_slice"))
         become(node, "Concat", *products)
-        node.attributes.add(ir.AttrInt64("axis", 1))
+        node.attributes.add(ir.AttrInt64("axis", 0))
 
 
 def _arrays(spec: Spec) -> list[Array]:

@@ -98,6 +98,7 @@ def _chats(path: Path) -> list[Any] | None:
         with as_input_error(f"Cannot read {path} as JSON", "Correct it, or give plain text"):
             found = json.loads(read_text(path, "text"))
         entries = found if isinstance(found, list) else [found]
+        entries = [{"messages": one} if isinstance(one, list) else one for one in entries]
         records = [{key.lower(): value for key, value in one.items()} for one in entries if isinstance(one, dict)]
     if records and all("role" in record for record in records):
         return [records]

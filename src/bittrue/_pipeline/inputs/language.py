@@ -24,10 +24,10 @@ from bittrue._support.extras import require
 from bittrue._support.process.progress import Progress
 
 # Numbers of windows. Those that calibrate have as many tokens as the step `rounding` draws.
-_CALIBRATING, _GUARDING, _VERIFYING, _MOST_OF_EVAL = 62, 6, 12, 64
-_FEWEST_GENERATED = 30
+_CALIBRATING, _GUARDING, _VERIFYING, _MOST_OF_EVAL = 39, 6, 12, 64
+_FEWEST_GENERATED = 20
 _FEWEST_VERIFYING, _HELD_OUT_SHARE = 6, 4
-_GENERATED_PARTS = 2  # of a window; short texts in large batches take fewer passes over the weights
+_GENERATED_PARTS = 4  # of a window; short texts in large batches take fewer passes over the weights
 # Beginnings of many kinds of text. Calibrated on one kind alone, a model gets worse at the others.
 _OPENINGS = (
     "import os\nimport sys\n\n\ndef ",

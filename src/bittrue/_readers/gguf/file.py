@@ -37,13 +37,16 @@ def read_gguf(path: Path) -> SourceModel:
     weights = spilled_together(_as_float32(tensors, path))
     try:
         model, vocabulary = scoring_decoder(header, weights), read_vocabulary(header, path)
+        context = header.setting("context_length")
     except KeyError as error:
         raise InputError(f"{path} lacks {error}, which a {header.architecture} model has. {_CONVERT}.") from error
+    except (IndexError, TypeError, ZeroDivisionError) as error:
+        raise InputError(f"The metadata of {path} do not fit together ({error}). {_CONVERT}.") from error
     if unknown := [name for name in weights if name not in model.graph.initializers]:
         raise InputError(
             f"{path} has tensors that no plain {header.architecture} model has: {listing(unknown)}. Use llama-quantize."
         )
-    language = LanguageModel(vocabulary, header.setting("context_length"), lambda: cached_decoder(header, weights))
+    language = LanguageModel(vocabulary, context, lambda: cached_decoder(header, weights))
     return SourceModel(model, path.name, (path,), path.stat().st_size, converted=True, language=language)
 
 

@@ -71,8 +71,9 @@ class _Decoder:
         )
         # The table is the left operand: it then needs no transposed copy, and no step fits it to one of its uses.
         table = self._tensor(OUTPUT_HEAD if OUTPUT_HEAD in self._weights else EMBEDDING, words, self._width)
-        scores = self._op("MatMul", table, self._op("Transpose", x, perm=[0, 2, 1]), name="output")
-        logits = self._op("Transpose", scores, perm=[0, 2, 1])
+        columns = self._op("Transpose", self._op("Reshape", x, [-1, self._width]))
+        scores = self._op("Transpose", self._op("MatMul", table, columns, name="output"))
+        logits = self._op("Reshape", scores, [-1, 1, words] if self._is_cached else [1, -1, words])
         self._output(logits, LOGITS, ["batch" if self._is_cached else 1, "scored", words])
         ALWAYS_BY_LAYER.set(model := self._editor.model, True)
         infer_shapes(model)

@@ -35,3 +35,4 @@ def prepare_loading(module: nn.Module, simulation: Simulation, state_dict: dict[
         if rescaling != simulation.rescaling:
             reassemble(module, simulation, entries, rescaling)
         simulation.freeze_norms(bool(state_dict.pop(prefix + _NORMS_FROZEN, False)))
+        simulation.norms_are_fresh = False  # which a checkpoint does not tell

@@ -13,9 +13,9 @@ from bittrue.torch._quantizers.oscillation import OscillationFreezer
 from bittrue.torch._quantizers.quantizer import Quantizer
 
 Norm = nn.modules.batchnorm._BatchNorm
-# How far from its calibrated integer a weight may start, in steps. On the edge, the first update would undo
-# compensated rounding; in the middle, no small update could ever move it. The benchmark uses this value.
-_STARTING_DISTANCE = 0.35
+# How far from its calibrated integer a weight may start, in steps. On the edge, the first update would undo compensated
+# rounding; further in, a usual learning rate moves few integers of 2 bits. Tried on the benchmark's network, from 0.35.
+_STARTING_DISTANCE = 0.48
 # A calibrated scale this much coarser than the weights need was set by the bias, and must not bind them as they grow.
 _WIDEST_SHARE = 4.0
 _SMALLEST_GAIN = 1e-12
