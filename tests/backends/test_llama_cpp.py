@@ -138,10 +138,13 @@ def test_the_command_needs_no_text_and_says_whose_text_it_judged(cli, tmp_path):
 def test_rules_choose_types_and_rows_without_whole_blocks_stay_float(words, tmp_path):
     model = write_model(tmp_path / "model.gguf", hidden=80, dtype="BF16", metadata={"general.alignment": 256})
     rules = {"rule": [{"name": "*attn_k", "weights": {"format": "q8_0"}}]}
-    result = bittrue.quantize(model, words, weights="q4_0", skip="blk.1.attn_q", recipe=rules, effort="fast")
+    result = bittrue.quantize(
+        model, words, weights="q4_0", skip=["blk.1.attn_q", "token_embd"], recipe=rules, effort="fast"
+    )
     found = tensors(written(result, tmp_path / "out.gguf"))
     roles = ("attn_q", "attn_k", "attn_v", "ffn_down")
     assert [found[f"blk.1.{role}.weight"][0] for role in roles] == ["BF16", "Q8_0", "Q4_0", "BF16"]
+    assert found["token_embd.weight"][0] == "BF16"
     assert np.array_equal(found["blk.1.attn_q.weight"][1], tensors(model)["blk.1.attn_q.weight"][1])
 
 

@@ -19,6 +19,7 @@ from support import (
 )
 
 import bittrue
+from bittrue._fitting import layer_rounding
 from bittrue._fitting.calibration import covariances
 from bittrue._numerics.compensation import refit_to_inputs, round_at_best_scale, round_compensated
 from bittrue._numerics.formats import Format
@@ -67,7 +68,7 @@ def test_depthwise_kernels_gain_by_their_choice_of_scale(monkeypatch):
         return sqnr(*(session(one).run(None, {"x": np.float32(fresh)})[0] for one in (model, written)))
 
     searched = decibels()
-    monkeypatch.setattr(rounding, "_FEW_INPUTS", 0)
+    monkeypatch.setattr(layer_rounding, "_FEW_INPUTS", 0)
     assert searched > decibels() + 1.5
 
 
@@ -184,3 +185,24 @@ def test_a_few_huge_tokens_do_not_decide_the_rounding_for_all():
         for recipe in ({}, {"steps": {"rounding": True}})
     )
     assert compensated > nearest + 4
+
+
+@needs_runtime(23)
+def test_a_token_layer_makes_up_for_the_error_of_the_residual_stream():
+    text = """(float[N,T,64] x) => (float[N,T,64] y) {
+        [first] stream = MatMul(x, a) signs = Tanh(stream)
+        [second] branch = MatMul(signs, b) y = Add(stream, branch)
+    }"""
+    model = build(text, a=weights(64, 64), b=weights(64, 64, seed=1) / 3)
+    steps = {"smoothing": False, "equalization": False, "care": False, "mixed_widths": False}
+    rules = [{"name": "first", "weights": {"format": "int2"}}]
+
+    def decibels():
+        recipe = {"steps": steps, "rule": rules}
+        result = bittrue.quantize(model, normal(64, 50, 64), weights="int6", activations="float", recipe=recipe)
+        return sqnr(outputs(model, fresh := normal(8, 50, 64, seed=3))[0], outputs(exported(result), fresh)[0])
+
+    with_residual = decibels()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rounding, "residual_streams", lambda *_: {})
+        assert with_residual > decibels() + 0.5

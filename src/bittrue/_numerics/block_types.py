@@ -115,7 +115,7 @@ def round_to_nearest(kind: BlockType, weights: Array, importance: Array | None =
 def _peaks(blocks: Array) -> Array:
     """The value of greatest magnitude in each block, with its sign."""
     low, high = blocks.min(axis=1, keepdims=True), blocks.max(axis=1, keepdims=True)
-    return np.where(high > -low, high, low)
+    return np.asarray(np.where(high > -low, high, low))
 
 
 def _levels(kind: BlockType, blocks: Array, scale: Array, offset: Array) -> Array:

@@ -111,15 +111,13 @@ def _cost_rows(summary: Summary) -> Iterator[tuple[str, str]]:
     )
     if speed is not None and speed.prefill and speed.decoding:
         for phase, what in ((speed.prefill, "prefill of"), (speed.decoding, "decoding one token after")):
-            times = f"{phase.float_ms:.3g} ms -> {phase.quantized_ms:.3g} ms on one thread"
+            times = f"{_rounded(phase.float_ms)} ms -> {_rounded(phase.quantized_ms)} ms on one thread"
             yield "Speed", f"{what} {phase.tokens} tokens: {times}, {ratio_text(phase.speedup, 'faster', 'slower')}"
-        yield (
-            "Speed",
-            f"{1000 / speed.decoding.float_ms:.3g} -> {1000 / speed.decoding.quantized_ms:.3g} tokens a second",
-        )
+        before, after = (_rounded(1000 / time) for time in (speed.decoding.float_ms, speed.decoding.quantized_ms))
+        yield "Speed", f"{before} -> {after} tokens a second"
     elif speed is not None:
         change = ratio_text(speed.speedup, "faster", "slower")
-        times = f"{speed.float_ms:.3g} ms -> {speed.quantized_ms:.3g} ms on one thread"
+        times = f"{_rounded(speed.float_ms)} ms -> {_rounded(speed.quantized_ms)} ms on one thread"
         yield "Speed", f"{_which_format(summary)}{times}, {change}"
     for where, shares in (("integer", speed.integer_shares), ("float", speed.float_shares)) if speed else ():
         if shares:
@@ -138,6 +136,11 @@ def _cost_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         for kind, counts in (("integer", kernels.integer), ("float", kernels.float)):
             if counts:
                 yield ("Kernels", f"{kind}: {listing([f'{count} {name}' for name, count in counts.items()], 6)}")
+
+
+def _rounded(number: float) -> str:
+    """To three digits, and without an exponent from a thousand on."""
+    return f"{float(f'{number:.3g}'):,g}"
 
 
 def _footprint_rows(cost: Footprint) -> Iterator[tuple[str, str]]:

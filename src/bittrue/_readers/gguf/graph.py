@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._graph.core.editing import Editor
+from bittrue._graph.core.editing import Editor, remember
 from bittrue._graph.core.serial import ALWAYS_BY_LAYER
 from bittrue._graph.core.shapes import infer_shapes
 from bittrue._readers.gguf.header import EMBEDDING, HEADER, OUTPUT_HEAD, Header
@@ -73,6 +73,9 @@ class _Decoder:
         table = self._tensor(OUTPUT_HEAD if OUTPUT_HEAD in self._weights else EMBEDDING, words, self._width)
         columns = self._op("Transpose", self._op("Reshape", x, [-1, self._width]))
         scores = self._op("Transpose", self._op("MatMul", table, columns, name="output"))
+        if len(readers := table.consumers()) == 2:  # a rule for either use of a tied table is for both
+            remember(readers[0], readers[1])
+            remember(readers[1], readers[0])
         logits = self._op("Reshape", scores, [-1, 1, words] if self._is_cached else [1, -1, words])
         self._output(logits, LOGITS, ["batch" if self._is_cached else 1, "scored", words])
         ALWAYS_BY_LAYER.set(model := self._editor.model, True)

@@ -33,7 +33,7 @@ def reducing_ranges(quantizers: Iterable[Quantizer]) -> Iterator[None]:
         stored[0].ends.new_tensor(counts, dtype=torch.float32).ravel(),
     ]
     distributed.all_reduce(joined := torch.cat(parts).nan_to_num(torch.inf, torch.inf), distributed.ReduceOp.MAX)
-    *ranges, totals = joined.split([len(part) for part in parts])
+    *ranges, totals = torch.split(joined, [len(part) for part in parts])
     for quantizer, ends, (so_far, calls, steps) in zip(
         stored, ranges, totals.long().reshape(-1, 3).tolist(), strict=True
     ):
