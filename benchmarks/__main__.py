@@ -27,7 +27,7 @@ from benchmarks import (
     training,
     tuning,
 )
-from benchmarks.headline import headline_table
+from benchmarks.headline import gguf_headline, headline_table
 from benchmarks.pages import markdown, page_of, write_table
 from benchmarks.subjects import CLASSIFIERS, OTHERS, ROOT, TRANSFORMERS
 from benchmarks.verdicts import registry as verdicts
@@ -109,6 +109,7 @@ def main() -> None:
         if rows and page_of(section) and (arguments.write or not (arguments.models or arguments.tools)):
             write_table(section, f"{markdown(rows)}\n{measured_on}")
             write_table("headline", headline_table())
+            write_table("gguf-headline", gguf_headline())
             if section == "verdicts":
                 write_table("verdict-totals", verdicts.totals(rows))
 

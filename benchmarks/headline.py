@@ -17,6 +17,15 @@ def headline_table() -> str:
     return "\n".join([markdown(rows), *(f"{machine}\n" for machine in machines)])
 
 
+def gguf_headline() -> str:
+    """The default type, which is the first."""
+    (peer, ours, *_), _ = read_table(page_of("gguf").read_text(encoding="utf-8"), "gguf")
+    row = {"Model": f"SmolLM2-135M, {peer['Type']}"}
+    for title, own in (("**Bittrue**'s KL", ours), ("`llama-quantize`'s", peer)):
+        row[title] = ", ".join(cell.split()[0] for column, cell in own.items() if column.startswith("KL"))
+    return markdown([row | {"Seconds to quantize": f"{ours['Tool s']}, against {peer['Tool s']}"}])
+
+
 def headline_rows(measured: list[Row]) -> list[Row]:
     """For each model, the default effort beside the most accurate peer, and beside the fastest if that is another."""
     rows = []
