@@ -53,3 +53,4 @@ def headline_rows(measured: list[Row]) -> list[Row]:
 
 if __name__ == "__main__":
     write_table("headline", headline_table())
+    write_table("gguf-headline", gguf_headline())

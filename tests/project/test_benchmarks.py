@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import machine
 from benchmarks.__main__ import SECTIONS
-from benchmarks.headline import headline_rows, headline_table
+from benchmarks.headline import gguf_headline, headline_rows, headline_table
 from benchmarks.pages import page_of, read_table, with_table
 
 ROOT = Path(__file__).parents[2]
@@ -86,3 +86,4 @@ Measured here.
 def test_the_readme_has_the_figures_of_the_benchmark_pages():
     readme = page_of("headline").read_text(encoding="utf-8")
     assert readme == with_table(readme, "headline", headline_table()), "Run python -m benchmarks.headline"
+    assert readme == with_table(readme, "gguf-headline", gguf_headline())
