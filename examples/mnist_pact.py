@@ -68,7 +68,9 @@ def main(training_file: str, test_file: str, bits: str = "8") -> None:
     untrained = bittrue.quantize(model, training[0][:256], **formats)
     report("without training", bittrue.run(untrained, images)["output"], labels)
 
-    prepared = bittrue.torch.prepare_qat(model, training[0][:256], activation_preprocess=Pact, **formats)
+    prepared = bittrue.torch.prepare_qat(
+        model, training[0][:256], target="onnxruntime", activation_preprocess=Pact, **formats
+    )
     for rate, epochs in ((1e-3, 3), (2e-4, 1)):
         weights = torch.optim.Adam(prepared.model_parameters(), rate)
         limits = torch.optim.SGD(prepared.hook_parameters(), 10 * rate, momentum=0.9, weight_decay=1e-2)

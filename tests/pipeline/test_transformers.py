@@ -323,7 +323,7 @@ def test_a_huge_model_goes_layer_by_layer_and_keeps_its_side_file(options, tmp_p
     for name, size in (
         ("_graph.core.serial._SINGLE_FILE_BYTES", 100_000),
         ("_execution.layerwise._PART_BYTES", 50_000),
-        ("_graph.core.editing._SPILLED_BYTES", 10_000),
+        ("_support.files.mapping._LARGE_BYTES", 10_000),
     ):
         monkeypatch.setattr(f"bittrue.{name}", size)
     generate(tmp_path, 64, 128, 4)

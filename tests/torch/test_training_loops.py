@@ -60,6 +60,15 @@ def test_a_model_that_training_made_worse_is_told_first(model, labels, told):
     assert summary.warnings[0].startswith(told)
 
 
+def test_a_checkpoint_is_not_judged_against_the_random_weights_that_it_replaced(model):
+    blank = copy.deepcopy(model)
+    for part in blank.modules():
+        getattr(part, "reset_parameters", lambda: None)()
+    resumed = prepare_qat(blank, IMAGES[:64], **TARGET)
+    resumed.load_state_dict(prepare_qat(model, IMAGES[:64], **TARGET).state_dict())
+    assert not [one for one in convert(resumed, IMAGES).summary.warnings if "worse" in one]
+
+
 def test_stale_batch_norms_are_measured_again_in_the_result_and_not_in_the_module(model):
     prepared = prepare_qat(model, IMAGES[:128], **TARGET).train()
     prepared.freeze_ranges()

@@ -20,7 +20,7 @@ from bittrue.torch._checkpoints.state_dict import extra_entries, prepare_loading
 from bittrue.torch._quantizers.distributed import is_distributed, reducing_ranges
 from bittrue.torch._quantizers.quantizer import Quantizer
 from bittrue.torch._quantizers.weights import Norm
-from bittrue.torch._simulation.baseline import Baseline
+from bittrue.torch._simulation.baseline import Baseline, is_of_another_model
 from bittrue.torch._simulation.distillation import Distillation
 from bittrue.torch._simulation.simulation import Simulation
 
@@ -136,6 +136,8 @@ class Prepared(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         if isinstance(self._router, Simulation):
             prepare_loading(self, self._router, state_dict, prefix)
+            if is_of_another_model(self, state_dict, prefix):
+                self._baseline = None
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
