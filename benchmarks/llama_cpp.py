@@ -176,5 +176,4 @@ def billion_weights(name: str, folder: Path, repeats: int) -> Iterator[Row]:
         "F16 MB": f"{model.stat().st_size / 1e6:.0f}",
         "Written MB": f"{written.stat().st_size / 1e6:.0f}",
         "Tool peak MB": f"{cost.peak_mb:.0f}",
-        "Minutes": f"{cost.seconds / 60:.0f}",
     }
