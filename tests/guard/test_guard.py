@@ -15,6 +15,7 @@ from bittrue._graph.patterns.watched_tensors import smooth_outputs
 from bittrue._guard.guard import _gains_by_stretch
 from bittrue._pipeline import efforts
 from bittrue._readers.models import read_model
+from bittrue._steps import registry
 
 DATA = normal(64, 3, 8, 8)
 
@@ -187,8 +188,8 @@ def test_equalization_that_only_burdens_the_weights_gets_a_second_chance(finer, 
         )
 
     monkeypatch.setattr(efforts, "fit_plan", lambda state, context: with_coarse_input(fit_plan(state, context), 2))
-    steps = [replace(step, run=equalize) if step.name == "equalization" else step for step in efforts.STEPS]
-    monkeypatch.setattr(efforts, "STEPS", steps)
+    steps = [replace(step, run=equalize) if step.name == "equalization" else step for step in registry.STEPS]
+    monkeypatch.setattr(registry, "STEPS", steps)
     stages = {stage.name: stage for stage in bittrue.quantize(model, data).summary.stages}
     assert not stages["equalization"].kept
     assert ("equalized_rounding" in stages) == finer

@@ -25,7 +25,8 @@ EXPORTS = sorted(path for release in RELEASES for path in release.glob("exports/
 LEAKED = {"bittrue.accelerator", "bittrue.device", "bittrue.fixed_shapes", "bittrue.fixed_switches"}
 # Integers are exact. Float kernels differ between CPUs, and can flip a code.
 SAME_DB = 40
-CHOSEN_IN_THE_RUN = ("progress", "freeze_oscillations", "target")  # defaults that became None; see CHANGELOG.md
+# Defaults that became None, as CHANGELOG.md tells.
+NOW_NONE = {"bittrue.quantize": ["target"], "bittrue.torch.prepare_qat": ["target", "freeze_oscillations"]}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -45,7 +46,7 @@ def expected(release, name):
 def test_every_call_that_was_valid_still_is(release, part):
     present = getattr(surface, part)()
     for name, parameters in pinned(release, part).items():
-        for key in CHOSEN_IN_THE_RUN:
+        for key in ("progress", *NOW_NONE.get(name, ())):
             if present[name].get(key) == ["keyword", "None"]:
                 parameters[key] = ["keyword", "None"]
         assert {key: present[name].get(key) for key in parameters} == parameters, name

@@ -15,10 +15,10 @@ from bittrue._pipeline.inputs.opening import open_inputs, preprocessing_of
 from bittrue._pipeline.request import RunRequest
 from bittrue._pipeline.result import Result
 from bittrue._pipeline.run import Job
-from bittrue._plan.recipe import with_training_options
+from bittrue._plan.recipe import Recipe, with_training_options
 from bittrue._readers.gguf.file import read_gguf
 from bittrue._readers.scikit_learn import refuse_trees
-from bittrue._steps.registry import STEPS
+from bittrue._steps.registry import chosen_steps
 from bittrue._support.errors import InputError
 from bittrue._support.files.output import check_output
 from bittrue._support.process.progress import Progress
@@ -35,7 +35,7 @@ def open_job(model: object, request: RunRequest) -> Job:
         check_output(Path(request.report), (".html",), request.input_files([model]))
     backend.require()
     if backend.target.reads_gguf:
-        return _open_gguf_job(model, request, backend, started)
+        return _open_gguf_job(model, request, recipe, backend, started)
     if recipe.device.accelerator is not None:
         backend.check_accelerator(recipe.device.accelerator)
     if options.get("features") is not None:
@@ -71,7 +71,7 @@ def open_job(model: object, request: RunRequest) -> Job:
         Progress(request.progress),
         started,
         request.executor,
-        deadline=None if request.time_budget is None else started + request.time_budget,
+        deadline=request.deadline(started),
         tasks=replace(tasks, sample_rate=options.get("sample_rate")),
         max_drop=request.max_drop,
     )
@@ -81,7 +81,7 @@ def names_gguf(model: object) -> bool:
     return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".gguf"
 
 
-def _open_gguf_job(model: object, request: RunRequest, backend: Backend, started: float) -> Job:
+def _open_gguf_job(model: object, request: RunRequest, stated: Recipe, backend: Backend, started: float) -> Job:
     if not names_gguf(model):
         raise InputError(
             "The target llama.cpp takes a float GGUF file. Make one with llama.cpp's convert_hf_to_gguf.py."
@@ -92,13 +92,11 @@ def _open_gguf_job(model: object, request: RunRequest, backend: Backend, started
         (name for name, value in foreign.items() if value is not None and value not in (False, (), [])), None
     ):
         raise InputError(f"--{given.replace('_', '-')} is not for a GGUF model. Leave it out.")
-    progress, stated = Progress(request.progress), request.merged_recipe()
+    progress = Progress(request.progress)
     with progress.stage("Reading the model"):
         source = read_gguf(Path(str(model)))
     backend.check_job(source.model, recipe := backend.with_defaults(source.model, stated))
-    calibrates = any(
-        step.name in (backend.target.only_steps or ()) and step.is_chosen(recipe, request.effort) for step in STEPS
-    )
+    calibrates = bool(chosen_steps(backend.target, recipe, request.effort))
     return Job(
         source,
         None,
@@ -110,7 +108,7 @@ def _open_gguf_job(model: object, request: RunRequest, backend: Backend, started
         request.seed,
         progress,
         started,
-        deadline=None if request.time_budget is None else started + request.time_budget,
+        deadline=request.deadline(started),
         max_drop=request.max_drop,
         splits=split_text(source, request.data, request.evaluation, request.seed, progress, calibrates=calibrates),
         has_default_formats=not stated.states_formats,

@@ -1,7 +1,7 @@
 """The interface between the rest of Bittrue and one target's runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -178,3 +178,10 @@ class Backend(ABC):
     def deploy_file(self, source: SourceModel, planned: Kernels) -> Deployment:
         """Load a file from any tool for verification. `planned` stands in if the runtime does not list its kernels."""
         raise NotImplementedError
+
+
+def refuse_device_options(recipe: Recipe, accepted: Collection[str], reason: str) -> None:
+    """For a target that writes neither TFLite nor C. `accepted` are keys of the recipe's [device]."""
+    for key in sorted(recipe.device.model_fields_set.difference(accepted)):
+        if getattr(recipe.device, key):
+            raise InputError(f"--{key.replace('_', '-')} is for TFLite and C, and {reason}. Drop it.")

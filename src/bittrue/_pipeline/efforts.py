@@ -20,7 +20,7 @@ from bittrue._plan.plan import State
 from bittrue._plan.rules import named_tensors
 from bittrue._steps.custom import UserStep, apply_user_step
 from bittrue._steps.outliers import find_loud_samples
-from bittrue._steps.registry import STEPS
+from bittrue._steps.registry import chosen_steps
 from bittrue._steps.step import SecondChance, Step
 from bittrue._support.process.deadline import OutOfTimeError, check_time, until
 from bittrue._verification.judging import TaskHints
@@ -39,9 +39,8 @@ def run_effort(
     if splits is not None:
         splits = find_loud_samples(model, splits, context)
         context = replace(context, calibration=splits.calibration, loud=splits.loud)
-    only = context.constraints.target.only_steps
-    steps = [step for step in STEPS if only is None or step.name in only]
-    steps = [step for step in steps if step.is_chosen(recipe, effort) and step.applies(model, context)]
+    target = context.constraints.target
+    steps = [step for step in chosen_steps(target, recipe, effort) if step.applies(model, context)]
     for step in steps:
         step.check(context)
     watched = named_tensors(model, recipe.guard.watch)
@@ -70,7 +69,7 @@ def run_effort(
         return fit_plan(state, context), splits, []
 
     context = replace(context, calibration=calibration, watched=tuple(watched), outputs=tuple(outputs))
-    context = replace(context, affordable=guarded.affordable, thorough=only is None)
+    context = replace(context, affordable=guarded.affordable, thorough=target.only_steps is None)
     spare = calibration.without([*loud, *guarded.guard.rows])
     can_add = bool(spare) and not spare.is_stream and (guarded.affordable or np.inf) >= len(calibration)
 

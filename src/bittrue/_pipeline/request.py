@@ -47,5 +47,8 @@ class RunRequest:
         recipe = read_recipe(self.recipe).with_options(self.weights, self.activations, self.skip, self.min_qsnr)
         return with_training_options(recipe, self.time_budget, self.training_device).with_device(**self.device_options)
 
+    def deadline(self, started: float) -> float | None:
+        return None if self.time_budget is None else started + self.time_budget
+
     def input_files(self, models: Sequence[object]) -> InputFiles:
         return InputFiles.of([*models, self.recipe], (self.data, self.evaluation), self.data_options)

@@ -1,5 +1,7 @@
 """The steps, in the order in which they run."""
 
+from bittrue._plan.recipe import Recipe
+from bittrue._plan.target import Target
 from bittrue._steps import (
     bias_correction,
     clipping,
@@ -14,6 +16,7 @@ from bittrue._steps import (
 )
 from bittrue._steps.equalization import cross_layer, smoothing, ssd
 from bittrue._steps.reconstruction import step as reconstruction
+from bittrue._steps.step import Step
 
 EFFORTS = ("fast", "standard", "max")
 
@@ -34,3 +37,9 @@ STEPS = (
     bias_correction.STEP,
     reconstruction.STEP,
 )
+
+
+def chosen_steps(target: Target, recipe: Recipe, effort: str) -> list[Step]:
+    """Those that the target allows, and that the recipe or else the effort turns on."""
+    allowed = [step for step in STEPS if target.only_steps is None or step.name in target.only_steps]
+    return [step for step in allowed if step.is_chosen(recipe, effort)]

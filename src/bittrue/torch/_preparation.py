@@ -37,18 +37,11 @@ from bittrue.torch._tracing import trace_module
 _LAYER_TYPES = {"Conv": ("Conv",), "ConvTranspose": ("ConvTranspose",), "Linear": ("Gemm", "MatMul")}
 
 
-class _Unstated(str):
-    """A default that can be told from the same value, given."""
-
-
-_UNSTATED = _Unstated("onnxruntime")
-
-
 def prepare_qat(
     module: nn.Module,
     example: Any,
     *,
-    target: str = _UNSTATED,
+    target: str | None = None,
     weights: str | None = None,
     activations: str | None = None,
     weight_range: RangeType | None = None,
@@ -93,8 +86,8 @@ def prepare_qat(
                 "abs_max activations export as dynamic, which has 8 bits. Choose another activation_range."
             )
         activations = "dynamic"
-    backend, module = find_backend(target), uncompiled(module)
-    if target is _UNSTATED:
+    backend, module = find_backend("onnxruntime" if target is None else target), uncompiled(module)
+    if target is None:
         warnings.warn(
             "No target was given, so this trains for ONNX Runtime, and only an .onnx file can be exported. For C give "
             'target="tflite-micro", and for a phone target="litert"; target="onnxruntime" silences this.',

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from bittrue._backends.backend import Backend
+from bittrue._backends.backend import Backend, refuse_device_options
 from bittrue._backends.deployment import Artifact, Deployment, Kernels, Runnable
 from bittrue._backends.file_format import FileFormat
 from bittrue._backends.llama_cpp import programs
@@ -28,11 +28,11 @@ from bittrue._plan.plan import State
 from bittrue._plan.recipe import Recipe, read_recipe
 from bittrue._plan.rules import resolve_rules
 from bittrue._readers.gguf.graph import TOKENS
-from bittrue._readers.gguf.header import EMBEDDING, HEADER
+from bittrue._readers.gguf.header import EMBEDDING, HEADER, header_of
 from bittrue._support.errors import InputError, one_line
 from bittrue._support.extras import gguf_package, require
 from bittrue._support.process.tools import ToolError
-from bittrue._writers.gguf.file import header_of, write_gguf
+from bittrue._writers.gguf.file import write_gguf
 
 _DEFAULT_WEIGHTS, _SMALLEST_BLOCK = "q4_k_m", 32
 _FILE_TYPES = {"q4_k": "q4_k_s", "q5_k": "q5_k_s"}  # llama.cpp's names for files that are all of one K type
@@ -73,7 +73,7 @@ def _on_llama_cpp(state: State, path: Path) -> tuple[programs.LlamaCppRunner | N
     if not programs.are_installed():
         return None, (_NOT_INSTALLED,)
     words = static_shape(state.model.graph.initializers[EMBEDDING])[0]
-    write_gguf(state, path, programs.with_numbered_tokens(header_of(state), words))
+    write_gguf(state, path, programs.with_numbered_tokens(header_of(state.model), words))
     try:
         (runner := programs.LlamaCppRunner(path)).run({TOKENS: np.zeros((1, 2), np.int64)})
     except (ToolError, OSError) as error:
@@ -82,7 +82,7 @@ def _on_llama_cpp(state: State, path: Path) -> tuple[programs.LlamaCppRunner | N
 
 
 def _kernels(state: State) -> Kernels:
-    header, specs = header_of(state), state.plan.specs
+    header, specs = header_of(state.model), state.plan.specs
     names = [name_of(one) for node in state.model.graph if not is_embedding(node) for one in weight_values(node)]
     in_blocks = Counter(specs[name].format.name.upper() for name in names if name in specs)
     in_float = Counter(header.tensor_types[name] for name in names if name not in specs)
@@ -123,14 +123,13 @@ class LlamaCpp(Backend):
                 raise InputError(f"llama.cpp's block types leave no choice of weights.{others[0]}. Remove it.")
         if any(one.format != "float" for one in recipe.stated_activations):
             raise InputError("llama.cpp rounds the activations itself, as it runs. Leave --activations out.")
-        if stated := sorted(key for key in recipe.device.model_fields_set if getattr(recipe.device, key)):
-            raise InputError(f"--{stated[0].replace('_', '-')} is for TFLite and C, and llama.cpp takes GGUF. Drop it.")
+        refuse_device_options(recipe, (), "llama.cpp takes GGUF")
 
     def prepare(
         self, model: ir.Model, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe
     ) -> tuple[ir.Model, dict[str, PresetQuantizer]]:
         """Name the file's type in its metadata."""
-        package, header, name = gguf_package(), header_of(State(model)), recipe.weights.format
+        package, header, name = gguf_package(), header_of(model), recipe.weights.format
         file_type = package.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(name, name).upper()}"]
         stated = {"general.file_type": int(file_type), "general.quantization_version": package.GGML_QUANT_VERSION}
         types = {key: [int(package.GGUFValueType.UINT32)] for key in stated}

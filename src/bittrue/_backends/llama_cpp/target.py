@@ -11,7 +11,7 @@ from bittrue._numerics.formats import Format
 from bittrue._plan.plan import Mode
 from bittrue._plan.recipe import Weights
 from bittrue._plan.target import Target
-from bittrue._readers.gguf.header import EMBEDDING, HEADER, OUTPUT_HEAD, Header, is_transposed
+from bittrue._readers.gguf.header import EMBEDDING, OUTPUT_HEAD, Header, header_of, is_transposed
 
 _SMALL_VALUES = 4  # query heads for each value head, from which IQ4_NL affords wider values
 
@@ -26,8 +26,7 @@ class _LlamaCpp(Target):
     weights_only_reason = ""  # its kernels round the activations themselves, block by block
 
     def block_format(self, node: ir.Node, settings: Weights, model: ir.Model, *, is_usual: bool) -> Format:
-        (weight,), header = weight_values(node), HEADER.get(model)
-        assert header is not None
+        (weight,), header = weight_values(node), header_of(model)
         name = _type_in_file(settings.format, name_of(weight), header) if is_usual else settings.format
         return Format.of_blocks(type_for_rows(name, row_length(weight)), 0 if is_transposed(name_of(weight)) else 1)
 

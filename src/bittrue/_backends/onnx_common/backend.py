@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from bittrue._backends.backend import Backend
+from bittrue._backends.backend import Backend, refuse_device_options
 from bittrue._backends.deployment import Artifact, Deployment, Portability, Runnable
 from bittrue._backends.onnx_common.file_format import OnnxFile, weights_file
 from bittrue._backends.weight_share import integer_weight_share
@@ -44,11 +44,7 @@ class OnnxBackend(Backend):
                 f"The model has TFLite operators that ONNX lacks: {listing(kinds, 8)}. Cut them off with --start-at or "
                 "--stop-at, or write a .tflite file, to which they pass through."
             )
-        for key in sorted(recipe.device.model_fields_set - self.device_options):
-            if getattr(recipe.device, key):
-                raise InputError(
-                    f"--{key.replace('_', '-')} is for TFLite and C, and {self.target.name} writes ONNX. Drop it."
-                )
+        refuse_device_options(recipe, self.device_options, f"{self.target.name} writes ONNX")
 
     def lower_for_file(self, state: State) -> ir.Model:
         """Unlike `lower`, this may fuse float operators, since no step reads tensors from inside a file."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
+
 from bittrue._graph.core.annotations import Annotation
 
 EMBEDDING, OUTPUT_HEAD = "token_embd.weight", "output.weight"
@@ -34,6 +36,12 @@ class Header:
 
 
 HEADER = Annotation("gguf_header", Header)
+
+
+def header_of(model: ir.Model) -> Header:
+    header = HEADER.get(model)
+    assert header is not None
+    return header
 
 
 def is_transposed(name: str) -> bool:

@@ -30,21 +30,16 @@ def release(*arrays: Array | None) -> None:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def spilled(array: Array) -> Array:
-    """A read-only copy, mapped from a temporary file that the system removes however the process ends."""
-    with tempfile.TemporaryFile(prefix="bittrue-") as file:
-        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        file.flush()
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), array.dtype).reshape(array.shape)
-
-
 def spilled_together(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
-    """Like `spilled`, but into one file, since each mapping holds a descriptor. One array at a time is in memory."""
+    """Read-only copies, mapped from a temporary file that the system removes however the process ends.
+
+    They share it, since each mapping holds a descriptor. One array at a time is in memory.
+    """
     places = {}
     with tempfile.TemporaryFile(prefix="bittrue-") as file:
         for name, array in arrays:
             places[name] = array.shape, array.dtype, file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
-            file.write(np.ascontiguousarray(array).data)
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         file.flush()
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return {
@@ -63,4 +58,5 @@ def mapped_copy(stream: BinaryIO) -> mmap.mmap:
 
 
 def spilled_if_large(array: Array) -> Array:
-    return spilled(array) if array.nbytes >= _LARGE_BYTES and mapping_of(array) is None else array
+    is_kept = array.nbytes < _LARGE_BYTES or mapping_of(array) is not None
+    return array if is_kept else spilled_together([("", array)])[""]

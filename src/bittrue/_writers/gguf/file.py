@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue._graph.core.access import constant
 from bittrue._plan.plan import Spec, State
-from bittrue._readers.gguf.header import HEADER, Header, is_transposed
+from bittrue._readers.gguf.header import Header, header_of, is_transposed
 from bittrue._support.arrays import Array
 from bittrue._support.extras import gguf_package
 from bittrue._support.files.mapping import release
@@ -17,15 +17,9 @@ from bittrue._writers.gguf.blocks import pack_rows
 _ROWS_AT_ONCE = 4096  # bounds memory
 
 
-def header_of(state: State) -> Header:
-    header = HEADER.get(state.model)
-    assert header is not None
-    return header
-
-
 def write_gguf(state: State, path: Path, header: Header | None = None) -> None:
     """`header` takes the place of the model's own."""
-    package, header = gguf_package(), header or header_of(state)
+    package, header = gguf_package(), header or header_of(state.model)
     floats = {
         name: _in_file_layout(name, constant(state.model.graph.initializers[name])) for name in header.tensor_types
     }

@@ -10,6 +10,7 @@ from bittrue._execution.session import Runner
 from bittrue._plan.plan import State
 from bittrue._support.errors import percent
 from bittrue._verification.judging import Judgement, TaskHints, spread
+from bittrue._verification.loss import loss_text
 from bittrue._verification.max_drop import MaxDrop
 from bittrue._verification.task_judge import Run
 from bittrue._verification.verdict import Finding
@@ -64,7 +65,7 @@ def regression_warning(trained: Finding | None, calibrated: Finding | None) -> s
 def _loss_text(finding: Finding) -> str:
     if (loss := finding.loss) is None:
         return f"{finding.excess:.1f} times what is allowed"
-    return f"{loss.value:.2f} dB" if loss.unit == "db" else f"{loss.value:.1%}"
+    return loss_text(loss.value, loss.unit)
 
 
 def code_differences(state: State, module: Runner, device: Runner, samples: Samples) -> Iterator[str]:

@@ -40,7 +40,7 @@ from bittrue.torch._conversion.checks import LossMeter, code_differences, is_wor
 from bittrue.torch._conversion.hook_probing import activation_qparams_of, clip_of, weight_qparams_of
 from bittrue.torch._prepared import Prepared, copy_of
 from bittrue.torch._quantizers.quantizer import Quantizer
-from bittrue.torch._quantizers.weights import WeightQuantizer
+from bittrue.torch._quantizers.weights import Norm, WeightQuantizer
 from bittrue.torch._simulation.rescaling import output_ratios
 from bittrue.torch._simulation.simulation import Simulation, evaluate
 
@@ -111,6 +111,8 @@ def _with_fresh_norms(prepared: Prepared) -> Prepared | None:
     simulation = prepared._simulation
     count = min(len(np.atleast_1d(array)) for array in simulation.origin.example.values())
     if simulation.norms_are_fresh or simulation.norms_frozen or count < _FEWEST_FOR_NORMS:
+        return None
+    if not any(isinstance(part, Norm) for part in prepared.modules()):
         return None
     other = cast(Prepared, copy_of(prepared))
     other.estimate_batch_norm([as_tensors(other, simulation.origin.example)])

@@ -10,6 +10,7 @@ import torch
 
 from bittrue._backends.backend import Backend
 from bittrue._execution.session import Session
+from bittrue._graph.core.protos import from_proto
 from bittrue._graph.core.serial import is_huge, to_bytes
 from bittrue._plan.plan import State
 
@@ -32,7 +33,7 @@ class Baseline:
 
     def open(self) -> tuple[Session, Session]:
         in_float, calibrated = (
-            Session(ir.serde.deserialize_model(onnx.load_from_string(graph)), "float")
+            Session(from_proto(onnx.load_from_string(graph)), "float")
             for graph in (self.float_graph, self.calibrated_graph)
         )
         return in_float, calibrated
