@@ -22,7 +22,7 @@ from bittrue._support.files.mapping import release
 from bittrue._support.process.threads import parallel_map
 
 # Measuring each tensor would take too long. So each role is measured, and then the halves of the noisiest
-# groups: in SmolLM2-135M, two of its 210 tensors cause half of the noise.
+# groups: in SmolLM2-135M, six of its 210 tensors cause half of the noise.
 _SCANNED_WINDOWS, _SCANNED_TOKENS, _SPLITS = 2, 96, 16
 
 _Group = tuple[Layer, ...]
